@@ -1,0 +1,111 @@
+"""Checks a component's arguments against its signature."""
+
+from __future__ import annotations
+
+import collections.abc
+import inspect
+import sys
+import types
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any, Literal, Union, get_args, get_origin
+
+from pydantic import TypeAdapter, ValidationError
+
+from ..config.places import Place
+from ..config.schema import describe
+from ..errors import suggest
+
+_NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+_SCALARS = (bool, int, float, str, Path, type(None))
+_CONTAINERS = (list, tuple, dict, collections.abc.Sequence, collections.abc.Mapping, collections.abc.Iterable)
+
+
+def parameters(factory: Callable[..., Any]) -> tuple[dict[str, inspect.Parameter], bool]:
+    """The arguments that `factory` takes by name, and whether it takes any others."""
+    try:
+        listed = inspect.signature(factory).parameters
+    except (TypeError, ValueError):
+        return {}, True
+    is_open = any(parameter.kind is parameter.VAR_KEYWORD for parameter in listed.values())
+    return {name: parameter for name, parameter in listed.items() if parameter.kind in _NAMED}, is_open
+
+
+def check_arguments(
+    factory: Callable[..., Any], given: Mapping[str, Any], supplied: Collection[str], place: Place
+) -> dict[str, Any]:
+    """`given` in the types that `factory` declares. The caller adds the arguments named in `supplied`."""
+    name = getattr(factory, "__name__", repr(factory))
+    known, is_open = parameters(factory)
+    for key in given:
+        if not isinstance(key, str) or (key not in known and not is_open):
+            raise place.error(f"{name} has no argument {key!r}.{suggest(key, set(known) - set(supplied))}")
+    for key, parameter in known.items():
+        if parameter.default is parameter.empty and key not in given and key not in supplied:
+            raise place.error(f"{name} needs the argument {key!r}.")
+    checked = dict(given)
+    for key in given.keys() & known.keys():
+        if given[key] is not known[key].default:  # Much code has `size: int = None`.
+            checked[key] = _convert(given[key], data_type(factory, known[key]), place / key)
+    return checked
+
+
+def data_type(factory: Callable[..., Any], parameter: inspect.Parameter) -> Any:
+    """The part of an annotation that a config file can express, or `Any` if that can't be told."""
+    annotation = parameter.annotation
+    if isinstance(annotation, str):
+        owners = getattr(factory, "__mro__", [factory])[::-1]
+        names = {key: value for owner in owners for key, value in vars(sys.modules.get(owner.__module__, sys)).items()}
+        try:
+            annotation = eval(annotation, names)  # What typing.get_type_hints does, for one argument.
+        except Exception:
+            return Any
+    return _expressible(annotation)
+
+
+def _expressible(annotation: Any) -> Any:
+    origin, members = get_origin(annotation), get_args(annotation)
+    if origin in (Union, types.UnionType):
+        # torch's `lr: float | Tensor`: a file can't hold a tensor.
+        kept = tuple(_expressible(member) for member in members if getattr(member, "__name__", "") != "Tensor")
+        return Any if Any in kept else Union[kept]  # noqa: UP007
+    if origin is Literal or annotation in _SCALARS or annotation in _CONTAINERS[:3]:
+        return annotation
+    if origin in _CONTAINERS and members:
+        container = list if origin is collections.abc.Iterable else origin
+        return container[tuple(member if member is ... else _expressible(member) for member in members)]
+    return Any
+
+
+def _convert(value: Any, annotation: Any, place: Place) -> Any:
+    if annotation is Any or not _is_data(value):
+        return value
+    adapter: TypeAdapter[Any] = TypeAdapter(annotation)
+    try:
+        adapter.validate_python(value, strict=True)
+    except ValidationError as error:
+        # Lax mode gives a tuple for a list, 1000 for 1e3, a path for text and 1 for JSON's key "1".
+        try:
+            converted = adapter.validate_python(value)
+        except ValidationError:
+            raise place.error(describe(error)) from None
+        if _changes_meaning(value, converted):
+            raise place.error(describe(error)) from None
+        return converted
+    return value
+
+
+def _is_data(value: Any) -> bool:
+    if isinstance(value, (dict, list, tuple)):
+        return all(map(_is_data, value.values() if isinstance(value, dict) else value))
+    return type(value) in _SCALARS
+
+
+def _changes_meaning(value: Any, converted: Any) -> bool:
+    if isinstance(value, dict) and isinstance(converted, dict):
+        return _changes_meaning(list(value.values()), list(converted.values()))
+    if isinstance(value, (list, tuple)) and isinstance(converted, (list, tuple)):
+        return len(value) != len(converted) or any(map(_changes_meaning, value, converted))
+    if isinstance(value, str):
+        return not isinstance(converted, (str, Path))
+    return isinstance(value, bool) != isinstance(converted, bool)

@@ -1,0 +1,156 @@
+"""Builds components from `{type: ..., **arguments}`."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ..config.loading import merge_config
+from ..config.places import Place
+from ..config.schema import validate
+from ..config.secrets import resolve
+from ..errors import ConfigError, nearest
+from .arguments import check_arguments, parameters
+from .imports import import_custom
+from .registry import (
+    DATASETS,
+    HOOKS,
+    IMPORTABLE,
+    LOSSES,
+    LR_SCHEDULERS,
+    METRICS,
+    MODELS,
+    OPTIMIZERS,
+    TRAINERS,
+    Registry,
+)
+
+Spec = Mapping[str, Any] | str
+Arguments = Mapping[str, Any] | None
+
+
+def split_spec(spec: Any, registry: Registry, place: Place) -> tuple[Callable[..., Any], dict[str, Any]]:
+    """The class that `spec` names, and its other keys."""
+    if isinstance(spec, str) or callable(spec):
+        spec = {"type": spec}
+    if not isinstance(spec, Mapping):
+        raise place.error(f"expected a mapping with a `type`, found {spec!r}.")
+    if "type" not in spec:
+        slip = next((key for key in spec if nearest(key, ["type"])), None)
+        raise place.error("the key 'type' is missing." + (f" Is {slip!r} meant to be it?" if slip else ""))
+    try:
+        factory = registry.resolve(spec["type"])
+    except ConfigError as error:
+        raise (place / "type").error(str(error)) from None
+    return factory, {key: value for key, value in spec.items() if key != "type"}
+
+
+def construct(
+    factory: Callable[..., Any], given: Mapping[str, Any], place: Place, *first: Any, defaults: Arguments = None
+) -> Any:
+    """Call `factory` with checked arguments. An error in the user's own code keeps its traceback."""
+    supplied = [*(defaults or {}), *list(parameters(factory)[0])[: len(first)]]
+    arguments = {**(defaults or {}), **check_arguments(factory, given, supplied, place)}
+    try:
+        return factory(*first, **arguments)
+    except ConfigError as error:
+        raise place.error(str(error)) from None
+    except (ValueError, TypeError, KeyError) as error:
+        if factory.__module__.partition(".")[0] not in ("torch", "torchmetrics"):
+            raise
+        raise place.error(f"{factory.__name__}: {error}") from None
+
+
+def build(spec: Any, registry: Registry, place: Place, *first: Any, defaults: Arguments = None) -> Any:
+    return construct(*split_spec(spec, registry, place), place, *first, defaults=defaults)
+
+
+def build_function(spec: Any, place: Place) -> Any:
+    """A function as it is, or an instance of a class. A function's other keys are bound to it.
+
+    A function that needs no further argument is a factory, and is called.
+    """
+    factory, given = split_spec(spec, IMPORTABLE, place)
+    if inspect.isfunction(factory) and (first := next(iter(parameters(factory)[0].values()), None)):
+        if first.name not in given and first.default is first.empty:
+            return functools.partial(factory, **check_arguments(factory, given, [first.name], place))
+    elif not isinstance(factory, type) and not inspect.isroutine(factory):
+        return factory
+    return construct(factory, given, place)
+
+
+def build_from_cfg(cfg: Spec, registry: Registry, default_args: Arguments = None) -> Any:
+    """Build `cfg["type"]` from `registry`. The keys of `cfg` win over `default_args`."""
+    return build(cfg, registry, Place(), defaults=default_args)
+
+
+def build_model(cfg: Spec, default_args: Arguments = None) -> Any:
+    return build_from_cfg(cfg, MODELS, default_args)
+
+
+def build_dataset(cfg: Spec, default_args: Arguments = None) -> Any:
+    return build_from_cfg(cfg, DATASETS, default_args)
+
+
+def build_loss(cfg: Spec, default_args: Arguments = None) -> Any:
+    return build_from_cfg(cfg, LOSSES, default_args)
+
+
+def build_metric(cfg: Spec, default_args: Arguments = None) -> Any:
+    return build_from_cfg(cfg, METRICS, default_args)
+
+
+def build_hook(cfg: Spec, default_args: Arguments = None, *, place: Place | None = None) -> Any:
+    """Build a hook. Besides its arguments, `cfg` may set `priority` and `name`."""
+    place = place or Place()
+    factory, given = split_spec(cfg, HOOKS, place)
+    known = parameters(factory)[0]
+    labels = {key: given.pop(key) for key in ("priority", "name") if key in given and key not in known}
+    hook = construct(factory, given, place, defaults=default_args)
+    if not hasattr(hook, "PRIORITY"):
+        raise place.error(f"{type(hook).__name__} is not a subclass of Hook.")
+    for key, value in labels.items():
+        try:
+            setattr(hook, key, value)
+        except ConfigError as error:
+            raise (place / key).error(str(error)) from None
+    return hook
+
+
+def build_optimizer(model: Any, cfg: Spec, default_args: Arguments = None, *, place: Place | None = None) -> Any:
+    """An optimizer over the parameters of `model`, frozen ones too, since a hook may unfreeze them."""
+    place = place or Place()
+    factory, given = split_spec(cfg, OPTIMIZERS, place)
+    given.pop("options", None)
+    takes_model = next(iter(parameters(factory)[0]), None) == "model"
+    return construct(factory, given, place, model if takes_model else list(model.parameters()), defaults=default_args)
+
+
+def build_lr_scheduler(optimizer: Any, cfg: Spec, default_args: Arguments = None, *, place: Place | None = None) -> Any:
+    """A scheduler for `optimizer`. The `schedulers` of SequentialLR and ChainedScheduler are built too."""
+    place = place or Place()
+    factory, given = split_spec(cfg, LR_SCHEDULERS, place)
+    given.pop("options", None)
+    if isinstance(given.get("schedulers"), list):
+        given["schedulers"] = [
+            build_lr_scheduler(optimizer, part, place=place / "schedulers" / index)
+            for index, part in enumerate(given["schedulers"])
+        ]
+    if "optimizer" in parameters(factory)[0]:
+        return construct(factory, given, place, defaults={**(default_args or {}), "optimizer": optimizer})
+    return construct(factory, given, place, optimizer, defaults=default_args)
+
+
+def build_trainer(name: str | None = None, default_args: Arguments = None) -> Any:
+    """Build the trainer of that name, or else the one that its config names under `trainer`."""
+    given = dict(default_args or {})
+    content, root = merge_config(given.get("cfg_file"), given.get("cfg"), given.get("cfg_options"))
+    # The rest is the trainer's to check, once `cfg_modify_fn` has had its say.
+    content = {key: content[key] for key in ("custom_imports", "trainer") if key in content}
+    settings = validate(resolve(content, root, {}), root)
+    import_custom(settings.custom_imports, root / "custom_imports")
+    place = Place() if name else root / "trainer"
+    factory, own = split_spec(name or settings.trainer or "trainer", TRAINERS, place)
+    return factory(**check_arguments(factory, own, given, place) | given)

@@ -1,0 +1,57 @@
+"""CRC-32, which a zip archive needs anyway, so that one pass over the data serves both."""
+
+from __future__ import annotations
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from zlib_ng import zlib_ng
+
+_CHUNK = 2**19
+_MIN_PER_THREAD = 2**24
+
+
+class Digest(NamedTuple):
+    size: int = 0
+    crc: int = 0
+
+    @classmethod
+    def of(cls, data: Any) -> Digest:
+        return cls(memoryview(data).nbytes, zlib_ng.crc32(data))
+
+    def then(self, other: Digest) -> Digest:
+        """The digest of both pieces of data, one after the other."""
+        return Digest(self.size + other.size, zlib_ng.crc32_combine(self.crc, other.crc, other.size))
+
+
+def raw_bytes(tensor: torch.Tensor) -> memoryview:
+    """A dense tensor's values in row-major order; without a copy where it is such on the CPU."""
+    flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous().view(-1)
+    # One element counts as contiguous whatever its stride, but `view` is stricter.
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data
+
+
+def digest_file(path: Path) -> Digest:
+    size = path.stat().st_size
+    threads = max(1, min(os.cpu_count() or 1, 8, size // _MIN_PER_THREAD))
+    if threads == 1:
+        return _digest_range(path, 0, size)
+    bounds = [size * index // threads for index in range(threads + 1)]
+    total = Digest()
+    with ThreadPoolExecutor(threads) as pool:
+        for part in pool.map(_digest_range, [path] * threads, bounds, bounds[1:]):
+            total = total.then(part)
+    return total
+
+
+def _digest_range(path: Path, start: int, end: int) -> Digest:
+    buffer = memoryview(bytearray(min(_CHUNK, end - start)))
+    size = crc = 0
+    with path.open("rb", buffering=0) as file:
+        file.seek(start)
+        while count := file.readinto(buffer[: end - start - size]):
+            size, crc = size + count, zlib_ng.crc32(buffer[:count], crc)
+    return Digest(size, crc)

@@ -1,0 +1,206 @@
+"""Where a run starts in its folder, and what becomes of the checkpoints that are there. Called on all ranks."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..errors import CheckpointError, DamagedCheckpointError
+from . import catalog, retention
+from .catalog import Stored
+from .location import Location
+from .reading import Loaded, read_on_each
+from .store import RunStore
+
+# A run's id, the serial of its last save, and its origin.
+Run = tuple[str, int, dict[str, Any] | None]
+
+
+def origin_of(name: Location, loaded: Loaded, load_all_state: bool) -> dict[str, Any]:
+    """How a run remembers the checkpoint that it was started from."""
+    names = [str(name.parent.absolute() / name.name), str(loaded.location.absolute())]
+    return {"names": names, "load_all_state": load_all_state}
+
+
+def was_started_from(store: RunStore, name: Location, load_all_state: bool) -> bool:
+    """Whether the folder's run has made progress of its own since it was started from `name`."""
+
+    def on_main() -> bool:
+        for entry in _candidates(store):
+            try:
+                origin = entry.manifest().origin
+            except DamagedCheckpointError:
+                continue
+            if origin is None or origin["load_all_state"] != load_all_state:
+                return False
+            if str(name.parent.absolute() / name.name) in origin["names"]:
+                return True
+            found = catalog.locate(name)
+            return str((found.prefix if isinstance(found, Stored) else found).absolute()) in origin["names"]
+        return False
+
+    return store.world.on_main(on_main)
+
+
+def read_furthest(store: RunStore) -> Loaded | None:
+    """The furthest whole checkpoint of the folder or its mirror; None only if there never was one."""
+    world, logger = store.world, store.logger
+    waiting = _candidates(store) if world.is_main else []
+    faults = [str(error) for error in store.ledger.listing.broken.values()] if world.is_main else []
+    furthest = waiting[0].summary.iter if waiting else 0
+    trying: list[Stored] = []
+
+    def next_candidate() -> tuple[str, tuple[str, int, str]] | None:
+        while waiting:
+            entry = waiting.pop(0)
+            try:
+                trying[:] = [_download(store, entry) if entry.folder.scheme else entry]
+            except DamagedCheckpointError as error:
+                faults.append(str(error))
+                continue
+            return trying[0].prefix.path, trying[0].identity
+        _refuse_if_lost(store, faults)
+        return None
+
+    while candidate := world.on_main(next_candidate):
+        try:
+            loaded = read_on_each(Location(candidate[0]), candidate[1], store.processor, True, world)
+        except DamagedCheckpointError as error:
+            faults.append(str(error))
+            if world.is_main:
+                store.ledger.damaged += trying
+            continue
+        if faults:
+            repeated = furthest - loaded.snapshot.meta["iter"]
+            cost = f"; {repeated} iterations will be repeated" if repeated > 0 else ""
+            logger.warning(f"{' '.join(faults)} Resuming from {loaded.location.name}{cost}.")
+        return loaded
+    return None
+
+
+def _candidates(store: RunStore) -> list[Stored]:
+    """The resumable checkpoints, furthest first. Of a local one and its mirrored copy, the local one."""
+    local = [entry for entry in store.ledger.listing.stored if entry.resumable]
+    remote = [entry for entry in store.mirror.listing.stored if entry.resumable] if store.mirror else []
+    here, there = catalog.latest(local), catalog.latest(remote)
+    if here and there and here.summary.run_id != there.summary.run_id:
+        local, remote = (local, []) if here.summary.time > there.summary.time else ([], remote)
+    return sorted(local + remote, key=lambda entry: entry.progress, reverse=True)
+
+
+def _download(store: RunStore, entry: Stored) -> Stored:
+    """Fetch a checkpoint from the mirror, with the ranked best and the logs."""
+    ledger, mirror = store.ledger, store.mirror
+    assert mirror is not None
+    if any(other.summary.run_id != entry.summary.run_id for other in ledger.listing.stored) or ledger.damaged:
+        # What is here is damaged or belongs to an older run, and has the names that we need.
+        ledger.clear_for(entry.summary.run_id)
+    try:
+        copy = ledger.copy_in(entry, as_own=False)
+    except DamagedCheckpointError:
+        mirror.forget(entry)
+        raise
+    present = {other.identity for other in ledger.listing.stored}
+    ledger.bring_along(
+        (other for other in _ranked_with(entry, mirror.listing.stored) if other.identity not in present), as_own=False
+    )
+    mirror.fetch_records()
+    return copy
+
+
+def _refuse_if_lost(store: RunStore, faults: list[str]) -> None:
+    listing = store.ledger.listing
+    faults = faults + [str(error) for error in (store.mirror.listing.broken.values() if store.mirror else ())]
+    if not faults and listing.orphans:
+        faults = [f"{listing.orphans[0]} has no manifest. If another trainer wrote it, name it as the checkpoint."]
+    if faults:
+        raise CheckpointError(
+            f"{' '.join(faults)} {store.work_dir} has no whole checkpoint to resume from. "
+            "To start from zero, use fresh (--fresh), which keeps these files."
+        )
+    if listing.stored:
+        store.logger.warning(
+            f"{store.work_dir} has weights alone, and no checkpoint to resume from. Starting from zero."
+        )
+
+
+def begin(
+    store: RunStore,
+    stored: Stored | None,
+    origin: dict[str, Any] | None,
+    *,
+    supersede: bool,
+    advice: str,
+    own_run: Run | None = None,
+) -> bool:
+    """Start a run in the folder, at `stored` or at zero. Returns whether it goes on in its own folder.
+
+    `own_run` is one that has only saved under chosen names so far, which is not in the way.
+    """
+
+    def on_main() -> bool:
+        ledger = store.ledger
+        store.started()
+        if (
+            stored
+            and not stored.folder.scheme
+            and any(path.samefile(stored.folder.path) for path in ledger.folders.paths)
+        ):
+            ledger.continue_run(stored, origin or stored.manifest().origin)
+            return True
+        if stored and store.mirror and stored.folder == store.mirror.root:
+            here = (entry for entry in ledger.listing.stored if entry.identity == stored.identity)
+            ledger.continue_run(next(here, None) or _download(store, stored), origin)
+            return True
+        if own_run and ledger.listing.stored and not _holder_of_others(store, own_run[0]):
+            ledger.keep_going(own_run[0], own_run[1], origin)
+            return False
+        if not supersede and (place := _holder_of_others(store, None)):
+            raise CheckpointError(f"{place} already has checkpoints. {advice}")
+        ledger.start_run(origin, stored.serial if stored else 0)
+        ledger.abandon_all()
+        if stored:
+            ledger.inherited = _ranked_with(stored, catalog.scan_run(root_of(stored)).stored)
+        return False
+
+    return store.world.on_main(on_main)
+
+
+def keep_going(store: RunStore, run: Run | None, advice: str | None) -> None:
+    """Go on with a run that is in memory. With `advice`, refuse if another run has taken the folder since."""
+
+    def on_main() -> None:
+        run_id, serial, origin = run or (store.ledger.run_id, 0, None)
+        later = any(entry.serial > serial and entry.summary.run_id == run_id for entry in store.ledger.listing.stored)
+        others = [entry for entry in store.ledger.listing.stored if entry.summary.run_id != run_id]
+        if advice and (later or (others and len(others) == len(store.ledger.listing.stored))):
+            raise CheckpointError(f"Another run has saved checkpoints in {store.work_dir} since. {advice}")
+        store.ledger.keep_going(run_id, serial, origin)
+
+    store.world.on_main(on_main)
+
+
+def _holder_of_others(store: RunStore, run_id: str | None) -> object:
+    """The folder or the mirror, if it has checkpoints that are not of `run_id`."""
+    places = [
+        (store.work_dir, store.ledger.listing),
+        *([(store.mirror.root, store.mirror.listing)] if store.mirror else []),
+    ]
+    for place, listing in places:
+        if listing.broken or any(entry.summary.run_id != run_id for entry in listing.stored):
+            return place
+    return None
+
+
+def root_of(stored: Stored) -> Location:
+    """The work folder of the run that saved a checkpoint."""
+    return stored.folder if stored.folder.scheme else stored.folder / stored.manifest().root
+
+
+def _ranked_with(start: Stored, others: list[Stored]) -> list[Stored]:
+    """The best checkpoints that the run had when it saved `start`."""
+    earlier = [
+        entry for entry in others if entry.summary.run_id == start.summary.run_id and entry.serial <= start.serial
+    ]
+    scored = [entry for entry in earlier if entry.policy.score is not None]
+    dropped = retention.surplus(scored)
+    return [entry for entry in scored if entry not in dropped]

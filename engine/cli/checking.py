@@ -1,0 +1,5 @@
+"""check-resume."""
+
+import typer
+
+commands = typer.Typer()

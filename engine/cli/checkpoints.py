@@ -1,0 +1,5 @@
+"""ls, inspect, verify, diff, convert and export."""
+
+import typer
+
+commands = typer.Typer()

@@ -1,0 +1,5 @@
+"""init, predict, plot, list and schema."""
+
+import typer
+
+commands = typer.Typer()

@@ -1,0 +1,238 @@
+"""The keys of a config, with their types and defaults. Components' arguments are checked when built."""
+
+from __future__ import annotations
+
+import os
+import reprlib
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from ..errors import suggest
+from .places import Place
+
+
+def _whole(value: Any) -> Any:
+    """`1e5` is how people write 100000."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _from_shorthand(value: Any) -> Any:
+    return {"type": value} if isinstance(value, (str, type)) or callable(value) else value
+
+
+Count = Annotated[int, Field(ge=1), BeforeValidator(_whole)]
+PathText = Annotated[str, BeforeValidator(lambda path: os.fspath(path) if isinstance(path, os.PathLike) else path)]
+Component = Annotated[dict[str, Any], BeforeValidator(_from_shorthand, json_schema_input_type=dict[str, Any] | str)]
+HookShorthand = dict[str, Any] | bool | None
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, use_attribute_docstrings=True)
+
+
+class LoaderSettings(Section):
+    batch_size_per_gpu: Count | None = None
+    """Samples in a batch on each rank. Training defaults to 1, evaluation to the training value."""
+    workers_per_gpu: int = Field(default=0, ge=0)
+    """Loader processes for each rank."""
+    shuffle: bool | None = None
+    """On by default for training on a map-style dataset."""
+    drop_last: bool = False
+    """Leave out an epoch's last batch if it is short."""
+    resume: Literal["auto", "seek", "replay"] = "auto"
+    """How a stream gets back to its position: by its `state_dict`, or by reading the epoch again."""
+    collate_fn: Component | None = None
+    """A function, or a class to build, that joins samples into a batch."""
+    sampler: Component | None = None
+    """A sampler class. It gets the dataset as `data_source` or `dataset` if it takes one."""
+    worker_init_fn: Component | None = None
+    """A function to call in each worker."""
+    pin_memory: bool | None = None
+    """On by default on CUDA."""
+    persistent_workers: bool = False
+    prefetch_factor: Count | None = None
+    multiprocessing_context: Literal["fork", "spawn", "forkserver"] | None = None
+    timeout: float = Field(default=0, ge=0)
+    """Seconds to wait for a worker's batch; 0 waits for ever."""
+
+
+class MirrorSettings(Section):
+    url: PathText
+    """Any fsspec URL."""
+    interval: Count = 1
+    """Upload every n-th save. The best, the last and a save on a signal are always uploaded."""
+    storage_options: dict[str, Any] = {}
+    """Arguments for the fsspec file system. They are never stored."""
+    timeout: float = Field(default=300, gt=0)
+    """Seconds to keep retrying failed uploads once training is over."""
+
+
+class CheckpointSettings(Section):
+    period: HookShorthand = None
+    """Arguments of CheckpointHook, or false."""
+    best: HookShorthand = None
+    """Arguments of BestCkptSaverHook."""
+    mirror: MirrorSettings | None = None
+    """A second home for the checkpoints, such as an object store."""
+    async_save: Literal[True, False, "overlap"] = True
+    """Write in the background. `overlap` also copies in the background."""
+    on_signal: bool = True
+    """Save and stop on SIGTERM, SIGUSR1 and Ctrl-C."""
+    processor: Component | None = None
+    """A subclass of CheckpointProcessor."""
+
+
+class ParallelSettings(Section):
+    type: Literal["ddp", "fsdp"] = "ddp"
+    wrap: list[str] | None = None
+    """Class names of the layers that FSDP shards. By default, the model's repeated blocks."""
+    timeout: float = Field(default=600, gt=0)
+    """Seconds that a rank waits for the others before it gives up."""
+
+
+class NamedOptimizer(Section):
+    module: str | None = None
+    """The submodule whose parameters it trains. By default, the one with the optimizer's name."""
+    optimizer: Component
+    lr_scheduler: Component | None = None
+
+
+def _checkpoint_shorthand(value: Any) -> Any:
+    if isinstance(value, bool):
+        return {} if value else {"period": False, "on_signal": False}
+    return value
+
+
+class TrainSettings(Section):
+    work_dir: PathText = "work_dir"
+    """The folder for checkpoints and logs."""
+    max_epochs: Count | None = None
+    max_iters: Count | None = None
+    train_iters_per_epoch: Count | None = None
+    """End each epoch after this many batches at most."""
+    max_minutes: float | None = Field(default=None, gt=0)
+    """Save and exit with status 75 this long after `train()` was called."""
+    resume: bool = False
+    """Continue `work_dir` if it has a checkpoint."""
+    load_from: PathText | None = None
+    """Pretrained weights, used when nothing is resumed."""
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    compile: bool | dict[str, Any] = False
+    """true, or arguments of `torch.compile`."""
+    deterministic: bool = False
+    """Use deterministic GPU kernels, which an exact resume on a GPU needs."""
+    parallel: Annotated[
+        ParallelSettings,
+        BeforeValidator(_from_shorthand, json_schema_input_type=ParallelSettings | Literal["ddp", "fsdp"]),
+    ] = ParallelSettings()
+    """How several ranks share the model."""
+    dataloader: LoaderSettings = LoaderSettings()
+    optimizer: Component | None = None
+    """An optimizer. Its `options` are the arguments of OptimizerHook."""
+    lr_scheduler: Component | None = None
+    """A scheduler. Its `options` are the arguments of LrSchedulerHook."""
+    optimizers: dict[str, NamedOptimizer] | None = None
+    """Several optimizers by name, for a `train_step` that calls `update` itself."""
+    checkpoint: Annotated[
+        CheckpointSettings, BeforeValidator(_checkpoint_shorthand, json_schema_input_type=CheckpointSettings | bool)
+    ] = CheckpointSettings()
+    logging: HookShorthand = None
+    """Arguments of TextLoggerHook, or false."""
+    progress: HookShorthand = None
+    """false turns the progress bar off."""
+    hooks: list[Component] = []
+
+
+class EvaluationSettings(Section):
+    dataloader: LoaderSettings = LoaderSettings()
+    metrics: Annotated[
+        list[Component],
+        BeforeValidator(
+            lambda value: value if isinstance(value, list) else [value],
+            json_schema_input_type=list[Component] | Component,
+        ),
+    ] = []
+    period: HookShorthand = None
+    """Arguments of EvaluationHook, or false."""
+    val_iters_per_epoch: Count | None = None
+    """Evaluate on this many batches of each validation set at most."""
+
+
+class Settings(Section):
+    model_config = ConfigDict(extra="ignore")
+
+    custom_imports: list[str] = []
+    """Modules, or files relative to the config, to import first."""
+    trainer: Component | None = None
+    """The trainer class that the command line and `build_trainer` build."""
+    model: Component | None = None
+    loss: Component | None = None
+    """Only for a model that returns no loss."""
+    dataset: dict[str, Any] = {}
+    """`train` and `val`; `val` may hold several datasets by name."""
+    seed: int = Field(default=42, ge=0, lt=2**63)
+    train: TrainSettings = TrainSettings()
+    evaluation: EvaluationSettings = EvaluationSettings()
+
+
+# What PyTorch and other trainers call our keys.
+_KNOWN_AS = {
+    "batch_size": "batch_size_per_gpu",
+    "num_workers": "workers_per_gpu",
+    "epochs": "max_epochs",
+    "max_steps": "max_iters",
+    "scheduler": "lr_scheduler",
+    "callbacks": "hooks",
+}
+
+
+def validate(content: Mapping[str, Any], place: Place) -> Settings:
+    try:
+        return Settings.model_validate(_without_blanks(Settings, content, place))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        value: Any = content
+        keys: Any = problem["loc"]
+        for key in keys:  # Besides keys, pydantic lists the members of unions that it tried.
+            if (isinstance(value, Mapping) and key in value) or (isinstance(value, list) and isinstance(key, int)):
+                place, value = place / key, value[key]
+        if problem["type"] == "missing":
+            raise place.error(f"the key {problem['loc'][-1]!r} is missing.") from None
+        raise place.error(describe(error)) from None
+
+
+def describe(error: ValidationError) -> str:
+    """What was expected and what was found, from pydantic's list of problems."""
+    problems = error.errors()
+    given = problems[0]["input"]
+    wanted = dict.fromkeys(
+        "a mapping" if "dictionary" in problem["msg"] else problem["msg"].removeprefix("Input should be ")
+        for problem in problems
+        if problem["input"] is given and problem["loc"][:-1] == problems[0]["loc"][:-1]
+    )
+    hint = " Write true or false." if str(given).lower() in ("yes", "no", "on", "off") else ""
+    return f"expected {' or '.join(wanted)}, found {reprlib.repr(given)}.{hint}"
+
+
+def _without_blanks(section: type[Section], content: Any, place: Place) -> Any:
+    """Refuse unknown keys, and let a key without a value mean its default."""
+    if not isinstance(content, Mapping):
+        return content
+    fields, result = section.model_fields, {}
+    for key, value in content.items():
+        if key not in fields:
+            if section is Settings:
+                continue
+            usual = _KNOWN_AS.get(key)
+            raise (place / key).error(f"unknown key {key!r}.{suggest(usual if usual in fields else key, fields)}")
+        annotation = fields[key].annotation
+        inner = [kind for kind in (annotation, *get_args(annotation)) if type(kind) is type(Section)]
+        if key == "optimizers" and isinstance(value, Mapping):
+            value = {name: _without_blanks(NamedOptimizer, item, place / key / name) for name, item in value.items()}
+        elif inner and inner[0] is not None:
+            value = _without_blanks(inner[0], value, place / key)
+        if value is not None:
+            result[key] = value
+    return result

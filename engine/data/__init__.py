@@ -1,0 +1,1 @@
+"""Batches whose order and randomness are a function of the seed and the position."""

@@ -1,0 +1,60 @@
+"""What the loop sees of the data."""
+
+from __future__ import annotations
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Sized
+from typing import TYPE_CHECKING, Any
+
+from .source import Source
+
+if TYPE_CHECKING:
+    from ..distributed.world import World
+
+# A batch, and how many follow it in the epoch: None where only "at least one" is known.
+Item = tuple[Any, int | None]
+
+
+class Feed(ABC):
+    """Its state is always that just after the last batch that it handed out."""
+
+    def __init__(self, source: Source, seed: int, world: World, logger: logging.Logger) -> None:
+        self.source = source
+        self.seed = seed
+        self.world = world
+        self.logger = logger
+        self._epoch: int | None = None
+
+    @property
+    @abstractmethod
+    def length(self) -> int | None:
+        """Batches in a whole epoch on each rank, if that is known."""
+
+    @abstractmethod
+    def train(self, epoch: int, limit: int | None, budget: int | None) -> Generator[Item, None, None]:
+        """The rest of `epoch`, which ends after `limit` more batches at most. The run needs `budget` at most."""
+
+    @abstractmethod
+    def evaluate(self, limit: int | None) -> Generator[tuple[Any, int | None], None, None]:
+        """This rank's share of one pass, without repeats: each batch with its size, if we made the batch."""
+
+    @abstractmethod
+    def state_dict(self) -> dict[str, Any]:
+        """Holds `epoch` and `position`, the samples consumed in it; these two are enough to go on from."""
+
+    @abstractmethod
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+    def close(self) -> None:  # noqa: B027
+        """Stop persistent workers."""
+
+    @property
+    def samples_per_step(self) -> int:
+        return (self.source.batch_size or 1) * self.world.size
+
+    def settings(self) -> dict[str, Any]:
+        """What a resume compares with the saved run."""
+        dataset = self.source.dataset
+        size = len(dataset) if isinstance(dataset, Sized) and not self.source.is_stream else None
+        return {"batch size": self.source.batch_size, "training samples": size}

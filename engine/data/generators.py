@@ -1,0 +1,55 @@
+"""Seeds the random generators that a dataset, collator or sampler keeps for itself."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterable
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..rng import derive
+
+_KINDS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
+_DEPTH = 5
+# A longer list holds samples, not parts.
+_MAX_PARTS = 64
+
+
+def find_generators(*owners: Any) -> list[Any]:
+    """The generators among the attributes of `owners` and of their parts, such as a list of transforms."""
+    found: list[Any] = []
+    seen = {id(torch.default_generator)}
+    level = list(owners)
+    for _ in range(_DEPTH + 1):
+        below: list[Any] = []
+        for value in level:
+            if id(value) in seen or isinstance(value, (type, ModuleType, torch.Tensor)):
+                continue
+            seen.add(id(value))
+            if isinstance(value, _KINDS):
+                found.append(value)
+            elif not isinstance(value, (list, tuple, dict)):
+                below += getattr(value, "__dict__", {}).values()
+            elif len(value) <= _MAX_PARTS:
+                below += value.values() if isinstance(value, dict) else value
+        level = below
+    return found
+
+
+def seed_generators(generators: Iterable[Any], seed: int) -> None:
+    for index, generator in enumerate(generators):
+        own = derive(seed, index)
+        if isinstance(generator, torch.Generator):
+            generator.manual_seed(own)
+        elif isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = type(generator.bit_generator)(own).state
+        else:
+            generator.seed(own)
+
+
+def set_epoch(value: Any, epoch: int) -> None:
+    if callable(getattr(value, "set_epoch", None)):
+        value.set_epoch(epoch)

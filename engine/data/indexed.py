@@ -1,0 +1,121 @@
+"""Batches from a map-style dataset. The position is a count of samples, so seeking loads nothing."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Generator, Iterable, Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader, DistributedSampler
+
+from .. import rng
+from . import workers
+from .feed import Feed, Item
+from .generators import find_generators, seed_generators, set_epoch
+from .order import Order, is_split, steps_per_epoch
+from .source import Source, has_state
+
+# The epoch, the batch's seed and its samples.
+Key = tuple[int, int, list[Any]]
+
+
+class _Fetcher:
+    """Makes one batch under its own seed, in whichever process it runs."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self.batched = source.batch_size is not None or source.batch_sampler is not None
+        self._fetch_many = getattr(source.dataset, "__getitems__", None)
+        self._epoch: int | None = None
+        self._generators: list[Any] = []
+
+    def __getitem__(self, key: Key) -> Any:
+        epoch, seed, indices = key
+        dataset, collate = self._source.dataset, self._source.collate
+        if epoch != self._epoch:
+            self._epoch = epoch
+            set_epoch(dataset, epoch)
+            self._generators = find_generators(dataset, collate)
+        rng.seed_host(seed)
+        if self._generators:
+            seed_generators(self._generators, seed)
+        if not self.batched:
+            return collate(dataset[indices[0]])
+        return collate(self._fetch_many(indices) if self._fetch_many else [dataset[index] for index in indices])
+
+
+class _Keys:
+    """A sampler that can be refilled, since a loader with persistent workers can't be given another."""
+
+    keys: Iterable[Key] = ()
+
+    def __iter__(self) -> Iterator[Key]:
+        return iter(self.keys)
+
+
+class IndexedFeed(Feed):
+    _position = 0
+    _loader: DataLoader[Any] | None = None
+
+    @property
+    def length(self) -> int | None:
+        return steps_per_epoch(self.source, self.world.size)
+
+    def train(self, epoch: int, limit: int | None, budget: int | None) -> Generator[Item, None, None]:
+        if epoch != self._epoch:
+            self._epoch, self._position = epoch, 0
+        if limit is None and budget is not None and self.length is None:
+            limit = budget + 1  # The sampler may be endless.
+        set_epoch(self.source.dataset, epoch)
+        order = Order(self.source, self.seed, epoch, self.world.rank, self.world.size, self._position, limit)
+        base = rng.derive(self.seed, "batch", epoch)
+        left = order.steps
+        if self.source.workers:
+            fetched = self._from_workers((epoch, base + step.key, step.indices) for step in order)
+        fetcher = _Fetcher(self.source)
+        for step in order:
+            # Also with workers, so that the training streams don't depend on how many there are.
+            bookmark = rng.leave()
+            batch = next(fetched) if self.source.workers else fetcher[epoch, base + step.key, step.indices]
+            rng.come_back(bookmark)
+            self._position = step.position
+            left -= 1
+            yield batch, left
+
+    def evaluate(self, limit: int | None) -> Generator[tuple[Any, int | None], None, None]:
+        source, rank, ranks = self.source, self.world.rank, self.world.size
+        if type(source.sampler) is DistributedSampler:  # It pads with repeats, which would be scored twice.
+            source = dataclasses.replace(source, sampler=None, shuffle=False)
+        if is_split(source.sampler) or is_split(source.batch_sampler):
+            rank, ranks = 0, 1
+        # The ranks take turns at the batches that one process would make, so all score the same.
+        base = rng.derive(self.seed, "evaluation")
+        steps = list(Order(source, self.seed, 0, 0, 1, 0, limit))[rank::ranks]
+        keys = [(0, base + step.key, step.indices) for step in steps]
+        fetcher = _Fetcher(source)
+        fetched = self._from_workers(keys) if source.workers else map(fetcher.__getitem__, keys)
+        for step in steps:
+            bookmark = rng.leave()
+            batch = next(fetched)
+            rng.come_back(bookmark)
+            yield batch, len(step.indices) if fetcher.batched else None
+
+    def _from_workers(self, keys: Iterable[Key]) -> Iterator[Any]:
+        if self._loader is None:
+            self._loader = workers.make_loader(_Fetcher(self.source), self.source, self.seed, sampler=_Keys())
+        self._loader.sampler.keys = keys  # type: ignore[attr-defined]
+        return workers.start(self._loader)
+
+    def close(self) -> None:
+        self._loader = None
+
+    def state_dict(self) -> dict[str, Any]:
+        state: dict[str, Any] = {"epoch": self._epoch, "position": self._position}
+        if has_state(self.source.dataset):
+            state["dataset"] = self.source.dataset.state_dict()
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._epoch, self._position = state["epoch"], state["position"]
+        if "dataset" in state and has_state(self.source.dataset):
+            self.source.dataset.load_state_dict(state["dataset"])

@@ -1,0 +1,85 @@
+"""Reads one copy of a stream: the only one, or a worker's."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, NamedTuple
+
+from torch.utils.data import IterableDataset, get_worker_info
+
+from .. import rng
+from .generators import find_generators, seed_generators
+from .source import Source, has_state
+
+
+@dataclass
+class Cursor:
+    """How far a lane has got. To get back there, load `state` and read on from `state_at`."""
+
+    samples: int = 0
+    state: Any = None
+    state_at: int = 0
+
+
+class Read(NamedTuple):
+    batch: Any
+    size: int
+    lane: int
+    samples: int
+    state: Any
+
+
+@dataclass
+class Lanes(IterableDataset[Read | None]):
+    source: Source
+    seed: int
+    cursors: list[Cursor]
+    seeks: bool
+    next_lane: int = 0
+    earlier_batch_size: int | None = None
+
+    def __iter__(self) -> Iterator[Read | None]:
+        info = get_worker_info()
+        lane = info.id if info and len(self.cursors) > 1 else 0
+        if lane < self.next_lane:
+            yield None  # A loader always asks worker 0 first, and it is another's turn.
+        source, size = self.source, self.source.batch_size or 1
+        base = rng.derive(self.seed, lane)
+        stream, position = self.catch_up(lane), self.cursors[lane].samples
+        generators = find_generators(source.collate)
+        while True:
+            rng.seed_host(base + 1 + position)
+            seed_generators(generators, base + 1 + position)
+            samples = list(islice(stream, size))
+            if not samples or (source.drop_last and len(samples) < size):
+                return
+            position += len(samples)
+            batch = source.collate(samples if source.batch_size else samples[0])
+            # After a short batch the stream has ended, and many then reset their state.
+            has_mark = self.seeks and len(samples) == size
+            yield Read(
+                batch, len(samples), lane, position, copy.deepcopy(source.dataset.state_dict()) if has_mark else None
+            )
+            if len(samples) < size:
+                return
+
+    def catch_up(self, lane: int) -> Iterator[Any]:
+        """The stream, just after the last sample that was consumed."""
+        dataset, cursor = self.source.dataset, self.cursors[lane]
+        base, position = rng.derive(self.seed, lane), 0
+        rng.seed_host(base)
+        if self.seeks and cursor.state is not None:
+            dataset.load_state_dict(copy.deepcopy(cursor.state))
+            position = cursor.state_at
+        elif not has_state(dataset) and not hasattr(dataset, "set_epoch"):
+            seed_generators(find_generators(dataset), base)
+        stream: Iterator[Any] = iter(dataset)
+        size = self.earlier_batch_size or self.source.batch_size or 1
+        for start in range(position, cursor.samples, size):
+            rng.seed_host(base + 1 + start)
+            for _ in islice(stream, min(size, cursor.samples - start)):
+                pass
+        return stream

@@ -1,0 +1,118 @@
+"""Which samples of a map-style dataset go into which batch, on which rank."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence, Sized
+from itertools import accumulate, islice
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch.utils.data import DistributedSampler
+
+from .. import rng
+from .generators import find_generators, seed_generators, set_epoch
+from .source import Source
+
+
+class Step(NamedTuple):
+    indices: list[Any]
+    key: int  # Differs for each batch of an epoch, and seeds it.
+    position: int  # Samples that all ranks together have consumed after it.
+
+
+class Order:
+    """An epoch's batches for one rank, from a position on. Building it reads no sample."""
+
+    def __init__(
+        self, source: Source, seed: int, epoch: int, rank: int, ranks: int, position: int, limit: int | None
+    ) -> None:
+        self._rank, self._ranks, self._start = rank, ranks, position
+        sampler = source.batch_sampler if source.batch_sampler is not None else source.sampler
+        # A sampler that is split already gives this rank's share alone.
+        self._scale = ranks if is_split(sampler) else 1
+        self._sharing = ranks // self._scale
+        self._size = (source.batch_size or 1) * self._sharing
+        self._offset = position // self._scale
+        self._ends: list[int] | None = None
+        self._items: Sequence[Any] | np.ndarray[Any, Any]
+        if source.batch_sampler is not None:
+            self._items = self._draw_batches(sampler, seed, epoch, limit)
+            self._ends = [0, *accumulate(map(len, self._items))]
+            self._offset = bisect_left(self._ends, self._offset + 1) - 1
+            self._size = self._sharing
+        elif sampler is not None:
+            with _sampling(sampler, seed, epoch):
+                self._items = list(islice(sampler, None if limit is None else self._offset + limit * self._size))
+        elif source.shuffle:
+            self._items = np.random.default_rng([seed, epoch]).permutation(len(source.dataset))
+        else:
+            self._items = range(len(source.dataset))
+        drop_last = source.drop_last and source.batch_sampler is None
+        steps = _steps(max(len(self._items) - self._offset, 0), self._size, drop_last)
+        self.steps = steps if limit is None else min(steps, limit)
+
+    def _draw_batches(self, sampler: Any, seed: int, epoch: int, limit: int | None) -> list[list[Any]]:
+        batches: list[list[Any]] = []
+        samples = ahead = 0
+        with _sampling(sampler, seed, epoch):
+            for batch in sampler:
+                if limit is not None and ahead >= limit * self._sharing:
+                    break
+                batches.append(list(batch))
+                samples += len(batches[-1])
+                ahead += samples > self._offset
+        return batches
+
+    def __iter__(self) -> Iterator[Step]:
+        mine = self._rank % self._sharing
+        for first in range(self._offset, self._offset + self.steps * self._size, self._size):
+            taken = self._items[first : first + self._size]
+            chunk = taken.tolist() if isinstance(taken, np.ndarray) else list(taken)
+            last = first + len(chunk)
+            if self._ends is not None:
+                # Repeats fill a short last step, so that the ranks stay in step.
+                chunk, first, last = chunk[mine % len(chunk)], self._ends[first], self._ends[last]
+            elif self._sharing > 1:
+                padded = len(chunk) + -len(chunk) % self._sharing
+                chunk = [chunk[index % len(chunk)] for index in range(mine, padded, self._sharing)]
+            yield Step(chunk, first * self._ranks + self._rank, last * self._scale)
+
+
+def steps_per_epoch(source: Source, ranks: int) -> int | None:
+    sampler = source.batch_sampler if source.batch_sampler is not None else source.sampler
+    counted = source.dataset if sampler is None else sampler
+    if not isinstance(counted, Sized):
+        return None
+    try:
+        length = len(counted)
+    except (TypeError, NotImplementedError):  # Wrappers define __len__ whatever they wrap.
+        return None
+    sharing = 1 if is_split(sampler) else ranks
+    if source.batch_sampler is not None:
+        return _steps(length, sharing, drop_last=False)
+    return _steps(length, (source.batch_size or 1) * sharing, source.drop_last)
+
+
+def is_split(sampler: Any) -> bool:
+    while sampler is not None:
+        if (
+            isinstance(sampler, DistributedSampler)
+            or hasattr(sampler, "num_replicas")
+            or hasattr(sampler, "world_size")
+        ):
+            return True
+        sampler = getattr(sampler, "sampler", None)
+    return False
+
+
+def _steps(items: int, size: int, drop_last: bool) -> int:
+    return items // size if drop_last else -(-items // size)
+
+
+def _sampling(sampler: Any, seed: int, epoch: int) -> Any:
+    own_seed = rng.derive(seed, "sampler", epoch)
+    set_epoch(sampler, epoch)
+    set_epoch(getattr(sampler, "sampler", None), epoch)
+    seed_generators(find_generators(sampler), own_seed)
+    return rng.preserved(own_seed)

@@ -1,0 +1,196 @@
+"""Batches from a stream, which seeks by its `state_dict` or else is replayed."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import time
+import zlib
+from collections.abc import Generator, Iterator
+from itertools import chain, islice
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from .. import rng
+from ..errors import ConfigError
+from ..trees import leaves
+from . import workers
+from .feed import Feed, Item
+from .generators import set_epoch
+from .lanes import Cursor, Lanes, Read
+from .source import Source, has_state
+
+if TYPE_CHECKING:
+    from ..distributed.world import World
+
+
+class StreamFeed(Feed):
+    def __init__(self, source: Source, seed: int, world: World, logger: logging.Logger) -> None:
+        super().__init__(source, seed, world, logger)
+        if source.resume == "seek" and not has_state(source.dataset):
+            raise ConfigError(f"`resume: seek` needs a state_dict, and {type(source.dataset).__name__} has none.")
+        is_sound = source.resume == "auto" and has_state(source.dataset) and not _has_lossy_state(source.dataset)
+        self._seeks = source.resume == "seek" or is_sound
+        # Whether the stream itself gives each rank its own share. None until the ranks have compared.
+        self._is_split: bool | None = None
+        self._begin(None)
+
+    def _begin(self, epoch: int | None) -> None:
+        self._epoch = epoch
+        self._workers = self.source.workers
+        self._cursors = [Cursor() for _ in range(max(self._workers, 1))]
+        self._next_lane = 0
+        self._earlier_batch_size: int | None = None
+        self._end: str | None = None  # Why the epoch has no more batches: "exhausted" or "cut".
+
+    @property
+    def length(self) -> int | None:
+        return None
+
+    def train(self, epoch: int, limit: int | None, budget: int | None) -> Generator[Item, None, None]:
+        if epoch != self._epoch:
+            self._begin(epoch)
+        if self._end or (limit is not None and limit <= 0):
+            return
+        set_epoch(self.source.dataset, epoch)
+        started = time.perf_counter()
+        # One bookmark for each batch, however many reads it takes: a resumed run starts with two.
+        bookmark = rng.leave()
+        reads = self._compare_ranks(self._read(self._lanes(), self._workers))
+        sharing = 1 if self._is_split else self.world.size
+        step = self._next_step(reads, sharing)
+        if replayed := sum(cursor.samples - cursor.state_at for cursor in self._cursors):
+            self.logger.info(
+                f"Replayed {replayed} items of the stream to reach the saved position, "
+                f"in {time.perf_counter() - started:.1f} s."
+            )
+        count = 0
+        while step:
+            count += 1
+            following = [] if count == limit else self._next_step(reads, sharing)
+            if not following:
+                self._end = "cut" if count == limit else "exhausted"
+            self._consume(step)
+            rng.come_back(bookmark)
+            yield step[self.world.rank % sharing % len(step)].batch, None if following else 0
+            if step := following:
+                bookmark = rng.leave()
+
+    def evaluate(self, limit: int | None) -> Generator[tuple[Any, int | None], None, None]:
+        cursors = [Cursor() for _ in range(max(self.source.workers, 1))]
+        lanes = Lanes(self.source, rng.derive(self.seed, "evaluation"), cursors, seeks=False)
+        reads = self._compare_ranks(self._read(lanes, self.source.workers))
+        rank, ranks = (0, 1) if self._is_split else (self.world.rank, self.world.size)
+        for read in islice(reads, rank, limit, ranks):
+            yield read.batch, read.size if self.source.batch_size else None
+
+    def _lanes(self) -> Lanes:
+        cursors = [dataclasses.replace(cursor) for cursor in self._cursors]
+        seed = rng.derive(self.seed, "stream", self._epoch)
+        return Lanes(self.source, seed, cursors, self._seeks, self._next_lane, self._earlier_batch_size)
+
+    def _read(self, lanes: Lanes, count: int) -> Iterator[Read]:
+        if count:
+            # Persistent workers would carry state from epoch to epoch where no checkpoint sees it.
+            loader = workers.make_loader(lanes, self.source, lanes.seed, num_workers=count, persistent_workers=False)
+            return filter(None, workers.start(loader))
+        return filter(None, lanes)
+
+    def _compare_ranks(self, reads: Iterator[Read]) -> Iterator[Read]:
+        """All ranks read under the same seeds, so their first batches differ only if the stream is split."""
+        if self.world.size == 1 or self._is_split is not None:
+            return reads
+        first = list(islice(reads, 1))
+        self._is_split = len(set(self.world.gather(_digest([read.batch for read in first])))) > 1
+        how = "gives each rank its own share" if self._is_split else "is the same on all ranks, which take turns at it"
+        self.logger.info(f"The stream {type(self.source.dataset).__name__} {how}.")
+        return chain(first, reads)
+
+    def _next_step(self, reads: Iterator[Read], sharing: int) -> list[Read]:
+        step = list(islice(reads, sharing))
+        # Shares of unequal length end together with the shortest, so that no rank waits for ever.
+        return [] if self._is_split and self.world.any(not step) else step
+
+    def _consume(self, step: list[Read]) -> None:
+        for read in step:
+            cursor = self._cursors[read.lane]
+            cursor.samples = read.samples
+            # The last batch leaves the mark where it is: see `_finish_epoch`.
+            if read.state is not None and (not self._end or cursor.state is None):
+                cursor.state, cursor.state_at = read.state, read.samples
+            self._next_lane = (read.lane + 1) % len(self._cursors)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "epoch": self._epoch,
+            "position": sum(cursor.samples for cursor in self._cursors) * (self.world.size if self._is_split else 1),
+            "cursors": [vars(cursor).copy() for cursor in self._cursors],
+            "next_lane": self._next_lane,
+            "end": self._end,
+            "workers": self._workers,
+            "batch_size": self._earlier_batch_size or self.source.batch_size,
+            "is_split": self._is_split,
+            "ranks": self.world.size,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._begin(state["epoch"])
+        if "cursors" not in state:
+            self._workers, self._cursors = 0, [Cursor(state["position"])]
+            return
+        if state["ranks"] == self.world.size:
+            self._is_split = state["is_split"]
+        elif state["is_split"] and not state["end"]:
+            self.logger.warning("The stream was split among other ranks, so it starts this epoch again.")
+            return
+        # Each worker has its own share of a stream, so their number can change only with the epoch.
+        self._workers, self._next_lane, self._end = state["workers"], state["next_lane"], state["end"]
+        self._cursors = [Cursor(**cursor) for cursor in state["cursors"]]
+        if not self._seeks:
+            self._cursors = [Cursor(cursor.samples) for cursor in self._cursors]
+        if state["batch_size"] != self.source.batch_size:
+            self._earlier_batch_size = state["batch_size"]
+        if isinstance(self.source.dataset, Iterator) and self._epoch and not self._seeks:
+            self.logger.warning("The resume is not exact: the data is an iterator, which can't be read again.")
+        if self._end and not self._workers and self._cursors[0].state is not None:
+            self._finish_epoch()
+
+    def _finish_epoch(self) -> None:
+        """Read the last batch again, and let the stream end as it did.
+
+        Loading the final state alone would make many streams start the next epoch at the end of this one.
+        """
+        assert self._epoch is not None
+        set_epoch(self.source.dataset, self._epoch)
+        with rng.preserved():
+            stream = self._lanes().catch_up(0)
+            if self._end == "exhausted" and not self._is_split:
+                for _ in stream:
+                    pass
+
+
+def _has_lossy_state(dataset: Any) -> bool:
+    """The state of a shuffled Hugging Face stream leaves out its buffer."""
+    waiting = [getattr(dataset, "_ex_iterable", None)]
+    while waiting:
+        if (step := waiting.pop()) is not None:
+            if "BufferShuffled" in type(step).__name__:
+                return True
+            waiting += [getattr(step, "ex_iterable", None), *getattr(step, "ex_iterables", [])]
+    return False
+
+
+def _digest(value: Any) -> int:
+    total = 0
+    for _, leaf in leaves(value):
+        if isinstance(leaf, torch.Tensor):
+            leaf = leaf.detach().cpu().to_dense().contiguous().reshape(-1).view(torch.uint8).numpy()
+        if isinstance(leaf, np.ndarray):
+            total = zlib.crc32(leaf.tobytes(), total)
+        elif hasattr(leaf, "__dict__"):
+            total = zlib.crc32(str(_digest(vars(leaf))).encode(), total)
+        else:
+            total = zlib.crc32(repr(leaf).encode(), total)
+    return total

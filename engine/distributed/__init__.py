@@ -1,0 +1,1 @@
+"""Several ranks: joining them, talking among them, and sharing the model."""

@@ -1,0 +1,82 @@
+"""Shards a model with FSDP2."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..errors import ConfigError, suggest
+from ..wrappers import is_sharded
+
+
+def shard(model: nn.Module, wrap: list[str] | None, device: torch.device, size: int) -> None:
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh(device.type, (size,))
+    for block in _blocks(model, wrap):
+        fully_shard(block, mesh=mesh)
+    # Between steps the parameters must be the shards, which is what optimizers and checkpoints hold.
+    fully_shard(model, mesh=mesh, reshard_after_forward=True)
+
+
+def is_sharded_model(model: nn.Module) -> bool:
+    return any(map(is_sharded, model.parameters()))
+
+
+def reshard(model: nn.Module) -> None:
+    """Put the shards back after a forward pass that no backward pass followed."""
+    from torch.distributed.fsdp import FSDPModule
+
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
+def repoint(optimizers: Iterable[torch.optim.Optimizer], old: dict[str, Any], new: dict[str, Any]) -> None:
+    """Make optimizers that were built before the sharding train the sharded parameters."""
+    replacement = {id(parameter): new[name] for name, parameter in old.items()}
+    for optimizer in optimizers:
+        if optimizer.state:
+            raise ConfigError("An optimizer that already has state can't be sharded. Build it from the config.")
+        for group in optimizer.param_groups:
+            group["params"] = [replacement.get(id(parameter), parameter) for parameter in group["params"]]
+
+
+def _blocks(model: nn.Module, wrap: list[str] | None) -> list[nn.Module]:
+    """The layers to shard, innermost first."""
+    inner = [module for module in model.modules() if module is not model]
+    if wrap is None:
+        chosen = _repeated(model)
+    else:
+        classes = {type(module).__name__ for module in inner}
+        for name in wrap:
+            if name not in classes:
+                raise ConfigError(
+                    f"train.parallel.wrap: the model has no layer of class {name!r}.{suggest(name, classes)}"
+                )
+        chosen = [module for module in inner if type(module).__name__ in wrap]
+    # A tied parameter must be sharded once, so layers that share one are left to the root.
+    uses: dict[int, int] = {}
+    for _, parameter in model.named_parameters(remove_duplicate=False):
+        uses[id(parameter)] = uses.get(id(parameter), 0) + 1
+
+    def owns_its_parameters(block: nn.Module) -> bool:
+        inside = [parameter for _, parameter in block.named_parameters(remove_duplicate=False)]
+        return len(inside) == sum(uses[id(parameter)] for parameter in block.parameters())
+
+    return [block for block in reversed(chosen) if owns_its_parameters(block)]
+
+
+def _repeated(module: nn.Module) -> list[nn.Module]:
+    """The outermost members of lists and sequences that have parameters and a sibling of their class."""
+    found: list[nn.Module] = []
+    children = [child for child in module.children() if next(child.parameters(), None) is not None]
+    kinds = [type(child) for child in children]
+    for child in children:
+        is_block = isinstance(module, (nn.ModuleList, nn.Sequential)) and kinds.count(type(child)) > 1
+        found += [child] if is_block and not isinstance(child, (nn.ModuleList, nn.ModuleDict)) else _repeated(child)
+    return found

@@ -1,0 +1,107 @@
+"""Picks this process's device, and joins the ranks that torchrun or srun started."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import re
+import time
+import uuid
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.rendezvous import rendezvous
+
+from ..errors import ConfigError, EngineError
+from .world import World
+
+
+def launch_variables(environment: Mapping[str, str]) -> dict[str, str]:
+    """torch.distributed's variables for this process; none if it runs alone."""
+    if "RANK" in environment and "WORLD_SIZE" in environment:
+        found = {name: environment[name] for name in ("RANK", "WORLD_SIZE")}
+        found["LOCAL_RANK"] = environment.get("LOCAL_RANK", "0")
+    elif "SLURM_STEP_NUM_TASKS" in environment:  # Set by srun. A batch script itself has no step.
+        # `gpu[07-09,12],cpu3` starts with gpu07.
+        hosts = re.sub(r"\[(\d+)[^\]]*\]", r"\1", environment["SLURM_STEP_NODELIST"])
+        port = 20000 + (int(environment["SLURM_JOB_ID"]) * 16 + int(environment.get("SLURM_STEP_ID", 0))) % 10000
+        found = {
+            "RANK": environment["SLURM_PROCID"],
+            "WORLD_SIZE": environment["SLURM_STEP_NUM_TASKS"],
+            "LOCAL_RANK": environment["SLURM_LOCALID"],
+            "MASTER_ADDR": environment.get("MASTER_ADDR", hosts.split(",")[0]),
+            "MASTER_PORT": environment.get("MASTER_PORT", str(port)),
+        }
+    else:
+        return {}
+    return found if int(found["WORLD_SIZE"]) > 1 else {}
+
+
+def choose_device(wanted: str | torch.device | None) -> torch.device:
+    """The device asked for, or the best one present. Under a launcher, `cuda` is this rank's GPU."""
+    launched = launch_variables(os.environ)
+    if wanted is None:
+        has_mps = torch.backends.mps.is_available() and not launched
+        wanted = "cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu"
+    try:
+        device = torch.device(wanted.replace("gpu", "cuda") if isinstance(wanted, str) else wanted)
+    except (RuntimeError, TypeError):
+        raise ConfigError(f"{wanted!r} is not a device. Use cpu, cuda, cuda:N or mps.") from None
+    if device.type == "mps" and not torch.backends.mps.is_available():
+        raise ConfigError("The device mps was asked for, but this machine has none.")
+    if device.type != "cuda":
+        return device
+    count = torch.cuda.device_count()
+    if (device.index or 0) >= count:
+        raise ConfigError(f"The device {device} was asked for, but torch sees {count} CUDA device(s).")
+    if device.index is None:
+        index = int(launched["LOCAL_RANK"]) % count if launched else torch.cuda.current_device()
+        device = torch.device("cuda", index)
+    torch.cuda.set_device(device)
+    return device
+
+
+def join(device: torch.device, timeout: float) -> World:
+    """Start the process group, unless the user has, or nothing launched several ranks."""
+    launched = launch_variables(os.environ)
+    if not launched or dist.is_initialized():
+        return World.current(timeout)
+    os.environ.update(launched)
+    limit = timedelta(seconds=timeout)
+    store, rank, size = next(rendezvous("env://", timeout=limit))
+    store = dist.PrefixStore(_agree_on_attempt(store, rank, size, timeout), store)  # type: ignore[attr-defined]
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
+    atexit.register(_leave)
+    return World.current(timeout, store)
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def _agree_on_attempt(store: Any, rank: int, size: int, timeout: float) -> str:
+    """A key prefix that is new for this start of the job.
+
+    torchrun keeps its store across restarts, dead workers' addresses included, and its count of restarts
+    can differ between machines. So each rank posts a fresh token, and rank 0 answers whichever it finds.
+    """
+    token = uuid.uuid4().hex
+    if rank:
+        store.set(f"engine/hello/{rank}", token)
+        attempt: str = store.get(f"engine/answer/{token}").decode()
+        store.add(f"engine/joined/{attempt}", 1)
+        return attempt
+    deadline = time.monotonic() + timeout
+    while (joined := store.add(f"engine/joined/{token}", 0)) < size - 1:
+        if time.monotonic() > deadline:
+            raise EngineError(f"Only {joined + 1} of {size} ranks started within {timeout:g} s.")
+        for other in range(1, size):
+            if store.check([f"engine/hello/{other}"]):
+                store.set(f"engine/answer/{store.get(f'engine/hello/{other}').decode()}", token)
+        time.sleep(0.02)
+    return token

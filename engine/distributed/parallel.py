@@ -1,0 +1,154 @@
+"""How the ranks share one model: what to call for a step, and how its gradients meet."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ..wrappers import is_sharded, unwrap
+from . import fsdp
+from .world import World
+
+
+class Parallel:
+    """One process, and the interface of the other ways."""
+
+    sharded = False
+    # Whether torch's own hooks reduce the gradients, and so need a backward pass through the whole model.
+    hooked = False
+
+    def __init__(self, model: nn.Module, world: World, compile: Callable[[nn.Module], Any]) -> None:
+        self.world = world
+        self._given = model
+        self._compile = compile
+        self.model: nn.Module = compile(model)
+        self.evaluation_model = self.model
+
+    def before_step(self, opens_window: bool, closes_window: bool) -> None:
+        """Make `model` ready for a training step."""
+
+    def reduce_gradients(self, parameters: list[nn.Parameter]) -> None:
+        """Average over ranks whatever the backward pass has not."""
+
+    def share_buffers(self) -> None:
+        """Give every rank the buffers of rank 0, which are the ones that are saved."""
+        if self.world.size > 1:
+            buffers = [buffer for buffer in self._given.buffers() if not is_sharded(buffer)]
+            _in_buckets(buffers, lambda flat: dist.broadcast(flat, src=0))
+
+    def after_evaluation(self) -> None:
+        """Leave the model as a training step would."""
+
+    def mean(self, value: torch.Tensor) -> torch.Tensor:
+        """The mean over ranks, on the value's device."""
+        if self.world.size > 1:
+            value = value / self.world.size
+            dist.all_reduce(value)
+        return value
+
+
+class Replicated(Parallel):
+    """For a custom `train_step`, which may call parts of the model and update several optimizers."""
+
+    def before_step(self, opens_window: bool, closes_window: bool) -> None:
+        if opens_window:
+            self.share_buffers()
+
+    def reduce_gradients(self, parameters: list[nn.Parameter]) -> None:
+        present = torch.tensor([parameter.grad is not None for parameter in parameters], dtype=torch.int32)
+        dist.all_reduce(present := present.to(parameters[0].device))
+        gradients = []
+        for parameter, anywhere in zip(parameters, present.tolist(), strict=True):
+            if anywhere:
+                gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
+                parameter.grad = gradient
+                gradients.append(gradient)
+        _in_buckets(gradients, lambda flat: dist.all_reduce(flat.div_(self.world.size)))
+
+
+class DDP(Parallel):
+    hooked = True
+
+    def __init__(self, model: nn.Module, world: World, compile: Callable[[nn.Module], Any]) -> None:
+        super().__init__(model, world, compile)
+        self._wrapper = _users_wrapper(model)
+        self._is_ours = self._wrapper is None
+        self._parameters = list(model.parameters())
+        self._trainable: list[bool] | None = None
+        if self._wrapper is not None:
+            self.evaluation_model = compile(self._wrapper.module)
+
+    def before_step(self, opens_window: bool, closes_window: bool) -> None:
+        if self._is_ours and opens_window:
+            trainable = [parameter.requires_grad for parameter in self._parameters]
+            if trainable != self._trainable:
+                self._wrap(trainable)
+        if self._wrapper is not None:
+            self._wrapper.require_backward_grad_sync = closes_window  # What `no_sync()` sets.
+
+    def _wrap(self, trainable: list[bool]) -> None:
+        """DDP reduces only what was trainable when it was built, so unfreezing needs a new one."""
+        self._trainable = trainable
+        # Without `find_unused_parameters`, DDP regroups gradients after its first step. The order of the
+        # sums then depends on when the process started, and a resume on three ranks is not exact.
+        self._wrapper = DistributedDataParallel(self._given, find_unused_parameters=True, init_sync=False)
+        self.model = self._compile(self._wrapper)
+
+
+class FSDP(Parallel):
+    sharded = True
+    hooked = True
+
+    def before_step(self, opens_window: bool, closes_window: bool) -> None:
+        if opens_window:
+            self.share_buffers()
+
+    def after_evaluation(self) -> None:
+        fsdp.reshard(self._given)
+
+
+def parallelize(model: nn.Module, world: World, compile: Callable[[nn.Module], Any], custom_step: bool) -> Parallel:
+    """The way that fits `model`, which is on its device, and already sharded if it is to be."""
+    if fsdp.is_sharded_model(unwrap(model)):
+        return FSDP(model, world, compile)
+    if world.size == 1:
+        return Parallel(model, world, compile)
+    if custom_step and _users_wrapper(model) is None:
+        return Replicated(model, world, compile)
+    return DDP(model, world, compile)
+
+
+def share_parameters(model: nn.Module) -> None:
+    """Start every rank from the weights of rank 0, however they were seeded."""
+    for parameter in model.parameters():
+        on_gpu = parameter.is_cuda or "gloo" not in dist.get_backend_config()
+        shared = parameter.detach().to("cuda" if on_gpu else "cpu").contiguous()
+        dist.broadcast(shared, src=0)
+        parameter.detach().copy_(shared)
+
+
+def _users_wrapper(model: nn.Module) -> DistributedDataParallel | None:
+    model = getattr(model, "_orig_mod", model)
+    return model if isinstance(model, DistributedDataParallel) else None
+
+
+def _in_buckets(tensors: Iterable[torch.Tensor], collective: Callable[[torch.Tensor], Any]) -> None:
+    """Apply an in-place collective to many tensors, a few megabytes at a time."""
+    buckets: dict[torch.dtype, list[list[torch.Tensor]]] = {}
+    filled: dict[torch.dtype, int] = {}
+    for tensor in tensors:
+        if filled.get(tensor.dtype, 2**25) + tensor.nbytes > 2**25:
+            buckets.setdefault(tensor.dtype, []).append([])
+            filled[tensor.dtype] = 0
+        buckets[tensor.dtype][-1].append(tensor.detach())
+        filled[tensor.dtype] += tensor.nbytes
+    for bucket in (bucket for same_type in buckets.values() for bucket in same_type):
+        flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
+        collective(flat)
+        for tensor, part in zip(bucket, flat.split([tensor.numel() for tensor in bucket]), strict=True):
+            tensor.copy_(part.view_as(tensor))

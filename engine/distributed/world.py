@@ -1,0 +1,111 @@
+"""The ranks of a job. Each method is a collective, and costs nothing on one process."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from ..errors import EngineError
+
+T = TypeVar("T")
+
+_WORLDS: weakref.WeakKeyDictionary[Any, World] = weakref.WeakKeyDictionary()
+
+
+class World:
+    """Talks over a gloo group of its own, so that it never waits for a GPU or gets between its collectives."""
+
+    def __init__(self, group: Any = None, *, background: World | None = None, store: Any = None) -> None:
+        self._group = group
+        self._store = store
+        self.rank: int = 0 if group is None else dist.get_rank()
+        self.size: int = 1 if group is None else dist.get_world_size()
+        self.is_main = self.rank == 0
+        # Two threads can't share a group, so the checkpoint writer has another.
+        self.background = background or self
+
+    @classmethod
+    def current(cls, timeout: float = 600, store: Any = None) -> World:
+        """The ranks of torch.distributed's default group, or this process alone."""
+        if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
+            return cls()
+        if dist.group.WORLD not in _WORLDS:
+            groups = [dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout)) for _ in range(2)]
+            _WORLDS[dist.group.WORLD] = cls(groups[0], background=cls(groups[1]), store=store)
+        return _WORLDS[dist.group.WORLD]
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self._group)
+        return values
+
+    def gather_on_main(self, value: T) -> list[T]:
+        """Every rank's value on rank 0. Other ranks get their own alone."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.gather_object(value, values if self.is_main else None, dst=0, group=self._group)
+        return values if self.is_main else [value]
+
+    def broadcast(self, value: T, source: int = 0) -> T:
+        if self.size == 1:
+            return value
+        box = [value]
+        dist.broadcast_object_list(box, src=source, group=self._group)
+        return box[0]
+
+    def any(self, flag: bool) -> bool:
+        return flag if self.size == 1 else self.any_later(flag)()
+
+    def any_later(self, flag: bool) -> Callable[[], bool]:
+        """Start asking whether any rank has `flag` set. The result waits for the answer."""
+        total = torch.tensor([int(flag)])
+        work = dist.all_reduce(total, group=self._group, async_op=True)
+
+        def answer() -> bool:
+            work.wait()
+            return bool(total.item())
+
+        return answer
+
+    def on_each(self, action: Callable[[], T]) -> list[T]:
+        """Every rank's result. If `action` fails on one rank it fails on all, with the same cause."""
+        if self.size == 1:
+            return [action()]
+        outcome: tuple[Any, Exception | None]
+        own: Exception | None = None
+        try:
+            outcome = action(), None
+        except Exception as error:
+            own = error
+            is_ours = type(error).__module__ == EngineError.__module__
+            outcome = None, error if is_ours else EngineError(f"Rank {self.rank} failed: {error!r}")
+        outcomes = self.gather(outcome)
+        for _, failure in outcomes:
+            if failure is not None:
+                raise own or failure
+        results: list[Any] = [result for result, _ in outcomes]
+        return results
+
+    def on_main(self, action: Callable[[], T]) -> T:
+        """Run `action` on rank 0, and give every rank its result or its error."""
+        return self.on_each(lambda: action() if self.is_main else None)[0]  # type: ignore[return-value]
+
+    def first_failure(self, error: BaseException) -> str | None:
+        """Another rank's failure that came before `error`, which then only follows from it. No collective."""
+        if self._store is None:
+            return None
+        own = f"Rank {self.rank} failed first: {type(error).__name__}: {error}"
+        with contextlib.suppress(RuntimeError):
+            first: str = self._store.compare_set("first_failure", "", own).decode()
+            return None if first.startswith(f"Rank {self.rank} ") else first
+        return None

@@ -1,0 +1,58 @@
+"""Errors whose message says all there is to say. The command line shows them without a traceback."""
+
+from __future__ import annotations
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class EngineError(RuntimeError):
+    """Bad input, or a fault of the surroundings. The message names the cause and the place."""
+
+
+class ConfigError(EngineError, ValueError):
+    """A config or an argument is wrong."""
+
+
+class CheckpointError(EngineError):
+    """A checkpoint can't be saved or loaded."""
+
+
+class DamagedCheckpointError(CheckpointError):
+    """A checkpoint's files are not what was saved, so `resume` may fall back to an earlier one."""
+
+
+def nearest(name: object, known: Iterable[str]) -> str | None:
+    """The known name that `name` is most likely a slip for."""
+    by_lower = {candidate.lower(): candidate for candidate in known}
+    matches = difflib.get_close_matches(str(name).lower()[:200], by_lower, n=1)
+    return by_lower[matches[0]] if matches else None
+
+
+def suggest(name: object, known: Iterable[str]) -> str:
+    """A sentence to follow an error about `name`: the nearest valid name, or else all of them."""
+    names = sorted(known)
+    if match := nearest(name, names):
+        return f" Did you mean {match!r}?"
+    return f" Choose from: {some(names, 25)}." if names else ""
+
+
+def some(names: Iterable[str], limit: int = 4) -> str:
+    """The first few names, and how many more there are."""
+    listed = list(names)
+    rest = f" and {len(listed) - limit} more" if len(listed) > limit else ""
+    return ", ".join(listed[:limit]) + rest
+
+
+def missing_extra(package: str, extra: str) -> EngineError:
+    return EngineError(f"{package} is not installed. In your clone of trainer-engine, run: pip install '.[{extra}]'")
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise missing_extra(error.name or module, extra) from error

@@ -1,0 +1,1 @@
+"""The hooks that decide when to save and what to load."""

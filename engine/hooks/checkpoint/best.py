@@ -1,0 +1,62 @@
+"""Saves the best by a metric."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+from ...builder import HOOKS
+from ...metrics.ranking import direction
+from ..intervals import check_count
+from ..watcher import MetricWatcher
+from .saver import SaveHook
+
+if TYPE_CHECKING:
+    from ...trainer import EpochBasedTrainer
+
+
+@HOOKS.register_module()
+@dataclass
+class BestCkptSaverHook(SaveHook, MetricWatcher):
+    """Keeps the best `max_checkpoint_num` by `metric_key`, checked at every `interval`-th evaluation."""
+
+    metric_key: str = "val_loss"
+    rule: Literal["auto", "min", "max"] = "auto"
+    max_checkpoint_num: int = field(default=1, kw_only=True)
+    interval: int = 1
+    restore_best: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count(self.interval, "interval")
+        self._rule = direction(self.metric_key, self.rule)
+        self.evaluations = 0
+
+    @property
+    def watched(self) -> str:
+        return self.metric_key
+
+    def after_init(self, trainer: EpochBasedTrainer) -> None:
+        self.evaluations = 0
+
+    def before_run(self, trainer: EpochBasedTrainer) -> None:
+        super().before_run(trainer)
+        if self.restore_best:
+            trainer.checkpoints.restore_at_end(self.name)
+
+    def check(self, trainer: EpochBasedTrainer, value: float) -> None:
+        self.evaluations += 1
+        if self.evaluations % self.interval:
+            return
+        if math.isnan(value):
+            trainer.logger.warning(f"{self.metric_key} is NaN, which does not rank.")
+            return
+        is_first = trainer.get_hook(BestCkptSaverHook)[0] is self
+        self.request(trainer, score=value, rule=self._rule, metric_key=self.metric_key, primary=is_first)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"evaluations": self.evaluations}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.evaluations = state_dict["evaluations"]

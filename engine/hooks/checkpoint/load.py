@@ -1,0 +1,40 @@
+"""Decides what a run starts from."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from ...builder import HOOKS
+from ..hook import Hook
+from ..priority import Priority
+
+if TYPE_CHECKING:
+    from ...trainer import EpochBasedTrainer
+
+
+@HOOKS.register_module()
+@dataclass
+class LoadCheckpointHook(Hook):
+    """Starts the run from a named checkpoint, a resume, `load_from` or scratch. `train`'s arguments win."""
+
+    PRIORITY = Priority.HIGH
+
+    checkpoint_file: str | None = None
+    load_all_state: bool = True
+    strict: bool | None = None
+
+    def before_run(self, trainer: EpochBasedTrainer) -> None:
+        trainer.checkpoints.begin(self)
+
+    @classmethod
+    def load_checkpoint(
+        cls,
+        filename: str | os.PathLike[str],
+        trainer: EpochBasedTrainer,
+        load_all_state: bool = True,
+        strict: bool | None = None,
+    ) -> dict[str, Any]:
+        """Restore a checkpoint through the trainer's processor, and return its metadata."""
+        return trainer.checkpoints.load(filename, load_all_state, strict)

@@ -1,0 +1,71 @@
+"""Saves at intervals."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from ...builder import HOOKS
+from ...checkpoint.retention import RECOVERY
+from ...errors import ConfigError
+from ..intervals import Strategy, check_count, occasion, strategy_of
+from .saver import SaveHook
+
+if TYPE_CHECKING:
+    from ...trainer import EpochBasedTrainer
+
+
+@HOOKS.register_module()
+@dataclass
+class CheckpointHook(SaveHook):
+    """Saves every `interval` epochs or iterations, and keeps the most recent and every `keep_every`-th.
+
+    `minutes` adds recovery saves by the clock. `interval: auto` saves each epoch, and adds recovery
+    saves as often as `time_share` of the run's time allows.
+    """
+
+    interval: int | Literal["auto"] = 1
+    save_strategy: Strategy | None = None
+    by_epoch: bool | None = None
+    minutes: float | None = None
+    save_last: bool = True
+    keep_every: int | None = None
+    time_share: float = 0.01
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._strategy = strategy_of(self.save_strategy, self.by_epoch)
+        self._interval = 1 if self.interval == "auto" else self.interval
+        check_count(self._interval, "interval")
+        if self.interval == "auto" and self._strategy == "by_step":
+            self._strategy = "no"
+        if self.keep_every is not None:
+            check_count(self.keep_every, "keep_every")
+        if self.minutes is not None and not self.minutes > 0:
+            raise ConfigError(f"minutes must be above 0, found {self.minutes}.")
+        if not 0 < self.time_share < 1:
+            raise ConfigError(f"time_share must be between 0 and 1, found {self.time_share}.")
+        self._by_clock = self.minutes is not None or self.interval == "auto"
+        self._unit = "iter" if self._strategy == "by_step" else None
+        self._asked = 0.0
+
+    def before_run(self, trainer: EpochBasedTrainer) -> None:
+        self._asked = time.monotonic()
+        if self.save_last and (self.save_strategy != "no" or self._by_clock):
+            self.request(trainer, unit=self._unit, at_end=True)
+
+    def after_train_iter(self, trainer: EpochBasedTrainer) -> None:
+        if number := occasion(trainer, self._strategy, self._interval):
+            self.request(trainer, unit=self._unit, permanent=bool(self.keep_every and number % self.keep_every == 0))
+        elif self._by_clock and trainer.world.is_main and self._is_time(trainer):
+            self._asked = time.monotonic()
+            trainer.request_checkpoint(series=RECOVERY, save_dir=self.save_dir, trainable_only=self.trainable_only)
+
+    def _is_time(self, trainer: EpochBasedTrainer) -> bool:
+        pace = trainer.checkpoints.pace
+        waited = time.monotonic() - max(self._asked, pace.last_resumable)
+        if self.minutes is not None and waited >= 60 * self.minutes:
+            return True
+        # Until a save has been measured its cost counts as 0, so the first comes at once.
+        return self.interval == "auto" and not pace.is_saving and waited >= pace.cost / self.time_share

@@ -1,0 +1,45 @@
+"""What the two save hooks share."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from ...checkpoint.naming import check_template
+from ...checkpoint.request import check_keep
+from ..hook import Hook
+from ..priority import Priority
+
+if TYPE_CHECKING:
+    from ...trainer import EpochBasedTrainer
+
+
+@dataclass(kw_only=True)
+class SaveHook(Hook):
+    PRIORITY = Priority.LOW
+
+    max_checkpoint_num: int = -1
+    save_dir: str | None = None
+    filename: str | None = None
+    save_trainer_state: bool = True
+    trainable_only: bool = False
+
+    def __post_init__(self) -> None:
+        check_keep(self.max_checkpoint_num, "max_checkpoint_num")
+        if self.filename is not None:
+            check_template(self.filename)
+        if self.save_dir is not None:
+            self.save_dir = os.fspath(self.save_dir)
+
+    def request(self, trainer: EpochBasedTrainer, **decided: Any) -> None:
+        trainer.request_checkpoint(
+            series=self.name,
+            keep=self.max_checkpoint_num,
+            save_dir=self.save_dir,
+            filename=self.filename,
+            save_trainer_state=self.save_trainer_state,
+            trainable_only=self.trainable_only,
+            all_ranks=True,
+            **decided,
+        )

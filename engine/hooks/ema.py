@@ -1,0 +1,64 @@
+"""Keeps a moving average of the weights."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+from torch.optim.swa_utils import get_ema_multi_avg_fn
+
+from ..builder import HOOKS
+from ..errors import ConfigError
+from ..wrappers import local, named_parameters
+from .hook import Hook
+from .priority import Priority
+
+if TYPE_CHECKING:
+    from ..trainer import EpochBasedTrainer
+
+
+@HOOKS.register_module()
+@dataclass
+class EMAHook(Hook):
+    """After each update: average = decay * average + (1 - decay) * weights. Buffers are not averaged.
+
+    Evaluation and the model file use the average. The raw weights go in the trainer state.
+    """
+
+    PRIORITY = Priority.ABOVE_NORMAL
+
+    decay: float = 0.999
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.decay < 1:
+            raise ConfigError(f"decay must be at least 0 and below 1, found {self.decay}.")
+        self._names: dict[torch.Tensor, list[str]] = {}
+
+    def after_init(self, trainer: EpochBasedTrainer) -> None:
+        if len(trainer.get_hook(EMAHook)) > 1:
+            raise ConfigError("A run can have one EMAHook only.")
+        trainer.evaluation_weights = {}
+
+    def before_run(self, trainer: EpochBasedTrainer) -> None:
+        self._names = {}
+        for name, parameter in named_parameters(trainer.model, aliases=True).items():
+            self._names.setdefault(parameter, []).append(name)
+
+    def before_optimizer_step(self, trainer: EpochBasedTrainer) -> None:
+        """A parameter gets its average when it is first trained, so a frozen base costs no memory."""
+        assert trainer.evaluation_weights is not None
+        for parameter in self._stepping(trainer):
+            if parameter.grad is not None and self._names[parameter][0] not in trainer.evaluation_weights:
+                trainer.evaluation_weights.update(dict.fromkeys(self._names[parameter], parameter.detach().clone()))
+
+    def after_optimizer_step(self, trainer: EpochBasedTrainer) -> None:
+        averages = trainer.evaluation_weights or {}
+        live = [parameter for parameter in self._stepping(trainer) if self._names[parameter][0] in averages]
+        if live:
+            kept = [local(averages[self._names[parameter][0]]) for parameter in live]
+            get_ema_multi_avg_fn(self.decay)(kept, [local(parameter) for parameter in live], None)
+
+    def _stepping(self, trainer: EpochBasedTrainer) -> list[torch.nn.Parameter]:
+        updater = trainer.optimization.updaters[trainer.optimization.stepping]
+        return [parameter for parameter in updater.parameters if parameter in self._names]

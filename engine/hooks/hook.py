@@ -1,0 +1,163 @@
+"""The base class of hooks."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from ..errors import ConfigError
+from .priority import Priority, as_number
+
+if TYPE_CHECKING:
+    from ..trainer import EpochBasedTrainer
+
+STAGES = (
+    *("after_init", "before_run", "before_train_epoch", "before_train_iter"),
+    *("before_optimizer_step", "after_optimizer_step", "after_train_iter"),
+    *("before_val", "before_val_epoch", "before_val_iter", "after_val_iter", "after_val_epoch", "after_val"),
+    *("after_train_epoch", "after_save", "after_run", "on_exception"),
+)
+
+
+class Hook:
+    """Override the stages that you need. They are called in this order::
+
+        before_run
+        for each epoch:
+            before_train_epoch
+            for each batch:
+                before_train_iter
+                train_step
+                after_train_iter        # OptimizerHook: before_optimizer_step, after_optimizer_step
+                if the accumulation window is closed:
+                    the evaluation, saves and stop that were requested
+            after_train_epoch
+        after_run                       # or on_exception
+
+    An evaluation is::
+
+        before_val
+        for each validation set:
+            before_val_epoch
+            for each batch: before_val_iter, evaluation_step, after_val_iter
+            after_val_epoch
+        after_val
+
+    What `state_dict` returns is saved under the hook's `name`, and given back to `load_state_dict`.
+    """
+
+    PRIORITY: int = Priority.NORMAL
+    _should_save = True
+
+    @property
+    def priority(self) -> int:
+        return as_number(self.PRIORITY)
+
+    @priority.setter
+    def priority(self, value: int | str) -> None:
+        self.PRIORITY = as_number(value)
+
+    @property
+    def name(self) -> str:
+        """By default the class's name, plus the metric that the hook watches."""
+        metric = getattr(self, "metric_key", None)
+        return vars(self).get("_given_name") or type(self).__name__ + (f"/{metric}" if metric else "")
+
+    @name.setter
+    def name(self, value: str) -> None:
+        if not isinstance(value, str) or not value:
+            raise ConfigError(f"A hook's name must be text, found {value!r}.")
+        self._given_name = value
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Take back what `state_dict` returned. It may be called more than once in a resume."""
+
+    def after_init(self, trainer: EpochBasedTrainer) -> None:
+        """Once the hook is registered with a trainer that is built."""
+
+    def before_run(self, trainer: EpochBasedTrainer) -> None:
+        """On a resume, hooks after LoadCheckpointHook see the weights and the counters."""
+
+    def after_run(self, trainer: EpochBasedTrainer) -> None:
+        """The run is over and its checkpoints are durable. A signal or an error calls `on_exception` instead."""
+
+    def before_optimizer_step(self, trainer: EpochBasedTrainer) -> None:
+        """The gradients are final: averaged, unscaled and clipped."""
+
+    def after_optimizer_step(self, trainer: EpochBasedTrainer) -> None:
+        """The weights have changed. Not called for an update that was skipped."""
+
+    def before_val(self, trainer: EpochBasedTrainer) -> None:
+        """The model is in eval mode."""
+
+    def after_val(self, trainer: EpochBasedTrainer) -> None:
+        """`trainer.metric_values` holds the result."""
+
+    def before_epoch(self, trainer: EpochBasedTrainer) -> None:
+        """Called for training and for each validation set, unless the specific stage is overridden."""
+
+    def after_epoch(self, trainer: EpochBasedTrainer) -> None:
+        """See `before_epoch`."""
+
+    def before_iter(self, trainer: EpochBasedTrainer) -> None:
+        """See `before_epoch`."""
+
+    def after_iter(self, trainer: EpochBasedTrainer) -> None:
+        """See `before_epoch`."""
+
+    def before_train_epoch(self, trainer: EpochBasedTrainer) -> None:
+        self.before_epoch(trainer)
+
+    def after_train_epoch(self, trainer: EpochBasedTrainer) -> None:
+        self.after_epoch(trainer)
+
+    def before_train_iter(self, trainer: EpochBasedTrainer) -> None:
+        self.before_iter(trainer)
+
+    def after_train_iter(self, trainer: EpochBasedTrainer) -> None:
+        self.after_iter(trainer)
+
+    def before_val_epoch(self, trainer: EpochBasedTrainer) -> None:
+        self.before_epoch(trainer)
+
+    def after_val_epoch(self, trainer: EpochBasedTrainer) -> None:
+        self.after_epoch(trainer)
+
+    def before_val_iter(self, trainer: EpochBasedTrainer) -> None:
+        self.before_iter(trainer)
+
+    def after_val_iter(self, trainer: EpochBasedTrainer) -> None:
+        self.after_iter(trainer)
+
+    def after_save(self, trainer: EpochBasedTrainer, path: str) -> None:
+        """A checkpoint is durable. Called on rank 0, some iterations later if it was saved in the background."""
+
+    def on_exception(self, trainer: EpochBasedTrainer, error: BaseException) -> None:
+        """`train()` is about to raise `error`. Other ranks may be gone, so make no collective call."""
+
+    @staticmethod
+    def every_n_epochs(trainer: EpochBasedTrainer, n: int) -> bool:
+        return n > 0 and (trainer.epoch + 1) % n == 0
+
+    @staticmethod
+    def every_n_iters(trainer: EpochBasedTrainer, n: int) -> bool:
+        return n > 0 and (trainer.iter + 1) % n == 0
+
+    @staticmethod
+    def every_n_inner_iters(trainer: EpochBasedTrainer, n: int) -> bool:
+        return n > 0 and (trainer.inner_iter + 1) % n == 0
+
+    @staticmethod
+    def end_of_epoch(trainer: EpochBasedTrainer) -> bool:
+        """Whether the current batch is the epoch's last. Works for streams too."""
+        return trainer.batches_left == 0
+
+    @staticmethod
+    def is_last_epoch(trainer: EpochBasedTrainer) -> bool:
+        return trainer.epoch + 1 == trainer.max_epochs
+
+    @staticmethod
+    def is_last_iter(trainer: EpochBasedTrainer) -> bool:
+        return trainer.iter + 1 == trainer.iter_limit or (Hook.is_last_epoch(trainer) and Hook.end_of_epoch(trainer))

@@ -1,0 +1,119 @@
+"""Advances the schedules."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+from ..builder import HOOKS
+from ..builder.build import construct
+from ..config.places import Place
+from ..errors import ConfigError, suggest
+from ..optim.schedule import Schedule
+from ..optim.warmup import Warmup
+from .intervals import strategy_of
+from .priority import Priority
+from .watcher import MetricWatcher
+
+if TYPE_CHECKING:
+    from ..trainer import EpochBasedTrainer
+
+# For each strategy: the trainer's counter that it follows, and that counter's name for people.
+_UNITS = {"by_epoch": ("epoch", "epochs"), "by_step": ("iter", "iterations"), "by_update": ("updates", "updates")}
+
+
+@HOOKS.register_module()
+@dataclass
+class LrSchedulerHook(MetricWatcher):
+    """Steps the scheduler of `optimizer`, or of all, and applies the warm-up. A plateau schedule gets `metric_key`."""
+
+    PRIORITY = Priority.LOW
+
+    lr_strategy: Literal["by_epoch", "by_step", "by_update", "no"] | None = None
+    warmup: dict[str, Any] | None = None
+    metric_key: str | None = None
+    by_epoch: bool | None = None
+    optimizer: str | None = None
+
+    def __post_init__(self) -> None:
+        self._strategy = strategy_of(self.lr_strategy, self.by_epoch, ("by_update",))
+        self._warmup: Warmup | None = construct(Warmup, self.warmup, Place(("warmup",))) if self.warmup else None
+        self._schedules: dict[str, Schedule] = {}
+        self._stepped: set[str] = set()
+
+    @property
+    def watched(self) -> str | None:
+        return (self.metric_key or "val_loss") if any(each.is_plateau for each in self._schedules.values()) else None
+
+    def after_init(self, trainer: EpochBasedTrainer) -> None:
+        schedules = trainer.optimization.schedules
+        if self.optimizer is not None and self.optimizer not in schedules:
+            raise ConfigError(
+                f"LrSchedulerHook: there is no optimizer {self.optimizer!r}.{suggest(self.optimizer, schedules)}"
+            )
+        self._schedules = {name: each for name, each in schedules.items() if self.optimizer in (None, name)}
+        self._stepped = set()
+        if self._strategy == "no":
+            self._schedules = {}
+        elif self.metric_key and self._schedules and self.watched is None:
+            raise ConfigError("LrSchedulerHook: metric_key is for ReduceLROnPlateau, which the scheduler is not.")
+        for schedule in self._schedules.values():
+            schedule.drive(_UNITS[self._strategy][0], self._warmup)
+
+    def before_run(self, trainer: EpochBasedTrainer) -> None:
+        super().before_run(trainer)
+        if not self._schedules:
+            return
+        steps, unit = self._planned_steps(trainer), _UNITS[self._strategy][1]
+        for schedule in self._schedules.values():
+            if steps is not None and (total := getattr(schedule.scheduler, "total_steps", steps)) < steps:
+                raise ConfigError(
+                    f"{type(schedule.scheduler).__name__} has total_steps={total}, and would fail before the end "
+                    f"of this run, which steps it {steps} times ({unit})."
+                )
+        if self._warmup is not None:
+            trainer.logger.info(f"{self._warmup.type} lasts {self._warmup.warmup_iters} {unit}.")
+            if steps is not None and self._warmup.warmup_iters > steps:
+                trainer.logger.warning(f"The warm-up is longer than the run, which has {steps} {unit}.")
+
+    def _planned_steps(self, trainer: EpochBasedTrainer) -> int | None:
+        iterations, length = trainer.max_iters, trainer.iters_per_epoch
+        factor = trainer.optimization.cumulative_iters
+        if self._strategy == "by_epoch":
+            return iterations // length if iterations and length else None if trainer.iter_limit else trainer.max_epochs
+        if iterations is None or (self._strategy == "by_update" and not length):
+            return None
+        if self._strategy == "by_step":
+            return iterations - min(factor, length or factor) + 1
+        if any(hasattr(hook, "scheduling") for hook in trainer.hooks):
+            return None
+        assert length
+        return iterations // length * -(-length // factor) + -(-(iterations % length) // factor)
+
+    def after_optimizer_step(self, trainer: EpochBasedTrainer) -> None:
+        self._stepped.add(trainer.optimization.stepping)
+
+    def after_train_iter(self, trainer: EpochBasedTrainer) -> None:
+        for name, schedule in self._schedules.items():
+            if (self._strategy == "by_step" and trainer.updates) or (
+                self._strategy == "by_update" and name in self._stepped
+            ):
+                schedule.advance()
+        self._stepped.clear()
+
+    def after_train_epoch(self, trainer: EpochBasedTrainer) -> None:
+        super().after_train_epoch(trainer)
+        if self._strategy == "by_epoch":
+            for schedule in self._schedules.values():
+                schedule.advance()
+
+    def check(self, trainer: EpochBasedTrainer, value: float) -> None:
+        for schedule in self._schedules.values():
+            if schedule.is_plateau:
+                schedule.report(value)
+
+
+@HOOKS.register_module()
+@dataclass
+class PlateauLrSchedulerHook(LrSchedulerHook):
+    """LrSchedulerHook under the name that ModelScope has for ReduceLROnPlateau."""

@@ -1,0 +1,78 @@
+"""Deals with a loss that is NaN or infinite."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+
+from ..builder import HOOKS
+from ..errors import ConfigError, EngineError
+from ..wrappers import local
+from .hook import Hook
+from .priority import Priority
+
+if TYPE_CHECKING:
+    from ..trainer import EpochBasedTrainer
+
+
+@HOOKS.register_module()
+@dataclass
+class NonFiniteHook(Hook):
+    """`raise` stops the run when it next logs, evaluates or saves, so a step never waits for the device.
+
+    `skip` drops the window and restores the model's buffers. It checks every update.
+    """
+
+    PRIORITY = Priority.HIGH
+
+    action: Literal["raise", "skip"] = "raise"
+
+    def __post_init__(self) -> None:
+        if self.action not in ("raise", "skip"):
+            raise ConfigError(f"action must be raise or skip, found {self.action!r}.")
+        self._buffers: list[tuple[Any, str, torch.Tensor]] = []
+
+    def before_run(self, trainer: EpochBasedTrainer) -> None:
+        trainer.log_buffer.on_non_finite = _raise if self.action == "raise" else _leave_out
+        for updater in trainer.optimization.updaters.values():
+            updater.tracks_loss = self.action == "skip"
+
+    def before_train_iter(self, trainer: EpochBasedTrainer) -> None:
+        if self.action == "skip" and not trainer.optimization.filled:
+            self._buffers = [
+                (module, name, buffer.clone())
+                for module in trainer.model.modules()
+                for name, buffer in module.named_buffers(recurse=False)
+            ]
+
+    def before_optimizer_step(self, trainer: EpochBasedTrainer) -> None:
+        if self.action != "skip":
+            return
+        updater = trainer.optimization.updaters[trainer.optimization.stepping]
+        checked = [updater.loss]
+        if updater.scaler is None:  # Under fp16, gradients that overflow are the scaler's business.
+            checked += [parameter.grad for parameter in updater.parameters]
+        dense = (local(tensor.to_dense()) for tensor in checked if tensor is not None)
+        if trainer.world.any(not torch.stack([tensor.isfinite().all() for tensor in dense]).all().item()):
+            trainer.logger.warning(
+                f"Skipped the update at iteration {trainer.iter + 1}: its loss or gradients are not finite."
+            )
+            trainer.optimization.skips_step = True
+            for module, name, saved in self._buffers:
+                if getattr(module, name).shape == saved.shape:
+                    getattr(module, name).copy_(saved)
+                else:
+                    setattr(module, name, saved)
+
+
+def _raise(key: str, value: float, iteration: int) -> None:
+    raise EngineError(
+        f"Training has diverged: {key} was {value} at iteration {iteration}. Lower the rate or clip the gradients; "
+        "to drop such batches, list NonFiniteHook with `action: skip`."
+    )
+
+
+def _leave_out(key: str, value: float, iteration: int) -> None:
+    """The log's means leave out what was skipped."""

@@ -1,0 +1,36 @@
+"""Logs to the console, `train.log` and `metrics.jsonl`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from ..builder import HOOKS
+from .logger import LoggerHook
+
+if TYPE_CHECKING:
+    from ..trainer import EpochBasedTrainer
+
+
+@HOOKS.register_module()
+@dataclass
+class TextLoggerHook(LoggerHook):
+    """A line in the log and a row in `metrics.jsonl`, every `interval` iterations and after each evaluation."""
+
+    def write(self, trainer: EpochBasedTrainer, mode: str, iteration: int, values: dict[str, Any]) -> None:
+        epoch = trainer.epoch + 1
+        times = trainer.stopwatch.report() if trainer.stopwatch.is_reported else {}
+        trainer.records.add_row({"mode": mode, "epoch": epoch, "iter": iteration, **values, **times})
+        shown = {**values, "iter_time": times["iter_time"]} if mode == "train" and "iter_time" in times else values
+        position = f"epoch {_of(epoch, trainer.max_epochs)}  iter {_of(iteration, trainer.max_iters)}"
+        trainer.logger.info(f"{mode:<5} {position}  {_as_text(shown)}")
+
+
+def _as_text(values: dict[str, Any]) -> str:
+    return "  ".join(
+        f"{key} {value:.4g}" if isinstance(value, float) else f"{key} {value}" for key, value in values.items()
+    )
+
+
+def _of(done: int, total: int | None) -> str:
+    return f"{done}/{total}" if total else str(done)

@@ -1,0 +1,47 @@
+"""The base of hooks that act on a metric."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING
+
+from ..errors import ConfigError
+from ..metrics.ranking import look_up
+from .hook import Hook
+
+if TYPE_CHECKING:
+    from ..trainer import EpochBasedTrainer
+
+TRAIN_LOSS = "train_loss"
+
+
+class MetricWatcher(Hook, ABC):
+    """Checks after each of the run's own evaluations, or without validation data at each epoch's end."""
+
+    @property
+    @abstractmethod
+    def watched(self) -> str | None:
+        """The metric's key, or None to watch nothing."""
+
+    @abstractmethod
+    def check(self, trainer: EpochBasedTrainer, value: float) -> None: ...
+
+    def before_run(self, trainer: EpochBasedTrainer) -> None:
+        if self.watched not in (None, TRAIN_LOSS) and not trainer.has_validation:
+            raise ConfigError(
+                f"{type(self).__name__}: nothing produces the metric {self.watched!r}, since there is no "
+                f"validation data. There is: {TRAIN_LOSS}."
+            )
+
+    def after_val(self, trainer: EpochBasedTrainer) -> None:
+        if trainer.evaluation_counts:
+            self._look(trainer)
+
+    def after_train_epoch(self, trainer: EpochBasedTrainer) -> None:
+        if not trainer.has_validation:
+            self._look(trainer)
+
+    def _look(self, trainer: EpochBasedTrainer) -> None:
+        # Since the last check there may have been no batch, or only skipped ones.
+        if self.watched is not None and (self.watched != TRAIN_LOSS or TRAIN_LOSS in trainer.metric_values):
+            self.check(trainer, look_up(trainer.metric_values, self.watched, type(self).__name__))

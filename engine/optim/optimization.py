@@ -1,0 +1,66 @@
+"""A run's optimizers, and the accumulation window that they share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.optim import Optimizer
+
+from ..errors import ConfigError, suggest
+from .schedule import Schedule
+from .updater import Updater
+
+if TYPE_CHECKING:
+    from ..distributed.parallel import Parallel
+
+DEFAULT = "default"
+
+
+class Optimization:
+    def __init__(
+        self, pairs: Mapping[str, tuple[Optimizer, Any]], parallel: Parallel, make_scaler: Callable[[], Any]
+    ) -> None:
+        self.schedules = {name: Schedule(*pair) for name, pair in pairs.items()}
+        # A scaler each: one optimizer's step must not change the scale of another's pending gradients.
+        self.updaters = {
+            name: Updater(name, optimizer, make_scaler(), parallel, is_alone=len(pairs) == 1)
+            for name, (optimizer, _) in pairs.items()
+        }
+        self.cumulative_iters = 1
+        self.filled = 0  # Batches in the open window.
+        self.window = 1  # Batches that it is expected to get.
+        self.closes = True  # Whether the current batch is its last.
+        self.was_updated = False  # Whether `update` was called for the current batch.
+        self.stepping = DEFAULT  # The optimizer whose step the `*_optimizer_step` stages surround.
+        self.skips_step = False  # Set in `before_optimizer_step` to drop the window.
+
+    @property
+    def first(self) -> Schedule | None:
+        return self.schedules.get(DEFAULT) or next(iter(self.schedules.values()), None)
+
+    def next_batch(self, left: int | None) -> None:
+        """`left` batches follow this one at most, before the epoch or the run ends."""
+        if not self.filled:
+            self.window = self.cumulative_iters if left is None else min(self.cumulative_iters, left + 1)
+        self.filled += 1
+        self.closes = self.filled >= self.window or left == 0
+        self.was_updated = False
+
+    def updater(self, name: str) -> Updater:
+        if name in self.updaters:
+            return self.updaters[name]
+        if name == DEFAULT and len(self.updaters) == 1:
+            return next(iter(self.updaters.values()))
+        raise ConfigError(f"There is no optimizer {name!r}.{suggest(name, self.updaters)}")
+
+    def discard(self) -> None:
+        self.filled = 0
+        for updater in self.updaters.values():
+            updater.discard()
+
+    def step_tensors(self) -> list[torch.Tensor]:
+        """The optimizers' state, which changes in their step alone."""
+        states = (state for updater in self.updaters.values() for state in updater.optimizer.state.values())
+        return [value for state in states for value in state.values() if isinstance(value, torch.Tensor)]

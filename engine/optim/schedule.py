@@ -1,0 +1,200 @@
+"""An optimizer's rate over time, and how it goes on after a resume with the same or other settings."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
+
+from ..trees import leaves, map_leaves
+from .warmup import Warmup
+
+_NOT_SETTINGS = ("params", "param_names")
+_PLATEAU_PROGRESS = ("best", "num_bad_epochs", "cooldown_counter", "last_epoch")
+
+
+class Schedule:
+    """A scheduler (if any) with its warm-up. `given` records the settings that the run started with."""
+
+    def __init__(self, optimizer: Optimizer, scheduler: Any) -> None:
+        self.optimizer = optimizer
+        self.scheduler = scheduler
+        self.warmup: Warmup | None = None
+        self.unit: str | None = None  # "epoch", "iter" or "updates", once a hook drives the schedule.
+        self.steps = 0
+        self._given_groups = self._groups()
+        self._given_scheduler = copy.deepcopy(scheduler.state_dict()) if scheduler is not None else None
+        # During warm-up, the rates without it. Most schedulers compute the next rate from the current one.
+        self._regular: list[float] | None = None
+
+    @property
+    def is_plateau(self) -> bool:
+        return isinstance(self.scheduler, ReduceLROnPlateau)
+
+    @property
+    def rates(self) -> list[float]:
+        return [float(group["lr"]) for group in self.optimizer.param_groups]
+
+    def drive(self, unit: str, warmup: Warmup | None) -> None:
+        self._lift_warmup()
+        self.unit, self.warmup = unit, warmup
+        self._apply_warmup()
+
+    def advance(self) -> None:
+        self._lift_warmup()
+        if self.scheduler is not None and not self.is_plateau:
+            if self.steps:
+                self.scheduler.step()
+            else:
+                with warnings.catch_warnings():  # torch warns if the fp16 scaler skipped the first update.
+                    warnings.filterwarnings("ignore", "Detected call of")
+                    self.scheduler.step()
+        self.steps += 1
+        self._apply_warmup()
+
+    def report(self, metric: float) -> None:
+        """Tell a plateau scheduler the latest value of its metric."""
+        self._lift_warmup()
+        self.scheduler.step(metric)
+        self._apply_warmup()
+
+    def _lift_warmup(self) -> None:
+        if self._regular is not None:
+            self._set_rates(self._regular)
+            self._regular = None
+
+    def _apply_warmup(self) -> None:
+        if self.warmup is not None and self.steps < self.warmup.warmup_iters:
+            self._regular = self.rates
+            self._set_rates([rate * self.warmup.factor(self.steps) for rate in self._regular])
+
+    def _set_rates(self, rates: list[float]) -> None:
+        for group, rate in zip(self.optimizer.param_groups, rates, strict=False):
+            if isinstance(group["lr"], torch.Tensor):
+                group["lr"].fill_(rate)
+            else:
+                group["lr"] = rate
+
+    def _groups(self) -> list[dict[str, Any]]:
+        groups = self.optimizer.param_groups
+        return [
+            {key: copy.deepcopy(value) for key, value in group.items() if key not in _NOT_SETTINGS} for group in groups
+        ]
+
+    def given(self) -> dict[str, Any]:
+        kind = None if self.scheduler is None else type(self.scheduler).__name__
+        given: dict[str, Any] = {"optimizer": type(self.optimizer).__name__, "scheduler": kind, "unit": self.unit}
+        given |= {"groups": self._given_groups, "state": self._given_scheduler}
+        return dict(map_leaves(_comparable, given))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"steps": self.steps, "regular": self._regular, "given": self.given()}
+
+    def restore(
+        self,
+        state: Mapping[str, Any] | None,
+        scheduler_state: Mapping[str, Any] | None,
+        counters: Mapping[str, int],
+        *,
+        keeps_rate: bool,
+    ) -> list[str]:
+        """Go on from a checkpoint whose optimizer was just loaded. Returns a line for each changed setting.
+
+        Another trainer's file has no `state`, and `keeps_rate` if it had the optimizer.
+        """
+        if state is None:
+            self._adopt(scheduler_state, counters, keeps_rate)
+            return []
+        old, new = state["given"], self.given()
+        self.steps, self._regular = state["steps"], state["regular"]
+        self._lift_warmup()
+        changes, rescale = self._take_changed_groups(old["groups"], new["groups"])
+        same_kind = all(old[key] == new[key] for key in ("optimizer", "scheduler", "unit"))
+        is_same = same_kind and not rescale and list(leaves(old["state"])) == list(leaves(new["state"]))
+        if not same_kind and self.unit is not None:
+            self.steps = counters[self.unit]
+        elif self.unit is None and scheduler_state:
+            self.steps = scheduler_state.get("last_epoch", 0)  # The user's own code steps the scheduler.
+        if is_same and scheduler_state is not None:
+            self.scheduler.load_state_dict(scheduler_state)
+            is_same = not self._lambda_changed()
+        if not is_same:
+            if same_kind and self.is_plateau and scheduler_state is not None:
+                self._set_rates([rate * rescale.get(index, 1) for index, rate in enumerate(self.rates)])
+                kept = {key: scheduler_state[key] for key in _PLATEAU_PROGRESS}
+                self.scheduler.load_state_dict({**copy.deepcopy(self._given_scheduler or {}), **kept})
+                changes.append(f"the plateau schedule keeps its history, and the rate is now {self.rates[0]:g}")
+            elif self.scheduler is None and old["scheduler"] is None:
+                self._set_rates([new["groups"][i]["lr"] if i in rescale else rate for i, rate in enumerate(self.rates)])
+            else:
+                self._rebuild()
+                changes.append(
+                    f"the schedule was rebuilt and advanced to step {self.steps}: the rate is {self.rates[0]:g}"
+                )
+        self._apply_warmup()
+        return changes
+
+    def _take_changed_groups(
+        self, old: list[dict[str, Any]], new: list[dict[str, Any]]
+    ) -> tuple[list[str], dict[int, float]]:
+        """Set what the user changed, but for rates. For those, return the factor by group."""
+        changes, rescale = {}, {}
+        for index, (group, after) in enumerate(zip(self.optimizer.param_groups, new, strict=False)):
+            before = old[index] if len(old) == len(new) else {}
+            rate_before, rate = (given.get("initial_lr", given.get("lr")) for given in (before, after))
+            if rate_before != rate:
+                rescale[index] = rate / rate_before if rate_before else 1.0
+                changes[f"lr: {rate_before} -> {rate}"] = True
+            for key in after.keys() - {"lr", "initial_lr"}:
+                if before.get(key) != after[key]:
+                    group[key] = copy.deepcopy(self._given_groups[index][key])
+                    changes[f"{key}: {before.get(key)} -> {after[key]}"] = True
+        return sorted(changes), rescale
+
+    def _lambda_changed(self) -> bool:
+        """A LambdaLR's function is not in its state, so a change shows only in the rate that it gives."""
+        scheduler = self.scheduler
+        if type(scheduler) is not LambdaLR:
+            return False
+        pairs = zip(scheduler.base_lrs, scheduler.lr_lambdas, strict=True)
+        return [base * factor(scheduler.last_epoch) for base, factor in pairs] != scheduler.get_last_lr()
+
+    def _rebuild(self) -> None:
+        for group, given in zip(self.optimizer.param_groups, self._given_groups, strict=False):
+            group.pop("initial_lr", None)
+            group.update(copy.deepcopy(given))
+        if self.scheduler is None:
+            return
+        self.scheduler.load_state_dict(copy.deepcopy(self._given_scheduler))
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            for _ in range(0 if self.is_plateau else self.steps):
+                self.scheduler.step()
+
+    def _adopt(self, scheduler_state: Mapping[str, Any] | None, counters: Mapping[str, int], keeps_rate: bool) -> None:
+        saved, self._regular = self._groups(), None
+        self.steps = counters[self.unit] if self.unit else 0
+        if scheduler_state and "last_epoch" in scheduler_state and not self.is_plateau:
+            self.steps = scheduler_state["last_epoch"]
+        # Our scheduler gets to the position by itself, since the file may hold little of it, or another kind's.
+        self._rebuild()
+        known = {} if self.scheduler is None else self.scheduler.state_dict()
+        if known and scheduler_state and scheduler_state.keys() <= known.keys() | {"verbose", "_is_initial"}:
+            self.scheduler.load_state_dict(
+                known | {key: scheduler_state[key] for key in known if key in scheduler_state}
+            )
+        self._apply_warmup()
+        if keeps_rate:
+            for group, values in zip(self.optimizer.param_groups, saved, strict=True):
+                group.update(values)
+
+
+def _comparable(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return value if value is None or isinstance(value, (bool, int, float, str)) else type(value).__name__

@@ -1,0 +1,107 @@
+"""The global random streams: Python's, NumPy's, torch's and each accelerator's."""
+
+from __future__ import annotations
+
+import hashlib
+import random
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+_32_BITS = 0xFFFFFFFF
+
+
+def set_seed(seed: int) -> None:
+    """Seed Python, NumPy and torch on every device. Call it before you build a model yourself."""
+    random.seed(seed)
+    np.random.seed(seed & _32_BITS)
+    torch.manual_seed(seed)
+
+
+def derive(*parts: object) -> int:
+    """A 32-bit seed that is a function of `parts` alone, on any machine."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest(), "little")
+
+
+def capture() -> dict[str, Any]:
+    """The state of every stream, as tensors and plain values."""
+    version, words, gaussian = random.getstate()
+    state: dict[str, Any] = {
+        "python": {"version": version, "words": torch.from_numpy(np.array(words)), "gaussian": gaussian},
+        "numpy": np.random.get_state(legacy=False),
+        "cpu": torch.get_rng_state(),
+        # Asking CUDA for its state would start it in a process that trains on the CPU.
+        "cuda": list(torch.cuda.get_rng_state_all()) if torch.cuda.is_initialized() else [],
+    }
+    if torch.backends.mps.is_available():
+        state["mps"] = torch.mps.get_rng_state()
+    return state
+
+
+def restore(state: Mapping[str, Any]) -> str | None:
+    """Set the streams that `state` has. Returns a remark if the CUDA devices are not the same."""
+    if python := state.get("python"):
+        random.setstate((python["version"], tuple(python["words"].tolist()), python["gaussian"]))
+    if state.get("numpy") is not None:
+        np.random.set_state(state["numpy"])
+    if state.get("cpu") is not None:
+        torch.set_rng_state(state["cpu"].clone())
+    if "mps" in state and torch.backends.mps.is_available():
+        torch.mps.set_rng_state(state["mps"].clone())
+    saved = state.get("cuda") or []
+    present = torch.cuda.device_count() if saved and torch.cuda.is_available() else 0
+    for device, stream in enumerate(saved[:present]):
+        torch.cuda.set_rng_state(stream.clone(), device)
+    if len(saved) == present:
+        return None
+    return (
+        f"The checkpoint has CUDA RNG for {len(saved)} device(s) and this machine has {present}: "
+        f"restored it for {min(len(saved), present)}."
+    )
+
+
+@contextmanager
+def preserved(seed: int | None = None) -> Iterator[None]:
+    """Leave every stream as it was found. With `seed`, the block starts from that seed."""
+    state = capture()
+    try:
+        if seed is not None:
+            seed_host(seed)
+            if state["cuda"]:
+                torch.cuda.manual_seed_all(seed)
+            if "mps" in state:
+                torch.mps.manual_seed(seed)
+        yield
+    finally:
+        restore(state)
+
+
+def seed_host(seed: int) -> None:
+    """Seed the streams that datasets draw from, in a few microseconds."""
+    seed &= _32_BITS
+    random.seed(seed)
+    # torch and NumPy turn the same integer into the same raw stream.
+    np.random.seed(seed ^ 0x9E3779B9)
+    torch.default_generator.manual_seed(seed)
+
+
+Bookmark = tuple[int, int, torch.Tensor]
+
+
+def leave() -> Bookmark:
+    """A cheap bookmark in the host's streams, for `come_back`.
+
+    Copying Python's and NumPy's states would take a third of a small step. Instead both go on from a
+    seed that is drawn from them now. Python's is wide, as a chain of 32-bit seeds soon runs in a circle.
+    """
+    wide = random.getrandbits(96)
+    return wide, (wide ^ int(np.random.random() * _32_BITS)) & _32_BITS, torch.default_generator.get_state()
+
+
+def come_back(bookmark: Bookmark) -> None:
+    random.seed(bookmark[0])
+    np.random.seed(bookmark[1])
+    torch.default_generator.set_state(bookmark[2])

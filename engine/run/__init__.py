@@ -1,0 +1,1 @@
+"""The parts of the trainer: building, evaluating, saving and recording a run."""

@@ -1,0 +1,84 @@
+"""How a batch becomes a call of the model, and its result a mapping of outputs."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..errors import ConfigError
+from ..metrics.builtin import TARGET_KEYS, predictions_of
+from ..wrappers import unwrap
+
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+_HINT = "Return the loss from forward, or name a loss function in the config, as in `loss: CrossEntropyLoss`."
+
+
+class Forward:
+    def __init__(self, model: nn.Module, loss: Any) -> None:
+        self.loss = loss
+        self._name = type(unwrap(model)).__name__
+        self._signature = inspect.signature(unwrap(model).forward)
+        listed = self._signature.parameters.values()
+        self._names = set(self._signature.parameters)
+        # torch's own layers call their tensor `input` too.
+        self._is_torchs = unwrap(model).forward.__module__.startswith("torch.nn.")
+        self._takes_whole = self._names in ({"input"}, {"inputs"}) and not self._is_torchs
+        is_open = any(parameter.kind is parameter.VAR_POSITIONAL for parameter in listed)
+        self._positional = None if is_open else sum(parameter.kind in _POSITIONAL for parameter in listed)
+        self._checked: set[Any] = set()
+
+    def __call__(self, model: nn.Module, batch: Any, *, training: bool) -> Mapping[str, Any]:
+        output, target = self.call(model, batch, training=training)
+        if self.loss is None or target is None:
+            return as_outputs(output)
+        if isinstance(output, Mapping):
+            return {**output, "loss": self.loss(predictions_of(output), target)}
+        return {"loss": self.loss(output, target), "logits": output}
+
+    def call(self, model: nn.Module, batch: Any, *, training: bool) -> tuple[Any, Any]:
+        """What the model returns, and the target that was held back for the loss function."""
+        target = None
+        if isinstance(batch, (list, tuple)):
+            if self.loss is not None and len(batch) > 1:
+                batch, target = batch[:-1], batch[-1]
+            elif self._takes_whole:
+                return model(batch), None
+            elif not training:
+                batch = batch[: self._positional]  # A plain model has no use for the labels.
+            if len(batch) not in self._checked:
+                self._check(len(batch), f"a batch of {len(batch)} values", batch, {})
+            return model(*batch), target
+        if not isinstance(batch, Mapping):
+            return model(batch), None
+        if self.loss is not None and (key := next((key for key in TARGET_KEYS if key in batch), None)):
+            target = batch[key]
+            if not self._takes_whole:
+                batch = {name: value for name, value in batch.items() if name != key}
+        if self._takes_whole:
+            return model(batch), target
+        if self._is_torchs and len(batch) == 1:
+            return model(*batch.values()), target
+        if (keys := tuple(batch)) not in self._checked:
+            self._check(keys, f"a batch with the keys {', '.join(map(str, keys))}", (), batch)
+        return model(**batch), target
+
+    def _check(self, shape: Any, what: str, arguments: Any, keywords: Any) -> None:
+        try:
+            self._signature.bind(*arguments, **keywords)
+        except TypeError as error:
+            hint = f" {_HINT}" if self.loss is None and arguments else ""
+            takes = ", ".join(self._signature.parameters)
+            raise ConfigError(f"{self._name}.forward({takes}) can't take {what}: {error}.{hint}") from None
+        self._checked.add(shape)
+
+
+def as_outputs(output: Any) -> Mapping[str, Any]:
+    if isinstance(output, Mapping):
+        return output
+    if output is None:
+        return {}
+    return {"loss": output} if isinstance(output, torch.Tensor) and output.shape in ((), (1,)) else {"output": output}

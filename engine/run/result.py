@@ -1,0 +1,15 @@
+"""What `train()` returns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    metrics: dict[str, Any]  # Of the last evaluation.
+    best_score: float | None
+    best_checkpoint: str | None
+    last_checkpoint: str | None
+    stop_reason: str  # "max_epochs", "max_iters", "early_stop", or what `request_stop` was given.

@@ -1,0 +1,188 @@
+"""Serves the hooks' requests where a window closes: the evaluation, then the saves, then the stop."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+from .. import rng
+from ..checkpoint.plain import decode, encode
+from ..checkpoint.request import SaveRequest
+from ..checkpoint.retention import RECOVERY
+from ..checkpoint.shards import owned
+from ..errors import EngineError
+from ..hooks import CheckpointHook
+from ..hooks.hook import STAGES
+from ..hooks.watcher import TRAIN_LOSS
+from . import interrupts
+from .evaluation import AbandonedError
+from .hook_list import HookList, implements
+from .requests import Requests
+from .result import TrainResult
+from .state import RunState
+
+if TYPE_CHECKING:
+    from ..trainer import EpochBasedTrainer
+
+_DURING_EVALUATION = [stage for stage in STAGES if "_val" in stage and stage != "after_val"]
+
+
+class Server:
+    def __init__(
+        self,
+        trainer: EpochBasedTrainer,
+        state: RunState,
+        requests: Requests,
+        hooks: HookList,
+        evaluate: Callable[[Mapping[str, Any]], None],
+    ) -> None:
+        self._trainer, self._state, self._requests, self._hooks, self._run_evaluation = (
+            trainer,
+            state,
+            requests,
+            hooks,
+            evaluate,
+        )
+        self._is_alone = trainer.world.size == 1
+        self._has_saved_and_stopped = False
+
+    def serve(self) -> None:
+        trainer, requests, saver = self._trainer, self._requests, self._trainer.checkpoints.pace
+        if self._is_alone:
+            requests.interrupt = trainer.interrupts.pending()
+        else:
+            requests.collect()
+            if trainer.is_finished:  # No later window will bring what is still on its way.
+                requests.post(trainer.interrupts.pending())
+                requests.collect()
+        if requests.evaluation and not self._evaluate():
+            saver.save([], unless_saved=[self._recovery()])
+            self._stop()
+        if self._state.epoch_is_read:
+            return
+        is_finished = trainer.is_finished
+        if self._is_alone:
+            requests.interrupt = trainer.interrupts.pending()
+        if is_finished and requests.interrupt == interrupts.OUT_OF_TIME:
+            requests.interrupt = None
+        if requests.saves or requests.served or requests.interrupt or is_finished:
+            due, requests.saves = requests.saves, []
+            wanted, requests.served = requests.served, []
+            wanted += requests.at_end.values() if is_finished else []
+            saver.save(due, unless_saved=wanted + ([self._recovery()] if requests.interrupt else []))
+        if requests.interrupt:
+            self._stop()
+        if saver.store.has_news:
+            saver.announce()
+        if not self._is_alone and not is_finished:
+            requests.post(trainer.interrupts.pending())
+
+    def _evaluate(self) -> bool:
+        """False if a signal came. Then nothing of the evaluation remains, and the resume does it again."""
+        trainer, requests, started = self._trainer, self._requests, perf_counter()
+        if requests.interrupt:
+            return False
+        involved = [
+            hook
+            for hook in self._hooks.stateful().values()
+            if any(implements(hook, stage) for stage in _DURING_EVALUATION)
+        ]
+        holders: list[Any] = [trainer.log_buffer, *involved]
+        found = [(each, decode(encode(each.state_dict()), owned)) for each in holders]
+        requests.evaluation = False
+        try:
+            self._run_evaluation(self._train_loss())
+        except AbandonedError:
+            for each, state in found:
+                each.load_state_dict(state)
+            requests.evaluation = True
+            requests.interrupt = next(filter(None, trainer.world.gather(trainer.interrupts.pending())))
+            return False
+        finally:
+            trainer.stopwatch.evaluation += perf_counter() - started
+        return True
+
+    def begin_epoch(self) -> None:
+        self._state.in_epoch = True
+        if self._hooks.calls["before_train_epoch"]:
+            self._trainer.checkpoints.pace.settle()  # This is where hooks prune, reset or unfreeze weights.
+            self._hooks.invoke("before_train_epoch")
+
+    def score_epoch(self) -> None:
+        """Without validation data, the hooks that watch a metric look at the training loss."""
+        if not self._trainer.has_validation:
+            self._trainer.metric_values = self._train_loss()
+
+    def _train_loss(self) -> dict[str, Any]:
+        means = self._trainer.log_buffer.read(TRAIN_LOSS)
+        losses = [means["loss"]] if "loss" in means else [value for key, value in means.items() if "loss" in key]
+        return {TRAIN_LOSS: sum(losses)} if losses else {}
+
+    def _recovery(self) -> SaveRequest:
+        """It goes where the periodic checkpoints go, and is as small."""
+        for hook in self._trainer.get_hook(CheckpointHook):
+            return SaveRequest(series=RECOVERY, save_dir=hook.save_dir, trainable_only=hook.trainable_only)
+        return SaveRequest(series=RECOVERY)
+
+    def _stop(self) -> None:
+        trainer, status = self._trainer, self._requests.interrupt
+        assert status is not None
+        trainer.checkpoints.pace.finish(finished=False)
+        self._has_saved_and_stopped = True
+        trainer.logger.warning(
+            f"Stopped by {interrupts.describe(status)} after iteration {trainer.iter}. A resume goes on from there."
+        )
+        trainer.checkpoints.pace.store.upload_rest()
+        raise interrupts.as_exception(status)
+
+    @contextlib.contextmanager
+    def serving(self) -> Iterator[None]:
+        """Around the loop: notes whether a later `train()` can go on from memory."""
+        checkpoints = self._trainer.checkpoints
+        is_idle = checkpoints.memory == "replaced" and self._trainer.is_finished
+        checkpoints.memory, self._has_saved_and_stopped = "torn", False
+        try:
+            yield
+            self._trainer.log_buffer.flush()
+            self._has_saved_and_stopped = True
+        finally:
+            if self._has_saved_and_stopped:
+                checkpoints.memory, checkpoints.rng = "replaced" if is_idle else "paused", rng.capture()
+
+    def conclude(self) -> TrainResult:
+        trainer = self._trainer
+        metrics = {
+            key: value
+            for key, value in trainer.metric_values.items()
+            if key != TRAIN_LOSS or not trainer.has_validation
+        }
+        result = TrainResult(metrics, *trainer.checkpoints.outcome(), stop_reason=trainer.stop_reason or "")
+        best = f" The best is {result.best_checkpoint}." if result.best_checkpoint else ""
+        trainer.logger.info(f"Finished after {trainer.iter} iterations ({result.stop_reason}).{best}")
+        if self._requests.stop and not self._requests.stop["by"]:
+            self._requests.stop = None
+        trainer.checkpoints.pace.store.upload_rest()
+        # A signal that came during the last save still ends the script.
+        if (status := trainer.interrupts.pending()) not in (None, interrupts.OUT_OF_TIME):
+            raise interrupts.as_exception(status)
+        return result
+
+    @contextlib.contextmanager
+    def reporting_errors(self) -> Iterator[None]:
+        trainer = self._trainer
+        try:
+            yield
+        except BaseException as error:
+            earlier = trainer.world.first_failure(error) if isinstance(error, Exception) else None
+            for method, _ in self._hooks.calls["on_exception"]:
+                try:
+                    method(trainer, error)
+                except Exception:
+                    trainer.logger.exception("A hook's on_exception failed too.")
+            if isinstance(error, Exception):
+                trainer.records.note_failure(earlier or error)
+            if earlier and not isinstance(error, EngineError):
+                raise EngineError(earlier) from None
+            raise

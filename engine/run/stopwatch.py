@@ -1,0 +1,43 @@
+"""Where the time of a `train()` call goes. On a GPU, waiting shows up wherever the host next synchronises."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+_SLOW_SHARE = 0.05
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self.is_reported = False
+        self.hooks: dict[str, list[float]] = {}  # One-element lists, which the dispatcher adds to.
+        self.restart()
+
+    def restart(self) -> None:
+        self._started = time.perf_counter()
+        self.data = self.step = self.evaluation = self.checkpoint = 0.0
+        self.iterations = 0
+        self._reported = (0, 0.0, 0.0)
+        for cell in self.hooks.values():
+            cell[0] = 0.0
+
+    def totals(self) -> dict[str, Any]:
+        """Seconds so far. A hook's time is also part of the step or evaluation in which it ran."""
+        total = time.perf_counter() - self._started
+        parts = {"data": self.data, "step": self.step, "evaluation": self.evaluation, "checkpoint": self.checkpoint}
+        slow = {name: round(cell[0], 6) for name, cell in self.hooks.items() if cell[0] > _SLOW_SHARE * total}
+        return {"total": round(total, 6), **{name: round(seconds, 6) for name, seconds in parts.items()}, "hooks": slow}
+
+    def report(self) -> dict[str, Any]:
+        """The totals, and the means per iteration since the last report."""
+        iterations, data, step = self._reported
+        self._reported = (self.iterations, self.data, self.step)
+        if not (count := self.iterations - iterations):
+            return {"time": self.totals()}
+        waited = (self.data - data) / count
+        return {
+            "iter_time": round(waited + (self.step - step) / count, 7),
+            "data_time": round(waited, 7),
+            "time": self.totals(),
+        }
