@@ -1,0 +1,18 @@
+import logging
+
+import pytest
+import torch
+
+# As in the child processes that tests start: results depend on the number of threads.
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _in_a_scratch_folder(tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    caplog.handler.setLevel(logging.INFO)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--draws", type=int, default=40, help="How many jobs the property test of exact resume draws.")
+    parser.addoption("--kills", type=int, default=12, help="How many SIGKILLs each kill test sends.")

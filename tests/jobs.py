@@ -1,0 +1,212 @@
+"""Small jobs that use every source of randomness, and what the tests compare of a run."""
+
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import Dataset, IterableDataset, get_worker_info
+
+from engine import EpochBasedTrainer, Hook, Priority
+from engine.trees import dotted, leaves
+
+TESTS = Path(__file__).parent
+ROOT = TESTS.parent
+
+
+class Net(nn.Module):
+    """Takes `(x, y)` batches, and returns its loss."""
+
+    def __init__(self, dropout=0.2, norm=True, width=8):
+        super().__init__()
+        norms = [nn.BatchNorm1d(width)] if norm else []
+        self.body = nn.Sequential(nn.Linear(4, width), *norms, nn.Tanh(), nn.Dropout(dropout))
+        self.head = nn.Linear(width, 3)
+
+    def forward(self, x, y):
+        # Batch norm refuses a batch of one, which an epoch's last may be.
+        logits = self.head(self.body(x if len(x) > 1 else torch.cat([x, -x])))[: len(x)]
+        return {"loss": nn.functional.cross_entropy(logits, y), "logits": logits}
+
+
+def noise():
+    return 0.1 * (torch.randn(4) + random.gauss(0, 1) + float(np.random.normal()))
+
+
+class Points(Dataset):
+    """`reads` lists the indices that this process has fetched."""
+
+    def __init__(self, size=40, augment=False, seed=0):
+        self.x = torch.randn(size, 4, generator=torch.Generator().manual_seed(seed))
+        self.y = self.x[:, :3].argmax(1)
+        self.augment = augment
+        self.reads = []
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, index):
+        self.reads.append(index)
+        return self.x[index] + noise() if self.augment else self.x[index], self.y[index]
+
+
+class Stream(IterableDataset):
+    """Shuffles with the global RNG, and gives each worker a share."""
+
+    def __init__(self, size=40, augment=True):
+        self.points = Points(size, augment)
+
+    def share(self):
+        info = get_worker_info()
+        return list(range(len(self.points)))[slice(info.id, None, info.num_workers) if info else slice(None)]
+
+    def __iter__(self):
+        indices = self.share()
+        random.shuffle(indices)
+        return (self.points[index] for index in indices)
+
+
+class SeekingStream(Stream):
+    """Its state applies to the next pass alone, as in torchdata's examples."""
+
+    start = position = 0
+
+    def __iter__(self):
+        self.position, self.start = self.start, 0
+        for index in self.share()[self.position :]:
+            self.position += 1
+            yield self.points[index]
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.start = state["position"]
+
+
+class Crash(Exception):
+    pass
+
+
+class Probe(Hook):
+    """Notes the iterations that ran. After `at` of them it crashes, stops or signals its own process."""
+
+    PRIORITY = Priority.LOWEST
+
+    def __init__(self, at=None, how="crash", rank=None):
+        self.at, self.how, self.rank = at, how, rank
+        self.started_at = None
+        self.iterations = []
+
+    def before_run(self, trainer):
+        self.started_at = trainer.iter
+
+    def after_train_iter(self, trainer):
+        self.iterations.append(trainer.iter)
+        if trainer.iter + 1 != self.at or self.rank not in (None, trainer.world.rank):
+            return
+        if self.how == "crash":
+            raise Crash
+        if self.how == "stop":
+            trainer.request_stop()
+        else:
+            os.kill(os.getpid(), getattr(signal, self.how))
+
+
+def config(work_dir, **train):
+    """A whole job of 10 batches an epoch. Types are dotted paths, so it works in other processes too."""
+    return {
+        "model": {"type": "jobs.Net"},
+        "dataset": {
+            "train": {"type": "jobs.Points", "augment": True},
+            "val": {"type": "jobs.Points", "size": 10, "seed": 1},
+        },
+        "train": {
+            "work_dir": str(work_dir),
+            "max_epochs": 3,
+            "dataloader": {"batch_size_per_gpu": 4},
+            "optimizer": {"type": "AdamW", "lr": 0.01},
+            **train,
+        },
+        "evaluation": {"metrics": ["accuracy"]},
+    }
+
+
+def make(work_dir, *hooks, options=None, arguments=None, **train):
+    """A trainer for `config(work_dir, **train)`. `options` are dotted overrides; `arguments` go to the trainer."""
+    return EpochBasedTrainer(
+        cfg=config(work_dir, **train), cfg_options=options, callbacks=hooks, **{"device": "cpu", **(arguments or {})}
+    )
+
+
+def saved(folder):
+    """The names of a folder's checkpoints."""
+    return sorted(path.name.removesuffix(".manifest.json") for path in Path(folder).glob("*.manifest.json"))
+
+
+def manifest(prefix):
+    return json.loads(Path(f"{prefix}.manifest.json").read_text())
+
+
+def rows(folder):
+    """The rows of metrics.jsonl, times aside."""
+    path = Path(folder) / "metrics.jsonl"
+    lines = path.read_text().splitlines() if path.exists() else []
+    return [{key: value for key, value in json.loads(line).items() if "time" not in key} for line in lines]
+
+
+def flip_byte(path, where=0.5):
+    data = bytearray(Path(path).read_bytes())
+    data[int(len(data) * where)] ^= 0x01
+    Path(path).write_bytes(data)
+
+
+def assert_same(actual, expected):
+    """Nested values are equal, and tensors bit for bit."""
+    actual, expected = dict(leaves(actual)), dict(leaves(expected))
+    assert actual.keys() == expected.keys(), sorted(map(dotted, actual.keys() ^ expected.keys()))
+    for path, value in expected.items():
+        same = torch.equal(actual[path], value) if isinstance(value, torch.Tensor) else actual[path] == value
+        assert same, f"{dotted(path)}: {actual[path]} != {value}"
+
+
+def state_of(trainer):
+    return {
+        "model": trainer.unwrap_module(trainer.model).state_dict(),
+        "optimizers": {name: optimizer.state_dict() for name, optimizer in trainer.optimizers.items()},
+        "counters": (trainer.epoch, trainer.iter, trainer.updates),
+    }
+
+
+def contents(folder):
+    """What an exact resume must reproduce in a folder: the rows, and each checkpoint's weights and optimizers."""
+    result = {"rows": rows(folder)}
+    for name in saved(folder):
+        for record in manifest(Path(folder) / name)["files"]:
+            content = torch.load(Path(folder) / record["name"], weights_only=True)
+            result[record["name"]] = content.get("optimizers", content) if "_state" in record["name"] else content
+    return result
+
+
+def environment(**extra):
+    """For a child process that can import this module."""
+    return {**os.environ, "PYTHONPATH": os.pathsep.join([str(TESTS), str(ROOT)]), "OMP_NUM_THREADS": "1", **extra}
+
+
+def write_config(path, content):
+    Path(path).write_text(json.dumps(content))
+    return Path(path)
+
+
+def engine(*arguments, cwd=None, timeout=300, **variables):
+    """Run the command line in a new process."""
+    command = [sys.executable, "-m", "engine", *map(str, arguments)]
+    return subprocess.run(
+        command, env=environment(**variables), cwd=cwd, capture_output=True, text=True, timeout=timeout, check=False
+    )

@@ -1,0 +1,224 @@
+"""Whatever the job and wherever it stops, the resumed run ends as the unbroken one does."""
+
+import contextlib
+import os
+import random
+import signal
+
+import numpy as np
+import pytest
+import torch
+from jobs import (
+    Crash,
+    Net,
+    Points,
+    Probe,
+    SeekingStream,
+    Stream,
+    assert_same,
+    contents,
+    make,
+    manifest,
+    saved,
+    state_of,
+)
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler, WeightedRandomSampler
+
+from engine import Hook
+
+
+def pytest_generate_tests(metafunc):
+    metafunc.parametrize("draw", range(metafunc.config.getoption("--draws")))
+
+
+class Meddler(Hook):
+    """Draws from every stream in every stage, and lets its state reach the weights."""
+
+    def __init__(self):
+        self.total = np.float64(0)
+
+    def before_epoch(self, trainer):
+        self.total += random.random() + np.random.normal() + torch.rand(()).item()
+
+    before_iter = after_iter = after_epoch = before_epoch
+
+    def before_train_epoch(self, trainer):
+        self.before_epoch(trainer)
+        trainer.model.head.bias.data.mul_(0.9)
+        if trainer.epoch == 1:
+            trainer.model.body.requires_grad_(False).eval()
+
+    def after_optimizer_step(self, trainer):
+        trainer.model.head.bias.data.add_(1e-5 * self.total)
+
+    def state_dict(self):
+        return {"total": self.total}
+
+    def load_state_dict(self, state):
+        self.total = state["total"]
+
+
+class SignalInEvaluation(Hook):
+    def __init__(self, at):
+        self.at = at
+
+    def after_val_iter(self, trainer):
+        if self.at is not None and trainer.iter >= self.at:
+            os.kill(os.getpid(), signal.SIGUSR1)
+
+
+class OwnGenerator(Points):
+    def __init__(self, size):
+        super().__init__(size)
+        self.generator = np.random.default_rng()
+
+    def __getitem__(self, index):
+        x, y = super().__getitem__(index)
+        return x + self.generator.normal(0, 0.1), y
+
+
+class Batches:
+    """A loader that is no DataLoader."""
+
+    def __init__(self, size):
+        self.loader = DataLoader(Points(size, augment=True), batch_size=4, shuffle=True)
+
+    def __iter__(self):
+        return iter(self.loader)
+
+
+class Weighted(Net):
+    def forward(self, x, y):
+        return {**super().forward(x, y), "loss_weight": (y > 0).sum() + 1}
+
+
+def data_arguments(kind, size, workers):
+    points = Points(size, augment=True)
+    loader = {"num_workers": workers}
+    return {
+        "map": lambda: {"train_dataset": points},
+        "own generator": lambda: {"train_dataset": OwnGenerator(size)},
+        "sampler": lambda: {"train_dataset": points, "samplers": WeightedRandomSampler(range(1, size + 1), size)},
+        "loader": lambda: {"train_dataset": DataLoader(points, batch_size=5, shuffle=True, **loader)},
+        "batch sampler": lambda: {
+            "train_dataset": points,
+            "samplers": BatchSampler(RandomSampler(points, generator=torch.Generator()), 3, drop_last=False),
+        },
+        "stream": lambda: {"train_dataset": Stream(size)},
+        "seeking stream": lambda: {"train_dataset": SeekingStream(size)},
+        "stream loader": lambda: {"train_dataset": DataLoader(SeekingStream(size), batch_size=3, **loader)},
+        "batches": lambda: {"train_dataset": Batches(size)},
+    }[kind]()
+
+
+KINDS = ["map", "own generator", "sampler", "loader", "batch sampler"]
+KINDS += ["stream", "seeking stream", "stream loader", "batches"]
+SCHEDULERS = [
+    None,
+    {"type": "StepLR", "step_size": 2, "gamma": 0.7},
+    {"type": "CosineAnnealingLR", "T_max": 20},
+    {"type": "OneCycleLR", "max_lr": 0.02, "total_steps": 100},
+    {"type": "ReduceLROnPlateau", "patience": 0, "threshold": 0.2},
+]
+
+
+def draw_job(dice):
+    """A function that builds the drawn trainer in a folder."""
+    pick, chance = dice.choice, lambda share: dice.random() < share
+    kind, size, workers = pick(KINDS), dice.randint(9, 30), pick([0, 0, 0, 1, 2])
+    factor, meddles, is_weighted = pick([1, 1, 2, 3]), chance(0.5), chance(0.3)
+    strategies = ["by_epoch", "by_step"]
+    checkpoint = {
+        "async_save": pick([True, True, False, "overlap"]),
+        "period": {
+            "save_strategy": (strategy := pick(strategies)),
+            "interval": 1 if strategy == "by_epoch" else dice.randint(1, 5),
+            "max_checkpoint_num": pick([-1, 1, 2]),
+            "keep_every": pick([None, 3]),
+            "filename": pick([None, None, "run-{epoch:02d}"]),
+            "trainable_only": chance(0.2),
+        },
+    }
+    if chance(0.6):
+        checkpoint["best"] = {
+            "metric_key": pick(["val_loss", "accuracy", "train_loss"]),
+            "max_checkpoint_num": pick([1, 2, -1]),
+            "interval": pick([1, 1, 2]),
+            "save_trainer_state": chance(0.6),
+            "restore_best": chance(0.2),
+        }
+    hooks = [{"type": "EMAHook", "decay": 0.8}] if chance(0.3) else []
+    hooks += [{"type": "EarlyStopHook", "patience": 3, "min_delta": 0.03}] if chance(0.25) else []
+    hooks += [{"type": "NonFiniteHook", "action": "skip"}] if chance(0.15) else []
+    if factor == 1 and chance(0.3):
+        hooks.append({"type": "GradientAccumulationHook", "scheduling": {2: 3}})
+    clip = {"max_norm": 0.5} if chance(0.5) else None
+    train = {
+        "resume": True,
+        "max_epochs": 3,
+        "max_iters": dice.randint(8, 16) if chance(0.2) else None,
+        "train_iters_per_epoch": dice.randint(2, 4) if chance(0.2) else None,
+        "precision": pick(["fp32", "fp32", "bf16", "fp16"]),
+        "dataloader": {
+            "batch_size_per_gpu": dice.randint(2, 4),
+            "workers_per_gpu": workers,
+            "persistent_workers": bool(workers) and chance(0.5),
+            "drop_last": chance(0.2),
+        },
+        "optimizer": {
+            **pick([{"type": "AdamW", "lr": 0.01}, {"type": "SGD", "lr": 0.05, "momentum": 0.9}]),
+            "options": {"cumulative_iters": factor, "grad_clip": clip},
+        },
+        "checkpoint": checkpoint,
+        "logging": {"interval": dice.randint(1, 4)},
+        "hooks": hooks,
+    }
+    if scheduler := pick(SCHEDULERS):
+        warmup = {"type": pick(["LinearWarmup", "ExponentialWarmup"]), "warmup_iters": 2} if chance(0.5) else None
+        options = {"lr_strategy": pick([*strategies, "by_update"]), "warmup": warmup}
+        train["lr_scheduler"] = {**scheduler, "options": options}
+    evaluation = {"eval_strategy": "by_step", "interval": dice.randint(2, 5)} if chance(0.5) else {}
+    options = {"evaluation.period": evaluation, "model": {"type": Weighted if is_weighted else Net}}
+
+    def build(folder, *extra):
+        own = [Meddler()] if meddles else []
+        return make(folder, *own, *extra, options=options, arguments=data_arguments(kind, size, workers), **train)
+
+    return build
+
+
+def furthest(folder):
+    manifests = [manifest(folder / name) for name in saved(folder)]
+    return max((each["iter"] for each in manifests if each["resumable"]), default=0)
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+def test_a_run_that_is_stopped_and_resumed_ends_as_the_unbroken_one(draw, tmp_path):
+    dice = random.Random(draw)
+    build = draw_job(dice)
+    unbroken = build(tmp_path / "unbroken")
+    expected = unbroken.train()
+
+    folder, goes_on_at = tmp_path / "stopped", 0
+    for at in sorted(dice.sample(range(1, unbroken.iter + 1), min(dice.randint(1, 3), unbroken.iter))):
+        how = dice.choice(["crash", "SIGTERM", "SIGINT", "evaluation"])
+        probe = Probe() if how == "evaluation" else Probe(at, how)
+        trainer = build(folder, probe, SignalInEvaluation(at if how == "evaluation" else None))
+        with contextlib.suppress(Crash, SystemExit, KeyboardInterrupt):
+            trainer.train()
+        assert probe.started_at == goes_on_at
+        goes_on_at = furthest(folder)
+        if how != "crash":
+            assert goes_on_at == trainer.iter, "a signal must lose no iteration"
+
+    resumed = build(folder, probe := Probe())
+    result = resumed.train()
+    assert probe.iterations == list(range(goes_on_at, unbroken.iter))
+    assert_same(state_of(resumed), state_of(unbroken))
+    assert saved(folder) == saved(tmp_path / "unbroken")
+    assert_same(contents(folder), contents(tmp_path / "unbroken"))
+    assert (result.metrics, result.best_score, result.stop_reason) == (
+        expected.metrics,
+        expected.best_score,
+        expected.stop_reason,
+    )

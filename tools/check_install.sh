@@ -1,0 +1,31 @@
+#!/usr/bin/env bash
+# Installs a built wheel, and the project from its git URL, outside the checkout, and trains with each.
+set -euo pipefail
+root=$(cd "$(dirname "$0")/.." && pwd)
+python=${PYTHON:-python3}
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+cd "$scratch"
+
+git clone -q "$root" source
+"$python" -m build --wheel --outdir dist source >build.log 2>&1 || { cat build.log; exit 1; }
+rm -rf source
+"$python" -m venv venv
+install() { venv/bin/python -m pip install -q -c "$root/constraints.txt" "$@"; }
+engine=$scratch/venv/bin/engine
+
+train_in() {
+  "$engine" init "$1"
+  (cd "$1" && "$engine" train config.yaml --work-dir run 2>&1 | tail -n 1 && "$engine" verify run)
+}
+
+echo "== The wheel, with the core dependencies alone"
+install dist/*.whl
+venv/bin/python -c 'import engine, importlib.resources as r; assert r.files(engine).joinpath("py.typed").is_file()'
+train_in from-wheel
+
+echo "== The git URL, with the extra plot"
+venv/bin/python -m pip uninstall -q -y trainer-engine
+install "trainer-engine[plot] @ git+$("$python" -c 'import pathlib, sys; print(pathlib.Path(sys.argv[1]).as_uri())' "$root")"
+train_in from-git
+(cd from-git && "$engine" plot run --out curves.png && test -s curves.png)
