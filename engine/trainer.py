@@ -455,6 +455,11 @@ class EpochBasedTrainer:
         return self.optimization.first and self.optimization.first.scheduler
 
     @property
+    def run_id(self) -> str | None:
+        """The same across a run's resumes. Known on rank 0, from LoadCheckpointHook's `before_run` on."""
+        return self.checkpoints.run_id
+
+    @property
     def has_validation(self) -> bool:
         return self._datasets.has_validation
 

@@ -86,6 +86,7 @@ class Checkpoints:
         self._loaded_by_hand: tuple[Stored | None, dict[str, Any]] | None = None
         self._blank: dict[str, Any] | None = None
         self._run: start.Run | None = None  # On rank 0.
+        self.run_id: str | None = None
         self._history: bytes | None = None
         self._best_series: str | None = None
 
@@ -219,6 +220,7 @@ class Checkpoints:
             if trainer.evaluation_weights:
                 trainer.evaluation_weights.clear()
         if trainer.world.is_main:
+            self.run_id = store.ledger.run_id
             if store.ledger.supersedes:
                 store.folders.set_records_aside(keep_copy=in_place)
             store.folders.note_start(stored.summary.iter if stored else None)
