@@ -79,7 +79,7 @@ def parse_yaml(text: str, source: str) -> Any:
         return yaml.load(text, Loader=_Loader)
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
-        number = getattr(mark, "line", 0)
+        number = mark.line if mark else 0
         line = [*text.split("\n")[number : number + 1], ""][0]
         if re.match(r" *\t", line):
             problem = "a tab is used to indent; YAML needs spaces"
@@ -98,7 +98,7 @@ def _check_events(text: str, source: str) -> None:
     anchors: dict[str, tuple[int, int]] = {}
     stack: list[dict[str, Any]] = []
     for event in yaml.parse(text, Loader=_Loader):
-        where = f"{source}: line {event.start_mark.line + 1}"
+        where = f"{source}: line {event.start_mark.line + 1 if event.start_mark else 1}"
         height = 0
         if isinstance(event, yaml.CollectionEndEvent):
             closed = stack.pop()

@@ -49,7 +49,7 @@ class Saver:
         point = Point(**counters, metrics=metrics, config=self._config, between_epochs=not self._state.in_epoch)
         self._state.serving = [*requests, *unless_saved]
         try:
-            saved = self.store.save(requests, point, unless_saved=unless_saved, still=self._still)
+            saved = self.store.save(requests, point, unless_saved=unless_saved, still=self.still)
         finally:
             self._state.serving = []
         if saved and any(request.save_trainer_state for request in requests):
@@ -57,7 +57,7 @@ class Saver:
         trainer.stopwatch.checkpoint += time.perf_counter() - started
         return saved
 
-    def _still(self) -> set[int]:
+    def still(self) -> set[int]:
         """The tensors that only an optimizer's step changes. Buffers change in the forward pass."""
         trainer = self._trainer
         embeddings = (

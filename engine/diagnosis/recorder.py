@@ -1,0 +1,175 @@
+"""Takes a fingerprint of each piece of a run's state, before and after every iteration."""
+
+from __future__ import annotations
+
+import os
+import random
+import signal
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from .. import rng
+from ..checkpoint.checksum import Digest, raw_bytes
+from ..checkpoint.optimizers import optimizer_state
+from ..checkpoint.weights import state_of
+from ..hooks import Hook, Priority
+from ..run.hook_list import is_stateful
+from ..trainer import EpochBasedTrainer
+from ..trees import dotted, leaves
+from ..wrappers import named_parameters, unwrapped
+
+_MODULE_INTERNALS = frozenset(vars(nn.Module()))
+# Larger attributes are data, not state, and reading them at every iteration would take long.
+_MAX_ATTRIBUTE_ITEMS = 10_000
+
+
+def fingerprint(value: Any, depth: int = 0) -> str:
+    """Equal for equal values in any process. Of an object that is not plain data, its attributes count."""
+    if isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value):
+        return f"{value.dtype}{list(value.shape)}{Digest.of(raw_bytes(value.to_dense())).crc:08x}"
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        return f"{value.shape}{Digest.of(value.tobytes()).crc:08x}"
+    if value is None or isinstance(value, (bool, int, float, str, bytes, np.generic)):
+        return repr(value)
+    if depth > 6:
+        return type(value).__name__
+    parts = [fingerprint(part, depth + 1) for part in _parts(value)]
+    return f"{Digest.of(repr(sorted(parts) if isinstance(value, (set, frozenset)) else parts).encode()).crc:08x}"
+
+
+def _parts(value: Any) -> list[Any]:
+    if isinstance(value, Mapping):
+        return [part for pair in value.items() for part in pair]
+    if isinstance(value, (list, tuple, set, frozenset, deque)):
+        return list(value)
+    if isinstance(value, random.Random):
+        return [repr(value.getstate())]
+    if isinstance(value, (torch.Generator, np.random.RandomState)):
+        return [value.get_state()]
+    if isinstance(value, np.random.Generator):
+        return [value.bit_generator.state]
+    is_opaque = isinstance(value, (nn.Module, Hook, EpochBasedTrainer)) or callable(value)
+    return [] if is_opaque else [getattr(value, "__dict__", None)]
+
+
+class Recorder:
+    """Its two hooks run first and last in each stage. With `stop_at`, it signals its own process there."""
+
+    def __init__(self, trainer: EpochBasedTrainer, stop_at: int | None) -> None:
+        self.iterations: dict[int, dict[str, Any]] = {}
+        self.written_outside_step: list[str] = []
+        self._trainer, self._stop_at = trainer, stop_at
+        self._still: dict[str, str] = {}
+        recorder = self
+
+        class FirstRecorder(Hook):
+            PRIORITY = Priority.HIGHEST
+
+            def before_train_iter(self, trainer: EpochBasedTrainer) -> None:
+                recorder.before_iteration()
+
+            def before_optimizer_step(self, trainer: EpochBasedTrainer) -> None:
+                recorder.before_step()
+
+        class LastRecorder(Hook):
+            PRIORITY = Priority.LOWEST
+
+            def after_train_iter(self, trainer: EpochBasedTrainer) -> None:
+                recorder.after_iteration()
+
+        trainer.register_hook(FirstRecorder())
+        trainer.register_hook(LastRecorder())
+
+    def before_iteration(self) -> None:
+        trainer = self._trainer
+        pieces = {"data:the batch": fingerprint(trainer.data_batch), **self.state()}
+        self.iterations[trainer.iter + 1] = {"before": pieces, "attributes": self._attributes()}
+        if not trainer.optimization.filled:
+            self._still = self._still_tensors()
+
+    def before_step(self) -> None:
+        before, self._still = self._still, {}
+        if before:
+            after = self._still_tensors()
+            self.written_outside_step += [name for name in before if after.get(name) != before[name]]
+
+    def after_iteration(self) -> None:
+        trainer = self._trainer
+        losses = {
+            f"outputs:the output {key}": fingerprint(value)
+            for key, value in trainer.train_outputs.items()
+            if "loss" in key
+        }
+        record = self.iterations[trainer.iter + 1]
+        record["after"] = losses | self.state()
+        record["can_stop"] = trainer.optimization.closes
+        record["ends_epoch"] = trainer.batches_left == 0
+        if trainer.iter + 1 == self._stop_at:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    def state(self) -> dict[str, str]:
+        """Each key is a kind, a colon, and what people call the piece."""
+        trainer, parameters = self._trainer, named_parameters(self._trainer.model)
+        pieces: dict[str, Any] = {}
+        for hook in filter(is_stateful, trainer.hooks):
+            pieces |= {
+                f"hook:{dotted(path)} in the state of {hook.name}": leaf for path, leaf in leaves(hook.state_dict())
+            }
+        pieces |= {f"rng:the {name} RNG": state for name, state in rng.capture().items()}
+        for name, optimizer in trainer.optimizers.items():
+            packed = optimizer_state(optimizer, parameters)
+            pieces[f"optimizer:the rate and settings of the optimizer {name}"] = packed["param_groups"]
+            pieces |= {f"optimizer:the optimizer's state for {key}": state for key, state in packed["state"].items()}
+        pieces |= {f"model:the model's {key}": value for key, value in state_of(trainer.model).items()}
+        pieces |= {f"model:the average of {key}": value for key, value in (trainer.evaluation_weights or {}).items()}
+        pieces |= {f"metric:the metric {key}": value for key, value in trainer.metric_values.items()}
+        return {key: fingerprint(value) for key, value in pieces.items()}
+
+    def _still_tensors(self) -> dict[str, str]:
+        trainer = self._trainer
+        addresses, parameters = trainer.checkpoints.pace.still(), named_parameters(trainer.model)
+        states = {name: optimizer_state(each, parameters)["state"] for name, each in trainer.optimizers.items()}
+        tensors = [*leaves(parameters), *leaves(states, ("optimizers",))]
+        return {
+            dotted(path): fingerprint(leaf)
+            for path, leaf in tensors
+            if isinstance(leaf, torch.Tensor) and leaf.data_ptr() in addresses
+        }
+
+    def _attributes(self) -> dict[str, str]:
+        """What the user's objects hold, saved or not. A difference here points to a cause."""
+        trainer = self._trainer
+        owners = {f"hook:the hook {hook.name}": vars(hook) for hook in trainer.hooks if not _is_ours(hook)}
+        with unwrapped(trainer.model) as plain:
+            for name, module in plain.named_modules():
+                own = {key: value for key, value in vars(module).items() if key not in _MODULE_INTERNALS}
+                own |= {key: module._buffers[key] for key in module._non_persistent_buffers_set}
+                owners[f"module:the module {name or type(module).__name__}"] = own
+        source = trainer._datasets.train.source
+        for role, part in (("dataset", source.dataset), ("sampler", source.sampler), ("collator", source.collate)):
+            owners[f"data:the {role} {type(part).__name__}"] = getattr(part, "__dict__", {})
+        if not _is_ours(trainer):
+            owners[f"trainer:the trainer {type(trainer).__name__}"] = {
+                key: value for key, value in vars(trainer).items() if isinstance(value, (int, float, torch.Tensor))
+            }
+        return {
+            f"{owner}:{key}": fingerprint(value, depth=4)
+            for owner, attributes in owners.items()
+            for key, value in attributes.items()
+            if _size(value) <= _MAX_ATTRIBUTE_ITEMS
+        }
+
+
+def _is_ours(value: object) -> bool:
+    return type(value).__module__.partition(".")[0] == __package__.partition(".")[0]
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, (torch.Tensor, np.ndarray)):
+        return int(np.prod(value.shape))
+    return len(value) if isinstance(value, (list, tuple, dict, set, deque)) else 1

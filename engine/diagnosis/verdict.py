@@ -1,0 +1,138 @@
+"""From the fingerprints of three runs to a verdict. Pure functions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import some
+
+Trial = Mapping[str, Any]
+
+_REMEDIES = {
+    "hook": "Return it from the hook's state_dict, and take it back in load_state_dict.",
+    "module": "Make it a persistent buffer, or return it from the module's get_extra_state.",
+    "data": "Derive it from the index, the epoch (set_epoch) and the global RNG, or give the dataset a state_dict.",
+    "trainer": "Keep it in a hook that has a state_dict, or in a buffer of the model.",
+}
+_SUSPECTS = {
+    "data": "the dataset, sampler or collator keeps state that is not saved, perhaps in a worker. " + _REMEDIES["data"],
+    "hook": "a hook's load_state_dict does not restore all that its state_dict returns.",
+    "rng": "some code draws random numbers only once in a process, such as when it fills a cache.",
+    "optimizer": "the optimizer or the scheduler keeps state that its state_dict leaves out.",
+    "metric": "the validation data or a metric keeps state that is not saved.",
+}
+
+
+@dataclass(frozen=True)
+class Difference:
+    iteration: int
+    when: str
+    kind: str
+    piece: str
+
+    def __str__(self) -> str:
+        return f"The first difference is {self.when} iteration {self.iteration}, in {self.piece}."
+
+
+@dataclass(frozen=True)
+class Verdict:
+    passed: bool
+    lines: list[str]
+
+
+def choose_stop(unbroken: Trial) -> int | None:
+    """A point past the middle where the loop can save: inside an epoch if possible, as that is the harder case."""
+    records = {int(number): record for number, record in unbroken["iterations"].items()}
+    points = [number for number, record in records.items() if record["can_stop"] and number < len(records)]
+    return min(
+        points, key=lambda number: (records[number]["ends_epoch"], abs(number - 0.6 * len(records))), default=None
+    )
+
+
+def unrepeatable(first: Trial, second: Trial) -> Verdict | None:
+    if (difference := first_difference(first, second)) is None:
+        return None
+    if difference.kind == "data":
+        cause = "the data depends on the clock, an unseeded generator, or the order of a set or of a folder's files."
+    else:
+        cause = "some code uses the clock, an unseeded generator or the order of a set."
+        cause += " On a GPU, set train.deterministic: true." if first["device"] != "cpu" else ""
+    return Verdict(
+        False,
+        [
+            "not exact: the job is not repeatable at all. Two unbroken runs differ.",
+            str(difference),
+            f"Likely cause: {cause}",
+        ],
+    )
+
+
+def judge(first: Trial, second: Trial, resumed: Trial, stop: int) -> Verdict:
+    went_on_at = min(map(int, resumed["iterations"]), default=0)
+    if went_on_at != stop + 1:
+        return Verdict(False, [f"not exact: the run was stopped after iteration {stop}, and did not go on from there."])
+    unsaved = _unsaved(first, second, resumed, str(went_on_at))
+    if difference := first_difference(first, resumed):
+        likely = [(kind, *rest) for kind, *rest in unsaved if (kind == "data") == (difference.kind == "data")]
+        if likely:
+            kind, owner, names = likely[0]
+            cause = f"{owner} keeps state that is not saved ({some(names)}). {_REMEDIES[kind]}"
+        else:
+            cause = _SUSPECTS.get(
+                difference.kind, "a hook or a module keeps state that is not saved, perhaps in a global."
+            )
+        return Verdict(
+            False,
+            [
+                f"not exact: the run was stopped after iteration {stop}, and the resume differs.",
+                str(difference),
+                f"Likely cause: {cause}",
+            ],
+        )
+    lines = [
+        "exact",
+        f"{len(first['iterations'])} iterations, stopped after {stop} and resumed in a new process: every piece of state is the same.",
+    ]
+    lines += [
+        f"Note: {owner} starts {some(names)} anew at a resume. That had no effect in these iterations."
+        for _, owner, names in unsaved
+    ]
+    if not (written := list(dict.fromkeys(first["written"]))):
+        return Verdict(True, [*lines, "The job is safe for async_save: overlap."])
+    unsafe = (
+        f"The job is not safe for async_save: overlap, since it changes {some(written)} outside the optimizer's step."
+    )
+    if first["uses_overlap"]:
+        return Verdict(False, ["not exact: the config sets async_save: overlap.", unsafe, "Use async_save: true."])
+    return Verdict(True, [*lines, unsafe])
+
+
+def first_difference(expected: Trial, actual: Trial) -> Difference | None:
+    for iteration, when, ours, theirs in _moments(expected, actual):
+        for key in {**ours, **theirs}:
+            if ours.get(key) != theirs.get(key):
+                return Difference(iteration, when, *key.split(":", 1))
+    return None
+
+
+def _moments(expected: Trial, actual: Trial) -> Iterator[tuple[int, str, Mapping[str, str], Mapping[str, str]]]:
+    last = 0
+    for number, record in actual["iterations"].items():
+        last = int(number)
+        for when in ("before", "after"):
+            yield last, when, expected["iterations"].get(number, {}).get(when, {}), record[when]
+    yield last, "at the end of the run, after", expected["end"], actual["end"]
+
+
+def _unsaved(first: Trial, second: Trial, resumed: Trial, iteration: str) -> list[tuple[str, str, list[str]]]:
+    """Attributes on which the unbroken runs agree, and the resumed one does not: their kind, owner and names."""
+    one, two, other = (trial["iterations"][iteration]["attributes"] for trial in (first, second, resumed))
+    owners: dict[tuple[str, str], list[str]] = {}
+    for key in one:
+        if one[key] == two.get(key) != other.get(key):
+            kind, _, rest = key.partition(":")
+            owner, _, name = rest.rpartition(":")
+            owners.setdefault((kind, owner), []).append(name)
+    return [(kind, owner, names) for (kind, owner), names in owners.items()]
