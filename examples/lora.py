@@ -1,0 +1,106 @@
+"""Fine-tunes a causal language model with LoRA on a text file. Needs the extra `lora`."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import warnings
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from engine import DATASETS, HOOKS, MODELS, ConfigError, EpochBasedTrainer, Hook
+from engine.errors import import_extra
+
+
+def pretrained(kind: str, base: str, **options: Any) -> Any:
+    try:
+        return getattr(import_extra("transformers", "lora"), kind).from_pretrained(base, **options)
+    except OSError as error:
+        raise ConfigError(f"can't load {base!r}, which must be a Hugging Face name or a folder: {error}") from None
+
+
+@MODELS.register_module()
+class LoraLM(nn.Module):
+    """`lora` holds the arguments of peft's LoraConfig."""
+
+    def __init__(self, base: str, lora: dict[str, Any]) -> None:
+        super().__init__()
+        peft = import_extra("peft", "lora")
+        model = pretrained("AutoModelForCausalLM", base, dtype=torch.float32)
+        self.lm = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **lora))
+        self.train()  # A pretrained model arrives in eval mode.
+
+    def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor, labels: torch.Tensor) -> dict[str, Any]:
+        loss = self.lm(input_ids=input_ids, attention_mask=attention_mask, labels=labels, use_cache=False).loss
+        # The loss is a mean over these tokens. With their count, each token of a window weighs the same.
+        return {"loss": loss, "loss_weight": (labels[:, 1:] != -100).sum()}
+
+
+def detect_encoding(path: Path) -> str:
+    content = path.read_bytes()
+    with contextlib.suppress(UnicodeError):
+        if "\0" not in content.decode():  # UTF-16 without a BOM can be valid UTF-8 too.
+            return "utf_8"
+    matches = import_extra("charset_normalizer", "lora").from_bytes(content)
+    if (best := matches.best()) is None:
+        raise UnicodeError("no encoding fits")
+    if best.encoding.startswith("utf"):
+        return best.encoding
+    # Latin code pages are hard to tell apart, so the most common one wins a tie.
+    is_western = any("cp1252" in match.could_be_from_charset and match.chaos <= best.chaos for match in matches)
+    guess = "cp1252" if is_western else best.encoding
+    warnings.warn(f"{path} is read as {guess}. If that is wrong, set `encoding`.", stacklevel=1)
+    return guess
+
+
+def read_text(path: Path, encoding: str | None) -> str:
+    try:
+        return path.read_text(encoding or detect_encoding(path)).removeprefix("\ufeff")
+    except OSError as error:
+        raise ConfigError(f"can't read {path}: {error.strerror}. Set `path` to a text file.") from None
+    except (UnicodeError, LookupError) as error:
+        raise ConfigError(f"can't read {path} as text: {error}. Set `encoding` to the file's.") from None
+
+
+@DATASETS.register_module("TextFile")
+def text_file(
+    path: str,
+    base: str,
+    split: Literal["train", "val"],
+    max_tokens: int = 128,
+    held_out: float = 0.15,
+    encoding: str | None = None,
+) -> Any:
+    """A Hugging Face dataset of paragraphs, cut into pieces of `max_tokens`. The last pieces are held out as `val`."""
+    text = read_text(Path(path).expanduser(), encoding)
+    paragraphs = [paragraph.strip() for paragraph in re.split(r"\n\s*\n", text)]
+    tokens = pretrained("AutoTokenizer", base)(paragraphs, verbose=False)["input_ids"]
+    pieces = [tuple(ids[start : start + max_tokens]) for ids in tokens for start in range(0, len(ids), max_tokens)]
+    pieces = [piece for piece in pieces if len(piece) > 1]  # A first token is never predicted.
+    border = int(len(pieces) * (1 - held_out))
+    seen = set(pieces[:border])
+    chosen = pieces[:border] if split == "train" else [piece for piece in pieces[border:] if piece not in seen]
+    if not chosen:
+        raise ConfigError(f"{path} has too little text: nothing is left for `{split}` with held_out {held_out}.")
+    return import_extra("datasets", "lora").Dataset.from_dict({"input_ids": chosen})
+
+
+def collator(base: str) -> Any:
+    """Pads a batch, and adds its labels."""
+    tokenizer = pretrained("AutoTokenizer", base, padding_side="right")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    return import_extra("transformers", "lora").DataCollatorForLanguageModeling(tokenizer, mlm=False)
+
+
+@HOOKS.register_module()
+class SaveAdapterHook(Hook):
+    """Leaves the final weights in `<work_dir>/adapter`, for peft's `from_pretrained`."""
+
+    def after_run(self, trainer: EpochBasedTrainer) -> None:
+        if trainer.world.is_main:
+            folder = Path(trainer.work_dir) / "adapter"
+            trainer.unwrap_module(trainer.model).lm.save_pretrained(str(folder), save_embedding_layers=False)
+            trainer.logger.info(f"The adapter is in {folder}.")
