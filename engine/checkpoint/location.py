@@ -6,14 +6,19 @@ import os
 import posixpath
 import re
 import shutil
+import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ..config.secrets import redact
+from ..config.secrets import credentials_in, hide, redact
 from ..errors import CheckpointError, EngineError, missing_extra
+from . import disk
+
+_S3 = ("s3", "s3a")
+_PAUSES = (0.1, 0.4)  # Between the attempts at one request.
 
 
 @dataclass(frozen=True)
@@ -30,22 +35,30 @@ class Location:
             return cls(os.path.normpath(os.path.expanduser(text)))
         import fsspec
 
+        scheme, secrets = match[1], (*credentials_in(text), *credentials_in(options))
+        # A cached listing would hide what another machine has written since.
+        options = {"use_listings_cache": False, "skip_instance_cache": True, **(options or {})}
+        is_s3 = scheme.rpartition(":")[2] in _S3
+        if scheme in _S3:
+            if "***@" in redact(text):
+                raise EngineError(
+                    f"{redact(text)}: an S3 URL can't hold a key. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+                )
+            # botocore draws the pauses between its retries from `random`, whose stream is the run's.
+            options["config_kwargs"] = {"retries": {"total_max_attempts": 1}, **options.get("config_kwargs", {})}
         try:
-            # A cached listing would hide what another machine has written since.
-            fs, path = fsspec.url_to_fs(
-                text, **{"use_listings_cache": False, "skip_instance_cache": True, **(options or {})}
-            )
-        except ImportError as error:
-            raise (
-                missing_extra("s3fs", "s3") if "s3" in match[1] else EngineError(f"{redact(text)}: {error}")
-            ) from None
+            fs, path = fsspec.url_to_fs(text, **options)
         except Exception as error:
-            raise EngineError(f"Can't open {redact(text)}: {redact(str(error))}") from None
-        secrets = [value for key, value in (options or {}).items() if isinstance(value, str) and "url" not in key]
-        return cls(path.rstrip("/"), match[1], fs, tuple(secrets))
+            if is_s3 and isinstance(error, ImportError):
+                raise missing_extra("s3fs", "s3") from None
+            raise EngineError(f"Can't open {redact(text)}: {hide(str(error), secrets)}") from None
+        return cls(path.rstrip("/"), scheme, fs, secrets)
 
     def __str__(self) -> str:
-        return redact(self.path if "://" in self.path or not self.scheme else f"{self.scheme}://{self.path}")
+        if "://" in self.path or not self.scheme:
+            return redact(self.path)
+        host = getattr(self.fs, "host", None) or ""  # Such file systems take it out of the path.
+        return redact(f"{self.scheme}://{host}{self.path}")
 
     def __truediv__(self, name: str) -> Location:
         return replace(
@@ -76,7 +89,7 @@ class Location:
             if not self.scheme:
                 return os.path.isfile(self.path)
             try:  # fsspec's own `isfile` answers False when the server is down.
-                return bool(self.fs.info(self.path)["type"] == "file")
+                return bool(self._ask("info", self.path)["type"] == "file")
             except FileNotFoundError:
                 return False
 
@@ -89,14 +102,20 @@ class Location:
             try:
                 if not self.scheme:
                     return os.listdir(self.path)
-                return [posixpath.basename(path.rstrip("/")) for path in self.fs.ls(self.path, detail=False)]
+                paths = [path.rstrip("/") for path in self._ask("ls", self.path, detail=False)]
+                # Some tools mark a bucket's folder with an empty object of its name.
+                return [posixpath.basename(path) for path in paths if path != self.path]
             except (FileNotFoundError, NotADirectoryError):
                 return []
+            except Exception as error:
+                if self.scheme in ("http", "https") and getattr(error, "status", None) == 403:
+                    return []  # A web server that serves files need not list them.
+                raise
 
     def read(self) -> bytes:
         with self.reaching():
             if self.scheme:
-                return bytes(self.fs.cat_file(self.path))
+                return bytes(self._ask("cat_file", self.path))
             with open(self.path, "rb", buffering=0) as file:
                 return file.read()
 
@@ -104,19 +123,66 @@ class Location:
         target.parent.mkdir(parents=True, exist_ok=True)
         with self.reaching():
             if self.scheme:
-                self.fs.get_file(self.path, str(target))
+                self._ask("get_file", self.path, str(target))
             else:
                 shutil.copyfile(self.path, target)
 
+    def write(self, content: bytes | Path) -> None:
+        """Store bytes, or a copy of a file. Readers find all of the bytes or none."""
+        with self.reaching():
+            if self.scheme not in ("", "file"):
+                if not getattr(self.fs, "async_impl", False):  # Object stores have no folders to make.
+                    self._ask("makedirs", self.parent.path, exist_ok=True)
+                if isinstance(content, bytes):
+                    self._ask("pipe_file", self.path, content)
+                else:
+                    self._ask("put_file", str(content), self.path)
+                return
+            file = Path(self.path)
+            file.parent.mkdir(parents=True, exist_ok=True)
+            if isinstance(content, bytes):
+                disk.replace_file(file, content)
+            else:
+                shutil.copyfile(content, file)
+                disk.sync(file)
+            disk.sync(file.parent)
+
+    def copy_to(self, target: Location) -> None:
+        """Copy a file within its file system, before it is removed or replaced."""
+        with self.reaching():
+            if not getattr(self.fs, "async_impl", False):
+                self._ask("makedirs", target.parent.path, exist_ok=True)
+            try:
+                self._ask("cp_file", self.path, target.path)
+            except NotImplementedError:  # FTP and SFTP can only rename.
+                self._ask("mv", self.path, target.path)
+
+    def remove(self) -> None:
+        with suppress(FileNotFoundError), self.reaching():
+            self._ask("rm_file", self.path)
+
+    def _ask(self, method: str, *arguments: Any, **options: Any) -> Any:
+        for pause in _PAUSES:
+            try:
+                return getattr(self.fs, method)(*arguments, **options)
+            except (FileNotFoundError, NotADirectoryError, PermissionError, NotImplementedError):
+                raise
+            except Exception:
+                time.sleep(pause)
+        return getattr(self.fs, method)(*arguments, **options)
+
     @contextmanager
     def reaching(self) -> Iterator[None]:
-        """Turn any failure but a missing file into our error, with no credential in it."""
+        """Turn any failure but a missing file into our error. No credential gets into a message."""
         try:
             yield
-        except (FileNotFoundError, EngineError):
+        except EngineError:
             raise
         except Exception as error:
-            cause = redact(getattr(error, "strerror", None) or str(error) or type(error).__name__)
-            for secret in self.secrets:
-                cause = cause.replace(secret, "***")
-            raise CheckpointError(f"Can't reach {self}: {cause}") from None
+            is_missing = isinstance(error, FileNotFoundError)
+            if is_missing and not self.scheme:
+                raise
+            cause = hide(getattr(error, "strerror", None) or str(error) or type(error).__name__, self.secrets)
+            raise (
+                FileNotFoundError(cause) if is_missing else CheckpointError(f"Can't reach {self}: {cause}")
+            ) from None

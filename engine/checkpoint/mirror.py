@@ -8,37 +8,48 @@ import shutil
 import threading
 import time
 import uuid
+from collections.abc import Iterable
 from pathlib import Path
 
 from ..config.schema import MirrorSettings
-from ..errors import CheckpointError, DamagedCheckpointError
+from ..errors import CheckpointError, DamagedCheckpointError, EngineError
 from . import catalog, disk, naming, retention
 from .catalog import Stored
 from .commit import STAGING
 from .folder import OUTBOX, RECORDS, SUPERSEDED, own_records
 from .location import Location
 from .manifest import SUFFIX, parse_manifest
-from .processor import MODEL_SUFFIX
+from .processor import MODEL_SUFFIX, STATE_SUFFIX
 
 _LONGEST_PAUSE = 30.0
 
 
 class Mirror:
+    listing: catalog.Listing  # What it held when it was opened.
+
     def __init__(self, settings: MirrorSettings, work_dir: Path, logger: logging.Logger) -> None:
         self.settings = settings
-        self.root = Location.parse(settings.url, settings.storage_options)
+        try:
+            self.root = Location.parse(settings.url, settings.storage_options)
+        except EngineError as error:
+            raise EngineError(f"train.checkpoint.mirror: {error}") from None
         if not self.root.scheme:
             import fsspec
 
-            self.root = Location(self.root.absolute().path, "file", fsspec.filesystem("file", auto_mkdir=True))
+            if self.root.absolute() == Location(str(work_dir)).absolute():
+                raise EngineError(f"train.checkpoint.mirror: {self.root} is the work_dir itself. Choose another place.")
+            self.root = Location(self.root.absolute().path, "file", fsspec.filesystem("file"))
         self._work_dir = work_dir
         self._logger = logger
         self._changed = threading.Condition()
         self._queue: list[Stored] = []  # Hard links in an outbox, which local pruning does not touch.
-        self._submitted: set[tuple[str, int, str]] = set()
+        self._submitted: set[tuple[object, str]] = set()
         self._own: list[Stored] = []
-        self._abandoned: list[Stored] = []
-        self._moves_records = self._records_due = self._is_closed = False
+        self._abandoned: list[Location] = []  # Prefixes.
+        self._archive: Location | None = None  # Where those are going.
+        self._unfinished: set[str] = set()  # Names that have a marker.
+        self._sent: dict[str, tuple[int, int]] = {}  # The size and time of each record at its last upload.
+        self._records_due = self._is_following = self._is_finishing = self._is_closed = False
         self._failure: str | None = None
         self._thread: threading.Thread | None = None
 
@@ -46,23 +57,28 @@ class Mirror:
         """Prove that the mirror can be written, and list what it holds."""
         probe = self.root / STAGING / "probe"
         try:
-            self._put(probe, b"probe")
-            self._remove(probe)
+            probe.write(b"probe")
+            probe.remove()
             for name in (self.root / STAGING).names():
                 self._clear(name.removesuffix(SUFFIX))
             self.listing = catalog.scan([self.root])
         except (CheckpointError, FileNotFoundError) as error:
-            raise CheckpointError(f"train.checkpoint.mirror: can't write to {self.root}. {error}") from None
+            cause = str(error).removeprefix(f"Can't reach {probe}: ")
+            raise CheckpointError(f"train.checkpoint.mirror: can't write to {self.root}: {cause}") from None
+
+    def holds(self, folder: Location) -> bool:
+        """Whether `folder` is the mirror, which a plain path may name too."""
+        return folder == self.root or (self.root.scheme == "file" and folder.absolute() == Location(self.root.path))
 
     def follow(self, run_id: str, serial: int) -> None:
         """From now on mirror this run, which has got to `serial`. Whatever else is there is superseded."""
         with self._changed:
-            known = [
-                entry for entry in self.listing.stored if entry.summary.run_id == run_id and entry.serial <= serial
-            ]
-            self._own, self._submitted = known, {entry.identity for entry in known}
-            self._abandoned = [entry for entry in self.listing.stored if entry not in known]
-            self._moves_records = bool(self._abandoned)
+            own = {entry for entry in self.listing.stored if entry.summary.run_id == run_id and entry.serial <= serial}
+            self._own = [entry for entry in self.listing.stored if entry in own]
+            self._submitted = {_version(entry) for entry in own}
+            self._abandoned = [entry.prefix for entry in self.listing.stored if entry not in own]
+            self._abandoned += self.listing.broken
+            self._is_following = True
 
     def forget(self, entry: Stored) -> None:
         """A damaged checkpoint is superseded, whichever run it belongs to."""
@@ -74,35 +90,50 @@ class Mirror:
                 disk.replace_file(self._work_dir / name, (self.root / name).read())
 
     def submit(self, entry: Stored) -> None:
-        if entry.identity in self._submitted:
+        if _version(entry) in self._submitted:
             return
-        self._submitted.add(entry.identity)
         outbox = entry.folder.local / OUTBOX / uuid.uuid4().hex
-        for suffix in [*entry.manifest().suffixes(), SUFFIX]:
-            disk.link_or_copy((entry.prefix + suffix).local, outbox / (entry.name + suffix))
+        try:
+            for suffix in [*entry.manifest().suffixes(), SUFFIX]:
+                disk.link_or_copy((entry.prefix + suffix).local, outbox / (entry.name + suffix))
+        except OSError as error:
+            raise CheckpointError(f"Can't upload {entry}: {error.strerror} ({error.filename}).") from None
         with self._changed:
+            self._submitted.add(_version(entry))
             self._queue.append(Stored(Location(str(outbox)), entry.name, entry.summary))
             self._wake()
 
     def finish(self) -> None:
         """Upload the logs, and wait for everything that is still on its way."""
+        self._is_finishing = True
+        if not self._drain(self.settings.timeout):
+            raise CheckpointError(
+                f"The last upload to {self.root} failed for {self.settings.timeout:g} s. {self._failure} "
+                f"The checkpoints in {self._work_dir} are whole, and a resume uploads them."
+            )
+
+    def close(self, *, wait: bool = True) -> None:
+        """After an error too, upload what is left and the log with the cause, unless the store is failing."""
+        try:
+            if wait and self._is_following and not self._is_finishing and not self._drain(0):
+                self._logger.error(f"The last upload to {self.root} failed. {self._failure}")
+        finally:
+            with self._changed:
+                self._is_closed = True
+                self._changed.notify_all()
+
+    def _drain(self, patience: float) -> bool:
+        """False if uploads have failed for `patience` seconds."""
         with self._changed:
             self._records_due = True
             self._wake()
             failing_since = None
             while self._queue or self._records_due:
                 failing_since = (failing_since or time.monotonic()) if self._failure else None
-                if failing_since and time.monotonic() - failing_since > self.settings.timeout:
-                    raise CheckpointError(
-                        f"The last upload to {self.root} failed for {self.settings.timeout:g} s. {self._failure} "
-                        f"The checkpoints in {self._work_dir} are whole, and a resume uploads them."
-                    )
+                if failing_since and time.monotonic() - failing_since >= patience:
+                    return False
                 self._changed.wait(0.1)
-
-    def close(self) -> None:
-        with self._changed:
-            self._is_closed = True
-            self._changed.notify_all()
+        return True
 
     def _wake(self) -> None:
         if self._thread is None:
@@ -127,23 +158,32 @@ class Mirror:
                 self._work(waiting)
             except Exception as error:
                 pause = min(max(2 * pause, 0.5), _LONGEST_PAUSE, self.settings.timeout / 4)
-                self._failure = str(error)
+                self._failure = str(error).rstrip(".") + "."
                 if not self._is_closed:
-                    self._logger.warning(f"The upload to the mirror failed, and is tried again in {pause:g} s. {error}")
+                    self._logger.warning(
+                        f"The upload to the mirror failed, and is tried again in {pause:g} s. {self._failure}"
+                    )
             else:
                 pause, self._failure = 0.0, None
 
     def _work(self, entry: Stored | None) -> None:
+        """Upload one checkpoint, or with None the records alone. After a failure it is simply called again."""
+        for name in list(self._unfinished):
+            self._clear(name)
         if entry is not None:
+            # A run that went back to an earlier checkpoint counts the same serials again.
+            for old in [
+                old for old in self._own if old.identity == entry.identity and _version(old) != _version(entry)
+            ]:
+                self._own.remove(old)
+                self._abandoned.append(old.prefix)
             self._supersede()
         if not self._abandoned:
-            # Before the manifest, so that the logs reach at least as far as any checkpoint.
-            for name in own_records(self._work_dir):
-                if (self._work_dir / name).is_file():
-                    self._put(self.root / name, (self._work_dir / name).read_bytes())
-        if entry is not None and entry not in self._own:
+            self._send_records()  # Before the manifest, so that the logs reach at least as far as any checkpoint.
+        if entry is not None and all(_version(other) != _version(entry) for other in self._own):
             self._upload(entry)
-        for old in retention.surplus(self._own) if entry is None else retention.prunable(self._own):
+        is_over = entry is None and self._is_finishing
+        for old in retention.surplus(self._own) if is_over else retention.prunable(self._own):
             self._delete(old)
         with self._changed:
             if entry is None:
@@ -156,69 +196,84 @@ class Mirror:
         self._queue.remove(entry)
         shutil.rmtree(entry.folder.path, ignore_errors=True)
 
+    def _send_records(self) -> None:
+        for name in own_records(self._work_dir):
+            if (file := self._work_dir / name).is_file():
+                status = file.stat()
+                if self._sent.get(name) != (stamp := (status.st_size, status.st_mtime_ns)):
+                    (self.root / name).write(file.read_bytes())  # Not by its path, since a log grows meanwhile.
+                    self._sent[name] = stamp
+
     def _upload(self, entry: Stored) -> None:
-        if any(other.identity == entry.identity for other in self._own):
-            return
-        raw = (entry.prefix + SUFFIX).read()
+        taken = {other.name for other in self._own}
 
         def is_taken(name: str) -> bool:
-            if any(other.name == name for other in self._own):
-                return True
-            is_our_attempt = (self.root / STAGING / (name + SUFFIX)).is_file
-            return any((self.root / (name + end)).is_file() for end in (SUFFIX, MODEL_SUFFIX)) and not is_our_attempt()
+            if name in taken or not (self.root / (name + SUFFIX)).is_file():
+                return name in taken or (self.root / (name + MODEL_SUFFIX)).is_file()
+            return (self.root / (name + SUFFIX)).read() != raw  # Else it is ours, and only the answer was lost.
 
+        raw = (entry.prefix + SUFFIX).read()
         prefix = self.root / naming.free_name(entry.name, is_taken)
-        marker = self.root / STAGING / (prefix.name + SUFFIX)
-        self._put(marker, raw)
+        self._mark(prefix.name, raw)
         for suffix in entry.manifest().suffixes():
-            with (prefix + suffix).reaching():
-                self.root.fs.put_file((entry.prefix + suffix).path, (prefix + suffix).path)
-        self._put(prefix + SUFFIX, raw)
+            (prefix + suffix).write((entry.prefix + suffix).local)
+        (prefix + SUFFIX).write(raw)
         self._own.append(Stored(self.root, prefix.name, entry.summary))
-        self._remove(marker)
         self._logger.info(f"Uploaded {prefix}.")
+        self._clear(prefix.name, has_committed=True)
 
     def _delete(self, entry: Stored) -> None:
         with contextlib.suppress(FileNotFoundError):
-            self._put(self.root / STAGING / (entry.name + SUFFIX), (entry.prefix + SUFFIX).read())
-        self._remove(entry.prefix + SUFFIX)
-        self._clear(entry.name)
+            self._mark(entry.name, (entry.prefix + SUFFIX).read())
+        (entry.prefix + SUFFIX).remove()
         self._own.remove(entry)
         self._logger.info(f"Deleted {entry}.")
+        self._clear(entry.name)
 
-    def _clear(self, name: str) -> None:
-        """Remove the files that a marker lists, unless their manifest has committed."""
+    def _mark(self, name: str, manifest: bytes) -> None:
+        """As in a local folder, a manifest in the staging folder says which stray files are ours to remove."""
+        self._unfinished.add(name)
+        (self.root / STAGING / (name + SUFFIX)).write(manifest)
+
+    def _clear(self, name: str, *, has_committed: bool = False) -> None:
+        """Remove a marker, and the files that it lists unless their manifest has committed."""
         marker = self.root / STAGING / (name + SUFFIX)
-        if not (self.root / marker.name).is_file():
+        if not has_committed and not (self.root / marker.name).is_file():
             with contextlib.suppress(FileNotFoundError, DamagedCheckpointError):
                 for suffix in parse_manifest(marker.read(), marker).suffixes():
-                    self._remove(self.root / (name + suffix))
-        self._remove(marker)
+                    (self.root / (name + suffix)).remove()
+        marker.remove()
+        self._unfinished.discard(name)
 
     def _supersede(self) -> None:
         if not self._abandoned:
             return
-        numbers = [int(name) for name in (self.root / SUPERSEDED).names() if name.isdecimal()]
-        target = self.root / SUPERSEDED / str(1 + max(numbers, default=0))
+        if self._archive is None:
+            numbers = [int(name) for name in (self.root / SUPERSEDED).names() if name.isdecimal()]
+            archive = self.root / SUPERSEDED / str(1 + max(numbers, default=0))
+            self._copy(RECORDS, archive)
+            self._archive, self._sent = archive, {}
+        for name in set(RECORDS) & set(self._archive.names()):
+            if not (self._work_dir / name).is_file():  # The others are replaced, so there is no time without logs.
+                (self.root / name).remove()
         while self._abandoned:
-            entry = self._abandoned[-1]
-            suffixes = [SUFFIX]
-            with contextlib.suppress(DamagedCheckpointError):
-                suffixes = [*entry.manifest().suffixes(), SUFFIX]
-            for name in [entry.name + suffix for suffix in suffixes] + (list(RECORDS) if self._moves_records else []):
-                if (self.root / name).is_file():
-                    with target.reaching():
-                        self.root.fs.cp_file((self.root / name).path, (target / name).path)
-            self._moves_records = False
+            prefix = self._abandoned[-1]
+            try:
+                suffixes = [*parse_manifest((prefix + SUFFIX).read(), prefix + SUFFIX).suffixes(), SUFFIX]
+            except (FileNotFoundError, DamagedCheckpointError):
+                suffixes = [MODEL_SUFFIX, STATE_SUFFIX, SUFFIX]
+            self._copy([prefix.name + suffix for suffix in suffixes], self._archive)
             for suffix in reversed(suffixes):
-                self._remove(entry.prefix + suffix)
+                (prefix + suffix).remove()
             self._abandoned.pop()
-        self._logger.info(f"Moved the mirror's abandoned checkpoints and logs to {target}.")
+        self._logger.info(f"Moved the mirror's abandoned checkpoints and logs to {self._archive}.")
+        self._archive = None
 
-    def _put(self, file: Location, data: bytes) -> None:
-        with file.reaching():
-            file.fs.pipe_file(file.path, data)
+    def _copy(self, names: Iterable[str], archive: Location) -> None:
+        for name in names:
+            if (self.root / name).is_file():
+                (self.root / name).copy_to(archive / name)
 
-    def _remove(self, file: Location) -> None:
-        with contextlib.suppress(FileNotFoundError), file.reaching():
-            file.fs.rm_file(file.path)
+
+def _version(entry: Stored) -> tuple[object, str]:
+    return entry.identity, entry.summary.time

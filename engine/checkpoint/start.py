@@ -45,7 +45,8 @@ def read_furthest(store: RunStore) -> Loaded | None:
     """The furthest whole checkpoint of the folder or its mirror; None only if there never was one."""
     world, logger = store.world, store.logger
     waiting = _candidates(store) if world.is_main else []
-    faults = [str(error) for error in store.ledger.listing.broken.values()] if world.is_main else []
+    listings = [store.ledger.listing, *([store.mirror.listing] if store.mirror else [])] if world.is_main else []
+    faults = [str(error) for listing in listings for error in listing.broken.values()]
     furthest = waiting[0].summary.iter if waiting else 0
     trying: list[Stored] = []
 
@@ -82,34 +83,49 @@ def _candidates(store: RunStore) -> list[Stored]:
     local = [entry for entry in store.ledger.listing.stored if entry.resumable]
     remote = [entry for entry in store.mirror.listing.stored if entry.resumable] if store.mirror else []
     here, there = catalog.latest(local), catalog.latest(remote)
-    if here and there and here.summary.run_id != there.summary.run_id:
-        local, remote = (local, []) if here.summary.time > there.summary.time else ([], remote)
+    if here and there and here.summary.time > there.summary.time:
+        remote = _leading_to(here, remote)
+    elif here and there:
+        local = _leading_to(there, local)
     return sorted(local + remote, key=lambda entry: entry.progress, reverse=True)
+
+
+def _leading_to(newest: Stored, others: list[Stored]) -> list[Stored]:
+    """Without what the place with the newest save has left behind: another run, or the part after a step back."""
+    return [
+        entry
+        for entry in others
+        if entry.summary.run_id == newest.summary.run_id
+        and (entry.serial < newest.serial or entry.summary.time == newest.summary.time)
+    ]
 
 
 def _download(store: RunStore, entry: Stored) -> Stored:
     """Fetch a checkpoint from the mirror, with the ranked best and the logs."""
     ledger, mirror = store.ledger, store.mirror
     assert mirror is not None
-    if any(other.summary.run_id != entry.summary.run_id for other in ledger.listing.stored) or ledger.damaged:
+    has_other_run = any(other.summary.run_id != entry.summary.run_id for other in ledger.listing.stored)
+    if has_other_run or ledger.damaged or ledger.listing.broken:
         # What is here is damaged or belongs to an older run, and has the names that we need.
         ledger.clear_for(entry.summary.run_id)
-    try:
-        copy = ledger.copy_in(entry, as_own=False)
-    except DamagedCheckpointError:
-        mirror.forget(entry)
-        raise
-    present = {other.identity for other in ledger.listing.stored}
-    ledger.bring_along(
-        (other for other in _ranked_with(entry, mirror.listing.stored) if other.identity not in present), as_own=False
-    )
-    mirror.fetch_records()
+    mirror.fetch_records()  # First, so that a run that is killed here does not find a checkpoint without them.
+    present = {other.identity for other in ledger.listing.stored} | {entry.identity}
+    for other in [
+        *(best for best in _ranked_with(entry, mirror.listing.stored) if best.identity not in present),
+        entry,
+    ]:
+        try:
+            copy = ledger.copy_in(other, as_own=False)
+        except DamagedCheckpointError as error:
+            mirror.forget(other)
+            if other is entry:
+                raise
+            store.logger.warning(f"Could not copy {other}: {error}")
     return copy
 
 
 def _refuse_if_lost(store: RunStore, faults: list[str]) -> None:
     listing = store.ledger.listing
-    faults = faults + [str(error) for error in (store.mirror.listing.broken.values() if store.mirror else ())]
     if not faults and listing.orphans:
         faults = [f"{listing.orphans[0]} has no manifest. If another trainer wrote it, name it as the checkpoint."]
     if faults:
@@ -147,7 +163,9 @@ def begin(
         ):
             ledger.continue_run(stored, origin or stored.manifest().origin)
             return True
-        if stored and store.mirror and stored.folder == store.mirror.root:
+        if stored and store.mirror and store.mirror.holds(stored.folder):
+            if not supersede and any(entry.summary.run_id != stored.summary.run_id for entry in ledger.listing.stored):
+                raise CheckpointError(f"{store.work_dir} already has checkpoints. {advice}")
             here = (entry for entry in ledger.listing.stored if entry.identity == stored.identity)
             ledger.continue_run(next(here, None) or _download(store, stored), origin)
             return True

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import PurePath
 from typing import Any
 
@@ -13,8 +13,11 @@ from .places import Keys, Place
 
 _REFERENCE = re.compile(r"\$\{env:([^}]*)\}")
 _NUMBER_OR_BOOL = re.compile(r"true|false|-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
-_URL_PASSWORD = re.compile(r"(?<=://)[^/@\s:]*:[^@\s]*@")
-_URL_QUERY = re.compile(r"(://[^\s?]*\?)[^\s'\"]+")
+# A password may hold slashes and @, but `host:9000/run@2` has none. On the web, a user name alone is a token.
+_URL_LOGIN = re.compile(
+    r"(?<=://)[^/@\s:]*:(?!\d+/)([^@\s]*(?:@[^/@\s]*)*)@|(?:(?<=http://)|(?<=https://))([^/@\s:]+)@"
+)
+_URL_QUERY = re.compile(r"(://[^\s?]*\?)([^\s'\"]+)")
 _HIDDEN = "***"
 
 References = dict[Keys, tuple[Any, str]]
@@ -51,11 +54,13 @@ def storable(value: Any, references: References, keys: Keys = ()) -> Any:
     if isinstance(value, (list, tuple)):
         return [storable(item, references, (*keys, index)) for index, item in enumerate(value)]
     if keys in references and references[keys][0] == value:
-        return references[keys][1]
+        return _unresolved(references[keys][1])
+    if "storage_options" in keys and not (value is None or isinstance(value, bool)):
+        return _HIDDEN
     if isinstance(value, (str, PurePath)):
         # `cfg_modify_fn` may have moved a value that came from the environment.
         moved = (text for result, text in references.values() if result == value and len(result) >= 8)
-        return next(moved, None) or (_HIDDEN if "storage_options" in keys else redact(str(value)))
+        return next(map(_unresolved, moved), None) or redact(str(value))
     if value is None or type(value) in (bool, int, float):
         return value
     if hasattr(value, "item") and getattr(value, "ndim", None) == 0:
@@ -64,6 +69,32 @@ def storable(value: Any, references: References, keys: Keys = ()) -> Any:
     return f"{named.__module__}.{named.__qualname__}"
 
 
+def _unresolved(text: str) -> str:
+    """Text with references is kept as it is, unless it spells out a credential beside them."""
+    return redact(text) if credentials_in(_REFERENCE.sub("", text)) else text
+
+
 def redact(text: str) -> str:
     """`text` without the passwords and signed queries of the URLs in it."""
-    return _URL_QUERY.sub(rf"\1{_HIDDEN}", _URL_PASSWORD.sub(f"{_HIDDEN}@", text))
+    return _URL_QUERY.sub(rf"\1{_HIDDEN}", _URL_LOGIN.sub(f"{_HIDDEN}@", text))
+
+
+def credentials_in(value: Any) -> list[str]:
+    """The parts of a URL, or the values of storage options, that no message may repeat."""
+    if isinstance(value, str):
+        logins = [match[1] or match[2] for match in _URL_LOGIN.finditer(value)]
+        fields = [field for match in _URL_QUERY.finditer(value) for field in match[2].split("&")]
+        return list(filter(None, [*logins, *(field.split("=", 1)[-1] for field in fields)]))
+    found: list[str] = []
+    for key, item in value.items() if isinstance(value, Mapping) else ():
+        # An address helps to find a fault, so only its login is held back.
+        is_opaque = isinstance(item, str) and not re.search("url|host|region", str(key))
+        found += [item] if is_opaque else credentials_in(item)
+    return found
+
+
+def hide(text: str, credentials: Iterable[str]) -> str:
+    """A library's message, fit for a log. Very short values are left, as they would match inside any word."""
+    for credential in sorted(credentials, key=len, reverse=True):
+        text = text.replace(credential, _HIDDEN) if len(credential) >= 4 else text
+    return redact(text)
