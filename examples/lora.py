@@ -49,9 +49,8 @@ def detect_encoding(path: Path) -> str:
         raise UnicodeError("no encoding fits")
     if best.encoding.startswith("utf"):
         return best.encoding
-    # Latin code pages are hard to tell apart, so the most common one wins a tie.
-    is_western = any("cp1252" in match.could_be_from_charset and match.chaos <= best.chaos for match in matches)
-    guess = "cp1252" if is_western else best.encoding
+    # Latin code pages are hard to tell apart, so the most common one wins if it fits at all.
+    guess = "cp1252" if any("cp1252" in match.could_be_from_charset for match in matches) else best.encoding
     warnings.warn(f"{path} is read as {guess}. If that is wrong, set `encoding`.", stacklevel=1)
     return guess
 
