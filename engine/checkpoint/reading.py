@@ -6,15 +6,20 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from torch import nn
+
 from ..distributed.world import World
 from ..errors import CheckpointError
-from . import commit, shards
+from . import commit, shards, weights
 from .catalog import Stored, locate
-from .foreign import read_foreign
+from .foreign import keys, read_foreign
+from .foreign.layout import is_weights
 from .location import Location
 from .manifest import Manifest
 from .processor import STATE_SUFFIX, CheckpointProcessor
 from .snapshot import Snapshot
+
+CONVERTED = "converted"  # In a manifest's config: what `convert` knows of the file that it read.
 
 
 @dataclass
@@ -23,6 +28,22 @@ class Loaded:
     location: Location
     stored: Stored | None = None  # None for a file without a manifest.
     scratch: tempfile.TemporaryDirectory[str] | None = None  # Holds a download for as long as it is needed.
+
+    def fit_to(self, model: nn.Module, name: str | None = None) -> None:
+        """Give the weights of another trainer's file, converted or not, the keys that `model` has.
+
+        Of several modules in the file it takes the one that fits best, and in a tie the one called `name`.
+        """
+        snapshot = self.snapshot
+        source = snapshot.meta["config"].get(CONVERTED) if self.stored else snapshot.meta
+        if source is None:
+            return
+        own = snapshot.model
+        if prefix := source.pop("prefix", ""):  # `convert` took it off without knowing the model.
+            own = {prefix + key: value for key, value in own.items()}
+        objects = source.pop("modules", None) or (snapshot.trainer_state or {}).get("objects", {})
+        modules = {source.get("model_name") or "": own} | {k: each for k, each in objects.items() if is_weights(each)}
+        keys.fit(snapshot, weights.state_of(model), modules, name)
 
     def describe(self) -> str:
         meta = self.snapshot.meta

@@ -1,0 +1,91 @@
+"""Gives another trainer's weights the names that they have in our model."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+from ..snapshot import Snapshot
+
+# Only `module` is also a name that people give to a child.
+_ONLY_WRAPPERS = ("_orig_mod", "_forward_module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+_WRAPPERS = ("module", *_ONLY_WRAPPERS)
+_HOLDER = "model."  # A LightningModule usually holds the network under this name.
+
+
+def align_keys(saved: dict[str, Any], live_keys: Collection[str]) -> dict[str, Any]:
+    """`saved` without the prefixes of wrappers that the model does not have. A real child keeps its name."""
+    return _renamed(saved, _new_names(saved, set(live_keys)))
+
+
+def without_wrappers(saved: dict[str, Any]) -> tuple[dict[str, Any], str]:
+    """The best guess without a model, and the leading `module.` that it took off, which may be a real child."""
+    names = {key: ".".join(part for part in key.split(".") if part not in _ONLY_WRAPPERS) for key in saved}
+    prefix = list(_outer_prefixes(names.values()))[-1]
+    return _renamed(saved, {key: name.removeprefix(prefix) for key, name in names.items()}), prefix
+
+
+def fit(snapshot: Snapshot, live: Mapping[str, Any], modules: dict[str, Any], wanted: str | None) -> None:
+    """Make `snapshot.model` what fits `live` best: one of the file's `modules`, or all as the model's children.
+
+    The first of `modules` is the one that `snapshot.model` is now. In a tie it stays, unless another is `wanted`.
+    """
+    state = snapshot.trainer_state or {}
+
+    def score(weights: dict[str, Any]) -> int:
+        shared = [key for key in weights if key in live]
+        return sum(getattr(weights[key], "shape", None) == getattr(live[key], "shape", None) for key in shared)
+
+    options: dict[str | None, dict[str, Any]] = {name: align_keys(each, live) for name, each in modules.items()}
+    children = {name: each for name, each in modules.items() if any(key.startswith(f"{name}.") for key in live)}
+    if len(children) > 1:
+        joined = {f"{name}.{key}": value for name, each in children.items() for key, value in each.items()}
+        options[None] = align_keys(joined, live)
+    chosen = max(options, key=lambda name: (score(options[name]), name is not None and name == wanted))
+    if state.get("raw_weights"):
+        state["raw_weights"] = align_keys(state["raw_weights"], live)
+    if "objects" in state:
+        used = children if chosen is None else [chosen]
+        state["objects"] = {name: each for name, each in (state["objects"] | modules).items() if name not in used}
+    snapshot.model = options[chosen]
+
+
+def _new_names(saved: Collection[str], live: set[str]) -> dict[str, str]:
+    paths = {key[:end] for key in live for end, letter in enumerate(key) if letter == "."}
+
+    def name_of(key: str) -> str:
+        *parents, leaf = key.split(".")
+        path = ""
+        for part in parents:
+            if part not in _WRAPPERS or path + part in paths:
+                path += f"{part}."
+        return path + leaf
+
+    def best(prefixes: list[str]) -> dict[str, str]:
+        options = [
+            {key: name_of(key.removeprefix(prefix)) if key.startswith(prefix) else key for key in saved}
+            for prefix in prefixes
+        ]
+        return max(options, key=lambda names: len(live.intersection(names.values())))
+
+    outer = list(_outer_prefixes(saved))
+    if live.isdisjoint((names := best(outer)).values()):
+        held = f"{outer[-1]}{_HOLDER}"
+        inner = _outer_prefixes([key.removeprefix(held) for key in saved if key.startswith(held)])
+        names = best([*outer, *(held + prefix for prefix in inner)])
+    return names
+
+
+def _outer_prefixes(keys: Collection[str]) -> Iterator[str]:
+    """None, and then ever longer runs of wrappers' names that all keys start with."""
+    prefix: str | None = ""
+    while prefix is not None:
+        yield prefix
+        longer = [f"{prefix}{wrapper}." for wrapper in _WRAPPERS]
+        prefix = next((each for each in longer if keys and all(key.startswith(each) for key in keys)), None)
+
+
+def _renamed(saved: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
+    if all(key == name for key, name in names.items()) or len(set(names.values())) < len(names):
+        return saved
+    return {names[key]: value for key, value in saved.items()}

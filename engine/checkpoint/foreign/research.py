@@ -1,0 +1,36 @@
+"""The fixed layouts of two research code bases. Both have a config, and neither names itself."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from .layout import OPTIMIZER, Found, optimizers_in, pair_schedulers
+
+
+def read_pytorchocr(content: dict[str, Any], name: str) -> Found | None:
+    if not {"epoch", "global_step", "state_dict", "config", "metrics"} <= content.keys():
+        return None
+    found = _common("PytorchOCR", content)
+    found.iter = content["global_step"]
+    # `epoch` counts from 1. `latest.pth` is saved when it is over, and `best.pth` at any step of it.
+    if found.optimizers and not name.startswith("best"):
+        found.epoch, found.inner_iter = content["epoch"], 0
+    metrics = content["metrics"] or {}
+    found.metrics = {key: float(value) for key, value in metrics.items() if isinstance(value, (int, float, np.number))}
+    return found
+
+
+def read_packnet(content: dict[str, Any], name: str) -> Found | None:
+    if content.keys() != {"config", "epoch", "state_dict", OPTIMIZER, "scheduler"}:
+        return None
+    found = _common("PackNet", content)
+    found.epoch, found.inner_iter = content["epoch"] + 1, 0  # It counts from 0, and saves when the epoch is over.
+    return found
+
+
+def _common(format: str, content: dict[str, Any]) -> Found:
+    found = Found(format, content["state_dict"], optimizers=optimizers_in(content.get(OPTIMIZER)))
+    pair_schedulers(found, [content.get("scheduler")])
+    return found
