@@ -93,7 +93,8 @@ def judge(first: Trial, second: Trial, resumed: Trial, stop: int) -> Verdict:
         )
     lines = [
         "exact",
-        f"{len(first['iterations'])} iterations, stopped after {stop} and resumed in a new process: every piece of state is the same.",
+        f"{len(first['iterations'])} iterations, stopped after {stop} and resumed in a new process: "
+        "every piece of state is the same.",
     ]
     lines += [
         f"Note: {owner} starts {some(names)} anew at a resume. That had no effect in these iterations."
