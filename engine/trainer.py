@@ -85,6 +85,7 @@ class EpochBasedTrainer:
         assembly.check_components(config, passed={"model": model, "train": train_dataset, "val": eval_dataset})
 
         self.cfg = config.cfg
+        self.stored_cfg = config.stored  # As files and logs may show it: without secrets.
         self.work_dir = os.path.expanduser(settings.work_dir)
         self.max_epochs = settings.max_epochs
         self.iter_limit = settings.max_iters

@@ -194,10 +194,14 @@ class CheckpointManager:
         store.poll()
 
     def _restore(self, loaded: Loaded, strict: bool | None) -> int:
-        snapshot, objects = loaded.snapshot, self._objects
+        objects = self._objects
+        loaded.fit_to(objects.model, objects.model_name)
+        snapshot = loaded.snapshot
+        for warning in snapshot.meta.get("warnings", ()):
+            objects.logger.warning(warning)
         if not snapshot.model and any(True for _ in objects.model.parameters()):
             raise CheckpointError(f"{loaded.location} has no weights.")
-        if objects.has_model:
+        if objects.model_name is not None:
             purpose = "evaluate" if snapshot.trainer_state is None else "resume"
             self._processor.check_weights(objects, snapshot, str(loaded.location), purpose, strict)
             self._processor.restore_weights(objects, snapshot)

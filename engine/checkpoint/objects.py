@@ -35,7 +35,7 @@ class NamedObjects:
         if not objects:
             raise ConfigError("CheckpointManager has nothing to save. Pass objects by name, as in model=model.")
         first = next((name for name, value in objects.items() if isinstance(value, nn.Module)), None)
-        self.has_model = first is not None
+        self.model_name = first
         self.model: nn.Module = nn.Module() if first is None else objects[first]
         self.base = FrozenBase(self.model)
         self.logger = logger
@@ -60,14 +60,15 @@ class NamedObjects:
     def load_state_dict(self, state: dict[str, Any]) -> list[str]:
         ranks = state.get("ranks") or [{}]
         own = decode(ranks[self._world.rank], owned) if self._world.rank < len(ranks) else {}
-        unused = {name: kind for kind in _KINDS for name in state.get(kind, {})}
+        unused = [(kind, name) for kind in _KINDS for name in state.get(kind, {})]
         parameters, remarks, lacking = self._parameters(), [], []
         for name, value in self._others.items():
-            key = name if name in unused else self._only_match(value, state)
-            if key is None or key not in unused:
+            if (match := self._match(name, value, unused)) is None:
                 lacking.append(name)
                 continue
-            saved = state[unused.pop(key)][key]
+            unused.remove(match)
+            kind, key = match
+            saved = state[kind][key]
             if isinstance(value, Optimizer):
                 remarks += [f"{name}: {line}." for line in load_optimizer_state(value, saved, parameters)]
             elif isinstance(value, nn.Module):
@@ -77,19 +78,23 @@ class NamedObjects:
             else:
                 value.load_state_dict(own["objects"][key] if key in own.get("objects", {}) else decode(saved, owned))
         if unused:
-            remarks.append(f"Only the checkpoint has: {', '.join(unused)}.")
+            remarks.append(f"Only the checkpoint has: {', '.join(dict.fromkeys(name for _, name in unused))}.")
         if lacking:
             remarks.append(f"Only the manager has, and leaves as they are: {', '.join(lacking)}.")
         counters = state.get("counters", {})
         self.iteration = counters.get("iter") or counters.get("updates") or 0
         return remarks + list(filter(None, [rng.restore(own["rng"]) if "rng" in own else None]))
 
-    def _only_match(self, value: Any, state: Mapping[str, Any]) -> str | None:
+    def _match(self, name: str, value: Any, unused: list[tuple[str, str]]) -> tuple[str, str] | None:
         """Where each side has one optimizer, scheduler or scaler, its name does not matter."""
         kind = _kind_of(value)
         ours = [other for other in self._others.values() if _kind_of(other) == kind]
-        theirs = list(state.get(kind, {}))
-        return theirs[0] if kind != "objects" and len(ours) == len(theirs) == 1 else None
+        theirs = [entry for entry in unused if entry[0] == kind]
+        if (kind, name) in unused:
+            return kind, name
+        if kind != "objects" and len(ours) == len(theirs) == 1:
+            return theirs[0]
+        return ("objects", name) if ("objects", name) in unused else None
 
     def _parameters(self) -> dict[str, nn.Parameter]:
         parameters = named_parameters(self.model)
@@ -105,6 +110,6 @@ class NamedObjects:
 def _kind_of(value: Any) -> str:
     if isinstance(value, Optimizer):
         return "optimizers"
-    if isinstance(value, LRScheduler):
+    if isinstance(value, LRScheduler) or isinstance(getattr(value, "optimizer", None), Optimizer):
         return "schedulers"
     return "scalers" if type(value).__name__.endswith("GradScaler") else "objects"

@@ -142,7 +142,9 @@ def _download_relatives(source: Location, target: Path) -> None:
     folder, into = (source, target) if is_folder else (source.parent, target.parent)
     stem = source.name.rpartition(".")[0].removesuffix("_trainer_state")
     is_model = is_folder or source.name.endswith(".index.json")
-    for name in folder.names():
+    beside = [] if is_folder else [source.name, f"{stem}.pth", f"{stem}{STATE_SUFFIX}"]
+    # A web server may not list its folders.
+    for name in {*(folder.names() if is_model else ()), *(name for name in beside if (folder / name).is_file())}:
         is_part = is_model and name.endswith((".safetensors", ".bin", ".index.json"))
-        if is_part or (not is_folder and name in (source.name, f"{stem}.pth", f"{stem}{STATE_SUFFIX}")):
+        if is_part or name in beside:
             (folder / name).download(into / name)

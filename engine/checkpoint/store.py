@@ -14,7 +14,8 @@ from ..config.schema import MirrorSettings
 from ..distributed.world import World
 from ..errors import CheckpointError
 from ..wrappers import is_sharded, named_parameters
-from . import commit, shards
+from . import commit, retention, shards
+from .catalog import Stored
 from .folder import RunFolders
 from .ledger import Ledger, Point
 from .mirror import Mirror
@@ -98,6 +99,9 @@ class RunStore:
         if self.mirror is not None:
             self.mirror.follow(self.ledger.run_id, self.ledger.serial)
         self.ledger.take_over()
+        if self.mirror is not None:  # What an earlier start had no time to upload, or this one has brought along.
+            for entry in filter(_is_always_mirrored, self.ledger.entries):
+                self.mirror.submit(entry)
 
     def save(
         self,
@@ -176,11 +180,15 @@ class RunStore:
         self.job = SaveJob(
             targets, snapshots, parameters, self.processor, writers, self.before_commit, self._record, copy
         )
+        # A rank that writes in the foreground waits for the others' shards, which must not wait for its next step.
+        is_awaited = is_sharded and self.async_save == "overlap" and self.world.any(copy is None)
         if copy is None:
             self.job.run()
             self._join()
         else:
             threading.Thread(target=self.job.run, name="engine-save", daemon=True).start()
+            if is_awaited:
+                self.settle()
 
     def _record(self, targets: list[Target]) -> None:
         entries = self.ledger.record(targets)
@@ -188,11 +196,7 @@ class RunStore:
             target.manifest = target.manifest.renamed(entry.name)  # A chosen name may have moved to it.
         if self.mirror is not None:
             for entry in (entry for entry in entries if entry in self.ledger.entries):
-                if (
-                    entry.policy.score is not None
-                    or entry.policy.permanent
-                    or entry.serial % self.mirror.settings.interval == 0
-                ):
+                if _is_always_mirrored(entry) or entry.serial % self.mirror.settings.interval == 0:
                     self.mirror.submit(entry)
 
     def settle(self) -> None:
@@ -256,12 +260,17 @@ class RunStore:
             self.job = None
             self._stager.release()
             if self.mirror is not None:
-                self.mirror.close()
+                self.mirror.close(wait=wait)
             if job is not None and not job.done.is_set():
                 job.cancelled = True
                 self.folders.release()
             elif self.folders.paths:
                 self.folders.close()
+
+
+def _is_always_mirrored(entry: Stored) -> bool:
+    policy = entry.policy
+    return policy.score is not None or policy.permanent or policy.series.startswith(retention.NAMED)
 
 
 @contextlib.contextmanager

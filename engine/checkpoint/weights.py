@@ -76,7 +76,8 @@ def load(model: nn.Module, saved: Mapping[str, Any]) -> None:
         values: Any = OrderedDict()
         values._metadata = getattr(saved, "_metadata", None) or getattr(live, "_metadata", None)
         for key in compare(live, saved).matched:
-            if _shape(live[key]) is not None and _shape(saved[key]) is not None and _memory(live[key]) in own:
+            is_own = is_sharded(live[key]) or _memory(live[key]) in own  # An empty shard has no address.
+            if _shape(live[key]) is not None and _shape(saved[key]) is not None and is_own:
                 copy_into(live[key], saved[key])
                 values[key] = live[key]  # Copying a tensor to itself costs nothing.
             else:

@@ -43,12 +43,17 @@ def train(
 @commands.command()
 def evaluate(
     config: ConfigFile,
-    checkpoint: Annotated[str, typer.Option(metavar="CKPT", help=f"The checkpoint: {CHECKPOINT_HELP}")],
+    checkpoint: Annotated[str | None, typer.Option(metavar="CKPT", help=f"The checkpoint: {CHECKPOINT_HELP}")] = None,
+    untrained: Annotated[
+        bool, typer.Option("--untrained", help="Score the model as a run would start it, for a baseline.")
+    ] = False,
     as_json: AsJson = False,
     overrides: Overrides = None,
     device: Device = None,
 ) -> None:
     """Score a checkpoint on the config's validation data."""
+    if untrained == (checkpoint is not None):
+        raise typer.BadParameter("Give either --checkpoint CKPT or --untrained.")
     with stdout_kept_clean():
         trainer = trainer_from(config, overrides, device=device)
         metrics = trainer.evaluate(checkpoint)

@@ -11,6 +11,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from ..errors import suggest
 from .places import Place
+from .secrets import storable
 
 
 def _whole(value: Any) -> Any:
@@ -213,7 +214,7 @@ def describe(error: ValidationError) -> str:
         if problem["input"] is given and problem["loc"][:-1] == problems[0]["loc"][:-1]
     )
     hint = " Write true or false." if str(given).lower() in ("yes", "no", "on", "off") else ""
-    return f"expected {' or '.join(wanted)}, found {reprlib.repr(given)}.{hint}"
+    return f"expected {' or '.join(wanted)}, found {reprlib.repr(storable(given, {}) if isinstance(given, (str, dict, list)) else given)}.{hint}"
 
 
 def _without_blanks(section: type[Section], content: Any, place: Place) -> Any:

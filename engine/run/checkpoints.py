@@ -19,9 +19,10 @@ from ..checkpoint.request import SaveRequest
 from ..checkpoint.snapshot import Snapshot
 from ..checkpoint.store import RunStore
 from ..config.loading import LoadedConfig
-from ..errors import CheckpointError, ConfigError
+from ..errors import CheckpointError, ConfigError, some
 from ..hooks import LoadCheckpointHook
 from ..trees import map_tensors
+from ..wrappers import unwrap
 from .hook_list import HookList
 from .records import METRICS
 from .requests import Requests
@@ -133,6 +134,9 @@ class Checkpoints:
         snapshot, self._restoring = self._restoring, None
         if snapshot is None or snapshot.model:
             self._state.modes.note_usual()
+            resting = [name for name, module in unwrap(trainer.model).named_modules() if not module.training]
+            if resting:
+                trainer.logger.info(f"{len(resting)} submodules start in eval mode: {some(resting, 2)}.")
         if snapshot is not None:
             self._restore_rest(snapshot)
         encode(self._state.state_dict())  # State that can't be saved is better found now.
@@ -172,7 +176,7 @@ class Checkpoints:
         resumes = not wish.fresh and (self._config.settings.train.resume if wish.resume is None else wish.resume)
         self._may_supersede, self._serves_again = wish.fresh or resumes, False
         if wish.checkpoint is not None:
-            name = Location.parse(wish.checkpoint)
+            name = self._location(wish.checkpoint)
             if not (resumes and start.was_started_from(store, name, wish.load_all_state)):
                 hook.load_checkpoint(wish.checkpoint, trainer, wish.load_all_state, strict)
                 return
@@ -230,12 +234,15 @@ class Checkpoints:
 
     def load(self, filename: Name, load_all_state: bool, strict: bool | None) -> dict[str, Any]:
         """Outside `before_run`, everything is restored at once."""
-        trainer, name = self._trainer, Location.parse(filename)
+        trainer, name = self._trainer, self._location(filename)
         loaded, self._read = self._read, None
         is_named = loaded is None or str(loaded.location) != str(name)
         if loaded is None or is_named:
             loaded = read_named(name, self.processor, load_all_state, trainer.world)
+        loaded.fit_to(trainer.model)
         snapshot = loaded.snapshot
+        for warning in snapshot.meta.get("warnings", ()):
+            trainer.logger.warning(warning)
         if load_all_state and snapshot.trainer_state is None:
             raise CheckpointError(
                 f"{loaded.location} has weights alone, and no trainer state with a manifest to resume from. "
@@ -272,12 +279,20 @@ class Checkpoints:
             self.rng, self._loaded_by_hand = rng.capture(), (loaded.stored, origin or {})
         return snapshot.meta
 
+    def _location(self, name: Name) -> Location:
+        """A URL in the mirror's bucket, or on its host, is reached with the mirror's options."""
+        mirror = self._config.settings.train.checkpoint.mirror
+        if mirror is not None and os.fspath(name).split("/")[:3] == mirror.url.split("/")[:3]:
+            return Location.parse(name, mirror.storage_options)
+        return Location.parse(name)
+
     def _load_base(self, partial: Snapshot) -> None:
         """A `trainable_only` checkpoint needs the weights that its run was started from."""
         origin = partial.meta.get("origin")
         started_from = origin["names"][-1] if origin and not origin["load_all_state"] else None
         if base := self._config.settings.train.load_from or started_from:
-            loaded = read_named(Location.parse(base), self.processor, False, self._trainer.world)
+            loaded = read_named(self._location(base), self.processor, False, self._trainer.world)
+            loaded.fit_to(self._trainer.model)
             self.processor.check_weights(self._state, loaded.snapshot, str(loaded.location), "finetune", None)
             self.processor.restore_weights(self._state, loaded.snapshot)
 

@@ -54,12 +54,12 @@ class Server:
             requests.interrupt = trainer.interrupts.pending()
         else:
             requests.collect()
-            if trainer.is_finished:  # No later window will bring what is still on its way.
-                requests.post(trainer.interrupts.pending())
-                requests.collect()
-        if requests.evaluation and not self._evaluate():
-            saver.save([], unless_saved=[self._recovery()])
-            self._stop()
+            self._collect_the_rest()
+        if requests.evaluation:
+            if not self._evaluate():
+                saver.save([], unless_saved=[self._recovery()])
+                self._stop()
+            self._collect_the_rest()
         if self._state.epoch_is_read:
             return
         is_finished = trainer.is_finished
@@ -78,6 +78,12 @@ class Server:
             saver.announce()
         if not self._is_alone and not is_finished:
             requests.post(trainer.interrupts.pending())
+
+    def _collect_the_rest(self) -> None:
+        """At the end of a run, no later window will bring what one rank has asked for."""
+        if not self._is_alone and self._trainer.is_finished:
+            self._requests.post(self._trainer.interrupts.pending())
+            self._requests.collect()
 
     def _evaluate(self) -> bool:
         """False if a signal came. Then nothing of the evaluation remains, and the resume does it again."""

@@ -131,16 +131,18 @@ class RunState:
         }
 
     def load_counters(self, state: Mapping[str, Any]) -> None:
-        counters = state["counters"] if "run" in state else self._complete(state["counters"])
+        counters = state["counters"] if "run" in state else self._complete(state)
         for name in COUNTERS:
             setattr(self._trainer, name, counters[name])
         self.in_epoch = state["run"]["in_epoch"] if "run" in state else counters["inner_iter"] > 0
-        self.epoch_is_read = "run" in state and state["run"]["epoch_is_read"]
+        self.epoch_is_read = (
+            state["run"]["epoch_is_read"] if "run" in state else counters["inner_iter"] == self._trainer.iters_per_epoch
+        )
 
-    def _complete(self, counters: Mapping[str, int | None]) -> dict[str, int]:
+    def _complete(self, state: Mapping[str, Any]) -> dict[str, int]:
         """Other trainers' files, and a manager's, have only some of the counters."""
         length, factor = self._trainer.iters_per_epoch, self._trainer.optimization.cumulative_iters
-        epoch, done, inner, updates = (counters.get(name) for name in COUNTERS)
+        epoch, done, inner, updates = (state["counters"].get(name) for name in COUNTERS)
         if done is None:
             done = (
                 (epoch or 0) * (length or 0) + (inner or 0)
@@ -151,7 +153,8 @@ class RunState:
             epoch, inner = divmod(done, length) if length else (0, done)
         elif inner is None:
             inner = done - epoch * length if length and 0 <= done - epoch * length <= length else 0
-        if length and inner >= length:
+        # Some trainers save on an epoch's last batch before they end the epoch.
+        if length and inner >= length + bool(state.get("epoch_end_pending")):
             epoch, inner = epoch + 1, 0
         return {
             "epoch": epoch,
@@ -206,7 +209,8 @@ class RunState:
                 lines = [f"the checkpoint has no state for the optimizer {name!r}"]
             parts = (decode(state.get(part, {}).get(key), owned) for part in ("schedules", "schedulers", "scalers"))
             schedule_state, scheduler_state, scaler_state = parts
-            lines += schedule.restore(schedule_state, scheduler_state, counters, keeps_rate=key in saved_names)
+            keeps_rate = key in saved_names and not state.get("stale_rate")
+            lines += schedule.restore(schedule_state, scheduler_state, counters, keeps_rate=keeps_rate)
             if scaler_state and (scaler := optimization.updaters[name].scaler) is not None:
                 scaler.load_state_dict(scaler_state)
             remarks += [line if len(optimization.schedules) == 1 else f"{name}.{line}" for line in lines]
