@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..errors import ConfigError, suggest
+from ..errors import ConfigError, some, suggest
 from ..wrappers import is_sharded
 
 
@@ -16,11 +16,27 @@ def shard(model: nn.Module, wrap: list[str] | None, device: torch.device, size: 
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
+    if scalars := [name for name, parameter in model.named_parameters() if not parameter.ndim]:
+        raise ConfigError(f"FSDP can't shard a parameter without axes: {some(scalars)}. Give it the shape (1,).")
     mesh = init_device_mesh(device.type, (size,))
-    for block in _blocks(model, wrap):
-        fully_shard(block, mesh=mesh)
-    # Between steps the parameters must be the shards, which is what optimizers and checkpoints hold.
-    fully_shard(model, mesh=mesh, reshard_after_forward=True)
+    for module in [*_blocks(model, wrap), model]:
+        module.register_forward_hook(_without_views)
+        # Between steps the parameters must be the shards, which is what optimizers and checkpoints hold.
+        fully_shard(module, mesh=mesh, reshard_after_forward=True)
+
+
+def _without_views(module: nn.Module, inputs: Any, output: Any) -> Any:
+    """FSDP hooks a layer's output. If that is a view, an in-place operation such as a ReLU's drops the hook."""
+
+    def is_view(value: Any) -> bool:
+        return isinstance(value, torch.Tensor) and value.requires_grad and value._base is not None
+
+    if isinstance(output, dict):
+        for key in [key for key, value in output.items() if is_view(value)]:
+            output[key] = output[key].clone()
+    elif type(output) in (tuple, list):
+        return type(output)(value.clone() if is_view(value) else value for value in output)
+    return output.clone() if is_view(output) else output
 
 
 def is_sharded_model(model: nn.Module) -> bool:
@@ -38,10 +54,16 @@ def reshard(model: nn.Module) -> None:
 
 def repoint(optimizers: Iterable[torch.optim.Optimizer], old: dict[str, Any], new: dict[str, Any]) -> None:
     """Make optimizers that were built before the sharding train the sharded parameters."""
+    from torch.distributed.tensor import distribute_tensor
+
     replacement = {id(parameter): new[name] for name, parameter in old.items()}
     for optimizer in optimizers:
-        if optimizer.state:
-            raise ConfigError("An optimizer that already has state can't be sharded. Build it from the config.")
+        for parameter in [parameter for parameter in optimizer.state if id(parameter) in replacement]:
+            sharded = replacement[id(parameter)]
+            state = optimizer.state[sharded] = optimizer.state.pop(parameter)  # Adagrad has some from the start.
+            for key, value in state.items():
+                if isinstance(value, torch.Tensor) and value.shape == sharded.shape:
+                    state[key] = distribute_tensor(value, sharded.device_mesh, sharded.placements)
         for group in optimizer.param_groups:
             group["params"] = [replacement.get(id(parameter), parameter) for parameter in group["params"]]
 

@@ -16,6 +16,7 @@ from ..errors import EngineError
 T = TypeVar("T")
 
 _WORLDS: weakref.WeakKeyDictionary[Any, World] = weakref.WeakKeyDictionary()
+_FIRST_FAILURE = "first_failure"
 
 
 class World:
@@ -101,11 +102,22 @@ class World:
         return self.on_each(lambda: action() if self.is_main else None)[0]  # type: ignore[return-value]
 
     def first_failure(self, error: BaseException) -> str | None:
-        """Another rank's failure that came before `error`, which then only follows from it. No collective."""
-        if self._store is None:
+        """The cause, if `error` only says that another rank is gone. Any other error is noted as such a cause.
+
+        This is no collective, and the store may be gone with the rank that held it.
+        """
+        if self.size == 1:
             return None
-        own = f"Rank {self.rank} failed first: {type(error).__name__}: {error}"
-        with contextlib.suppress(RuntimeError):
-            first: str = self._store.compare_set("first_failure", "", own).decode()
-            return None if first.startswith(f"Rank {self.rank} ") else first
-        return None
+        # gloo raises a plain RuntimeError, which starts with the path of its source file.
+        is_echo = isinstance(error, dist.DistError) or (type(error) is RuntimeError and "/gloo/" in str(error))
+        if self._store is not None:
+            with contextlib.suppress(RuntimeError):
+                if not is_echo:
+                    own = f"Rank {self.rank} failed first: {type(error).__name__}: {error}"
+                    self._store.compare_set(_FIRST_FAILURE, "", own)
+                elif self._store.check([_FIRST_FAILURE]):
+                    return str(self._store.get(_FIRST_FAILURE).decode())
+        if not is_echo:
+            return None
+        detail = str(error).partition("\n")[0].partition(". This is typically")[0]
+        return f"Rank {self.rank} lost contact with another rank, which has died or hangs: {detail}"

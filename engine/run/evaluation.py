@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -126,8 +127,9 @@ class Evaluator:
         device, world = self._trainer.device, self._world
         with contextlib.closing(feed.evaluate(limit)) as batches:
             spare = None
-            while True:
-                item = None if should_stop() else next(batches, None)
+            for count in itertools.count():
+                # Ranks compare a stream's first batch, so each must read it, also one that has had a signal.
+                item = None if count and should_stop() else next(batches, None)
                 if not self._parallel.sharded:
                     if item is None:
                         return
