@@ -1,0 +1,100 @@
+"""The command: measure the chosen rows, and print the table."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import dataclasses
+import gc
+import importlib.metadata
+import os
+import platform
+import shutil
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+from . import growth, loading, memory, resume, saving, slowdown, step
+from .setting import FULL, QUICK, Row, Setting
+
+ROWS = {
+    "step": step.measure,
+    "pause": saving.measure_pause,
+    "overlap": saving.measure_overlap,
+    "durable": saving.measure_durable,
+    "load": loading.measure,
+    "memory": memory.measure,
+    "resume": resume.measure,
+    "growth": growth.measure,
+    "slowdown": slowdown.measure,
+}
+_OTHERS = ("lightning", "pytorch-ignite", "transformers", "accelerate", "safetensors")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m tools.bench", description="Measure the trainer's costs.")
+    parser.add_argument("--only", nargs="+", choices=ROWS, default=list(ROWS), metavar="ROW", help=", ".join(ROWS))
+    parser.add_argument("--no-others", action="store_true", help="skip the other libraries")
+    parser.add_argument("--quick", action="store_true", help="tiny sizes, to check that the benchmark runs")
+    parser.add_argument("--dir", type=Path, default=Path("runs"), help="a folder on the disk to measure (runs)")
+    arguments = parser.parse_args()
+    try:
+        names = ("torch", *(() if arguments.no_others else _OTHERS))
+        versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in names)
+    except importlib.metadata.PackageNotFoundError as error:
+        parser.error(f"{error.name} is not installed. Run pip install '.[bench]', or pass --no-others.")
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    hardware = torch.cuda.get_device_name() if device.type == "cuda" else "no GPU"
+    print(f"{_processor()}, {os.cpu_count()} cores, {torch.get_num_threads()} torch threads, {hardware}")
+    print(f"Python {platform.python_version()}, {versions}")
+    if arguments.quick:
+        print("--quick: at these sizes the figures mean nothing.")
+
+    arguments.dir.mkdir(parents=True, exist_ok=True)
+    rows: list[Row] = []
+    with tempfile.TemporaryDirectory(prefix="bench-", dir=arguments.dir) as scratch:
+        setting = Setting(QUICK if arguments.quick else FULL, device, Path(scratch), not arguments.no_others)
+        for name in arguments.only:
+            measured = _measure(name, dataclasses.replace(setting, folder=setting.folder / name))
+            print("\n".join(map(_line, measured)), flush=True)
+            rows += measured
+    judged = [row for row in rows if row.target is not None]
+    print(f"\n{sum(row.is_met for row in judged)} of {len(judged)} targets met.")
+
+
+def _measure(name: str, setting: Setting) -> list[Row]:
+    print(f"\n{name}", end="", flush=True)
+    setting.folder.mkdir()
+    started = time.perf_counter()
+    # The trainer's console log is really written, as under a job scheduler, but to a file and not into the table.
+    with (
+        (setting.folder / "console.log").open("w") as console,
+        contextlib.redirect_stderr(console),
+        contextlib.redirect_stdout(console),
+    ):
+        rows = list(ROWS[name](setting))
+    shutil.rmtree(setting.folder)
+    gc.collect()
+    print(f" (took {time.perf_counter() - started:.0f} s)")
+    return rows
+
+
+def _line(row: Row) -> str:
+    figure = f"{row.figure:+.2f} s" if row.unit == "s" else f"{row.figure:.2f}x"
+    verdict = "" if row.target is None else f"{'met' if row.is_met else 'MISSED':<6} target {row.target:g}{row.unit}"
+    return f"  {row.label:<52}{figure:>8}  {row.detail:<22}{verdict}".rstrip()
+
+
+def _processor() -> str:
+    if sys.platform == "linux":
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+if __name__ == "__main__":
+    main()
