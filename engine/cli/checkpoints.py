@@ -1,5 +1,232 @@
 """ls, inspect, verify, diff, convert and export."""
 
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any
+
 import typer
 
+from .common import CHECKPOINT_HELP, AsJson, print_json, stdout_kept_clean
+
+if TYPE_CHECKING:
+    from ..checkpoint.processor import CheckpointProcessor
+
 commands = typer.Typer()
+
+_ANY = f"Ours or another trainer's: {CHECKPOINT_HELP}"
+_SHORT = 20
+
+Checkpoint = Annotated[str, typer.Argument(metavar="CKPT", help=_ANY)]
+Processor = Annotated[
+    str | None,
+    typer.Option(metavar="CLASS", help="The dotted path of the CheckpointProcessor that saved it, if not the default."),
+]
+Force = Annotated[bool, typer.Option("--force", help="Replace an output that exists.")]
+Everything = Annotated[bool, typer.Option("--all", help=f"Show all rows of a table, not the first {_SHORT}.")]
+
+
+@commands.command("ls")
+def list_run(
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A run's folder, or a URL.")], as_json: AsJson = False
+) -> None:
+    """List a run's checkpoints, and why each is kept."""
+    from ..checkpoint import reports
+
+    report = reports.list_run(run)
+    if as_json:
+        print_json(report)
+        return
+    rows = [
+        [
+            row["name"] + "".join(f" ({alias})" for alias in row["aliases"]),
+            row["epoch"],
+            row["iter"],
+            _size(row["size"]),
+            row["kept"] + ("" if row["resumable"] else "; weights only"),
+            _pairs(row["metrics"]),
+        ]
+        for row in report["checkpoints"]
+    ]
+    if rows:
+        _table([["name", "epochs", "iter", "size", "kept", "metrics"], *rows])
+    elif not report["damaged"]:
+        _say(f"{report['run']} has no checkpoints.")
+    _say(*report["damaged"])
+
+
+@commands.command()
+def inspect(
+    checkpoint: Checkpoint, as_json: AsJson = False, everything: Everything = False, processor: Processor = None
+) -> None:
+    """Show what a checkpoint holds, without loading its tensors."""
+    from ..checkpoint import reports
+
+    with stdout_kept_clean():
+        report = reports.inspect(checkpoint, _build(processor))
+    if as_json:
+        print_json(report)
+        return
+    tensors, optimizers = report.get("tensors", {}), report.get("optimizers", {})
+    facts = {
+        "checkpoint": report["checkpoint"],
+        "format": report["format"],
+        "saved": "time" in report and f"{report['time'][:19]} UTC by version {report['engine_version']}",
+        "holds": "weights and trainer state" if report["resumable"] else "weights only",
+        "counters": _pairs(report["counters"]),
+        "metrics": _pairs(report["metrics"]),
+        "files": ", ".join(f"{file['name']} ({_size(file['size'])})" for file in report["files"]),
+        "optimizers": ", ".join(
+            f"{name} ({each['type'] or 'type unknown'}, lr {' '.join(map(_text, dict.fromkeys(each['lr'])))})"
+            for name, each in optimizers.items()
+        ),
+        **{part: ", ".join(map(str, report.get(part, ()))) for part in ("schedulers", "scalers", "hooks", "objects")},
+        "rng": report.get("rng_ranks") and f"of {report['rng_ranks']} rank(s)",
+        "weights": report.get("moving_average") and "a moving average; the raw ones are in the trainer state",
+        "left out": report.get("base") and f"{report['base']['tensors']} frozen tensors (trainable_only)",
+        "tensors": tensors and f"{len(tensors)}, with {report['values']:,} values",
+    }
+    _table([[name, value] for name, value in facts.items() if value])
+    rows = [
+        [key, each["dtype"], each["shape"], f"tied to {each['tied_to']}" if "tied_to" in each else ""]
+        for key, each in tensors.items()
+    ]
+    _table(rows, indent="  ", limit=None if everything else _SHORT)
+    _say(*report["notes"])
+
+
+@commands.command()
+def verify(
+    target: Annotated[str, typer.Argument(metavar="RUN|CKPT", help="A run's folder, or one checkpoint.")],
+    as_json: AsJson = False,
+) -> None:
+    """Check every checksum. The exit status is 1 if anything is damaged, or if there is no checkpoint."""
+    from ..checkpoint import reports
+
+    report = reports.verify(target)
+    if as_json:
+        print_json(report)
+    else:
+        for each in report["checkpoints"]:
+            details = [*each["problems"], *filter(None, [each.get("note")])]
+            _say(f"{'ok' if each['ok'] else 'DAMAGED':<8} {each['checkpoint']}", *(f"  {line}" for line in details))
+    if not report["ok"]:
+        raise typer.Exit(1)
+
+
+@commands.command()
+def diff(
+    a: Annotated[str, typer.Argument(metavar="A", help=_ANY)],
+    b: Annotated[str, typer.Argument(metavar="B", help="The checkpoint to compare it with.")],
+    as_json: AsJson = False,
+    everything: Everything = False,
+    processor: Processor = None,
+) -> None:
+    """Show which tensors, settings and counters of two checkpoints differ."""
+    from ..checkpoint import difference
+
+    with stdout_kept_clean():
+        report = difference.diff(a, b, _build(processor))
+    if as_json:
+        print_json(report)
+        return
+    _say(f"A: {report['a']}", f"B: {report['b']}")
+    for section in difference.SECTIONS:
+        _say(f"{section}: {f'{len(report[section])} differ' if report[section] else 'the same'}")
+        rows = [[key, _change(each)] for key, each in report[section].items()]
+        _table(rows, indent="  ", limit=None if everything else _SHORT)
+
+
+@commands.command()
+def convert(
+    file: Annotated[str, typer.Argument(metavar="FILE", help=_ANY)],
+    out: Annotated[str, typer.Argument(metavar="OUT", help="The new checkpoint's prefix, or a folder for it.")],
+    force: Force = False,
+    as_json: AsJson = False,
+    processor: Processor = None,
+) -> None:
+    """Rewrite another trainer's file, or a sharded checkpoint, as weights, trainer state and a manifest."""
+    from ..checkpoint.convert import convert
+
+    with stdout_kept_clean():
+        report = convert(file, out, force=force, processor=_build(processor))
+    if as_json:
+        print_json(report)
+    else:
+        holds = f"to resume from ({_pairs(report['counters'])})" if report["resumable"] else "with weights only"
+        _say(f"Wrote {report['checkpoint']}, {holds}.")
+
+
+@commands.command()
+def export(
+    checkpoints: Annotated[list[str], typer.Argument(metavar="CKPT...", help=_ANY)],
+    out: Annotated[str, typer.Argument(metavar="OUT", help="The file to write, or a folder for model.safetensors.")],
+    raw: Annotated[bool, typer.Option("--raw", help="Take the trained weights, not EMAHook's average.")] = False,
+    base: Annotated[
+        str | None, typer.Option(metavar="CKPT", help="Add the frozen weights that trainable_only left out from this.")
+    ] = None,
+    force: Force = False,
+    as_json: AsJson = False,
+    processor: Processor = None,
+) -> None:
+    """Write the weights as safetensors. Several checkpoints are averaged."""
+    from ..checkpoint.export import export
+
+    with stdout_kept_clean():
+        report = export(checkpoints, out, force=force, raw=raw, base=base, processor=_build(processor))
+    if as_json:
+        print_json(report)
+    else:
+        source = report["sources"][0] if len(checkpoints) == 1 else f"the mean of {len(checkpoints)} checkpoints"
+        _say(f"Wrote {report['tensors']} tensors to {report['file']}, from {source}.", *report["notes"])
+
+
+def _build(name: str | None) -> CheckpointProcessor | None:
+    if name is None:
+        return None
+    from ..builder.build import build
+    from ..builder.registry import IMPORTABLE
+    from ..checkpoint.processor import CheckpointProcessor
+    from ..config.places import Place
+
+    place = Place(("--processor",))
+    if not isinstance(processor := build({"type": name}, IMPORTABLE, place), CheckpointProcessor):
+        raise place.error(f"{name} is not a subclass of CheckpointProcessor.")
+    return processor
+
+
+def _change(change: Mapping[str, Any]) -> str:
+    if side := change.get("only_in"):
+        return f"only in {side.upper()}" + (f": {_text(change[side])}" if side in change else "")
+    if "max_abs_diff" in change:
+        return f"by up to {change['max_abs_diff']:.3g}"
+    return f"{change['a']} -> {change['b']}"
+
+
+def _table(rows: Sequence[Iterable[Any]], indent: str = "", limit: int | None = None) -> None:
+    """Not wrapped to the terminal, so that a name can be copied or searched for whole."""
+    cells = [[_text(cell) for cell in row] for row in rows[:limit]]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    _say(*((indent + "  ".join(map(str.ljust, row, widths))).rstrip() for row in cells))
+    if len(rows) > len(cells):
+        _say(f"{indent}and {len(rows) - len(cells)} more (--all shows them)")
+
+
+def _say(*lines: str) -> None:
+    """Names come from files, and must not steer the terminal."""
+    for line in lines:
+        print("".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in line))
+
+
+def _text(value: Any) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
+
+
+def _pairs(values: Mapping[str, Any]) -> str:
+    return " ".join(f"{key}={_text(value)}" for key, value in values.items() if not isinstance(value, (list, dict)))
+
+
+def _size(count: int) -> str:
+    from rich.filesize import decimal
+
+    return decimal(count)

@@ -33,17 +33,22 @@ def _read_position(found: Found, epoch: int, loop: dict[str, Any]) -> None:
     batches, epochs = loop["epoch_loop.batch_progress"], loop["epoch_progress"]["current"]
     # Callbacks save before a batch or an epoch counts as "completed", but after it is "processed".
     done, inner = batches["total"]["processed"], batches["current"]["processed"]
-    if epochs["completed"] >= epochs["ready"] and done:
-        epoch -= 1  # Saved after `fit`, which closes an epoch even if `max_steps` cut it short.
-    # Under `limit_train_batches` no batch is marked as the last, but the earlier epochs show the length.
-    is_whole = batches["is_last_batch"] or (epoch > 0 and done == (epoch + 1) * inner)
     found.iter = done
-    found.epoch, found.inner_iter = (epoch + 1, 0) if is_whole and inner else (epoch, inner)
+    is_at_rest = batches["current"]["completed"] == inner and epochs["completed"] == epochs["processed"]
+    if is_at_rest and epochs["completed"] >= epochs["ready"]:
+        # After `fit`, `epoch` is the next one, even if `max_steps` cut the last short. A save at a validation can
+        # look the same, since `ready` falls behind in a resumed run. In doubt, the count of batches decides.
+        if done == epoch * inner:
+            found.epoch, found.inner_iter = epoch, 0
+    else:
+        found.epoch, found.inner_iter = (epoch + 1, 0) if batches["is_last_batch"] and inner else (epoch, inner)
 
 
 def _read_callbacks(found: Found, callbacks: dict[Any, Any]) -> None:
-    for key, state in callbacks.items():
-        kind = str(key).partition("{")[0]
+    kinds = [str(key).partition("{")[0] for key in callbacks]
+    for kind, state in zip(kinds, callbacks.values(), strict=True):
+        if kind != "ModelCheckpoint" and kinds.count(kind) > 1:
+            continue  # Hooks are matched by their class alone.
         if kind == "EarlyStopping":
             best = float(state["best_score"])
             kind, state = (
@@ -53,4 +58,4 @@ def _read_callbacks(found: Found, callbacks: dict[Any, Any]) -> None:
         if kind == "ModelCheckpoint" and state.get("monitor") and state.get("current_score") is not None:
             found.metrics[state["monitor"]] = float(state["current_score"])
         elif kind != "ModelCheckpoint":
-            found.hooks.setdefault(kind, state)
+            found.hooks[kind] = state

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import numbers
 from typing import Any
+
+import numpy as np
 
 from .layout import Found, count_updates, is_optimizer, is_weights, optimizers_in, pair_schedulers
 
@@ -59,7 +60,7 @@ def _read_ignite_position(found: Found, engine: dict[str, Any]) -> None:
 
 
 def _read_position(found: Found, content: dict[str, Any]) -> None:
-    counts = {key: int(value) for key, value in content.items() if isinstance(value, numbers.Integral) and value >= 0}
+    counts = {key: int(value) for key, value in content.items() if isinstance(value, (int, np.integer)) and value >= 0}
     found.iter = next((counts[key] for key in _ITERATION_NAMES if key in counts), None)
     # Whether `epoch` counts from 0 or from 1 is anyone's guess, so it is the last resort.
     if found.iter is None and "epoch" in counts and found.optimizers and count_updates(found.optimizers) is None:

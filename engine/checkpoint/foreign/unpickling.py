@@ -48,7 +48,9 @@ def unpickle(path: Path, shown: str, *, verify: bool) -> Any:
         is_zip = file.read(2) == b"PK"
     try:
         usage = _scan_zip(path, shown, verify) if is_zip else _scan_legacy(path)
-        stand_ins: list[Any] = [(_stand_in(name, kind), name) for name, kind in usage.items()]
+        stand_ins: list[Any] = [
+            (_stand_in(name, kind), spelling) for name, kind in usage.items() for spelling in _spellings(name)
+        ]
         with torch.serialization.safe_globals([*stand_ins, Opaque]), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             content = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
@@ -117,7 +119,7 @@ def _usage(stream: IO[bytes]) -> dict[str, type | None]:
     for opcode, argument, _ in pickletools.genops(stream):
         name, before = opcode.name, opcode.stack_before
         if name == "GLOBAL":
-            stack.append(_modern_name(*str(argument).split(" ", 1)))
+            stack.append(str(argument).replace(" ", ".", 1))
             usage.setdefault(stack[-1], _CONTAINERS.get(stack[-1]))
         elif name == "MARK":
             stack.append(_MARK)
@@ -139,14 +141,15 @@ def _usage(stream: IO[bytes]) -> dict[str, type | None]:
     return usage
 
 
-def _modern_name(module: str, name: str) -> str:
-    """Protocol 2 spells the standard library as Python 2 did."""
-    default = _compat_pickle.IMPORT_MAPPING.get(module, module), name
-    return ".".join(_compat_pickle.NAME_MAPPING.get((module, name), default))
+def _spellings(path: str) -> set[str]:
+    """Protocol 2 spells the standard library as Python 2 did, and torch translates some of it."""
+    module, _, name = path.rpartition(".")
+    modern = _compat_pickle.NAME_MAPPING.get((module, name), (_compat_pickle.IMPORT_MAPPING.get(module, module), name))
+    return {path, ".".join(modern)}
 
 
 def _stand_in(name: str, kind: type | None) -> Any:
-    if name == "builtins.getattr":  # How a method or a nested class is pickled. The result may be called.
+    if "builtins.getattr" in _spellings(name):  # How a method or a nested class is pickled. The result may be called.
         return lambda *arguments: Opaque
     if kind is None:
         return type("StandIn", (Opaque,), {"origin": name})
