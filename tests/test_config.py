@@ -1,0 +1,196 @@
+import copy
+import json
+import pickle
+from pathlib import Path
+
+import pytest
+from jobs import assert_same, config, make, state_of
+
+from engine import ConfigError, EpochBasedTrainer
+from engine.config.loading import load_config, parse_overrides
+
+CLEAN = """\
+model: {type: jobs.Net}
+dataset:
+  train: {type: jobs.Points}
+train:
+  max_epochs: 1
+  dataloader: {batch_size_per_gpu: 010}
+  optimizer: {type: SGD, lr: 1e-3}
+  checkpoint:
+    period: {save_strategy: no}
+"""
+
+
+def load(text, name="run.yaml", **arguments):
+    Path(name).write_bytes(text.encode() if isinstance(text, str) else text)
+    return load_config(name, **arguments)
+
+
+def test_scalars_mean_what_people_mean():
+    cfg = load("a: 1e-3\nb: no\nc: 010\nd: 1:30\ne: 2024-01-02\nf: 1_000\ng: -.inf\nh: True").cfg
+    assert cfg == {
+        "a": 0.001,
+        "b": "no",
+        "c": 10,
+        "d": "1:30",
+        "e": "2024-01-02",
+        "f": 1000,
+        "g": -float("inf"),
+        "h": True,
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("bom.yaml", CLEAN.encode("utf-8-sig")),
+        ("crlf.yml", CLEAN.replace("\n", "\r\n").encode()),
+        ("wide.yaml", CLEAN.encode("utf-16")),
+        ("big-endian.YAML", CLEAN.encode("utf-16-be")),
+        ("run.JSON", None),
+    ],
+)
+def test_a_file_as_people_save_it_gives_the_same_run(name, content):
+    as_json = json.dumps(load(CLEAN).stored, indent="\t").encode("utf-16")
+    Path(name).write_bytes(content or as_json)
+    clean, other = (EpochBasedTrainer(cfg_file=file, work_dir=f"out-{file}") for file in ("run.yaml", name))
+    clean.train()
+    other.train()
+    assert clean.iter == 4
+    assert_same(state_of(other), state_of(clean))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.yaml", "seed: 1\ntrain:\n  resume: true\n  resume: false\n", "a.yaml: line 4: duplicate key 'resume'"),
+        ("a.yaml", "train:\n\tresume: true\n", "a.yaml: line 2: a tab is used to indent"),
+        ("a.json", '{"a": {"b": 1},\n "b": "}",\n "a": 2}', 'a.json: line 3: duplicate key "a"'),
+        ("a.json", '{"a": 1,\n}', "a.json: line [12]"),
+        ("a.yaml", "", "found nothing"),
+        ("a.yaml", "- 1", "found a list"),
+        ("a.yaml", b"a: 1\nb: caf\xe9", "line 2: this is not UTF-8"),
+        ("a.yaml", "a: !!python/object/apply:os.getcwd []", "line 1"),
+        ("a.yaml", "a: &a [*a]", "contains itself"),
+        ("a.yaml", "a: " + "[" * 70 + "]" * 70, "64 levels"),
+        ("a.json", "[" * 100_000, "64 levels"),
+        ("a.yaml", "#" * (8 * 2**20 + 1), "8 MiB"),
+        ("a.yaml", "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(12)), "million"),
+        ("a.yaml", "_base_: a.yaml", "inherits from itself"),
+        ("a.yaml", "_base_: b.yaml", "there is no file b.yaml"),
+        ("a.yaml", "train: {max_epoch: 5}", r"a.yaml: train.max_epoch: unknown key .* Did you mean 'max_epochs'\?"),
+        ("a.yaml", "train: {dataloader: {batch_size: 5}}", "Did you mean 'batch_size_per_gpu'"),
+        ("a.yaml", "train: {max_epochs: five}", "train.max_epochs: expected a valid integer, found 'five'"),
+        ("a.yaml", "train: {max_epochs: 0}", "train.max_epochs: expected greater than or equal to 1"),
+        ("a.yaml", "train: {resume: yes}", "train.resume: .* Write true or false"),
+        ("a.yaml", "train: {precision: half}", "'fp32', 'bf16' or 'fp16'"),
+        ("a.yaml", "train: {checkpoint: {mirror: {interval: 2}}}", "train.checkpoint.mirror: the key 'url' is missing"),
+        ("a.yaml", "token: ${env:NO_SUCH_VARIABLE}", "token: the environment variable NO_SUCH_VARIABLE is not set"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_wrong_file_is_refused_with_its_place(name, text, message):
+    with pytest.raises(ConfigError, match=message):
+        load(text, name)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"model.type": "Nett"}, "model.type: 'Nett' is not in MODELS"),
+        ({"model.type": "jobs.Nett"}, "Did you mean 'Net'"),
+        ({"model.type": "nowhere.Net"}, "there is no module 'nowhere'"),
+        ({"model.widht": 3}, "Net has no argument 'widht'. Did you mean 'width'"),
+        ({"dataset.val.sise": 3}, "dataset.val: Points has no argument 'sise'"),
+        ({"dataset.vall": {"type": "jobs.Points"}}, "Did you mean 'val'"),
+        ({"train.optimizer.type": "Adamw"}, "Did you mean 'AdamW'"),
+        ({"train.optimizer.lr": "fast"}, "train.optimizer.lr: expected a valid number, found 'fast'"),
+        ({"train.optimizer.lr": -1}, "train.optimizer: AdamW: Invalid learning rate"),
+        ({"train.optimizer.options.cumulative_iter": 2}, "Did you mean 'cumulative_iters'"),
+        ({"train.optimizer.options.grad_clip.maxnorm": 2}, "Did you mean 'max_norm'"),
+        ({"train.lr_scheduler.type": "StepLR"}, "StepLR needs the argument 'step_size'"),
+        (
+            {"train.hooks": [{"type": "EarlyStopHook", "patince": 3}]},
+            r"train.hooks\[0\]: EarlyStopHook has no argument",
+        ),
+        ({"train.hooks": [{"type": "EarlyStopHook", "patience": True}]}, "patience: expected a valid integer"),
+        ({"train.hooks": [{"type": "EMAHook", "priority": "LOWW"}]}, "Did you mean 'LOW'"),
+        ({"train.hooks": [{"typ": "EMAHook"}]}, "Is 'typ' meant"),
+        ({"train.hooks": [{"type": "jobs.Net"}]}, "not a subclass of Hook"),
+        ({"train.hooks": ["CheckpointHook", "CheckpointHook"]}, "listed twice"),
+        ({"train.checkpoint.period.max_checkpoint_num": 0}, "-1 to keep all .* false"),
+        ({"train.checkpoint.best.metric_key": "sparkle"}, "does not know whether 'sparkle'"),
+        ({"train.hooks": [{"type": "GradientAccumulationHook", "scheduling": {}}]}, "scheduling is empty"),
+        ({"train.hooks": [{"type": "GradientAccumulationHook", "scheduling": {0: 2}}]}, "whole number of 1 or more"),
+        ({"train.hooks": [{"type": "GradientAccumulationHook", "scheduling": {1: 2.5}}]}, "valid integer"),
+        ({"evaluation.metrics": ["acuracy"]}, "Did you mean 'accuracy'"),
+        ({"custom_imports": ["absent.py"]}, "there is no file"),
+    ],
+)
+def test_a_wrong_component_is_refused_when_the_trainer_is_built(tmp_path, options, message):
+    with pytest.raises(ConfigError, match=message):
+        make(tmp_path / "run", options=options)
+    assert not (tmp_path / "run").exists()
+
+
+def test_bases_merge_and_errors_name_the_file_that_has_the_key():
+    Path("sub").mkdir()
+    Path("sub/base.yaml").write_text(
+        "custom_imports: [a.py]\ntrain: {max_epochs: 2, optimizer: {type: SGD, momentum: 0.9}}"
+    )
+    cfg = load("_base_: sub/base.yaml\ntrain: {resume: true, optimizer: {type: Adam}}").cfg
+    assert cfg.train == {"max_epochs": 2, "resume": True, "optimizer": {"type": "Adam"}}
+    assert cfg.custom_imports == [str(Path("sub/a.py").absolute())]
+    Path("sub/base.yaml").write_text("train: {max_epoch: 2}")
+    with pytest.raises(ConfigError, match=r"^sub/base\.yaml: train\.max_epoch"):
+        load_config("run.yaml")
+
+
+def test_later_sources_win():
+    def modify(cfg):
+        cfg.train.max_iters = cfg.train.max_epochs + 1
+
+    options = parse_overrides(
+        ["train.max_epochs=7", "a.list[1]=1e-2", "a.path=runs/a #1: b", "a.more=[1, no]", "seed=1"]
+    )
+    cfg = load("a: {list: [0, 0]}\ntrain: {max_epochs: 1}", options=options, modify=modify, arguments={"seed": 2}).cfg
+    assert cfg.train == {"max_epochs": 7, "max_iters": 8}
+    assert cfg.a == {"list": [0, 0.01], "path": "runs/a #1: b", "more": [1, "no"]}
+    assert cfg.seed == 2
+
+
+def test_the_environment_is_read_but_never_stored(tmp_path, monkeypatch):
+    monkeypatch.setenv("TOKEN", "hunter2-hunter2")
+    monkeypatch.setenv("EPOCHS", "1")
+    trainer = make(tmp_path / "run", max_epochs="${env:EPOCHS}", options={"token": "Bearer ${env:TOKEN}"})
+    trainer.train()
+    assert (trainer.cfg.token, trainer.epoch) == ("Bearer hunter2-hunter2", 1)
+    assert "${env:TOKEN}" in (tmp_path / "run/config.yaml").read_text()
+    assert not [file for file in (tmp_path / "run").iterdir() if b"hunter2" in file.read_bytes()]
+
+
+def test_own_top_level_keys_are_kept_and_a_near_miss_warns(recwarn):
+    assert load("task: digits\nframework: pytorch").cfg.task == "digits"
+    assert not recwarn.list
+    with pytest.warns(UserWarning, match="Did you mean 'train'"):
+        load("trian: {}")
+
+
+def test_cfg_raises_for_a_missing_key_and_copies_deeply(tmp_path):
+    cfg = load_config(mapping=config(tmp_path)).cfg
+    with pytest.raises(AttributeError, match="max_epochs"):
+        _ = cfg.train.max_epoch
+    assert not hasattr(cfg, "absent")
+    for clone in (cfg.copy(), copy.deepcopy(cfg), pickle.loads(pickle.dumps(cfg))):
+        clone.train.max_epochs = 99
+        assert cfg.train.max_epochs == 3
+
+
+def test_the_stored_config_runs_again(tmp_path):
+    first = make(tmp_path / "a", options={"note": "1e-3"})
+    first.train()
+    second = EpochBasedTrainer(cfg_file=tmp_path / "a/config.yaml", work_dir=tmp_path / "b")
+    second.train()
+    assert second.cfg.note == "1e-3"
+    assert_same(state_of(second), state_of(first))
