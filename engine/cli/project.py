@@ -1,4 +1,4 @@
-"""init, and the other commands around a run."""
+"""init, and the group that holds the other commands around a run."""
 
 from __future__ import annotations
 
@@ -11,8 +11,11 @@ from typing import Annotated
 import typer
 
 from ..errors import EngineError
+from . import describing, plotting, predicting
 
 commands = typer.Typer()
+for _group in (predicting, plotting, describing):
+    commands.add_typer(_group.commands)
 
 _STARTER = ("config.yaml", "model.py", "dataset.py", "hook.py")
 

@@ -4,21 +4,25 @@ from .accumulation import GradientAccumulationHook
 from .checkpoint.best import BestCkptSaverHook
 from .checkpoint.load import LoadCheckpointHook
 from .checkpoint.periodic import CheckpointHook
+from .code_snapshot import CodeSnapshotHook
 from .early_stop import EarlyStopHook
 from .ema import EMAHook
 from .evaluation import EvaluationHook
 from .hook import Hook
 from .lr_scheduler import LrSchedulerHook, PlateauLrSchedulerHook
+from .mlflow import MLflowHook
 from .non_finite import NonFiniteHook
 from .optimizer import OptimizerHook
 from .priority import Priority
 from .progress import ProgressHook
+from .tensorboard import TensorboardHook
 from .text_logger import TextLoggerHook
 from .timer import IterTimerHook
 
 __all__ = [
     "BestCkptSaverHook",
     "CheckpointHook",
+    "CodeSnapshotHook",
     "EMAHook",
     "EarlyStopHook",
     "EvaluationHook",
@@ -27,10 +31,12 @@ __all__ = [
     "IterTimerHook",
     "LoadCheckpointHook",
     "LrSchedulerHook",
+    "MLflowHook",
     "NonFiniteHook",
     "OptimizerHook",
     "PlateauLrSchedulerHook",
     "Priority",
     "ProgressHook",
+    "TensorboardHook",
     "TextLoggerHook",
 ]

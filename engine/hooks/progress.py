@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import sys
 import time
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from ..builder import HOOKS
 from .hook import Hook
 from .priority import Priority
+from .status_line import StatusLine, is_terminal
 
 if TYPE_CHECKING:
     from ..trainer import EpochBasedTrainer
@@ -30,68 +32,79 @@ class ProgressHook(Hook):
 
     def before_run(self, trainer: EpochBasedTrainer) -> None:
         self._started, self._first, self._drawn = time.monotonic(), trainer.iter, 0.0
+        self._position: tuple[int, int] | None = None
         if trainer.world.is_main and _in_notebook():
             self._display = _Notebook()
-        elif trainer.world.is_main and sys.stderr is not None and sys.stderr.isatty():
-            self._display = _Terminal()
+        elif trainer.world.is_main and is_terminal(sys.stderr):
+            self._display = _Terminal(trainer.logger)
 
     def after_train_iter(self, trainer: EpochBasedTrainer) -> None:
         if self._display is None:
             return
-        now = time.monotonic()
+        now, done = time.monotonic(), trainer.iter + 1
+        self._position = trainer.epoch + 1, done
         if now - self._drawn < _SECONDS_BETWEEN_FRAMES and not self.is_last_iter(trainer):
             return
-        self._drawn, done, total = now, trainer.iter + 1, trainer.max_iters
-        text = f"epoch {trainer.epoch + 1}  {done}" + (f"/{total}" if total else "")
-        if total and done > self._first:
-            left = (now - self._started) / (done - self._first) * max(total - done, 0)
-            text += f"  {timedelta(seconds=round(left))} left"
-        self._display.draw(text, done, total)
+        self._drawn, total = now, trainer.max_iters
+        left = (now - self._started) / (done - self._first) * (total - done) if total and done > self._first else 0
+        self._display.draw(_Frame(*self._position, total, left))
 
     def after_run(self, trainer: EpochBasedTrainer) -> None:
-        if self._display is not None:
-            self._display.close()
-        self._display = None
+        display, self._display = self._display, None
+        if display is not None:
+            display.close(self._position and _Frame(*self._position, trainer.max_iters, 0))
 
     def on_exception(self, trainer: EpochBasedTrainer, error: BaseException) -> None:
         self.after_run(trainer)
 
 
+@dataclass
+class _Frame:
+    epoch: int
+    done: int
+    total: int | None
+    seconds_left: float
+
+    def texts(self) -> list[str]:
+        """From the fullest to the shortest."""
+        count = f"{self.done}/{self.total}" if self.total else str(self.done)
+        left = f"  {timedelta(seconds=round(self.seconds_left))} left" if self.seconds_left > 0 else ""
+        return [f"epoch {self.epoch}  {count}{left}", f"{count}{left}", count]
+
+
 class _Terminal:
-    def __init__(self) -> None:
-        from rich.console import Console
-        from rich.live import Live
+    def __init__(self, logger: logging.Logger) -> None:
+        self._line = StatusLine(logger)
 
-        # No refresh thread: loader workers are forked while the bar is up. Log lines appear above it.
-        console = Console(stderr=True, highlight=False, soft_wrap=True)
-        self._live = Live(console=console, auto_refresh=False, transient=True, redirect_stdout=sys.stdout.isatty())
-        self._live.start()
-        console.show_cursor(True)  # A run that is killed could not bring it back.
-
-    def draw(self, text: str, done: int, total: int | None) -> None:
-        from rich.text import Text
-
-        width = self._live.console.width - 1
+    def draw(self, frame: _Frame) -> None:
+        width = self._line.width
+        text = next((text for text in frame.texts() if len(text) <= width), "")
         room = min(40, width - len(text) - 2)
-        if total and room >= 5:
-            filled = room * min(done, total) // total
+        if frame.total and room >= 10:
+            filled = room * min(frame.done, frame.total) // frame.total
             text = f"{'#' * filled}{'-' * (room - filled)}  {text}"
-        self._live.update(Text(text[:width], no_wrap=True), refresh=True)
+        self._line.show(text)
 
-    def close(self) -> None:
-        self._live.stop()
+    def close(self, last: _Frame | None) -> None:
+        self._line.close()
 
 
 class _Notebook:
     def __init__(self) -> None:
-        self._handle: Any = sys.modules["IPython.display"].display({"text/plain": ""}, raw=True, display_id=True)
+        self._handle: Any = None
 
-    def draw(self, text: str, done: int, total: int | None) -> None:
-        bar = f'<progress value="{done}" max="{total}"></progress>' if total else "<progress></progress>"
-        self._handle.update({"text/plain": text, "text/html": f"{bar} {text}"}, raw=True)
+    def draw(self, frame: _Frame) -> None:
+        text, amount = frame.texts()[0], f' value="{frame.done}" max="{frame.total}"' if frame.total else ""
+        content = {"text/plain": text, "text/html": f"<progress{amount}></progress> {text}"}
+        if self._handle is None:
+            self._handle = sys.modules["IPython.display"].display(content, raw=True, display_id=True)
+        else:
+            self._handle.update(content, raw=True)
 
-    def close(self) -> None:
+    def close(self, last: _Frame | None) -> None:
         """The last frame stays in the cell's output."""
+        if last is not None:
+            self.draw(last)
 
 
 def _in_notebook() -> bool:

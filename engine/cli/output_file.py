@@ -1,0 +1,39 @@
+"""A command's output file, which appears whole or not at all."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from ..errors import EngineError
+
+
+@contextlib.contextmanager
+def output_file(path: Path, *, replace: bool) -> Iterator[BinaryIO]:
+    """The file is opened first, so that a path that can't be written is found before the work is done."""
+
+    def check() -> None:
+        if path.is_dir():
+            raise EngineError(f"{path} is a folder. Name a file.")
+        if os.path.lexists(path) and not replace:
+            raise EngineError(f"{path} exists. Choose another name, or pass --force to replace it.")
+
+    check()
+    draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = draft.open("wb")
+    except OSError as error:
+        raise EngineError(f"Can't write {path}: {error.strerror}.") from None
+    try:
+        with file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        check()
+        os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)

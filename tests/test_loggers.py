@@ -1,0 +1,250 @@
+"""TensorBoard and MLflow, read back with their own readers and held against an unbroken run's metrics.jsonl."""
+
+import http.server
+import os
+import random
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+from jobs import Crash, Probe, assert_same, environment, make, rows, state_of
+from tensorboard.backend.event_processing import event_accumulator, plugin_event_multiplexer
+
+from engine import ConfigError, EngineError, Hook
+from engine.hooks import MLflowHook, TensorboardHook
+
+EVERY = {"logging": {"interval": 2}, "resume": True}
+
+
+@pytest.fixture(autouse=True)
+def _local_only(monkeypatch):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+
+
+def loggers():
+    return TensorboardHook(interval=2), MLflowHook(interval=2)
+
+
+def client(folder):
+    import mlflow
+
+    return mlflow.MlflowClient(f"sqlite:///{Path(folder).resolve()}/mlflow.db")
+
+
+KILLED = """
+import logging, os, sys
+from jobs import Probe, make
+from engine import Hook
+from engine.hooks import MLflowHook, TensorboardHook
+
+def settings():
+    names = ["", "sqlalchemy.engine", "alembic", "mlflow", "engine"]
+    return [(list(each.handlers), each.level, each.propagate) for each in map(logging.getLogger, names)]
+
+class Check(Hook):
+    def before_train_iter(self, trainer):
+        assert settings() == found and not [name for name in os.environ if name == "MLFLOW_CONFIGURE_LOGGING"]
+
+found = settings()
+hooks = TensorboardHook(interval=2), MLflowHook(interval=2), Check(), Probe(int(sys.argv[2]), "SIGKILL")
+make(sys.argv[1], *hooks, logging={"interval": 2}, resume=True, checkpoint={"async_save": False}).train()
+"""
+
+
+def kill(folder, at):
+    command = [sys.executable, "-c", KILLED, str(folder), str(at)]
+    env = environment(MLFLOW_DISABLE_TELEMETRY="true")
+    env.pop("MLFLOW_TRACKING_URI", None)
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=300, check=False)
+    assert done.returncode == -signal.SIGKILL, done.stderr
+
+
+@pytest.fixture(scope="module")
+def killed_early(tmp_path_factory):
+    """A run that was killed before its first checkpoint. Its database also saves the other tests building one."""
+    folder = tmp_path_factory.mktemp("early") / "a run #1"
+    kill(folder, 7)
+    return folder
+
+
+@pytest.fixture
+def run(killed_early, tmp_path):
+    """A folder with a database that has no active run."""
+    (tmp_path / "run").mkdir()
+    shutil.copy(killed_early / "mlflow.db", tmp_path / "run")
+    for old in client("run").search_runs(["0"]):
+        client("run").delete_run(old.info.run_id)
+    return tmp_path / "run"
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    """A run without these loggers: its curves, and its final state."""
+    folder = tmp_path_factory.mktemp("unbroken")
+    (trainer := make(folder, **EVERY)).train()
+    return curves_in(folder), state_of(trainer)
+
+
+def curves_in(folder):
+    curves = {}
+    for row in rows(folder):
+        for key in row.keys() - {"mode", "epoch", "iter"}:
+            curves.setdefault(f"{row['mode']}/{key}", []).append((row["iter"], row[key]))
+    return curves
+
+
+def assert_tensorboard_shows(folder, expected):
+    expected = {tag: [(step, np.float32(value)) for step, value in points] for tag, points in expected.items()}
+    old = event_accumulator.EventAccumulator(str(folder / "tensorboard")).Reload()
+    assert {tag: [(event.step, event.value) for event in old.Scalars(tag)] for tag in old.Tags()["scalars"]} == expected
+    new = plugin_event_multiplexer.EventMultiplexer(tensor_size_guidance={"scalars": 0})
+    new.AddRunsFromDirectory(str(folder / "tensorboard")).Reload()
+    assert list(new.Runs()) == ["."]
+    tags = new.Runs()["."]["tensors"]
+    assert {tag: [(e.step, e.tensor_proto.float_val[0]) for e in new.Tensors(".", tag)] for tag in tags} == expected
+
+
+def mlflow_curves(folder, run):
+    history = {key: client(folder).get_metric_history(run.info.run_id, key) for key in run.data.metrics}
+    return {key: sorted((point.step, point.value) for point in points) for key, points in history.items()}
+
+
+def assert_both_show(folder, expected):
+    assert_tensorboard_shows(folder, expected)
+    [run] = client(folder).search_runs(["0"])
+    assert run.info.status == "FINISHED"
+    assert mlflow_curves(folder, run) == expected
+
+
+def test_kills_before_and_after_the_first_checkpoint_leave_one_run_with_each_step_once(
+    killed_early, unbroken, tmp_path
+):
+    folder = shutil.copytree(killed_early, tmp_path / "moved")
+    kill(folder, 17)
+    [events] = (folder / "tensorboard").iterdir()
+    os.truncate(events, events.stat().st_size - 5)  # As if the kill had come in the middle of a write.
+    (trainer := make(folder, *loggers(), probe := Probe(), **EVERY)).train()
+    assert probe.started_at == 10
+    assert_both_show(folder, unbroken[0])
+    assert_same(state_of(trainer), unbroken[1])
+
+
+def test_crashes_around_an_evaluation_that_a_signal_put_off_leave_each_step_once(run, unbroken):
+    """The checkpoint lies between the two writes of step 20, and the second is made twice."""
+    with pytest.raises(SystemExit):
+        make(run, *loggers(), Probe(20, "SIGTERM"), **EVERY).train()
+    assert client(run).search_runs(["0"])[0].info.status == "KILLED"
+
+    class CrashAfterVal(Hook):
+        PRIORITY = 100
+
+        def after_val(self, trainer):
+            raise Crash
+
+    with pytest.raises(Crash):
+        make(run, *loggers(), CrashAfterVal(), **EVERY).train()
+    assert client(run).search_runs(["0"])[0].info.status == "FAILED"
+    make(run, *loggers(), probe := Probe(), **EVERY).train()
+    assert probe.started_at == 20
+    assert_both_show(run, unbroken[0])
+
+
+def test_a_second_train_goes_on_with_the_run_and_fresh_starts_another(run, unbroken):
+    trainer = make(run, *loggers(), Probe(15, "stop"), **EVERY)
+    trainer.train()
+    trainer.train()
+    assert_both_show(run, unbroken[0])
+    trainer.max_epochs = 1
+    trainer.train(fresh=True)
+    assert_tensorboard_shows(run, curves_in(run))
+    new, old = client(run).search_runs(["0"], order_by=["start_time DESC"])
+    assert mlflow_curves(run, old) == unbroken[0]
+    assert mlflow_curves(run, new) == curves_in(run)
+    assert [step for step, _ in curves_in(run)["train/loss"]] == [2, 4, 6, 8, 10]
+
+
+def test_tensorboard_forgets_the_steps_that_a_return_to_an_earlier_checkpoint_abandons(tmp_path):
+    make("run", TensorboardHook(interval=2), **EVERY).train()
+    options = {"train.optimizer.lr": 0.5, "train.max_epochs": 2}
+    make("run", TensorboardHook(interval=2), probe := Probe(), options=options, **EVERY).train("run/epoch_1")
+    assert probe.started_at == 10
+    assert curves_in("run")["train/lr"][-1] == (20, 0.5)
+    assert_tensorboard_shows(tmp_path / "run", curves_in("run"))
+
+
+def test_mlflow_gets_the_config_without_its_secrets_and_any_name_of_a_value(run, monkeypatch):
+    class Odd(Hook):
+        def after_train_iter(self, trainer):
+            trainer.log_buffer.add("acc@5 (%)/../x", 1.0)
+
+    monkeypatch.setenv("TOKEN", "hunter2-hunter2")
+    hooks = [{"type": "MLflowHook", "experiment": "it's mine", "run_name": "first", "tags": {"team": "a"}}]
+    make(run, Odd(), hooks=hooks, max_epochs=1, options={"token": "${env:TOKEN}"}).train()
+    [found] = client(run).search_runs([client(run).get_experiment_by_name("it's mine").experiment_id])
+    assert (found.info.run_name, found.data.tags["team"]) == ("first", "a")
+    assert found.data.params["train.optimizer.lr"] == "0.01"
+    assert found.data.params["token"] == "${env:TOKEN}"
+    assert found.data.metrics["train/acc_5 ___/_/x"] == 1.0
+
+
+def test_a_store_that_fails_for_a_while_neither_ends_the_run_nor_loses_points(run, unbroken, monkeypatch, caplog):
+    import mlflow
+
+    real, calls = mlflow.MlflowClient.log_batch, []
+
+    def flaky(self, run_id, metrics=(), **arguments):
+        random.random()  # MLflow draws the jitter of its retries from the global stream.
+        calls.append(metrics)
+        if len(calls) == 4:
+            raise ConnectionError("the store is down")
+        return real(self, run_id, metrics, **arguments)
+
+    monkeypatch.setattr(mlflow.MlflowClient, "log_batch", flaky)
+    (trainer := make(run, *loggers(), **EVERY)).train()
+    assert caplog.text.count("the store is down. Training goes on") == 1
+    assert_both_show(run, unbroken[0])
+    assert_same(state_of(trainer), unbroken[1])
+
+
+@pytest.mark.parametrize("credentials", ["ann:s3cr3t-w0rd", "s3cr3t-w0rd"])
+def test_credentials_in_the_tracking_uri_reach_no_message_and_no_file(credentials, tmp_path, caplog, capfd):
+    class Refusing(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(403, "s3cr3t-w0rd is not welcome")
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Refusing) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        uri = f"http://{credentials}@127.0.0.1:{server.server_port}"
+        try:
+            with pytest.raises(EngineError, match=r"Can't log to MLflow at http://\*\*\*@127.0.0.1.*403") as caught:
+                make("run", hooks=[{"type": "MLflowHook", "tracking_uri": uri}]).train()
+        finally:
+            server.shutdown()
+    make("saved", hook := MLflowHook(tracking_uri=uri), options={"uri": uri}).save_checkpoint("named")
+    files = [path.read_bytes().decode("latin-1") for path in tmp_path.rglob("*") if path.is_file()]
+    assert "s3cr3t" not in "".join([str(caught.value), repr(hook), caplog.text, *capfd.readouterr(), *files])
+
+
+@pytest.mark.parametrize(
+    ("hook", "module", "extra"),
+    [(TensorboardHook, "tensorboard.compat.proto.event_pb2", "tensorboard"), (MLflowHook, "mlflow", "mlflow")],
+)
+def test_a_missing_extra_is_reported_before_the_first_batch_with_its_command(hook, module, extra, monkeypatch):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(EngineError, match=rf"pip install '\.\[{extra}\]'"):
+        make("run", hook(), probe := Probe()).train()
+    assert not probe.iterations
+
+
+def test_mlflow_refuses_a_priority_at_which_the_run_is_not_known_yet():
+    with pytest.raises(ConfigError, match="must run after LoadCheckpointHook"):
+        make("run", hooks=[{"type": "MLflowHook", "priority": "HIGHEST"}]).train()
