@@ -75,7 +75,19 @@ def read_furthest(store: RunStore) -> Loaded | None:
             cost = f"; {repeated} iterations will be repeated" if repeated > 0 else ""
             logger.warning(f"{' '.join(faults)} Resuming from {loaded.location.name}{cost}.")
         return loaded
+    _refuse_if_elsewhere(store)
     return None
+
+
+def _refuse_if_elsewhere(store: RunStore) -> None:
+    """After a restart, rank 0 may be on another machine than the one that has the run's folder."""
+    folder = Location(str(store.work_dir))
+    stored = [] if store.world.is_main else catalog.scan_run(folder).stored
+    if any(seen := store.world.gather(any(entry.resumable for entry in stored))):
+        raise CheckpointError(
+            f"Rank {seen.index(True)} sees checkpoints in {folder}, and rank 0 sees none. "
+            "Use a file system that all machines share, or copy that folder to each."
+        )
 
 
 def _candidates(store: RunStore) -> list[Stored]:
