@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .layout import OPTIMIZER, Found, optimizers_in, pair_schedulers
+from .layout import OPTIMIZER, Found, count_updates, optimizers_in, pair_schedulers
 
 
 def read_pytorchocr(content: dict[str, Any], name: str) -> Found | None:
@@ -14,7 +14,7 @@ def read_pytorchocr(content: dict[str, Any], name: str) -> Found | None:
         return None
     found = _common("PytorchOCR", content)
     found.iter = content["global_step"]
-    # `epoch` counts from 1. `latest.pth` is saved when it is over, and `best.pth` at any step of it.
+    # `epoch` counts from 1. `latest.pth` is saved when it is over, and `best.pth` after any evaluation.
     if found.optimizers and not name.startswith("best"):
         found.epoch, found.inner_iter = content["epoch"], 0
     metrics = content["metrics"] or {}
@@ -26,7 +26,12 @@ def read_packnet(content: dict[str, Any], name: str) -> Found | None:
     if content.keys() != {"config", "epoch", "state_dict", OPTIMIZER, "scheduler"}:
         return None
     found = _common("PackNet", content)
-    found.epoch, found.inner_iter = content["epoch"] + 1, 0  # It counts from 0, and saves when the epoch is over.
+    # `epoch` counts from 0, and is over. But PackNet saves before it steps its schedule by epoch.
+    epoch, updates = content["epoch"], count_updates(found.optimizers)
+    if updates and (content["scheduler"] or {}).get("last_epoch") == epoch:
+        found.epoch, found.iter, found.epoch_end_pending = epoch, updates, True
+    else:
+        found.epoch, found.inner_iter = epoch + 1, 0
     return found
 
 
