@@ -39,6 +39,7 @@ def client(folder):
 
 KILLED = """
 import logging, os, sys
+import alembic  # Any import of it gives its own logger a NullHandler.
 from jobs import Probe, make
 from engine import Hook
 from engine.hooks import MLflowHook, TensorboardHook
@@ -49,7 +50,8 @@ def settings():
 
 class Check(Hook):
     def before_train_iter(self, trainer):
-        assert settings() == found and not [name for name in os.environ if name == "MLFLOW_CONFIGURE_LOGGING"]
+        assert settings() == found, settings()
+        assert "MLFLOW_CONFIGURE_LOGGING" not in os.environ
 
 found = settings()
 hooks = TensorboardHook(interval=2), MLflowHook(interval=2), Check(), Probe(int(sys.argv[2]), "SIGKILL")

@@ -60,7 +60,9 @@ class CodeSnapshotHook(Hook):
         if not root.is_dir():
             raise ConfigError(f"CodeSnapshotHook: there is no folder {root}.")
         members = self._collect(trainer, root)
-        packages = {each.name: each.version for each in reversed(list(metadata.distributions())) if each.name}
+        installed = [each.metadata for each in metadata.distributions()]
+        # Of two with one name, the first on the path is the one that is imported.
+        packages = {each["Name"]: each["Version"] for each in reversed(installed) if each and "Name" in each}
         environment = {"git": git_state(root), "python": platform.python_version(), "packages": packages}
         members[_ENVIRONMENT] = json.dumps(environment, indent=1, sort_keys=True).encode(), 0o644
         archive = Path(trainer.work_dir, "code.tar.gz")

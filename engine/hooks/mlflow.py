@@ -78,7 +78,11 @@ class MLflowHook(LoggerHook):
             run = client.create_run(experiment, run_name=name, tags={**(self.tags or {}), _RUN_TAG: run_id})
         self._run = run.info.run_id
         history = (point for key in run.data.metrics for point in client.get_metric_history(self._run, key))
-        self._present = {(point.key, point.step) for point in history if point.step >= trainer.iter}
+        self._present: dict[int, set[str]] = {}  # By step, from the one that was written last.
+        self._step = trainer.iter
+        for point in history:
+            if point.step >= self._step:
+                self._present.setdefault(point.step, set()).add(point.key)
         # MLflow refuses to change a parameter, so each keeps its first value.
         settings = {_as_key(dotted(path)): str(value)[:_MAX_VALUE] for path, value in leaves(trainer.stored_cfg)}
         params = [self._store.entities.Param(*item) for item in settings.items() if item[0] not in run.data.params]
@@ -87,10 +91,12 @@ class MLflowHook(LoggerHook):
 
     def write(self, trainer: EpochBasedTrainer, mode: str, iteration: int, values: dict[str, Any]) -> None:
         now = int(time.time() * 1000)
-        self._present = {point for point in self._present if point[1] >= iteration}
+        if iteration != self._step:
+            self._present.pop(self._step, None)
+        self._step, present = iteration, self._present.setdefault(iteration, set())
         for name, value in scalars(mode, values).items():
-            if (key := _as_key(name), iteration) not in self._present:
-                self._present.add((key, iteration))
+            if (key := _as_key(name)) not in present:
+                present.add(key)
                 self._waiting.append(self._store.entities.Metric(key, value, now, iteration))
         if time.monotonic() >= self._retry_at:
             with self._trying(trainer, "Training goes on, and the points are sent later.") as client:
