@@ -17,7 +17,7 @@ from .builder import TRAINERS, build_hook
 from .builder.build import construct
 from .builder.imports import import_custom
 from .checkpoint.processor import CheckpointProcessor
-from .checkpoint.request import SaveRequest
+from .checkpoint.request import SaveRequest, local_folder
 from .config.loading import load_config
 from .config.places import Place
 from .config.tree import Config
@@ -86,7 +86,7 @@ class EpochBasedTrainer:
 
         self.cfg = config.cfg
         self.stored_cfg = config.stored  # As files and logs may show it: without secrets.
-        self.work_dir = os.path.expanduser(settings.work_dir)
+        self.work_dir = local_folder(settings.work_dir, "work_dir")
         self.max_epochs = settings.max_epochs
         self.iter_limit = settings.max_iters
         self.epoch = self.iter = self.inner_iter = self.updates = 0
@@ -225,12 +225,13 @@ class EpochBasedTrainer:
         if self._state.epoch_is_read:
             return
         cap, moves = self._settings.train_iters_per_epoch, self.device.type != "cpu"
+        pins = self.device.type == "cuda" and self._datasets.train.source.pin_memory
         limit = None if cap is None else max(cap - self.inner_iter, 0)
         budget = None if self.iter_limit is None else self.iter_limit - self.iter
         started = perf_counter()
         with contextlib.closing(self._datasets.train.train(self.epoch, limit, budget)) as batches:
             for batch, left in batches:
-                batch = to_device(batch, self.device) if moves else batch
+                batch = to_device(batch, self.device, pin=pins) if moves else batch
                 self.stopwatch.data += perf_counter() - started
                 yield batch, left
                 started = perf_counter()

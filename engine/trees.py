@@ -45,11 +45,12 @@ def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
     return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, torch.Tensor) else leaf, tree)
 
 
-def to_device(batch: Any, device: torch.device) -> Any:
-    """Move a batch without waiting for the copy."""
+def to_device(batch: Any, device: torch.device, *, pin: bool = False) -> Any:
+    """Move a batch. The copy to a GPU is only queued if its memory is pinned, which `pin` sees to."""
 
     def move(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
+            leaf = leaf.pin_memory() if pin and leaf.is_cpu and leaf.layout is torch.strided else leaf
             return leaf.to(device, non_blocking=device.type == "cuda")
         if callable(getattr(leaf, "to", None)):
             return leaf.to(device)

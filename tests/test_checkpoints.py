@@ -347,7 +347,15 @@ def test_a_chosen_name_is_never_pruned_and_moves_when_saved_again(tmp_path):
 
 def test_a_trainer_that_starts_over_forgets_its_run(tmp_path):
     torch.save(Net().state_dict(), "base.pth")
-    settings = {"lr_scheduler": {"type": "StepLR", "step_size": 1}, "hooks": ["EMAHook"]}
+
+    class SetUpLate(Keeper):
+        def __init__(self):
+            pass
+
+        def before_run(self, trainer):
+            self.state = torch.rand(1)
+
+    settings = {"lr_scheduler": {"type": "StepLR", "step_size": 1}, "hooks": ["EMAHook", SetUpLate]}
     new, used = make(tmp_path / "a", **settings), make(tmp_path / "b", **settings)
     new.train("base.pth", load_all_state=False)
     used.train()

@@ -125,6 +125,8 @@ def test_a_wrong_file_is_refused_with_its_place(name, text, message):
         ({"train.hooks": [{"type": "GradientAccumulationHook", "scheduling": {0: 2}}]}, "whole number of 1 or more"),
         ({"train.hooks": [{"type": "GradientAccumulationHook", "scheduling": {1: 2.5}}]}, "valid integer"),
         ({"evaluation.metrics": ["acuracy"]}, "Did you mean 'accuracy'"),
+        ({"train.work_dir": "s3://bucket/run"}, "work_dir must be a local folder.*mirror"),
+        ({"train.checkpoint.period.save_dir": "s3://bucket/run"}, "save_dir must be a local folder"),
         ({"custom_imports": ["absent.py"]}, "there is no file"),
     ],
 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections.abc
+import functools
 import inspect
 import sys
 import types
@@ -21,6 +22,8 @@ _SCALARS = (bool, int, float, str, Path, type(None))
 _CONTAINERS = (list, tuple, dict, collections.abc.Sequence, collections.abc.Mapping, collections.abc.Iterable)
 
 
+# Hooks build requests and evaluations build metrics while a run goes on, so the checks are cached.
+@functools.lru_cache(256)
 def parameters(factory: Callable[..., Any]) -> tuple[dict[str, inspect.Parameter], bool]:
     """The arguments that `factory` takes by name, and whether it takes any others."""
     try:
@@ -46,7 +49,7 @@ def check_arguments(
     checked = dict(given)
     for key in given.keys() & known.keys():
         if given[key] is not known[key].default:  # Much code has `size: int = None`.
-            checked[key] = _convert(given[key], data_type(factory, known[key]), place / key)
+            checked[key] = _convert(given[key], _adapter(factory, key), place / key)
     return checked
 
 
@@ -77,10 +80,14 @@ def _expressible(annotation: Any) -> Any:
     return Any
 
 
-def _convert(value: Any, annotation: Any, place: Place) -> Any:
-    if annotation is Any or not _is_data(value):
+@functools.lru_cache(1024)
+def _adapter(factory: Callable[..., Any], name: str) -> TypeAdapter[Any]:
+    return TypeAdapter(data_type(factory, parameters(factory)[0][name]))
+
+
+def _convert(value: Any, adapter: TypeAdapter[Any], place: Place) -> Any:
+    if not _is_data(value):
         return value
-    adapter: TypeAdapter[Any] = TypeAdapter(annotation)
     try:
         adapter.validate_python(value, strict=True)
     except ValidationError as error:

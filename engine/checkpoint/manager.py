@@ -64,10 +64,9 @@ class CheckpointManager:
             raise ConfigError(
                 f"rule must be min or max, and async_save True or False. Found {rule!r} and {async_save!r}."
             )
-        location = Location.parse(directory)
-        if location.scheme:
-            raise ConfigError(f"A CheckpointManager saves to a local folder, not to {location}.")
-        self.directory = location.local
+        if "://" in os.fspath(directory):
+            raise ConfigError("A CheckpointManager saves to a local folder, not to a URL.")
+        self.directory = Location.parse(directory).local
         self._interval, self._keep_best, self._rule, self._fresh, self._async_save = (
             interval,
             keep_best,

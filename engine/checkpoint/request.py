@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
@@ -33,6 +34,8 @@ class SaveRequest:
         check_keep(self.keep, "keep")
         if self.name is not None:
             object.__setattr__(self, "name", naming.check_name(self.name))
+        if self.save_dir is not None:
+            local_folder(self.save_dir, "save_dir")
         if self.filename is not None:
             naming.check_template(self.filename)
 
@@ -53,6 +56,12 @@ def merge(requests: Iterable[SaveRequest]) -> list[SaveRequest]:
     if sum(request.save_trainer_state for request in by_series.values()) > 1:
         by_series.pop(retention.RECOVERY, None)
     return list(by_series.values())
+
+
+def local_folder(name: str | os.PathLike[str], key: str) -> str:
+    if "://" in (path := os.fspath(name).removeprefix("file://")):
+        raise ConfigError(f"{key} must be a local folder. To keep checkpoints at a URL, set train.checkpoint.mirror.")
+    return os.path.expanduser(path)
 
 
 def check_keep(count: int, name: str) -> None:

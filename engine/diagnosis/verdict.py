@@ -75,7 +75,7 @@ def judge(first: Trial, second: Trial, resumed: Trial, stop: int) -> Verdict:
         return Verdict(False, [f"not exact: the run was stopped after iteration {stop}, and did not go on from there."])
     unsaved = _unsaved(first, second, resumed, str(went_on_at))
     if difference := first_difference(first, resumed):
-        likely = [(kind, *rest) for kind, *rest in unsaved if (kind == "data") == (difference.kind == "data")]
+        likely = [found for found in unsaved if (found[0] == "data") == (difference.kind == "data")]
         if likely:
             kind, owner, names = likely[0]
             cause = f"{owner} keeps state that is not saved ({some(names)}). {_REMEDIES[kind]}"

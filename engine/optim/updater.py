@@ -67,7 +67,9 @@ class Updater:
         if self.tracks_loss:
             self.loss = loss.detach() if self.loss is None else self.loss + loss.detach()
         if is_weighted:
-            weight = torch.as_tensor(weight).detach().to(loss.device, torch.float32)
+            if not isinstance(weight, torch.Tensor):  # A fill, unlike a copy, does not wait for the device.
+                weight = torch.full((), float(weight), device=loss.device)
+            weight = weight.detach().to(loss.device, torch.float32, non_blocking=loss.is_cuda)
             loss = loss * weight
             self._total = self._total + weight
         else:

@@ -21,7 +21,6 @@ from ..checkpoint.store import RunStore
 from ..config.loading import LoadedConfig
 from ..errors import CheckpointError, ConfigError, some
 from ..hooks import LoadCheckpointHook
-from ..trees import map_tensors
 from ..wrappers import unwrap
 from .hook_list import HookList
 from .records import METRICS
@@ -85,7 +84,7 @@ class Checkpoints:
         self._restoring: Snapshot | None = None
         self._needs_replay = self._may_supersede = self._serves_again = False
         self._loaded_by_hand: tuple[Stored | None, dict[str, Any]] | None = None
-        self._blank: dict[str, Any] | None = None
+        self._blank: tuple[dict[str, Any], dict[str, Any]] | None = None
         self._run: start.Run | None = None  # On rank 0.
         self.run_id: str | None = None
         self._history: bytes | None = None
@@ -124,13 +123,13 @@ class Checkpoints:
         self._wish, self._best_series, self._history = wish, None, None
         self._requests.begin_run()
         rng.restore(self.rng)
-        self._note_blank()
         trainer.records.hold()
         trainer.logger.info(f"Hooks, by stage and priority:\n{self._hooks.describe()}")
         try:
             self._hooks.invoke("before_run")
         finally:
             self._wish = self._read = None
+        self._note_blank(with_hooks=True)
         snapshot, self._restoring = self._restoring, None
         if snapshot is None or snapshot.model:
             self._state.modes.note_usual()
@@ -143,11 +142,10 @@ class Checkpoints:
         store = self.pace.store
         trainer.world.on_main(lambda: trainer.records.open(store.work_dir, self._config.stored, self._history))
 
-    def _note_blank(self) -> None:
+    def _note_blank(self, *, with_hooks: bool) -> None:
         """Remember the state before any training, for a later start from zero on the same trainer."""
         if self._blank is None and self.memory == "new":
-            self._blank = map_tensors(lambda tensor: tensor.clone(), encode(self._state.state_dict()))
-            self._blank["ranks"] = [self._blank["ranks"][0]] * self._trainer.world.size
+            self._blank = self._state.blank(with_hooks=with_hooks), self.rng
 
     def _restore_rest(self, snapshot: Snapshot) -> None:
         trainer, served = self._trainer, self._serves_again
@@ -220,7 +218,8 @@ class Checkpoints:
         in_place = start.begin(store, stored, origin, supersede=self._may_supersede, own_run=own_run, advice=_ADVICE)
         self._serves_again, self._loaded_by_hand = in_place, None
         if not resumed and self.memory != "new" and self._blank is not None:
-            self._state.load_state_dict(self._blank)
+            self._state.load_state_dict(self._blank[0])
+            rng.restore(self._blank[1])
             if trainer.evaluation_weights:
                 trainer.evaluation_weights.clear()
         if trainer.world.is_main:
@@ -256,7 +255,7 @@ class Checkpoints:
         if self._wish is not None:
             self._enter(loaded.stored if load_all_state else None, origin, resumed=load_all_state)
         elif load_all_state:
-            self._note_blank()
+            self._note_blank(with_hooks=False)  # A hook may not have its state before `before_run`.
         if trainer.mode != "train" or self._wish is None:
             self.memory = "paused" if load_all_state else "new" if self.memory == "new" else "replaced"
         self.processor.restore_weights(self._state, snapshot)

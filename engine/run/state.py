@@ -69,11 +69,11 @@ class RunState:
     def evaluation_weights(self) -> dict[str, torch.Tensor] | None:
         return self._trainer.evaluation_weights
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, *, with_hooks: bool = True) -> dict[str, Any]:
         optimization, parameters = self._trainer.optimization, named_parameters(self.model)
         schedules, updaters = optimization.schedules, optimization.updaters
         return {
-            **self.loop_state(),
+            **self.loop_state(with_hooks=with_hooks),
             "optimizers": {name: optimizer_state(each.optimizer, parameters) for name, each in schedules.items()},
             "schedulers": {
                 name: each.scheduler.state_dict() for name, each in schedules.items() if each.scheduler is not None
@@ -83,10 +83,10 @@ class RunState:
             "objects": {} if self._loss is None else {"loss": self._loss.state_dict()},
         }
 
-    def loop_state(self) -> dict[str, Any]:
+    def loop_state(self, *, with_hooks: bool = True) -> dict[str, Any]:
         """The state without the optimizers' part."""
         trainer = self._trainer
-        hooks = self.hook_states()
+        hooks = {name: hook.state_dict() for name, hook in self._hooks.stateful().items() if with_hooks}
         own = {
             "rng": rng.capture(),
             "data": self._datasets.train.state_dict() if trainer.iter else None,
@@ -112,12 +112,18 @@ class RunState:
         }
 
     def copy_of_loop_state(self) -> dict[str, Any]:
-        """For this rank to load again, in this process."""
-        state = map_tensors(torch.Tensor.clone, encode(self.loop_state()))
-        return {**state, "ranks": [state["ranks"][0]] * self._trainer.world.size}
+        return self._private_copy(self.loop_state())
 
-    def hook_states(self) -> dict[str, Any]:
-        return {name: hook.state_dict() for name, hook in self._hooks.stateful().items()}
+    def blank(self, *, with_hooks: bool) -> dict[str, Any]:
+        """The state of a run that has not trained yet, although a checkpoint's counters may be loaded already."""
+        state = self._private_copy(self.state_dict(with_hooks=with_hooks))
+        state["run"] |= {"in_epoch": False, "epoch_is_read": False}
+        return {**state, "counters": dict.fromkeys(COUNTERS, 0)}
+
+    def _private_copy(self, state: dict[str, Any]) -> dict[str, Any]:
+        """For this rank to load again, in this process."""
+        state = map_tensors(torch.Tensor.clone, encode(state))
+        return {**state, "ranks": [state["ranks"][0]] * self._trainer.world.size}
 
     def given(self) -> dict[str, Any]:
         trainer = self._trainer

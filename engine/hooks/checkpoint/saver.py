@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ...checkpoint.naming import check_template
-from ...checkpoint.request import check_keep
+from ...checkpoint.request import check_keep, local_folder
 from ..hook import Hook
 from ..priority import Priority
 
@@ -30,7 +29,7 @@ class SaveHook(Hook):
         if self.filename is not None:
             check_template(self.filename)
         if self.save_dir is not None:
-            self.save_dir = os.fspath(self.save_dir)
+            self.save_dir = local_folder(self.save_dir, "save_dir")
 
     def request(self, trainer: EpochBasedTrainer, **decided: Any) -> None:
         trainer.request_checkpoint(
