@@ -17,6 +17,8 @@ T = TypeVar("T")
 
 _WORLDS: weakref.WeakKeyDictionary[Any, World] = weakref.WeakKeyDictionary()
 _FIRST_FAILURE = "first_failure"
+# gloo raises a plain RuntimeError: with the path of its source file, or on a connection that had timed out before.
+_GLOO_MARKS = ("/gloo/", "timeout caused pair closure")
 
 
 class World:
@@ -108,8 +110,8 @@ class World:
         """
         if self.size == 1:
             return None
-        # gloo raises a plain RuntimeError, which starts with the path of its source file.
-        is_echo = isinstance(error, dist.DistError) or (type(error) is RuntimeError and "/gloo/" in str(error))
+        is_gloos = type(error) is RuntimeError and any(mark in str(error) for mark in _GLOO_MARKS)
+        is_echo = is_gloos or isinstance(error, dist.DistError)
         if self._store is not None:
             with contextlib.suppress(RuntimeError):
                 if not is_echo:

@@ -1,0 +1,23 @@
+#!/usr/bin/env bash
+# Trains with one task per rank, saves before the time limit, and requeues itself until the run is finished.
+#
+#   sbatch --nodes 2 --ntasks-per-node 4 --gpus-per-node 4 --time 4:00:00 tools/slurm.sbatch CONFIG [options]
+#
+# The options are those of `engine train`. PYTHON names the interpreter (python3).
+# The signal comes 300 s before the limit: enough for one accumulation window, a save and its upload.
+#SBATCH --job-name=engine
+#SBATCH --signal=USR1@300
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -u
+
+# Ranks end by themselves when one fails. Killing them at the first exit would cut off rank 0's last upload.
+srun --kill-on-bad-exit=0 --wait=300 "${PYTHON:-python3}" -m engine train "$@" --resume
+status=$?
+
+# train.max_minutes, SIGUSR1 and SIGTERM. A SIGKILL, as for lack of memory, would only come again.
+if ((status == 75 || status == 128 + $(kill -l USR1) || status == 128 + $(kill -l TERM))); then
+    echo "Stopped with status $status. Requeueing job $SLURM_JOB_ID."
+    scontrol requeue "$SLURM_JOB_ID"
+fi
+exit "$status"
