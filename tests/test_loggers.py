@@ -4,7 +4,6 @@ import http.server
 import os
 import random
 import shutil
-import signal
 import subprocess
 import sys
 import threading
@@ -54,32 +53,33 @@ class Check(Hook):
         assert "MLFLOW_CONFIGURE_LOGGING" not in os.environ
 
 found = settings()
-hooks = TensorboardHook(interval=2), MLflowHook(interval=2), Check(), Probe(int(sys.argv[2]), "SIGKILL")
-make(sys.argv[1], *hooks, logging={"interval": 2}, resume=True, checkpoint={"async_save": False}).train()
+make("unused")  # Imports much of torch, once for both children.
+for at in (7, 17):
+    if not (child := os.fork()):
+        hooks = TensorboardHook(interval=2), MLflowHook(interval=2), Check(), Probe(at, "SIGKILL")
+        make(sys.argv[1], *hooks, logging={"interval": 2}, resume=True, checkpoint={"async_save": False}).train()
+        os._exit(0)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -9
 """
 
 
-def kill(folder, at):
-    command = [sys.executable, "-c", KILLED, str(folder), str(at)]
+@pytest.fixture(scope="module")
+def killed(tmp_path_factory):
+    """A run that was killed before its first checkpoint, and again after it."""
+    folder = tmp_path_factory.mktemp("killed") / "a run #1"
     env = environment(MLFLOW_DISABLE_TELEMETRY="true")
     env.pop("MLFLOW_TRACKING_URI", None)
+    command = [sys.executable, "-c", KILLED, str(folder)]
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=300, check=False)
-    assert done.returncode == -signal.SIGKILL, done.stderr
-
-
-@pytest.fixture(scope="module")
-def killed_early(tmp_path_factory):
-    """A run that was killed before its first checkpoint. Its database also saves the other tests building one."""
-    folder = tmp_path_factory.mktemp("early") / "a run #1"
-    kill(folder, 7)
+    assert done.returncode == 0, done.stderr
     return folder
 
 
 @pytest.fixture
-def run(killed_early, tmp_path):
-    """A folder with a database that has no active run."""
+def run(killed, tmp_path):
+    """A folder with a database that has no active run. Building a new one takes seconds."""
     (tmp_path / "run").mkdir()
-    shutil.copy(killed_early / "mlflow.db", tmp_path / "run")
+    shutil.copy(killed / "mlflow.db", tmp_path / "run")
     for old in client("run").search_runs(["0"]):
         client("run").delete_run(old.info.run_id)
     return tmp_path / "run"
@@ -124,11 +124,8 @@ def assert_both_show(folder, expected):
     assert mlflow_curves(folder, run) == expected
 
 
-def test_kills_before_and_after_the_first_checkpoint_leave_one_run_with_each_step_once(
-    killed_early, unbroken, tmp_path
-):
-    folder = shutil.copytree(killed_early, tmp_path / "moved")
-    kill(folder, 17)
+def test_kills_before_and_after_the_first_checkpoint_leave_one_run_with_each_step_once(killed, unbroken, tmp_path):
+    folder = shutil.copytree(killed, tmp_path / "moved")
     [events] = (folder / "tensorboard").iterdir()
     os.truncate(events, events.stat().st_size - 5)  # As if the kill had come in the middle of a write.
     (trainer := make(folder, *loggers(), probe := Probe(), **EVERY)).train()

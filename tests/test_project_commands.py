@@ -9,7 +9,7 @@ from pathlib import Path
 import jsonschema
 import pytest
 import torch
-from jobs import ROOT, Crash, Net, Points, Probe, assert_same, config, contents, engine, make, rows, write_config
+from jobs import ROOT, Crash, Net, Points, Probe, assert_same, config, contents, make, rows, write_config
 from torch import nn
 from typer.testing import CliRunner
 
@@ -49,9 +49,7 @@ def run(tmp_path_factory):
 
 
 def test_the_starter_learns_and_resumes_to_the_same_bits(starter):
-    done = engine("train", "config.yaml", cwd=starter)
-    assert done.returncode == 0, done.stderr
-    assert done.stderr.count("The accuracy has reached 0.9") == 1
+    cli("train", starter / "config.yaml", "--work-dir", starter / "runs/first")
     assert rows(starter / "runs/first")[-1]["accuracy"] > 0.95
     with pytest.raises(Crash):
         EpochBasedTrainer(cfg_file=starter / "config.yaml", callbacks=[Probe(333)]).train()

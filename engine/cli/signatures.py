@@ -13,11 +13,10 @@ from ..builder.arguments import parameters
 def arguments_of(factory: Callable[..., Any], registry: Registry) -> tuple[dict[str, inspect.Parameter], bool]:
     """The arguments by name, without those that the trainer supplies, and whether it takes any others."""
     known, is_open = parameters(factory)
-    if registry is LR_SCHEDULERS and "optimizer" in known:
-        del known["optimizer"]
-    elif registry in (OPTIMIZERS, LR_SCHEDULERS) and known:
-        del known[next(iter(known))]
-    return known, is_open
+    supplied = None
+    if registry in (OPTIMIZERS, LR_SCHEDULERS):
+        supplied = "optimizer" if registry is LR_SCHEDULERS and "optimizer" in known else next(iter(known), None)
+    return {name: parameter for name, parameter in known.items() if name != supplied}, is_open
 
 
 def summary_of(factory: Callable[..., Any]) -> str:
