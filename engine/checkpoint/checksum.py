@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import os
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial, reduce
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from zlib_ng import zlib_ng
+
+from .threads import side_by_side
 
 _CHUNK = 2**19
 _MIN_PER_THREAD = 2**24
@@ -37,14 +40,8 @@ def raw_bytes(tensor: torch.Tensor) -> memoryview:
 def digest_file(path: Path) -> Digest:
     size = path.stat().st_size
     threads = max(1, min(os.cpu_count() or 1, 8, size // _MIN_PER_THREAD))
-    if threads == 1:
-        return _digest_range(path, 0, size)
     bounds = [size * index // threads for index in range(threads + 1)]
-    total = Digest()
-    with ThreadPoolExecutor(threads) as pool:
-        for part in pool.map(_digest_range, [path] * threads, bounds, bounds[1:]):
-            total = total.then(part)
-    return total
+    return reduce(Digest.then, side_by_side([partial(_digest_range, path, *pair) for pair in pairwise(bounds)]))
 
 
 def _digest_range(path: Path, start: int, end: int) -> Digest:

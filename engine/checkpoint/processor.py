@@ -6,7 +6,7 @@ import copy
 import logging
 import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -20,6 +20,7 @@ from .checksum import Digest
 from .mapped import read_archive
 from .plain import encode
 from .snapshot import Snapshot
+from .threads import side_by_side
 
 MODEL_SUFFIX = ".pth"
 STATE_SUFFIX = "_trainer_state.pth"
@@ -66,9 +67,7 @@ class CheckpointProcessor:
         jobs = [(snapshot.model, prefix + MODEL_SUFFIX)]
         if snapshot.trainer_state is not None:
             jobs.append((snapshot.trainer_state, prefix + STATE_SUFFIX))
-        with ThreadPoolExecutor(1) as pool:
-            others = [pool.submit(self._write, *job) for job in jobs[1:]]
-            return [self._write(*jobs[0]), *(other.result() for other in others)]
+        return side_by_side([partial(self._write, *job) for job in jobs])
 
     def load_checkpoints(self, prefix: str, load_all_state: bool) -> Snapshot:
         """Read what `save_checkpoints` wrote. The engine has verified the files."""

@@ -1,0 +1,173 @@
+"""Runs a job in forked children that die suddenly. A new interpreter for each life would take seconds.
+
+Usage: lives.py crash|supersede|kill trainer|manager FOLDER [KILLS]. It prints what it saw as JSON.
+"""
+
+import json
+import logging
+import os
+import random
+import shutil
+import signal
+import sys
+import time
+import traceback
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch._dynamo  # Optimizers import it on first use, which each child would repeat.
+from jobs import Net, Points, Probe, assert_same, contents, make, manifest, noise, saved
+
+from engine import CheckpointManager, set_seed
+from engine.checkpoint.disk import DurableFile
+
+
+def trainer_job(folder, limit, started, fresh=False):
+    class Started(Probe):
+        def before_run(self, trainer):
+            started(trainer.iter)
+
+    checkpoint = {"period": {"by_epoch": False, "max_checkpoint_num": 1}, "best": {"metric_key": "val_loss"}}
+    options = {"dataset.train.size": 8, "dataset.val.size": 4, "train.logging.interval": 1}
+    scheduler = {"type": "ExponentialLR", "gamma": 0.999}
+    settings = {"max_epochs": None, "max_iters": limit, "resume": True, "lr_scheduler": scheduler, "hooks": ["EMAHook"]}
+    make(folder, Started(), options=options, checkpoint=checkpoint, **settings).train(fresh=fresh)
+
+
+def manager_job(folder, limit, started):
+    set_seed(0)
+    model, points = Net(), Points()
+    optimizer = torch.optim.AdamW(model.parameters())
+    with CheckpointManager(folder, keep_recent=1, model=model, optimizer=optimizer) as manager:
+        started(start := manager.resume())
+        for iteration in range(start + 1, limit + 1):
+            chosen = torch.randint(40, (4,))
+            loss = model(points.x[chosen] + noise(), points.y[chosen])["loss"]
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            manager.step(iteration, metric=-loss if iteration % 2 == 0 else None)
+
+
+def fork(action):
+    """Returns the child's id, and a pipe on which it tells where it started."""
+    reader, writer = os.pipe()
+    if child := os.fork():
+        os.close(writer)
+        return child, os.fdopen(reader)
+    try:
+        action(lambda at: os.write(writer, f"{at}\n".encode()))
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)
+
+
+def live(action):
+    child, pipe = fork(action)
+    with pipe:
+        started = pipe.readline()
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), int(started) if started else None
+
+
+def furthest(folder):
+    return max((manifest(folder / name)["iter"] for name in saved(folder)), default=0)
+
+
+def assert_same_folders(actual, expected):
+    assert sorted(set(os.listdir(actual)) - {"superseded", "run.json"}) == sorted(
+        set(os.listdir(expected)) - {"superseded"}
+    )
+    assert_same(contents(actual), contents(expected))
+
+
+def doomed(number, note, job, started):
+    """Run `job`, and die before its `number`-th file operation."""
+    count = 0
+
+    def guard(owner, name):
+        real = getattr(owner, name)
+
+        def operation(*arguments, **keywords):
+            nonlocal count
+            count += 1
+            # An archive takes dozens of writes, of which a sample is enough.
+            if name == "write" and arguments[0]._written > 100 and arguments[0]._written % 11:
+                count -= 1
+            elif count == number:
+                note.write_text(name)
+                os.kill(os.getpid(), signal.SIGKILL)
+            return real(*arguments, **keywords)
+
+        setattr(owner, name, operation)
+
+    for name in ("fsync", "rename", "replace", "link", "symlink", "unlink", "rmdir"):
+        guard(os, name)
+    guard(DurableFile, "write")
+    job(started)
+
+
+def crash(job, root):
+    """Die before the first file operation, then before the second, until a run gets through."""
+    assert live(lambda started: job(root / "unbroken", 4, started)) == (0, 0)
+    seen, folder = [], root / "run"
+    for number in range(1, 10_000):
+        shutil.rmtree(folder, ignore_errors=True)
+        status, _ = live(partial(doomed, number, root / "note", partial(job, folder, 4)))
+        if status == 0:
+            return seen
+        assert status == -signal.SIGKILL
+        committed = furthest(folder)
+        assert live(lambda started: job(folder, 4, started)) == (0, committed), number
+        assert_same_folders(folder, root / "unbroken")
+        seen.append([(root / "note").read_text(), committed])
+    raise AssertionError("the run never got through")
+
+
+def supersede(job, root):
+    """The same, while `fresh` moves an old run away. Each of its checkpoints must survive, somewhere."""
+    assert live(lambda started: job(root / "old", 4, started)) == (0, 0)
+    assert live(lambda started: job(root / "new", 1, started)) == (0, 0)
+    seen, folder = [], root / "run"
+    for number in range(1, 10_000):
+        shutil.rmtree(folder, ignore_errors=True)
+        shutil.copytree(root / "old", folder, symlinks=True)
+        status, _ = live(partial(doomed, number, root / "note", partial(job, folder, 1, fresh=True)))
+        if status == 0:
+            return seen
+        status, started_at = live(lambda started: job(folder, 1, started))
+        assert status == 0
+        if started_at != 4:
+            assert_same(contents(folder), contents(root / "new"))
+        assert_same(contents(folder if started_at == 4 else folder / "superseded/1"), contents(root / "old"))
+        seen.append([(root / "note").read_text(), started_at])
+    raise AssertionError("the run never got through")
+
+
+def kill(job, root, kills):
+    dice, starts, folder = random.Random(0), [], root / "run"
+    for _ in range(int(kills)):
+        committed = furthest(folder)
+        child, pipe = fork(lambda started: job(folder, 10**9, started))
+        with pipe:
+            if dice.random() < 0.9:  # Else it dies while it starts.
+                assert int(pipe.readline()) == committed
+            time.sleep(dice.uniform(0, 0.12))
+            os.kill(child, signal.SIGKILL)
+            assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
+        assert furthest(folder) >= committed
+        starts.append(committed)
+    committed = furthest(folder)
+    limit = committed + 4 - committed % 2
+    assert live(lambda started: job(folder, limit, started)) == (0, committed)
+    assert live(lambda started: job(root / "unbroken", limit, started)) == (0, 0)
+    assert_same_folders(folder, root / "unbroken")
+    return {"kills": len(starts), "different starts": len(set(starts)), "iterations": limit}
+
+
+if __name__ == "__main__":
+    logging.getLogger("engine").setLevel(logging.ERROR)
+    how, kind, folder, *rest = sys.argv[1:]
+    job = {"trainer": trainer_job, "manager": manager_job}[kind]
+    print(json.dumps({"crash": crash, "supersede": supersede, "kill": kill}[how](job, Path(folder), *rest)))

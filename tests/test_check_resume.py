@@ -1,0 +1,118 @@
+import json
+import os
+import random
+
+import pytest
+from jobs import ROOT, Net, Points, config, engine, write_config
+
+from engine import EngineError, Hook
+from engine.diagnosis import check, trial
+
+
+class ForgetfulHook(Hook):
+    def __init__(self, scale=1e-3):
+        self.calls, self.scale = 0, scale
+
+    def after_optimizer_step(self, trainer):
+        self.calls += 1
+        trainer.model.head.bias.data += self.scale * self.calls
+
+
+class Clamp(Hook):
+    def before_train_iter(self, trainer):
+        trainer.model.head.weight.data *= 0.99
+
+
+class CountingData(Points):
+    def __getitem__(self, index):
+        x, y = super().__getitem__(index)
+        return x + 1e-3 * len(self.reads), y
+
+
+class WarmingNet(Net):
+    steps = 0
+
+    def forward(self, x, y):
+        self.steps += self.training
+        return super().forward(x * min(1, self.steps / 100), y)
+
+
+class Unseeded(Net):
+    def forward(self, x, y):
+        return super().forward(x + random.SystemRandom().random() * x**2, y)
+
+
+@pytest.fixture
+def verdict(monkeypatch):
+    """The trials run in this process, which takes a tenth of the time. Their objects are new all the same."""
+    monkeypatch.setattr(check, "_run", lambda _, job: json.loads(json.dumps(trial.run_trial(**job))))
+
+    def run(options):
+        result = check.check_resume(write_config("job.json", config("run")), options, None, None, print)
+        assert os.listdir() == ["job.json"]
+        return result.passed, "\n".join(result.lines)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"model.type": f"{__name__}.Unseeded"}, ["not repeatable at all", "after iteration 1, in the output loss"]),
+        (
+            {"train.hooks": [f"{__name__}.ForgetfulHook"]},
+            [
+                "after iteration 11, in the model's head.bias",
+                "the hook ForgetfulHook keeps state that is not saved (calls)",
+            ],
+        ),
+        (
+            {"dataset.train.type": f"{__name__}.CountingData"},
+            ["before iteration 11, in the batch", "the dataset CountingData keeps state that is not saved (reads)"],
+        ),
+        (
+            {"model.type": f"{__name__}.WarmingNet"},
+            ["after iteration 11", "the module WarmingNet keeps state that is not saved (steps)"],
+        ),
+        (
+            {"train.hooks": [f"{__name__}.Clamp"], "train.checkpoint.async_save": "overlap"},
+            ["not safe for async_save: overlap, since it changes head.weight"],
+        ),
+    ],
+)
+def test_a_broken_job_gets_its_cause_named(verdict, options, expected):
+    passed, text = verdict(options)
+    assert not passed
+    assert text.startswith("not exact")
+    assert [part for part in expected if part not in text] == []
+
+
+def test_a_sound_job_passes_and_nothing_is_written_outside(verdict, tmp_path):
+    options = {
+        "train.hooks": [{"type": f"{__name__}.ForgetfulHook", "scale": 0}, "EMAHook"],
+        "train.optimizer.options.cumulative_iters": 4,
+    }
+    passed, text = verdict(
+        {
+            **options,
+            "train.checkpoint": {
+                "best": {"save_dir": str(tmp_path / "best")},
+                "mirror": {"url": str(tmp_path / "mirror")},
+            },
+        }
+    )
+    assert passed
+    assert "Note: the hook ForgetfulHook starts calls anew" in text
+    assert text.endswith("The job is safe for async_save: overlap.")
+
+
+def test_the_command_passes_the_digits_job():
+    done = engine("check-resume", ROOT / "configs/digits.yaml")
+    assert (done.returncode, done.stdout.splitlines()[0], os.listdir()) == (0, "exact", [])
+
+
+def test_a_job_that_fails_shows_its_traceback(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
+    job = write_config("job.json", config("run", hooks=[{"type": "jobs.Probe", "at": 2}]))
+    with pytest.raises(EngineError, match=r"(?s)Traceback.*Crash"):
+        check.check_resume(job, {}, None, None, print)

@@ -1,0 +1,37 @@
+"""Sudden death, with background saving on. `lives.py` asserts where each life went on, and the final bits."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from jobs import TESTS, environment
+
+
+def lives(*arguments):
+    command = [sys.executable, TESTS / "lives.py", *map(str, arguments)]
+    done = subprocess.run(command, env=environment(), capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+@pytest.mark.parametrize("kind", ["trainer", "manager"])
+def test_a_crash_before_any_file_operation_loses_no_committed_checkpoint(tmp_path, kind):
+    seen = lives("crash", kind, tmp_path)
+    print(f"\n{kind}: {len(seen)} crashes")
+    assert {operation for operation, _ in seen} >= {"write", "fsync", "rename", "link", "unlink"}
+    committed = [iteration for _, iteration in seen]
+    assert committed == sorted(committed)
+    assert set(committed) == {0, 1, 2, 3, 4}
+
+
+def test_a_crash_while_fresh_moves_the_old_run_loses_none_of_it(tmp_path):
+    assert {started for _, started in lives("supersede", "trainer", tmp_path)} == {0, 1, 4}
+
+
+@pytest.mark.parametrize("kind", ["trainer", "manager"])
+def test_sigkills_at_random_moments_change_nothing(tmp_path, kind, request):
+    seen = lives("kill", kind, tmp_path, kills := request.config.getoption("--kills"))
+    print(f"\n{kind}: {seen}")
+    assert seen["kills"] == kills
+    assert seen["different starts"] > 1
