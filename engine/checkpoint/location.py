@@ -93,6 +93,16 @@ class Location:
             except FileNotFoundError:
                 return False
 
+    def check_bucket(self) -> None:
+        """Some S3 servers make a bucket at the first write, so a mistyped name would pass for an empty mirror."""
+        if self.scheme in _S3:
+            # A key that is limited to one folder may not ask, and a wrong one shows at the next request.
+            with self.reaching(), suppress(PermissionError):
+                try:
+                    self._ask("info", self.path.partition("/")[0])
+                except FileNotFoundError:
+                    raise CheckpointError("the bucket does not exist.") from None
+
     def is_dir(self) -> bool:
         return not self.is_file() and bool(self.names()) if self.scheme else os.path.isdir(self.path)
 

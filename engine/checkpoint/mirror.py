@@ -57,6 +57,7 @@ class Mirror:
         """Prove that the mirror can be written, and list what it holds."""
         probe = self.root / STAGING / "probe"
         try:
+            probe.check_bucket()
             probe.write(b"probe")
             probe.remove()
             for name in (self.root / STAGING).names():
