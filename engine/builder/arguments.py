@@ -24,14 +24,14 @@ _CONTAINERS = (list, tuple, dict, collections.abc.Sequence, collections.abc.Mapp
 
 # Hooks build requests and evaluations build metrics while a run goes on, so the checks are cached.
 @functools.lru_cache(256)
-def parameters(factory: Callable[..., Any]) -> tuple[dict[str, inspect.Parameter], bool]:
+def parameters(factory: Callable[..., Any]) -> tuple[Mapping[str, inspect.Parameter], bool]:
     """The arguments that `factory` takes by name, and whether it takes any others."""
     try:
         listed = inspect.signature(factory).parameters
     except (TypeError, ValueError):
         return {}, True
     is_open = any(parameter.kind is parameter.VAR_KEYWORD for parameter in listed.values())
-    return {name: parameter for name, parameter in listed.items() if parameter.kind in _NAMED}, is_open
+    return types.MappingProxyType({name: each for name, each in listed.items() if each.kind in _NAMED}), is_open
 
 
 def check_arguments(
