@@ -9,6 +9,7 @@ import rank_jobs
 import torch
 from jobs import TESTS, Points, assert_same, contents, manifest, rows, saved
 from rank_jobs import FEATURES, SAMPLES, Seen, Stack, finish
+from safetensors.torch import load_model
 from typer.testing import CliRunner
 
 from engine.cli import app
@@ -50,18 +51,8 @@ LAUNCHES = [
             *on_both("evaluation:{}:2", "evaluation:{}:5"),
             *moves(3, 4, to=2),
             *(f"data:{kind}" for kind in DATA),
-            *[
-                "again:fsdp",
-                "pending",
-                "unseen",
-                "reductions",
-                "writers",
-                "swapped",
-                "damaged",
-                "compiled",
-                "full_disk",
-                "blocks",
-            ],
+            *["again:fsdp", "pending", "unseen", "reductions", "writers", "swapped", "damaged"],
+            *["compiled", "full_disk", "blocks"],
             *["refused:wrap", "refused:scalar", "short_of_memory"],
         ],
     ),
@@ -245,10 +236,11 @@ def test_one_process_evaluates_a_sharded_checkpoint(played, tmp_path):
 def test_one_process_inspects_verifies_and_exports_a_sharded_checkpoint(played, tmp_path):
     expected = played(3, "leave:fsdp")[0]["state"]["average"]
     prefix = str(played.folder(3, "leave:fsdp") / "iter_4")
-    for command in (["inspect", prefix], ["verify", prefix], ["export", prefix, str(tmp_path / "plain.pth")]):
+    for command in (["inspect", prefix], ["verify", prefix], ["export", prefix, str(tmp_path / "plain")]):
         result = CliRunner().invoke(app, command, catch_exceptions=False)
         assert result.exit_code == 0, result.output
-    assert_same(torch.load(tmp_path / "plain.pth", weights_only=True), expected)
+    load_model(model := Stack(tied=True), tmp_path / "plain" / "model.safetensors")
+    assert_same(model.state_dict(), expected)
 
 
 def test_a_rank_that_is_short_of_memory_does_not_block_an_overlapped_save(played):

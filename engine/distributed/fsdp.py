@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
+import os
+import platform
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,6 +13,8 @@ from torch import nn
 
 from ..errors import ConfigError, some, suggest
 from ..wrappers import is_sharded
+
+_M_MMAP_THRESHOLD = -3
 
 
 def shard(model: nn.Module, wrap: list[str] | None, device: torch.device, size: int) -> None:
@@ -37,6 +42,16 @@ def _without_views(module: nn.Module, inputs: Any, output: Any) -> Any:
     elif type(output) in (tuple, list):
         return type(output)(value.clone() if is_view(value) else value for value in output)
     return output.clone() if is_view(output) else output
+
+
+def release_freed_memory() -> None:
+    """Make glibc give large blocks back at once, unless the user has set its threshold.
+
+    FSDP frees each layer's buffers after use. On the CPU, glibc would keep those of up to 32 MB as holes in
+    its heap, and a rank would need more memory than under DDP.
+    """
+    if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)
 
 
 def is_sharded_model(model: nn.Module) -> bool:

@@ -104,6 +104,11 @@ class FSDP(Parallel):
     sharded = True
     hooked = True
 
+    def __init__(self, model: nn.Module, world: World, compile: Callable[[nn.Module], Any]) -> None:
+        super().__init__(model, world, compile)
+        if next(model.parameters()).device.type == "cpu":
+            fsdp.release_freed_memory()
+
     def before_step(self, opens_window: bool, closes_window: bool) -> None:
         if opens_window:
             self.share_buffers()
