@@ -236,10 +236,10 @@ def test_one_process_evaluates_a_sharded_checkpoint(played, tmp_path):
 def test_one_process_inspects_verifies_and_exports_a_sharded_checkpoint(played, tmp_path):
     expected = played(3, "leave:fsdp")[0]["state"]["average"]
     prefix = str(played.folder(3, "leave:fsdp") / "iter_4")
-    for command in (["inspect", prefix], ["verify", prefix], ["export", prefix, str(tmp_path / "plain")]):
+    for command in (["inspect", prefix], ["verify", prefix], ["export", prefix, str(tmp_path / "w.safetensors")]):
         result = CliRunner().invoke(app, command, catch_exceptions=False)
         assert result.exit_code == 0, result.output
-    load_model(model := Stack(tied=True), tmp_path / "plain" / "model.safetensors")
+    load_model(model := Stack(tied=True), tmp_path / "w.safetensors")
     assert_same(model.state_dict(), expected)
 
 
