@@ -77,7 +77,7 @@ class EpochBasedTrainer:
         max_epochs: int | None = None,
         device: str | torch.device | None = None,
     ) -> None:
-        arguments = {"seed": seed, "train.work_dir": work_dir and os.fspath(work_dir), "train.max_epochs": max_epochs}
+        arguments = {"seed": seed, "train.work_dir": work_dir, "train.max_epochs": max_epochs}
         config = self._config = load_config(cfg_file, cfg, cfg_options, cfg_modify_fn, arguments)
         settings = self._settings = config.settings.train
         import_custom(config.settings.custom_imports, config.place / "custom_imports")
@@ -280,10 +280,7 @@ class EpochBasedTrainer:
             raise EngineError("train() is running already.")
         if self.max_epochs is None and self.iter_limit is None:
             raise place.error("the run has no end. Set train.max_epochs or train.max_iters.")
-        if not self.optimization.updaters:
-            raise place.error("there is no optimizer. Set train.optimizer, or pass optimizers=(optimizer, scheduler).")
-        if len(self.optimization.updaters) > 1 and not self._has_own_step:
-            raise place.error("with several optimizers, override train_step and call update(loss, name) for each.")
+        assembly.check_optimizers(self, self._forward.loss, place, custom_step=self._has_own_step)
         if self._datasets.train and self._datasets.validation:
             with rng.preserved():
                 self._evaluator.build_metrics()
@@ -310,7 +307,7 @@ class EpochBasedTrainer:
         with self._inferring("eval", counts=False):
             self.checkpoints.load_for_inference(checkpoint_path, strict)
             values = self._evaluator.evaluate(self._datasets.validation, {}, lambda: False)
-        if self._is_training:
+        if self._is_training or self.checkpoints.memory != "new":
             self.metric_values = found
         return values
 
@@ -393,7 +390,8 @@ class EpochBasedTrainer:
 
         A stop `by` a hook holds until that hook's settings change, or the run's limit is raised.
         """
-        self._requests.add("stop", {"reason": reason, "by": by and by.name}, all_ranks)
+        terms = {"by": None} if by is None else {"by": by.name, **self._state.stop_terms(by.name)}
+        self._requests.add("stop", {"reason": reason, **terms}, all_ranks)
 
     # Hooks
 
@@ -405,6 +403,8 @@ class EpochBasedTrainer:
     def register_hook(self, hook: Hook) -> None:
         self._hooks.add(hook)
         hook.after_init(self)
+        if self._is_training:
+            hook.before_run(self)
 
     def register_hook_from_cfg(self, hook_cfg: Mapping[str, Any] | Iterable[Mapping[str, Any]]) -> list[Hook]:
         hooks = [build_hook(spec) for spec in ([hook_cfg] if isinstance(hook_cfg, Mapping) else hook_cfg)]

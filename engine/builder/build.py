@@ -57,8 +57,8 @@ def construct(
         return factory(*first, **arguments)
     except ConfigError as error:
         raise place.error(str(error)) from None
-    except (ValueError, TypeError, KeyError) as error:
-        if factory.__module__.partition(".")[0] not in ("torch", "torchmetrics"):
+    except (ValueError, TypeError, KeyError, ArithmeticError) as error:
+        if str(getattr(factory, "__module__", "")).partition(".")[0] not in ("torch", "torchmetrics"):
             raise
         raise place.error(f"{factory.__name__}: {error}") from None
 
@@ -153,4 +153,6 @@ def build_trainer(name: str | None = None, default_args: Arguments = None) -> An
     import_custom(settings.custom_imports, root / "custom_imports")
     place = Place() if name else root / "trainer"
     factory, own = split_spec(name or settings.trainer or "trainer", TRAINERS, place)
+    if isinstance(factory, type) and not hasattr(factory, "train_step"):
+        raise place.error(f"{factory.__name__} is not a subclass of EpochBasedTrainer.")
     return factory(**check_arguments(factory, own, given, place) | given)

@@ -17,6 +17,7 @@ class FrozenBase:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
+        self._contents: dict[str, Any] = {}
         self.reset()
 
     def reset(self, trained: Iterable[str] = ()) -> None:
@@ -31,6 +32,15 @@ class FrozenBase:
             if parameter.requires_grad or parameter._version != self._versions.get(name):
                 self.trained.add(name)
         return [name for name in parameters if name not in self.trained]
+
+    def note_contents(self) -> None:
+        """A write through `.data`, as to a momentum teacher, raises no version. It shows in `find_changed`."""
+        parameters = self._parameters()
+        self._contents = {name: fingerprint(parameters, [name]) for name in self.names()}
+
+    def find_changed(self) -> None:
+        parameters = self._parameters()
+        self.trained |= {name for name, before in self._contents.items() if fingerprint(parameters, [name]) != before}
 
     def fingerprint(self, state: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
         if self._fingerprint is None or self._fingerprint[0] != names:

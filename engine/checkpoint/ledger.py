@@ -49,7 +49,9 @@ class Point:
             return f"recovery_{self.iter}"
         if request.filename is not None:
             counters = {"epoch": epoch, "iter": self.iter, "step": self.iter, "updates": self.updates}
-            return naming.from_template(request.filename, {**self.metrics, **counters})
+            # A save may come before the first evaluation.
+            metrics = self.metrics or dict.fromkeys(naming.metrics_in(request.filename), float("nan"))
+            return naming.from_template(request.filename, {**metrics, **counters})
         unit = request.unit or ("epoch" if self.between_epochs else "iter")
         return naming.default_name(unit, epoch if unit == "epoch" else self.iter, request.metric_key, request.score)
 
@@ -94,9 +96,10 @@ class Ledger:
         self.start_run(origin, max([serial, *(entry.serial for entry in own)]))
         self.run_id = run_id
         self._own(own)
+        self._has_links = len(own) == len(self.listing.stored)  # Else they are the folder's own run's.
 
     def _own(self, entries: list[Stored]) -> None:
-        self.is_started = True
+        self.is_started = self._has_links = True
         self.entries = dict.fromkeys(entries)
         # Pruning looks at these alone, so a save costs the same however many are kept for good.
         limited = {name for name, series in retention.by_series(entries).items() if any(map(_is_limited, series))}
@@ -224,8 +227,9 @@ class Ledger:
             self.latest = catalog.latest(self.entries)
         for entry in list(self._contenders):
             self._claim_name(entry)
-        self._link("latest", self.latest)
-        self._link("best", self.best)
+        if self._has_links:
+            self._link("latest", self.latest)
+            self._link("best", self.best)
 
     def _delete(self, entry: Stored) -> None:
         try:

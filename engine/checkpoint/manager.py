@@ -79,6 +79,7 @@ class CheckpointManager:
         self._objects = NamedObjects({**(objects or {}), **named}, self._world, make_logger(self._world.is_main))
         self._store: RunStore | None = None
         self._is_scoped = self._has_begun = False
+        self._stepped: int | None = None
         self._run: start.Run | None = None
         self._loaded: tuple[Stored | None, dict[str, Any] | None] | None = None
 
@@ -110,9 +111,10 @@ class CheckpointManager:
         """Call after each iteration. Saves on every `interval`-th, and whenever `metric` is among the best."""
         if isinstance(iteration, bool) or not hasattr(iteration, "__index__"):
             raise ConfigError(f"step() takes the number of the iteration, found {iteration!r}.")
+        is_repeat, self._stepped = self._stepped == iteration, int(iteration)  # A second call may bring the metric.
         self._objects.iteration = int(iteration)
         requests = []
-        if iteration % self._interval == 0:
+        if iteration % self._interval == 0 and not is_repeat:
             requests.append(SaveRequest(series="checkpoint", unit="checkpoint", keep=self._keep_recent))
         if metric is not None:
             score = self._world.broadcast(float(metric.item() if hasattr(metric, "item") else metric))
@@ -193,7 +195,7 @@ class CheckpointManager:
         store.poll()
 
     def _restore(self, loaded: Loaded, strict: bool | None) -> int:
-        objects = self._objects
+        objects, self._stepped = self._objects, None
         loaded.fit_to(objects.model, objects.model_name)
         snapshot = loaded.snapshot
         for warning in snapshot.meta.get("warnings", ()):

@@ -30,11 +30,14 @@ def check_name(name: str) -> str:
 
 
 def check_template(template: str) -> None:
+    from_template(template, dict.fromkeys([*metrics_in(template), *_COUNTERS], 1))
+
+
+def metrics_in(template: str) -> list[str]:
     try:
-        fields = [field for _, field, _, _ in string.Formatter().parse(template) if field is not None]
+        return [field for _, field, _, _ in string.Formatter().parse(template) if field and field not in _COUNTERS]
     except ValueError as error:
         raise ConfigError(f"filename {template!r}: {error}.") from None
-    from_template(template, {field: 1 if field in _COUNTERS else 1.0 for field in fields})
 
 
 def from_template(template: str, values: Mapping[str, Any]) -> str:

@@ -19,7 +19,8 @@ Parameters = Mapping[str, nn.Parameter]
 
 def optimizer_state(optimizer: Optimizer, parameters: Parameters) -> dict[str, Any]:
     packed = optimizer.state_dict()
-    name_of = {index: name for index, name, _ in _members(optimizer, packed, parameters)}
+    members = _members(optimizer, packed, parameters)
+    name_of = {index: name for index, name, _ in members}
     return {
         **packed,
         "state": {name_of.get(index, index): state for index, state in packed["state"].items()},
@@ -27,6 +28,8 @@ def optimizer_state(optimizer: Optimizer, parameters: Parameters) -> dict[str, A
             {**group, "params": [name_of[index] for index in group["params"]]} for group in packed["param_groups"]
         ],
         "type": type(optimizer).__name__,
+        # No model file has these, such as a learned temperature.
+        "outside": {name: parameter for _, name, parameter in members if name not in parameters},
     }
 
 
@@ -34,8 +37,7 @@ def load_optimizer_state(optimizer: Optimizer, saved: Mapping[str, Any], paramet
     """Copy `saved` into the optimizer's own tensors. Returns a remark for each thing that did not carry over."""
     groups, states = decode(saved["param_groups"], owned), saved["state"]
     kind = type(optimizer).__name__
-    own_keys = optimizer.defaults.keys() - {"differentiable"}
-    if saved.get("type", kind) != kind and not own_keys <= groups[0].keys():
+    if saved.get("type", kind) != kind and {saved["type"], kind} != {"Adam", "AdamW"}:
         optimizer.state.clear()
         return [f"the optimizer is now {kind}, not {saved['type']}, so it starts without state"]
     _add_missing_groups(optimizer, groups, parameters)
@@ -46,6 +48,8 @@ def load_optimizer_state(optimizer: Optimizer, saved: Mapping[str, Any], paramet
         states = _by_name(states, keys, members)
     remarks, loaded, misfits = [], {}, []
     for index, name, parameter in members:
+        if (value := saved.get("outside", {}).get(name)) is not None and value.shape == parameter.shape:
+            copy_into(parameter, value)
         if name not in states:
             continue
         if any(_misfits(value, parameter) for value in states[name].values()) and kind in vars(torch.optim):
@@ -62,8 +66,17 @@ def load_optimizer_state(optimizer: Optimizer, saved: Mapping[str, Any], paramet
         {**own, **{key: value for key, value in group.items() if key != "param_names"}, "params": own["params"]}
         for own, group in zip(packed["param_groups"], groups, strict=True)
     ]
-    rest = {key: decode(value, owned) for key, value in saved.items() if key not in ("state", "param_groups", "type")}
+    rest = {
+        key: decode(value, owned)
+        for key, value in saved.items()
+        if key not in ("state", "param_groups", "type", "outside")
+    }
     optimizer.load_state_dict({**rest, "state": loaded, "param_groups": merged})
+    if kind not in vars(torch.optim):  # torch has cast fp32 master weights and 8-bit moments to the parameter's type.
+        for index, _, parameter in members:
+            for key, value in loaded.get(index, {}).items():
+                if isinstance(value, torch.Tensor) and value.shape == parameter.shape != ():
+                    optimizer.state[parameter][key] = value
     return remarks
 
 

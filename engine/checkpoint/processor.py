@@ -108,7 +108,8 @@ class CheckpointProcessor:
         live = weights.state_of(subject.model)
         base = snapshot.meta.get("base")
         left_out = check_base(live, snapshot.model, base, source) if base else []
-        weights.check(weights.compare(live, snapshot.model, set(left_out)), source, purpose, strict, subject.logger)
+        fit = weights.compare(live, snapshot.model, set(left_out), weights.resizable_buffers(subject.model))
+        weights.check(fit, source, purpose, strict, subject.logger)
 
     def restore_weights(self, subject: Subject, snapshot: Snapshot) -> None:
         state = snapshot.trainer_state or {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
@@ -61,6 +62,8 @@ def merge(requests: Iterable[SaveRequest]) -> list[SaveRequest]:
 def local_folder(name: str | os.PathLike[str], key: str) -> str:
     if "://" in (path := os.fspath(name).removeprefix("file://")):
         raise ConfigError(f"{key} must be a local folder. To keep checkpoints at a URL, set train.checkpoint.mirror.")
+    if not path or (key == "save_dir" and re.match(r"\.\w|superseded\b", path)):
+        raise ConfigError(f"{key} can't be {path!r}: it is empty, or a name that the trainer uses itself.")
     return os.path.expanduser(path)
 
 

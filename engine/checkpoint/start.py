@@ -17,7 +17,7 @@ Run = tuple[str, int, dict[str, Any] | None]
 
 def origin_of(name: Location, loaded: Loaded, load_all_state: bool) -> dict[str, Any]:
     """How a run remembers the checkpoint that it was started from."""
-    names = [str(name.parent.absolute() / name.name), str(loaded.location.absolute())]
+    names = [str(name), str(name.parent.absolute() / name.name), str(loaded.location.absolute())]
     return {"names": names, "load_all_state": load_all_state}
 
 
@@ -32,7 +32,8 @@ def was_started_from(store: RunStore, name: Location, load_all_state: bool) -> b
                 continue
             if origin is None or origin["load_all_state"] != load_all_state:
                 return False
-            if str(name.parent.absolute() / name.name) in origin["names"]:
+            # As it was typed too, since the next machine may mount the folders elsewhere.
+            if {str(name), str(name.parent.absolute() / name.name)} & set(origin["names"]):
                 return True
             found = catalog.locate(name)
             return str((found.prefix if isinstance(found, Stored) else found).absolute()) in origin["names"]

@@ -226,13 +226,13 @@ class RunStore:
     def has_news(self) -> bool:
         return bool(self._durable) or (self.job is not None and self.job.done.is_set())
 
-    def finish(self, *, finished: bool) -> None:
+    def finish(self, *, finished: bool, has_trained: bool = False) -> None:
         """Wait until everything is durable. A `finished` run also prunes what it kept for a resume."""
 
         def on_main() -> None:
             self._join()
             with _writing(self.work_dir):
-                if self._has_taken_over or (finished and not self.ledger.supersedes):
+                if self._has_taken_over or (finished and (has_trained or not self.ledger.supersedes)):
                     self.take_over()
                     self.ledger.prune(finished=finished)
 

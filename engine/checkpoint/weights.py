@@ -39,11 +39,24 @@ def state_of(model: nn.Module) -> dict[str, Any]:
         return plain.state_dict()
 
 
-def compare(live: Mapping[str, Any], saved: Mapping[str, Any], left_out: Collection[str] = ()) -> Fit:
+def resizable_buffers(model: nn.Module) -> set[str]:
+    """Buffers whose module has loading code of its own, as a quantization observer has to give them their shape."""
+    with unwrapped(model) as plain:
+        return {
+            f"{path}.{name}".lstrip(".")
+            for path, module in plain.named_modules()
+            if not type(module)._load_from_state_dict.__module__.startswith("torch.nn.modules")
+            for name in module._buffers
+        }
+
+
+def compare(
+    live: Mapping[str, Any], saved: Mapping[str, Any], left_out: Collection[str] = (), resizable: Collection[str] = ()
+) -> Fit:
     fit = Fit(unexpected=[key for key in saved if key not in live])
     for key in (key for key in live if key in saved):
         shapes = [_shape(saved[key]), _shape(live[key])]
-        if None in shapes or shapes[0] == shapes[1]:
+        if None in shapes or shapes[0] == shapes[1] or key in resizable:
             fit.matched.append(key)
         else:
             fit.reshaped.append(f"{key} (file {shapes[0]}, model {shapes[1]})")
@@ -75,9 +88,9 @@ def load(model: nn.Module, saved: Mapping[str, Any]) -> None:
         own = {_memory(tensor) for tensor in chain(plain.parameters(), plain.buffers())}
         values: Any = OrderedDict()
         values._metadata = getattr(saved, "_metadata", None) or getattr(live, "_metadata", None)
-        for key in compare(live, saved).matched:
+        for key in compare(live, saved, resizable=resizable_buffers(plain)).matched:
             is_own = is_sharded(live[key]) or _memory(live[key]) in own  # An empty shard has no address.
-            if _shape(live[key]) is not None and _shape(saved[key]) is not None and is_own:
+            if _shape(live[key]) is not None and _shape(saved[key]) == _shape(live[key]) and is_own:
                 copy_into(live[key], saved[key])
                 values[key] = live[key]  # Copying a tensor to itself costs nothing.
             else:

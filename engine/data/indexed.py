@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 from collections.abc import Generator, Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import DataLoader, DistributedSampler
 
 from .. import rng
 from . import workers
+from .carried import Carried
 from .feed import Feed, Item
 from .generators import find_generators, seed_generators, set_epoch
 from .order import Order, is_split, steps_per_epoch
 from .source import Source, has_state
 
-# The epoch, the batch's seed and its samples.
-Key = tuple[int, int, list[Any]]
+if TYPE_CHECKING:
+    from ..distributed.world import World
+
+# The epoch (None in evaluation, which may share its dataset with training), the batch's seed and its samples.
+Key = tuple[int | None, int, list[Any]]
 
 
 class _Fetcher:
@@ -26,7 +31,7 @@ class _Fetcher:
         self._source = source
         self.batched = source.batch_size is not None or source.batch_sampler is not None
         self._fetch_many = getattr(source.dataset, "__getitems__", None)
-        self._epoch: int | None = None
+        self._epoch: int | None = -1
         self._generators: list[Any] = []
 
     def __getitem__(self, key: Key) -> Any:
@@ -34,7 +39,8 @@ class _Fetcher:
         dataset, collate = self._source.dataset, self._source.collate
         if epoch != self._epoch:
             self._epoch = epoch
-            set_epoch(dataset, epoch)
+            if epoch is not None:
+                set_epoch(dataset, epoch)
             self._generators = find_generators(dataset, collate)
         rng.seed_host(seed)
         if self._generators:
@@ -54,8 +60,11 @@ class _Keys:
 
 
 class IndexedFeed(Feed):
-    _position = 0
-    _loader: DataLoader[Any] | None = None
+    def __init__(self, source: Source, seed: int, world: World, logger: logging.Logger) -> None:
+        super().__init__(source, seed, world, logger)
+        self._position, self._is_over = 0, False
+        self._loader: DataLoader[Any] | None = None
+        self._carried = Carried(source.own_sampler, getattr(source.own_sampler, "sampler", None))
 
     @property
     def length(self) -> int | None:
@@ -67,7 +76,8 @@ class IndexedFeed(Feed):
         if limit is None and budget is not None and self.length is None:
             limit = budget + 1  # The sampler may be endless.
         set_epoch(self.source.dataset, epoch)
-        order = Order(self.source, self.seed, epoch, self.world.rank, self.world.size, self._position, limit)
+        with self._carried.during_pass():
+            order = Order(self.source, self.seed, epoch, self.world.rank, self.world.size, self._position, limit)
         base = rng.derive(self.seed, "batch", epoch)
         left = order.steps
         if self.source.workers:
@@ -80,18 +90,19 @@ class IndexedFeed(Feed):
             rng.come_back(bookmark)
             self._position = step.position
             left -= 1
+            self._is_over = not left
             yield batch, left
 
     def evaluate(self, limit: int | None) -> Generator[tuple[Any, int | None], None, None]:
         source, rank, ranks = self.source, self.world.rank, self.world.size
         if type(source.sampler) is DistributedSampler:  # It pads with repeats, which would be scored twice.
             source = dataclasses.replace(source, sampler=None, shuffle=False)
-        if is_split(source.sampler) or is_split(source.batch_sampler):
+        if is_split(source.own_sampler):
             rank, ranks = 0, 1
         # The ranks take turns at the batches that one process would make, so all score the same.
         base = rng.derive(self.seed, "evaluation")
         steps = list(Order(source, self.seed, 0, 0, 1, 0, limit))[rank::ranks]
-        keys = [(0, base + step.key, step.indices) for step in steps]
+        keys: list[Key] = [(None, base + step.key, step.indices) for step in steps]
         fetcher = _Fetcher(source)
         fetched = self._from_workers(keys) if source.workers else map(fetcher.__getitem__, keys)
         for step in steps:
@@ -111,11 +122,15 @@ class IndexedFeed(Feed):
 
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = {"epoch": self._epoch, "position": self._position}
+        state["sampler"] = self._carried.state(pass_is_over=self._is_over)
         if has_state(self.source.dataset):
             state["dataset"] = self.source.dataset.state_dict()
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._epoch, self._position = state["epoch"], state["position"]
+        if self._epoch is not None:  # An evaluation that is still to come may share the dataset.
+            set_epoch(self.source.dataset, self._epoch)
+        self._carried.load(state.get("sampler", []))
         if "dataset" in state and has_state(self.source.dataset):
             self.source.dataset.load_state_dict(state["dataset"])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, islice
 from typing import Any, NamedTuple
 
@@ -28,7 +28,7 @@ class Order:
         self, source: Source, seed: int, epoch: int, rank: int, ranks: int, position: int, limit: int | None
     ) -> None:
         self._rank, self._ranks, self._start = rank, ranks, position
-        sampler = source.batch_sampler if source.batch_sampler is not None else source.sampler
+        sampler = source.own_sampler
         # A sampler that is split already gives this rank's share alone.
         self._scale = ranks if is_split(sampler) else 1
         self._sharing = ranks // self._scale
@@ -43,7 +43,9 @@ class Order:
             self._size = self._sharing
         elif sampler is not None:
             with _sampling(sampler, seed, epoch):
-                self._items = list(islice(sampler, None if limit is None else self._offset + limit * self._size))
+                self._items = list(
+                    islice(_bounded(sampler), None if limit is None else self._offset + limit * self._size)
+                )
         elif source.shuffle:
             self._items = np.random.default_rng([seed, epoch]).permutation(len(source.dataset))
         else:
@@ -56,7 +58,7 @@ class Order:
         batches: list[list[Any]] = []
         samples = ahead = 0
         with _sampling(sampler, seed, epoch):
-            for batch in sampler:
+            for batch in _bounded(sampler):
                 if limit is not None and ahead >= limit * self._sharing:
                     break
                 batches.append(list(batch))
@@ -80,18 +82,30 @@ class Order:
 
 
 def steps_per_epoch(source: Source, ranks: int) -> int | None:
-    sampler = source.batch_sampler if source.batch_sampler is not None else source.sampler
-    counted = source.dataset if sampler is None else sampler
-    if not isinstance(counted, Sized):
-        return None
-    try:
-        length = len(counted)
-    except (TypeError, NotImplementedError):  # Wrappers define __len__ whatever they wrap.
+    sampler = source.own_sampler
+    if (length := length_of(source.dataset if sampler is None else sampler)) is None:
         return None
     sharing = 1 if is_split(sampler) else ranks
     if source.batch_sampler is not None:
         return _steps(length, sharing, drop_last=False)
     return _steps(length, (source.batch_size or 1) * sharing, source.drop_last)
+
+
+def length_of(value: Any) -> int | None:
+    try:
+        return len(value)
+    except (TypeError, NotImplementedError):  # Wrappers define __len__ whatever they wrap.
+        return None
+
+
+def _bounded(sampler: Any) -> Iterator[Any]:
+    """Some endless samplers give an epoch's length as theirs. Any other gets to run to its end."""
+    items, length = iter(sampler), length_of(sampler)
+    yield from islice(items, length)
+    # A batch sampler's length is often an estimate, and its last batches must not be lost.
+    rest = list(islice(items, (length or 0) + 1))
+    if len(rest) <= (length or 0):
+        yield from rest
 
 
 def is_split(sampler: Any) -> bool:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sized
+import copy
+from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,6 +30,10 @@ class Source:
     resume: str = "auto"
     worker_init_fn: Callable[[int], None] | None = None
     worker_options: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def own_sampler(self) -> Any:
+        return self.sampler if self.batch_sampler is None else self.batch_sampler
 
     @property
     def is_stream(self) -> bool:
@@ -70,7 +75,7 @@ def describe(
         raise ConfigError("a stream sets its own order, so it takes no sampler and no `shuffle: true`.")
     # What is neither a Dataset nor indexed is a loader of the user's own, and yields batches.
     is_loader = not is_indexed(data) and not isinstance(data, IterableDataset)
-    is_batched = isinstance(sampler, BatchSampler) or hasattr(sampler, "batch_size")
+    is_batched = _yields_batches(sampler)
     options = {name: getattr(settings, name) for name in _WORKER_OPTIONS}
     return Source(
         dataset=data,
@@ -86,6 +91,12 @@ def describe(
         worker_init_fn=worker_init_fn,
         worker_options=options,
     )
+
+
+def _yields_batches(sampler: Any) -> bool:
+    if sampler is None or isinstance(sampler, (BatchSampler, Iterator)):
+        return isinstance(sampler, BatchSampler)
+    return isinstance(next(iter(copy.copy(sampler)), None), list)
 
 
 def _from_loader(loader: DataLoader[Any], resume: str) -> Source:

@@ -17,9 +17,11 @@ from .. import rng
 from ..errors import ConfigError
 from ..trees import leaves
 from . import workers
+from .carried import Carried
 from .feed import Feed, Item
 from .generators import set_epoch
 from .lanes import Cursor, Lanes, Read
+from .order import length_of
 from .source import Source, has_state
 
 if TYPE_CHECKING:
@@ -35,6 +37,7 @@ class StreamFeed(Feed):
         self._seeks = source.resume == "seek" or is_sound
         # Whether the stream itself gives each rank its own share. None until the ranks have compared.
         self._is_split: bool | None = None
+        self._carried = Carried(None if has_state(source.dataset) else source.dataset)
         self._begin(None)
 
     def _begin(self, epoch: int | None) -> None:
@@ -47,7 +50,8 @@ class StreamFeed(Feed):
 
     @property
     def length(self) -> int | None:
-        return None
+        is_counted = self.source.batch_size is None and not self.source.workers and self.world.size == 1
+        return length_of(self.source.dataset) if is_counted else None
 
     def train(self, epoch: int, limit: int | None, budget: int | None) -> Generator[Item, None, None]:
         if epoch != self._epoch:
@@ -55,6 +59,15 @@ class StreamFeed(Feed):
         if self._end or (limit is not None and limit <= 0):
             return
         set_epoch(self.source.dataset, epoch)
+        with self._carried.during_pass():
+            yield from self._rest_of_epoch(limit)
+        if self._end == "cut" and epoch == 0 and not isinstance(self.source.dataset, Iterator):
+            self.logger.warning(
+                "Each epoch starts the stream again, so under train_iters_per_epoch one that is not shuffled "
+                "gives the same batches each time. To read on, use max_iters and intervals by_step instead."
+            )
+
+    def _rest_of_epoch(self, limit: int | None) -> Generator[Item, None, None]:
         started = time.perf_counter()
         # One bookmark for each batch, however many reads it takes: a resumed run starts with two.
         bookmark = rng.leave()
@@ -96,7 +109,7 @@ class StreamFeed(Feed):
             # Persistent workers would carry state from epoch to epoch where no checkpoint sees it.
             loader = workers.make_loader(lanes, self.source, lanes.seed, num_workers=count, persistent_workers=False)
             return filter(None, workers.start(loader))
-        return filter(None, lanes)
+        return workers.shielding_forks(filter(None, lanes))
 
     def _compare_ranks(self, reads: Iterator[Read]) -> Iterator[Read]:
         """All ranks read under the same seeds, so their first batches differ only if the stream is split."""
@@ -127,6 +140,7 @@ class StreamFeed(Feed):
             "epoch": self._epoch,
             "position": sum(cursor.samples for cursor in self._cursors) * (self.world.size if self._is_split else 1),
             "cursors": [vars(cursor).copy() for cursor in self._cursors],
+            "carried": self._carried.state(pass_is_over=bool(self._end)),
             "next_lane": self._next_lane,
             "end": self._end,
             "workers": self._workers,
@@ -140,6 +154,7 @@ class StreamFeed(Feed):
         if "cursors" not in state:
             self._workers, self._cursors = 0, [Cursor(state["position"])]
             return
+        self._carried.load(state["carried"])
         if state["ranks"] == self.world.size:
             self._is_split = state["is_split"]
         elif state["is_split"] and not state["end"]:

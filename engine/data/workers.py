@@ -8,13 +8,16 @@ import sys
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 from .source import Source, as_is
 
+T = TypeVar("T")
+
+_reading = threading.local()
 _SIGNALS = {getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)}
 
 
@@ -54,8 +57,7 @@ class _WorkerStart:
 
     def __call__(self, worker: int) -> None:
         if sys.platform == "linux":
-            signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
-            threading.Thread(target=self._obey_parent_only, daemon=True).start()
+            _obey_only(self.parent)
         else:
             signal.signal(signal.SIGINT, signal.SIG_IGN)
             if sys.platform != "win32":
@@ -65,9 +67,37 @@ class _WorkerStart:
         if self.source.worker_init_fn is not None:
             self.source.worker_init_fn(worker)
 
-    def _obey_parent_only(self) -> None:
-        """SIGTERM from the parent is how loaders and multiprocessing end a worker."""
+
+def _obey_only(parent: int) -> None:
+    """SIGTERM from the parent is how loaders and multiprocessing end a worker."""
+
+    def listen() -> None:
         while True:
             received = signal.sigwaitinfo(_SIGNALS)
-            if received.si_signo == signal.SIGTERM and received.si_pid == self.parent:
+            if received.si_signo == signal.SIGTERM and received.si_pid == parent:
                 os._exit(0)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+    threading.Thread(target=listen, daemon=True).start()
+
+
+def shielding_forks(items: Iterator[T]) -> Iterator[T]:
+    """For a loader of the user's own: a process that it forks while we read from it is taken for a worker."""
+    while True:
+        _reading.is_on = True
+        try:
+            item = next(items, None)
+        finally:
+            _reading.is_on = False
+        if item is None:
+            return
+        yield item
+
+
+def _after_fork() -> None:
+    if getattr(_reading, "is_on", False):
+        _obey_only(os.getppid())
+
+
+if sys.platform == "linux":
+    os.register_at_fork(after_in_child=_after_fork)

@@ -18,7 +18,7 @@ from ..checkpoint.checksum import Digest, raw_bytes
 from ..checkpoint.optimizers import optimizer_state
 from ..checkpoint.weights import state_of
 from ..hooks import Hook, Priority
-from ..run.hook_list import is_stateful
+from ..run.hook_list import is_built_in, is_stateful
 from ..trainer import EpochBasedTrainer
 from ..trees import dotted, leaves
 from ..wrappers import named_parameters, unwrapped
@@ -144,7 +144,7 @@ class Recorder:
     def _attributes(self) -> dict[str, str]:
         """What the user's objects hold, saved or not. A difference here points to a cause."""
         trainer = self._trainer
-        owners = {f"hook:the hook {hook.name}": vars(hook) for hook in trainer.hooks if not _is_ours(hook)}
+        owners = {f"hook:the hook {hook.name}": vars(hook) for hook in trainer.hooks if not is_built_in(hook)}
         with unwrapped(trainer.model) as plain:
             for name, module in plain.named_modules():
                 own = {key: value for key, value in vars(module).items() if key not in _MODULE_INTERNALS}
@@ -153,7 +153,7 @@ class Recorder:
         source = trainer._datasets.train.source
         for role, part in (("dataset", source.dataset), ("sampler", source.sampler), ("collator", source.collate)):
             owners[f"data:the {role} {type(part).__name__}"] = getattr(part, "__dict__", {})
-        if not _is_ours(trainer):
+        if not is_built_in(trainer):
             owners[f"trainer:the trainer {type(trainer).__name__}"] = {
                 key: value for key, value in vars(trainer).items() if isinstance(value, (int, float, torch.Tensor))
             }
@@ -163,10 +163,6 @@ class Recorder:
             for key, value in attributes.items()
             if _size(value) <= _MAX_ATTRIBUTE_ITEMS
         }
-
-
-def _is_ours(value: object) -> bool:
-    return type(value).__module__.partition(".")[0] == __package__.partition(".")[0]
 
 
 def _size(value: Any) -> int:

@@ -25,18 +25,18 @@ class EvaluationHook(Hook):
 
     def __post_init__(self) -> None:
         check_count(self.interval, "interval")
-        self._strategy = strategy_of(self.eval_strategy, self.by_epoch)
+        self.strategy = strategy_of(self.eval_strategy, self.by_epoch)
 
     def before_run(self, trainer: EpochBasedTrainer) -> None:
-        if self._strategy != "no" and not trainer.has_validation:
+        if self.strategy != "no" and not trainer.has_validation:
             raise ConfigError("EvaluationHook has no data. Set dataset.val, or pass eval_dataset.")
 
     def after_train_iter(self, trainer: EpochBasedTrainer) -> None:
-        if occasion(trainer, self._strategy, self.interval) or (
+        if occasion(trainer, self.strategy, self.interval) or (
             self.is_last_iter(trainer) and self._ends_unscored(trainer)
         ):
             trainer.request_evaluation(all_ranks=True)
 
     def _ends_unscored(self, trainer: EpochBasedTrainer) -> bool:
-        is_cut_short = self._strategy == "by_epoch" and not self.end_of_epoch(trainer)
-        return self._strategy != "no" and (is_cut_short or not trainer.metric_values)
+        is_cut_short = self.strategy == "by_epoch" and not self.end_of_epoch(trainer)
+        return self.strategy != "no" and (is_cut_short or not trainer.metric_values)

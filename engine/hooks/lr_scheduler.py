@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -9,6 +10,7 @@ from ..builder import HOOKS
 from ..builder.build import construct
 from ..config.places import Place
 from ..errors import ConfigError, suggest
+from ..metrics.ranking import direction
 from ..optim.schedule import Schedule
 from ..optim.warmup import Warmup
 from .intervals import strategy_of
@@ -66,6 +68,7 @@ class LrSchedulerHook(MetricWatcher):
             return
         steps, unit = self._planned_steps(trainer), _UNITS[self._strategy][1]
         for schedule in self._schedules.values():
+            self._check_settings(trainer, schedule)
             if steps is not None and (total := getattr(schedule.scheduler, "total_steps", steps)) < steps:
                 raise ConfigError(
                     f"{type(schedule.scheduler).__name__} has total_steps={total}, and would fail before the end "
@@ -75,6 +78,18 @@ class LrSchedulerHook(MetricWatcher):
             trainer.logger.info(f"{self._warmup.type} lasts {self._warmup.warmup_iters} {unit}.")
             if steps is not None and self._warmup.warmup_iters > steps:
                 trainer.logger.warning(f"The warm-up is longer than the run, which has {steps} {unit}.")
+
+    def _check_settings(self, trainer: EpochBasedTrainer, schedule: Schedule) -> None:
+        scheduler = schedule.scheduler
+        for name in ("step_size", "T_max"):
+            if getattr(scheduler, name, 1) == 0:
+                raise ConfigError(f"{type(scheduler).__name__} has {name}=0, and would fail at its first step.")
+        if schedule.is_plateau and self.watched is not None:
+            with contextlib.suppress(ConfigError):
+                if (rule := direction(self.watched, "auto")) != scheduler.mode:
+                    trainer.logger.warning(
+                        f"ReduceLROnPlateau has mode {scheduler.mode}, but {self.watched} calls for {rule}."
+                    )
 
     def _planned_steps(self, trainer: EpochBasedTrainer) -> int | None:
         iterations, length = trainer.max_iters, trainer.iters_per_epoch

@@ -36,8 +36,8 @@ class OptimizerHook(Hook):
         self.clip: GradClip | None = (
             construct(GradClip, self.grad_clip, Place(("grad_clip",))) if self.grad_clip else None
         )
-        self._keys = [self.loss_keys] if isinstance(self.loss_keys, str) else list(self.loss_keys)
-        if not self._keys:
+        self.keys = [self.loss_keys] if isinstance(self.loss_keys, str) else list(self.loss_keys)
+        if not self.keys:
             raise ConfigError("loss_keys is empty.")
 
     def before_run(self, trainer: EpochBasedTrainer) -> None:
@@ -49,10 +49,10 @@ class OptimizerHook(Hook):
         optimization, outputs = trainer.optimization, trainer.train_outputs
         if optimization.was_updated:
             return
-        if len(optimization.updaters) > 1 and self._keys[0] not in outputs:
+        if len(optimization.updaters) > 1 and self.keys[0] not in outputs:
             return  # A custom step may leave out an update on some iterations.
-        loss = self._loss(outputs, self._keys[0])
-        for key in self._keys[1:]:
+        loss = self._loss(outputs, self.keys[0])
+        for key in self.keys[1:]:
             loss = loss + self._loss(outputs, key)
         trainer.update(loss, weight=outputs.get("loss_weight"))
 
@@ -64,3 +64,8 @@ class OptimizerHook(Hook):
                 "loss, or a mapping with `loss`, or name a loss function in the config, as in `loss: CrossEntropyLoss`."
             )
         return loss
+
+
+def loss_keys_of(trainer: EpochBasedTrainer) -> list[str]:
+    """The outputs whose sum is trained."""
+    return next((hook.keys for hook in trainer.get_hook(OptimizerHook)), ["loss"])

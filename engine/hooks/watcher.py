@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from ..errors import ConfigError
 from ..metrics.ranking import look_up
+from .evaluation import EvaluationHook
 from .hook import Hook
 
 if TYPE_CHECKING:
@@ -32,6 +33,9 @@ class MetricWatcher(Hook, ABC):
                 f"{type(self).__name__}: nothing produces the metric {self.watched!r}, since there is no "
                 f"validation data. There is: {TRAIN_LOSS}."
             )
+        evaluates = any(hook.strategy != "no" for hook in trainer.get_hook(EvaluationHook))
+        if self.watched is not None and trainer.has_validation and not evaluates:
+            trainer.logger.warning(f"Evaluation is off, so {self.name} acts only if a hook requests one.")
 
     def after_val(self, trainer: EpochBasedTrainer) -> None:
         if trainer.evaluation_counts:

@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import copy
 import warnings
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
+from ..errors import ConfigError
 from ..trees import leaves, map_leaves
 from .warmup import Warmup
 
 _NOT_SETTINGS = ("params", "param_names")
+# The state that torch's optimizers create at their first step only, by the setting that needs it.
+_STATE_FOR = {"amsgrad": "max_exp_avg_sq", "centered": "grad_avg", "momentum": "momentum_buffer"}
+_FIRST_GIVEN: weakref.WeakKeyDictionary[LRScheduler, Any] = weakref.WeakKeyDictionary()
 _PLATEAU_PROGRESS = ("best", "num_bad_epochs", "cooldown_counter", "last_epoch")
 
 
@@ -28,7 +33,11 @@ class Schedule:
         self.unit: str | None = None  # "epoch", "iter" or "updates", once a hook drives the schedule.
         self.steps = 0
         self._given_groups = self._groups()
-        self._given_scheduler = copy.deepcopy(scheduler.state_dict()) if scheduler is not None else None
+        self._given_scheduler = copy.deepcopy(self.scheduler_state())
+        if isinstance(scheduler, LRScheduler):
+            # A notebook hands the same objects to a new trainer, by which time they have moved on.
+            given = _FIRST_GIVEN.setdefault(scheduler, (self._given_groups, self._given_scheduler))
+            self._given_groups, self._given_scheduler = given
         # During warm-up, the rates without it. Most schedulers compute the next rate from the current one.
         self._regular: list[float] | None = None
 
@@ -86,6 +95,9 @@ class Schedule:
             {key: copy.deepcopy(value) for key, value in group.items() if key not in _NOT_SETTINGS} for group in groups
         ]
 
+    def scheduler_state(self) -> dict[str, Any] | None:
+        return None if self.scheduler is None else _state_of(self.scheduler)
+
     def given(self) -> dict[str, Any]:
         kind = None if self.scheduler is None else type(self.scheduler).__name__
         given: dict[str, Any] = {"optimizer": type(self.optimizer).__name__, "scheduler": kind, "unit": self.unit}
@@ -121,13 +133,13 @@ class Schedule:
         elif self.unit is None and scheduler_state:
             self.steps = scheduler_state.get("last_epoch", 0)  # The user's own code steps the scheduler.
         if is_same and scheduler_state is not None:
-            self.scheduler.load_state_dict(scheduler_state)
+            _load(self.scheduler, scheduler_state)
             is_same = not self._lambda_changed()
         if not is_same:
             if same_kind and self.is_plateau and scheduler_state is not None:
                 self._set_rates([rate * rescale.get(index, 1) for index, rate in enumerate(self.rates)])
                 kept = {key: scheduler_state[key] for key in _PLATEAU_PROGRESS}
-                self.scheduler.load_state_dict({**copy.deepcopy(self._given_scheduler or {}), **kept})
+                _load(self.scheduler, {**copy.deepcopy(self._given_scheduler or {}), **kept})
                 changes.append(f"the plateau schedule keeps its history, and the rate is now {self.rates[0]:g}")
             elif self.scheduler is None and old["scheduler"] is None:
                 self._set_rates([new["groups"][i]["lr"] if i in rescale else rate for i, rate in enumerate(self.rates)])
@@ -153,6 +165,9 @@ class Schedule:
             for key in after.keys() - {"lr", "initial_lr"}:
                 if before.get(key) != after[key]:
                     group[key] = copy.deepcopy(self._given_groups[index][key])
+                    if key in _STATE_FOR and after[key]:
+                        for parameter in filter(self.optimizer.state.get, group["params"]):
+                            self.optimizer.state[parameter].setdefault(_STATE_FOR[key], torch.zeros_like(parameter))
                     changes[f"{key}: {before.get(key)} -> {after[key]}"] = True
         return sorted(changes), rescale
 
@@ -170,11 +185,14 @@ class Schedule:
             group.update(copy.deepcopy(given))
         if self.scheduler is None:
             return
-        self.scheduler.load_state_dict(copy.deepcopy(self._given_scheduler))
+        _load(self.scheduler, copy.deepcopy(self._given_scheduler))
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            for _ in range(0 if self.is_plateau else self.steps):
-                self.scheduler.step()
+            try:
+                for _ in range(0 if self.is_plateau else self.steps):
+                    self.scheduler.step()
+            except ValueError as error:
+                raise ConfigError(f"The schedule does not reach the checkpoint's step {self.steps}: {error}") from None
 
     def _adopt(self, scheduler_state: Mapping[str, Any] | None, counters: Mapping[str, int], keeps_rate: bool) -> None:
         saved, self._regular = self._groups(), None
@@ -183,15 +201,29 @@ class Schedule:
             self.steps = scheduler_state["last_epoch"]
         # Our scheduler gets to the position by itself, since the file may hold little of it, or another kind's.
         self._rebuild()
-        known = {} if self.scheduler is None else self.scheduler.state_dict()
+        known = self.scheduler_state() or {}
         if known and scheduler_state and scheduler_state.keys() <= known.keys() | {"verbose", "_is_initial"}:
-            self.scheduler.load_state_dict(
-                known | {key: scheduler_state[key] for key in known if key in scheduler_state}
-            )
+            _load(self.scheduler, known | {key: scheduler_state[key] for key in known if key in scheduler_state})
         self._apply_warmup()
         if keeps_rate:
             for group, values in zip(self.optimizer.param_groups, saved, strict=True):
                 group.update(values)
+
+
+def _state_of(scheduler: Any) -> dict[str, Any]:
+    """torch's default is all attributes, which for a user's class may include functions and other schedulers."""
+    return {
+        key: _state_of(value) if isinstance(value, LRScheduler) else value
+        for key, value in scheduler.state_dict().items()
+        if isinstance(value, LRScheduler) or not (callable(value) or isinstance(value, Optimizer))
+    }
+
+
+def _load(scheduler: Any, state: Any) -> None:
+    inner = {key: value for key, value in vars(scheduler).items() if isinstance(value, LRScheduler) and key in state}
+    for key, value in inner.items():
+        _load(value, state[key])
+    scheduler.load_state_dict({**state, **inner})
 
 
 def _comparable(value: Any) -> Any:

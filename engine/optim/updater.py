@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import nn
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class GradClip:
     max_norm: float | None = None
-    norm_type: float = 2.0
+    norm_type: float | Literal["inf"] = 2.0
     clip_value: float | None = None
 
     def __post_init__(self) -> None:
@@ -105,7 +105,7 @@ class Updater:
             nn.utils.clip_grad_value_(self.parameters, self.clip.clip_value)
             return None
         assert self.clip.max_norm is not None
-        norm: Any = nn.utils.clip_grad_norm_(self.parameters, self.clip.max_norm, self.clip.norm_type)
+        norm: Any = nn.utils.clip_grad_norm_(self.parameters, self.clip.max_norm, float(self.clip.norm_type))
         return norm.full_tensor() if self._parallel.sharded else norm  # type: ignore[no-any-return]
 
     def step(self) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -26,6 +26,9 @@ from ..optim.optimization import DEFAULT, Optimization
 from ..wrappers import named_parameters, unwrap
 from .datasets import dataset_specs
 from .default_hooks import options_of
+
+if TYPE_CHECKING:
+    from ..trainer import EpochBasedTrainer
 
 Pairs = dict[str, tuple[Optimizer | None, Any]]
 
@@ -125,6 +128,9 @@ def place_model(
     compile_model: Any = (
         (lambda module: module) if train.compile is False else functools.partial(torch.compile, **options)
     )
+    backend = options.get("backend")
+    if isinstance(backend, str) and backend not in (known := torch.compiler.list_backends(())):
+        raise (config.place / "train" / "compile").error(f"there is no backend {backend!r}.{suggest(backend, known)}")
     return parallelize(model, world, compile_model, custom_step)
 
 
@@ -154,6 +160,23 @@ def build_optimization(
         clip = options_of(named.optimizer, at / "optimizers" / name / "optimizer").get("grad_clip")
         optimization.updaters[name].own_clip = OptimizerHook(grad_clip=clip).clip
     return optimization
+
+
+def check_optimizers(trainer: EpochBasedTrainer, loss: Any, place: Place, *, custom_step: bool) -> None:
+    updaters = trainer.optimization.updaters.values()
+    if not updaters:
+        raise place.error("there is no optimizer. Set train.optimizer, or pass optimizers=(optimizer, scheduler).")
+    if len(updaters) > 1 and not custom_step:
+        raise place.error("with several optimizers, override train_step and call update(loss, name) for each.")
+    if any(isinstance(updater.optimizer, torch.optim.LBFGS) for updater in updaters):
+        raise place.error("LBFGS needs a closure, which the trainer does not support.")
+    trained = {parameter for updater in updaters for parameter in updater.parameters}
+    if trained.isdisjoint(own := list(trainer.model.parameters())) and any(each.requires_grad for each in own):
+        raise ConfigError("The optimizer has none of this model's parameters. Build it from the model that you pass.")
+    if isinstance(loss, nn.Module) and not trained.issuperset(loss.parameters()):
+        trainer.logger.warning(
+            "No optimizer has the loss's parameters. To train them, make the loss part of the model."
+        )
 
 
 def _submodule(model: nn.Module, module: str | None, name: str, place: Place) -> nn.Module:

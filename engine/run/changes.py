@@ -9,6 +9,7 @@ from typing import Any
 from ..config.secrets import storable
 from ..hooks import Hook
 from ..trees import dotted, leaves
+from .hook_list import is_built_in
 
 # These say where a run lives and how it starts, not what it computes.
 _NOT_SETTINGS = ("train.work_dir", "train.resume", "custom_imports", "train.hooks")
@@ -20,8 +21,7 @@ def hook_settings(hooks: Iterable[Hook], listed: Mapping[int, Any]) -> dict[str,
     settings = {}
     for hook in hooks:
         fields: Any = dataclasses.fields(hook) if dataclasses.is_dataclass(hook) else ()
-        is_ours = type(hook).__module__.startswith(Hook.__module__.rpartition(".")[0])
-        own = {field.name: getattr(hook, field.name) for field in fields if field.init} if is_ours else {}
+        own = {field.name: getattr(hook, field.name) for field in fields if field.init} if is_built_in(hook) else {}
         settings[hook.name] = storable(own, {}) | listed.get(id(hook), {})
     return settings
 
@@ -53,8 +53,8 @@ def without_repeats(changes: list[str]) -> list[str]:
     return list(unique.values())
 
 
-def stop_holds(stop: Mapping[str, Any], old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
+def stop_holds(stop: Mapping[str, Any], given: Mapping[str, Any]) -> bool:
     """A stop that a hook made final holds until that hook's settings change, or a limit is raised."""
-    limits = ((old["limits"][key], new["limits"][key]) for key in new["limits"])
+    limits = ((stop["limits"][key], limit) for key, limit in given["limits"].items())
     is_raised = any(before is not None and (after is None or after > before) for before, after in limits)
-    return not is_raised and old["hooks"].get(stop["by"]) == new["hooks"].get(stop["by"])
+    return not is_raised and stop["settings"] == given["hooks"].get(stop["by"])

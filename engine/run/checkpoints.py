@@ -19,10 +19,9 @@ from ..checkpoint.request import SaveRequest
 from ..checkpoint.snapshot import Snapshot
 from ..checkpoint.store import RunStore
 from ..config.loading import LoadedConfig
-from ..errors import CheckpointError, ConfigError, some
+from ..errors import CheckpointError, ConfigError, DamagedCheckpointError, some
 from ..hooks import LoadCheckpointHook
-from ..wrappers import unwrap
-from .hook_list import HookList
+from .hook_list import HookList, implements, is_built_in
 from .records import METRICS
 from .requests import Requests
 from .saving import Saver, file_of
@@ -79,6 +78,7 @@ class Checkpoints:
         self.memory = "new"
         self.rng = rng.capture()  # The run's own streams, whatever other code draws between calls.
         self._wish: Wish | None = None  # Set while `before_run` is under way.
+        self.is_in_run = False  # From `before_run` to the last save.
         self._has_weights = False
         self._read: Loaded | None = None  # Read already, for the `load` that follows.
         self._restoring: Snapshot | None = None
@@ -108,6 +108,7 @@ class Checkpoints:
         try:
             yield self.pace
         finally:
+            self.is_in_run = False
             try:
                 store.close(wait=not trainer.interrupts.is_forced)
             finally:
@@ -121,23 +122,26 @@ class Checkpoints:
         if wish.fresh and wish.resume:
             raise ConfigError("resume and fresh contradict each other. Choose one.")
         self._wish, self._best_series, self._history = wish, None, None
+        self.is_in_run = True
         self._requests.begin_run()
         rng.restore(self.rng)
         trainer.records.hold()
         trainer.logger.info(f"Hooks, by stage and priority:\n{self._hooks.describe()}")
+        if self.memory == "new":
+            trainer.metric_values = {}  # A baseline that the user took is not the run's result.
         try:
-            self._hooks.invoke("before_run")
+            with self._state.modes.starting(is_first=self.memory == "new"):
+                self._hooks.invoke("before_run")
         finally:
             self._wish = self._read = None
         self._note_blank(with_hooks=True)
         snapshot, self._restoring = self._restoring, None
-        if snapshot is None or snapshot.model:
-            self._state.modes.note_usual()
-            resting = [name for name, module in unwrap(trainer.model).named_modules() if not module.training]
-            if resting:
-                trainer.logger.info(f"{len(resting)} submodules start in eval mode: {some(resting, 2)}.")
         if snapshot is not None:
             self._restore_rest(snapshot)
+        if resting := self._state.modes.in_eval_mode():
+            trainer.logger.info(f"{len(resting)} modules start in eval mode: {some(resting, 2)}.")
+        if any(getattr(hook, "trainable_only", False) for hook in trainer.hooks):
+            self.pace.watch_base()
         encode(self._state.state_dict())  # State that can't be saved is better found now.
         store = self.pace.store
         trainer.world.on_main(lambda: trainer.records.open(store.work_dir, self._config.stored, self._history))
@@ -149,9 +153,13 @@ class Checkpoints:
 
     def _restore_rest(self, snapshot: Snapshot) -> None:
         trainer, served = self._trainer, self._serves_again
+        if snapshot.model and any(implements(hook, "before_run") and not is_built_in(hook) for hook in trainer.hooks):
+            self.processor.restore_weights(self._state, snapshot)  # A hook may have initialised them again.
         for remark in self.processor.restore_state(self._state, snapshot):
             trainer.logger.warning(remark)
         if self._state.in_epoch and self._needs_replay and self._hooks.calls["before_train_epoch"]:
+            for name, optimizer in trainer.optimizers.items():
+                del optimizer.param_groups[self._state.groups_at_epoch_start.get(name, len(optimizer.param_groups)) :]
             trainer.replaying = True
             try:
                 self._hooks.invoke("before_train_epoch")
@@ -192,7 +200,9 @@ class Checkpoints:
         else:
             self._enter(None, None)
             trainer.logger.info(
-                "Starting from the weights in memory." if self._has_weights else "Starting from scratch."
+                "Starting from the weights in memory."
+                if self._has_weights or self.memory != "new"
+                else "Starting from scratch."
             )
 
     def _go_on_from_memory(self) -> None:
@@ -226,6 +236,8 @@ class Checkpoints:
             self.run_id = store.ledger.run_id
             if store.ledger.supersedes:
                 store.folders.set_records_aside(keep_copy=in_place)
+                if not store.ledger.listing.stored and not store.ledger.listing.broken:
+                    store.folders.supersede([])  # Without checkpoints, the old run could not come back anyway.
             store.folders.note_start(stored.summary.iter if stored else None)
             if stored is not None and not in_place:
                 with contextlib.suppress(FileNotFoundError, CheckpointError):
@@ -281,6 +293,8 @@ class Checkpoints:
     def _location(self, name: Name) -> Location:
         """A URL in the mirror's bucket, or on its host, is reached with the mirror's options."""
         mirror = self._config.settings.train.checkpoint.mirror
+        if name == "":
+            raise CheckpointError("The checkpoint's name is empty. For the current folder, write a dot.")
         if mirror is not None and os.fspath(name).split("/")[:3] == mirror.url.split("/")[:3]:
             return Location.parse(name, mirror.storage_options)
         return Location.parse(name)
@@ -298,6 +312,13 @@ class Checkpoints:
     def load_for_inference(self, name: Name | None, strict: bool | None) -> None:
         """Load `name`. Without one, a trainer that has no weights yet takes those that its config names."""
         hook = self._trainer.get_hook(LoadCheckpointHook)[0]
+        if self.is_in_run:
+            if name is not None:
+                raise CheckpointError(
+                    "Loading a checkpoint now would replace the weights that are being trained. "
+                    "Use another trainer for it, or do it in after_run."
+                )
+            return
         if name is None and self.memory == "new" and not self._has_weights:
             name = hook.checkpoint_file or self._config.settings.train.load_from
         if name is not None:
@@ -308,14 +329,16 @@ class Checkpoints:
         self._best_series = self._best_series or series
 
     def restore_best(self) -> None:
-        series, store = self._best_series, self.pace.store
+        series, store, self.is_in_run = self._best_series, self.pace.store, False
         if series is None:
             return
         best = self._trainer.world.on_main(lambda: (found := store.ledger.best_of(series)) and found.prefix.path)
-        if best:
+        try:
+            if not best:
+                raise DamagedCheckpointError("There is no best checkpoint.")
             self._trainer.get_hook(LoadCheckpointHook)[0].load_checkpoint(best, self._trainer, False, True)
-        else:
-            self._trainer.logger.warning("There is no best checkpoint to restore, so the last weights stay.")
+        except DamagedCheckpointError as error:
+            self._trainer.logger.warning(f"{error} The best is not restored, and the last weights stay.")
 
     def outcome(self) -> tuple[float | None, str | None, str | None]:
         """The best score, the best checkpoint and the last one."""
@@ -323,11 +346,8 @@ class Checkpoints:
         def on_main() -> tuple[float | None, str | None, str | None]:
             ledger = self.pace.store.ledger
             best, last = ledger.best, max(ledger.entries, key=lambda entry: entry.progress, default=None)
-            return (
-                best and best.policy.score,
-                best and file_of(best.prefix.local),
-                last and file_of(last.prefix.local),
-            )  # type: ignore[return-value]
+            best_file, last_file = (file_of(entry.prefix.local) if entry else None for entry in (best, last))
+            return best.policy.score if best else None, best_file, last_file
 
         return self._trainer.world.on_main(on_main)
 

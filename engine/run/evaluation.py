@@ -18,6 +18,7 @@ from ..config.loading import LoadedConfig
 from ..data.feed import Feed
 from ..distributed.parallel import Parallel
 from ..errors import ConfigError
+from ..hooks.optimizer import loss_keys_of
 from ..metrics.builtin import TorchMetric
 from ..trees import leaves, map_leaves, to_device
 from ..wrappers import local, named_parameters
@@ -85,6 +86,7 @@ class Evaluator:
     def _score(self, feed: Feed, should_stop: Callable[[], bool]) -> dict[str, Any]:
         trainer, metrics = self._trainer, self.build_metrics()
         losses: list[tuple[Any, Any]] = []
+        trained = loss_keys_of(trainer)
         batches, limit = 0, self._config.settings.evaluation.val_iters_per_epoch
         for batch, size in self._batches(feed, limit, trainer.evaluation_step, should_stop):
             batches += 1
@@ -92,11 +94,11 @@ class Evaluator:
             trainer.invoke_hook("before_val_iter")
             with trainer.autocast():
                 trainer.eval_outputs = outputs = as_outputs(trainer.evaluation_step(trainer.data_batch))
-            if outputs.get("loss") is not None:
+            keys = trained if all(key in outputs for key in trained) else ["loss"]
+            if outputs.get(keys[0]) is not None:
+                loss = sum(torch.as_tensor(outputs[key]).mean() for key in keys)
                 weight = outputs.get("loss_weight")
-                losses.append(
-                    (torch.as_tensor(outputs["loss"]).mean(), size or _size_of(batch) if weight is None else weight)
-                )
+                losses.append((loss, size or _size_of(batch) if weight is None else weight))
             for metric in metrics:
                 metric.add(outputs, trainer.data_batch)
             trainer.invoke_hook("after_val_iter")

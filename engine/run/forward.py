@@ -25,7 +25,7 @@ class Forward:
         listed = self._signature.parameters.values()
         self._names = set(self._signature.parameters)
         # torch's own layers call their tensor `input` too.
-        self._is_torchs = unwrap(model).forward.__module__.startswith("torch.nn.")
+        self._is_torchs = str(getattr(unwrap(model).forward, "__module__", "")).startswith("torch.nn.")
         self._takes_whole = self._names in ({"input"}, {"inputs"}) and not self._is_torchs
         is_open = any(parameter.kind is parameter.VAR_POSITIONAL for parameter in listed)
         self._positional = None if is_open else sum(parameter.kind in _POSITIONAL for parameter in listed)

@@ -79,6 +79,10 @@ def implements(hook: Hook, stage: str) -> bool:
     return any(name in vars(hook) or getattr(type(hook), name) is not getattr(Hook, name) for name in {stage, generic})
 
 
+def is_built_in(value: object) -> bool:
+    return type(value).__module__.partition(".")[0] == __name__.partition(".")[0]
+
+
 def is_stateful(hook: Hook) -> bool:
     return hook._should_save and implements(hook, "state_dict")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import signal
 import threading
 import time
@@ -34,7 +35,8 @@ class Interrupts:
         self._deadline = None if max_minutes is None else time.monotonic() + 60 * max_minutes
         # A launcher passes on a Ctrl-C that the terminal has sent us too. That is not a second one.
         self._echo = 1.0 if relayed else 0.0
-        found = {}
+        found: dict[int, Any] = {}
+        self._owner = os.getpid()
         if on_signal and threading.current_thread() is threading.main_thread():
             # None is a handler from outside Python, which could not be put back.
             found = {
@@ -50,6 +52,11 @@ class Interrupts:
             self._status = self._deadline = None
 
     def _handle(self, number: int, frame: Any) -> None:
+        if os.getpid() != self._owner:  # A child that user code forked must still be able to be terminated.
+            signal.signal(number, signal.SIG_DFL)
+            if number != signal.SIGINT:
+                signal.raise_signal(number)
+            raise KeyboardInterrupt
         if number == signal.SIGINT:
             if self._first_ctrl_c is None:
                 self._first_ctrl_c = time.monotonic()

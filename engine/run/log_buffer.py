@@ -30,9 +30,10 @@ class LogBuffer:
         self._readers: dict[str, Sums] = {}
 
     def update(self, values: Mapping[str, Any], count: float = 1) -> None:
-        """Add numbers or scalar tensors, each with the weight `count`."""
+        """Add numbers or tensors' means, each with the weight `count`."""
         for key, value in values.items():
-            self.add(key, value, count)
+            is_many = isinstance(value, torch.Tensor) and value.numel() != 1
+            self.add(key, value.detach().float().mean() if is_many else value, count)
 
     def add(self, key: str, value: Any, count: float = 1) -> None:
         if not isinstance(value, torch.Tensor):
@@ -50,7 +51,7 @@ class LogBuffer:
         for key, value in outputs.items():
             if key == "log_vars":
                 self.update(value)
-            elif "loss" in key and key != "loss_weight" and _is_scalar(value):
+            elif "loss" in key and key != "loss_weight" and is_scalar(value):
                 self.add(key, value)
 
     def add_reader(self, name: str) -> None:
@@ -101,5 +102,5 @@ class LogBuffer:
         self.output = state["output"]
 
 
-def _is_scalar(value: Any) -> bool:
+def is_scalar(value: Any) -> bool:
     return value.numel() == 1 if isinstance(value, torch.Tensor) else isinstance(value, (int, float, np.number))

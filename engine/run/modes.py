@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 from torch import nn
 
@@ -14,25 +15,43 @@ Flags = dict[str, dict[str, bool]]
 class Modes:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self.note_usual()
-
-    def note_usual(self) -> None:
-        """What the user's code sets up at each start is not the run's change."""
         self._usual = self._flags()
+        self._by_start = self._since(self._usual)
 
-    def changed(self) -> Flags:
-        return {
-            kind: {name: flag for name, flag in flags.items() if self._usual[kind].get(name) != flag}
-            for kind, flags in self._flags().items()
-        }
+    @contextmanager
+    def starting(self, *, is_first: bool) -> Iterator[None]:
+        """Around `before_run`. What the user set up before the first start is not the run's change."""
+        before = self._flags()
+        if is_first:
+            self._usual = before
+        yield
+        self._by_start = self._since(before)
 
-    def restore(self, changed: Mapping[str, Mapping[str, bool]]) -> None:
-        training, trainable = ({**self._usual[kind], **changed[kind]} for kind in ("training", "requires_grad"))
+    def state_dict(self) -> dict[str, Flags]:
+        return {"changed": self._since(self._usual), "by_start": self._by_start}
+
+    def load_state_dict(self, state: Mapping[str, Flags]) -> None:
+        """What `before_run` sets now, and did not set in the saved run, is a changed setting and wins."""
+        training, trainable = (
+            self._usual[kind]
+            | state["changed"][kind]
+            | {name: flag for name, flag in self._by_start[kind].items() if name not in state["by_start"][kind]}
+            for kind in ("training", "requires_grad")
+        )
         with unwrapped(self._model) as plain:
             for name, module in plain.named_modules():
                 module.training = training.get(name, module.training)
             for name, parameter in plain.named_parameters():
                 parameter.requires_grad_(trainable.get(name, parameter.requires_grad))
+
+    def in_eval_mode(self) -> list[str]:
+        return [name or "the model itself" for name, training in self._flags()["training"].items() if not training]
+
+    def _since(self, earlier: Flags) -> Flags:
+        return {
+            kind: {name: flag for name, flag in flags.items() if earlier[kind].get(name) != flag}
+            for kind, flags in self._flags().items()
+        }
 
     def _flags(self) -> Flags:
         with unwrapped(self._model) as plain:

@@ -30,6 +30,7 @@ class Saver:
         self._trainer, self._state, self._hooks, self._config = trainer, state, hooks, config
         self.store = store
         self.last_resumable = 0.0  # When the last save that can be resumed began, by `time.monotonic`.
+        self._updates_at_start: int | None = None
         store.before_commit = trainer.records.sync
 
     @property
@@ -41,9 +42,16 @@ class Saver:
         """Seconds that the last save took from training."""
         return self.store.cost
 
+    def watch_base(self) -> None:
+        self._state.base.note_contents()
+        self._updates_at_start = self._trainer.updates
+
     def save(self, requests: list[SaveRequest], unless_saved: Sequence[SaveRequest] = ()) -> list[Path]:
         trainer, started = self._trainer, time.perf_counter()
         trainer.log_buffer.flush()  # A loss that is not finite stops the run here.
+        if self._updates_at_start is not None and trainer.updates > self._updates_at_start:
+            self._state.base.find_changed()
+            self._updates_at_start = None
         counters = {name: getattr(trainer, name) for name in COUNTERS}
         metrics = storable(trainer.metric_values, {})
         point = Point(**counters, metrics=metrics, config=self._config, between_epochs=not self._state.in_epoch)
@@ -89,7 +97,7 @@ class Saver:
 
     def finish(self, *, finished: bool) -> list[str]:
         started = time.perf_counter()
-        self.store.finish(finished=finished)
+        self.store.finish(finished=finished, has_trained=self._trainer.stopwatch.iterations > 0)
         self._trainer.stopwatch.checkpoint += time.perf_counter() - started
         return self.announce()
 

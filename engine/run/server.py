@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ from ..checkpoint.shards import owned
 from ..errors import EngineError
 from ..hooks import CheckpointHook
 from ..hooks.hook import STAGES
+from ..hooks.optimizer import loss_keys_of
 from ..hooks.watcher import TRAIN_LOSS
 from . import interrupts
 from .evaluation import AbandonedError
@@ -70,7 +72,7 @@ class Server:
         if requests.saves or requests.served or requests.interrupt or is_finished:
             due, requests.saves = requests.saves, []
             wanted, requests.served = requests.served, []
-            wanted += requests.at_end.values() if is_finished else []
+            wanted += requests.at_end.values() if is_finished and not self._is_past_limit() else []
             saver.save(due, unless_saved=wanted + ([self._recovery()] if requests.interrupt else []))
         if requests.interrupt:
             self._stop()
@@ -78,6 +80,11 @@ class Server:
             saver.announce()
         if not self._is_alone and not is_finished:
             requests.post(trainer.interrupts.pending())
+
+    def _is_past_limit(self) -> bool:
+        """As when a script trains in two phases, and is resumed in the second."""
+        trainer = self._trainer
+        return trainer.max_epochs is not None and (trainer.epoch, trainer.inner_iter) > (trainer.max_epochs, 0)
 
     def _collect_the_rest(self) -> None:
         """At the end of a run, no later window will bring what one rank has asked for."""
@@ -112,6 +119,9 @@ class Server:
 
     def begin_epoch(self) -> None:
         self._state.in_epoch = True
+        self._state.groups_at_epoch_start = {
+            name: len(each.param_groups) for name, each in self._trainer.optimizers.items()
+        }
         if self._hooks.calls["before_train_epoch"]:
             self._trainer.checkpoints.pace.settle()  # This is where hooks prune, reset or unfreeze weights.
             self._hooks.invoke("before_train_epoch")
@@ -123,7 +133,8 @@ class Server:
 
     def _train_loss(self) -> dict[str, Any]:
         means = self._trainer.log_buffer.read(TRAIN_LOSS)
-        losses = [means["loss"]] if "loss" in means else [value for key, value in means.items() if "loss" in key]
+        trained = [means[key] for key in loss_keys_of(self._trainer) if key in means]
+        losses = trained or [value for key, value in means.items() if "loss" in key]
         return {TRAIN_LOSS: sum(losses)} if losses else {}
 
     def _recovery(self) -> SaveRequest:
@@ -159,6 +170,13 @@ class Server:
 
     def conclude(self) -> TrainResult:
         trainer = self._trainer
+        self._collect_the_rest()
+        if late := self._requests.saves:  # From `after_run`. After `restore_best`, the state is not these weights'.
+            self._requests.saves, is_own = [], trainer.checkpoints.memory == "paused"
+            trainer.checkpoints.pace.save(
+                [replace(each, save_trainer_state=each.save_trainer_state and is_own) for each in late]
+            )
+            trainer.checkpoints.pace.finish(finished=True)
         metrics = {
             key: value
             for key, value in trainer.metric_values.items()

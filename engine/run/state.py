@@ -22,6 +22,7 @@ from ..wrappers import is_sharded, named_parameters
 from . import changes
 from .datasets import Datasets
 from .hook_list import HookList
+from .log_buffer import is_scalar
 from .modes import Modes
 from .requests import Requests
 
@@ -54,6 +55,7 @@ class RunState:
         self.base = FrozenBase(trainer.model)
         self.in_epoch = False  # `before_train_epoch` has been called, and `after_train_epoch` has not.
         self.epoch_is_read = False  # The epoch's last batch is trained, and its end is still to come.
+        self.groups_at_epoch_start: dict[str, int] = {}  # By optimizer. `before_train_epoch` may add one.
         self.serving: list[SaveRequest] = []
         self.modes = Modes(trainer.model)
 
@@ -76,7 +78,7 @@ class RunState:
             **self.loop_state(with_hooks=with_hooks),
             "optimizers": {name: optimizer_state(each.optimizer, parameters) for name, each in schedules.items()},
             "schedulers": {
-                name: each.scheduler.state_dict() for name, each in schedules.items() if each.scheduler is not None
+                name: each.scheduler_state() for name, each in schedules.items() if each.scheduler is not None
             },
             "schedules": {name: each.state_dict() for name, each in schedules.items()},
             "scalers": {name: each.scaler.state_dict() for name, each in updaters.items() if each.scaler is not None},
@@ -91,6 +93,8 @@ class RunState:
             "rng": rng.capture(),
             "data": self._datasets.train.state_dict() if trainer.iter else None,
             "log_buffer": trainer.log_buffer.state_dict(),
+            # For the hooks of an evaluation or an epoch's end that is still to come.
+            "outputs": {key: value for key, value in trainer.train_outputs.items() if is_scalar(value)},
             "outbox": self._requests.outbox_state(),
             "hooks": {name: state for name, state in hooks.items() if not trainer.world.is_main and _is_small(state)},
         }
@@ -103,9 +107,11 @@ class RunState:
             "run": {
                 "in_epoch": self.in_epoch,
                 "epoch_is_read": self.epoch_is_read,
+                "batches_left": trainer.batches_left,
+                "groups_at_epoch_start": self.groups_at_epoch_start,
                 "metrics": trainer.metric_values,
                 "requests": self._requests.state_dict(self.serving),
-                "modes": self.modes.changed(),
+                "modes": self.modes.state_dict(),
                 "rows": trainer.records.last_rows,
                 "given": self.given(),
             },
@@ -135,6 +141,10 @@ class RunState:
             "limits": {"max_epochs": trainer.max_epochs, "max_iters": trainer.iter_limit},
             "conditions": conditions | (self._datasets.train.settings() if trainer.iter else {}),
         }
+
+    def stop_terms(self, hook: str) -> dict[str, Any]:
+        given = self.given()
+        return {"limits": given["limits"], "settings": given["hooks"].get(hook)}
 
     def load_counters(self, state: Mapping[str, Any]) -> None:
         counters = state["counters"] if "run" in state else self._complete(state)
@@ -245,16 +255,18 @@ class RunState:
         trainer, run = self._trainer, decode(state["run"], owned)
         old, new = run["given"], self.given()
         trainer.metric_values, trainer.records.last_rows = run["metrics"], run["rows"]
+        trainer.train_outputs, trainer.batches_left = own["outputs"], run["batches_left"]
+        self.groups_at_epoch_start = run["groups_at_epoch_start"]
         trainer.log_buffer.load_state_dict(own["log_buffer"])
         if own["data"] is not None or trainer.iter or "train" in vars(self._datasets):
             self._datasets.train.load_state_dict(own["data"] or {"epoch": None, "position": 0})
         self._requests.load_state_dict(
             run["requests"], own["outbox"] if trainer.world.rank < len(state["ranks"]) else []
         )
-        if self._requests.stop and not changes.stop_holds(self._requests.stop, old, new):
+        if self._requests.stop and not changes.stop_holds(self._requests.stop, new):
             self._requests.stop = None
         self._requests.evaluation &= self._datasets.has_validation
-        self.modes.restore(run["modes"])
+        self.modes.load_state_dict(run["modes"])
         return changes.changed_settings(old, new), changes.differences(old["conditions"], new["conditions"])
 
     def _load_rng(self, state: Mapping[str, Any], own: Mapping[str, Any]) -> str | None:

@@ -42,6 +42,7 @@ class BestCkptSaverHook(SaveHook, MetricWatcher):
 
     def before_run(self, trainer: EpochBasedTrainer) -> None:
         super().before_run(trainer)
+        self.check_filename(trainer)
         if self.restore_best:
             trainer.checkpoints.restore_at_end(self.name)
 

@@ -51,6 +51,7 @@ class CheckpointHook(SaveHook):
         self._asked = 0.0
 
     def before_run(self, trainer: EpochBasedTrainer) -> None:
+        self.check_filename(trainer)
         self._asked = time.monotonic()
         if self.save_last and (self.save_strategy != "no" or self._by_clock):
             self.request(trainer, unit=self._unit, at_end=True)

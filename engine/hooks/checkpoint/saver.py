@@ -5,10 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ...checkpoint.naming import check_template
+from ...checkpoint.naming import check_template, metrics_in
 from ...checkpoint.request import check_keep, local_folder
+from ...errors import ConfigError
 from ..hook import Hook
 from ..priority import Priority
+from ..watcher import TRAIN_LOSS
 
 if TYPE_CHECKING:
     from ...trainer import EpochBasedTrainer
@@ -30,6 +32,11 @@ class SaveHook(Hook):
             check_template(self.filename)
         if self.save_dir is not None:
             self.save_dir = local_folder(self.save_dir, "save_dir")
+
+    def check_filename(self, trainer: EpochBasedTrainer) -> None:
+        absent = [] if trainer.has_validation else [key for key in metrics_in(self.filename or "") if key != TRAIN_LOSS]
+        if absent:
+            raise ConfigError(f"filename {self.filename!r}: without validation data, nothing produces {absent[0]!r}.")
 
     def request(self, trainer: EpochBasedTrainer, **decided: Any) -> None:
         trainer.request_checkpoint(
