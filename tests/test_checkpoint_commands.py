@@ -320,3 +320,19 @@ def test_a_custom_processors_checkpoint_asks_for_its_class():
     refused("not a subclass", "export", "run", "a.safetensors", "--processor", f"jobs.{Points.__name__}")
     text("export", "run", "a.safetensors", "--processor", f"{__name__}.OneFile")
     assert_same(load_file("a.safetensors"), model.state_dict())
+
+
+def test_export_without_its_output_does_not_take_the_last_input_for_it(run):
+    shutil.copy(LIGHTNING, "last.ckpt")
+    before = files(".")
+    refused("last.ckpt, is the output", "export", LIGHTNING, "last.ckpt", "--force")
+    refused("epoch_9, is the output", "export", run / "epoch_4", run / "epoch_9")
+    assert files(".") == before
+    assert report("export", LIGHTNING, "new/")["file"] == "new/model.safetensors"
+
+
+def test_inspect_shows_an_optimizer_that_has_no_rate():
+    optimizer = {"state": {}, "param_groups": [{"lr": None, "params": [0]}]}
+    torch.save({"model": Net().state_dict(), "optimizer": optimizer}, "a.pt")
+    assert report("inspect", "a.pt")["optimizers"]["optimizer"]["lr"] == [None]
+    assert "lr None" in text("inspect", "a.pt")

@@ -122,3 +122,18 @@ def test_a_damaged_archive_is_kept_and_does_not_stop_a_resume():
 def test_a_root_that_does_not_exist_is_refused():
     with pytest.raises(ConfigError, match=r"there is no folder .*nowhere"):
         snapshot(root="nowhere")
+
+
+def test_source_with_a_word_like_token_in_its_path_is_named_in_a_warning_and_can_be_included(caplog):
+    for name in ("pkg/token_tagging.py", "configs/token_tagging.yaml"):
+        write(name, "")
+    files = snapshot(include=["./configs/token_tagging.yaml", "*.py"], exclude=["./configs/secrets.yaml"])
+    assert code_in(files) == {*SOURCE, "configs/token_tagging.yaml"}
+    assert "its path: api_keys.py, configs/credentials.json, pkg/token_tagging.py." in caplog.text
+
+
+def test_tracked_code_deep_in_a_data_folder_is_source():
+    write("data/text/loader.py", "")
+    git("init")
+    git("add", "data")
+    assert code_in(snapshot()) == {*SOURCE, "data/text/loader.py"}

@@ -501,6 +501,7 @@ def other_zip():
         (lambda: written({"losses": [0.5]}, "bad"), "no state dict of a model. Its keys are 'losses'"),
         (lambda: written(nn.Linear(2, 2), "bad"), "a whole pickled torch.nn.modules.linear.Linear"),
         (lambda: written(Net().state_dict(), "bad", pickle_protocol=4), "default pickle protocol"),
+        (lambda: written(Net().to("meta").state_dict(), "bad"), "saved from the meta device"),
         (lambda: written({"pytorch-lightning_version": "2"}, "bad"), "it lacks 'state_dict'"),
         (lambda: shutil.copytree(DATA / "virtex", "bad"), "name it: checkpoint_12.pth"),
     ],
@@ -509,3 +510,9 @@ def test_a_file_that_is_no_checkpoint_is_refused_with_the_cause(write, cause):
     write()
     with pytest.raises(CheckpointError, match=f"^bad .*{cause}"):
         loaded_weights("bad")
+
+
+@pytest.mark.parametrize(("step", "position"), [(torch.tensor(7), 7), (np.int64(7), 7), (True, None), (0.5, None)])
+def test_a_hand_written_counter_is_any_whole_number(step, position):
+    torch.save({"model": Net().state_dict(), "step": step}, "a.pt")
+    assert read_foreign(Path("a.pt"), True, "a.pt").meta.get("iter") == position

@@ -1,7 +1,10 @@
 """init, predict, plot, list and schema."""
 
 import copy
+import dataclasses
+import errno
 import json
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -133,6 +136,32 @@ def test_predict_keeps_nested_ragged_and_text_outputs(run):
     assert json.loads(Path("out.jsonl").read_text().splitlines()[0])["output.1.nan"] == "nan"
 
 
+@dataclasses.dataclass
+class Choice:
+    index: torch.Tensor
+
+
+class Choosing(Net):
+    def forward(self, x, y):
+        return Choice(y + 100)
+
+
+def test_predict_takes_a_dataclass_and_an_output_named_index_leaves_the_samples_number(run):
+    predict(run, "out.jsonl", "--set", f"model.type={__name__}.Choosing")
+    lines = list(map(json.loads, Path("out.jsonl").read_text().splitlines()))
+    assert lines == [{"index": index, "output.index": int(y) + 100} for index, y in enumerate(Points(10, seed=1).y)]
+
+
+def test_predict_on_a_full_disk_says_so_and_leaves_no_file(run, tmp_path, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(EngineError, match=r"Can't write out\.jsonl: No space"):
+        predict(run, "out.jsonl")
+    assert [path.name for path in tmp_path.iterdir()] == ["job.json"]
+
+
 def test_predict_replaces_a_file_only_when_asked_and_only_with_a_whole_one(run, tmp_path):
     Path("out.jsonl").write_text("mine")
     with pytest.raises(EngineError, match="--force"):
@@ -181,6 +210,13 @@ def test_the_plot_has_each_curve_the_best_checkpoint_and_the_resume(run):
         assert lines[title, key] == logged
     assert lines["loss", "best"] == [[min(lines["loss", "val_loss"][0], key=lambda point: point[1])]]
     assert [line[0][0] for line in lines["accuracy", "resume"]] == [10]
+
+
+def test_plot_draws_a_time_when_asked(run):
+    lines = lines_of(draw([read_curves(str(run))], ["iter_time"]))
+    written = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    logged = [[row["iter"], row["iter_time"]] for row in written if row["mode"] == "train"]
+    assert lines["iter_time", "iter_time"][0] == logged
 
 
 def test_plot_copes_with_a_cut_last_line_and_values_that_are_no_numbers(run):

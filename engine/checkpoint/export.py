@@ -35,12 +35,7 @@ def export(
     """`raw` takes the trained weights in place of a moving average. `base` completes a `trainable_only` checkpoint."""
     inputs = [open_checkpoint(source, processor, load_all_state=raw) for source in sources]
     bases = [] if base is None else [open_checkpoint(base, processor, load_all_state=False)]
-    target = Location.parse(out)
-    is_folder = output.names_folder(out, target)
-    output.check_targets([target / "model.safetensors" if is_folder else target], inputs + bases, force=True)
-    _refuse_checkpoint(target)
-    target = target / "model.safetensors" if is_folder else target
-    output.check_targets([target], [], force)
+    target = _target(out, inputs + bases, force)
 
     states = [_weights(loaded, raw) for loaded in inputs]
     for loaded, state in zip(inputs[1:], states[1:], strict=True):
@@ -69,15 +64,24 @@ def export(
     return {"file": str(target), "sources": shown, "tensors": len(tensors), "tied": tied, "notes": notes}
 
 
-def _refuse_checkpoint(target: Location) -> None:
-    """As when OUT was forgotten, and the last of several checkpoints took its place."""
+def _target(out: str, inputs: list[Loaded], force: bool) -> Location:
+    """If OUT was forgotten, the last checkpoint takes its place, and must not be offered for `--force`."""
+    named = Location.parse(out)
+    target = named / "model.safetensors" if output.names_folder(out, named) else named
+    output.check_targets([target], inputs, force=True)
     found = None
     with contextlib.suppress(CheckpointError):
-        found = locate(target)
+        found = locate(named)
     if isinstance(found, Stored):
         raise CheckpointError(
-            f"The output {target} names the checkpoint {found}. End with a file to write, such as model.safetensors."
+            f"The output {named} names the checkpoint {found}. End with a file to write, such as model.safetensors."
         )
+    if not target.name.endswith(".safetensors"):
+        raise CheckpointError(
+            f"The last argument, {named}, is the output. End it in .safetensors, or in / for a folder."
+        )
+    output.check_targets([target], [], force)
+    return target
 
 
 def _weights(loaded: Loaded, raw: bool) -> dict[str, Any]:

@@ -31,9 +31,9 @@ def list_run(
     run: Annotated[str, typer.Argument(metavar="RUN", help="A run's folder, or a URL.")], as_json: AsJson = False
 ) -> None:
     """List a run's checkpoints, and why each is kept."""
-    from ..checkpoint import reports
+    from ..checkpoint import overview
 
-    report = reports.list_run(run)
+    report = overview.list_run(run)
     if as_json:
         print_json(report)
         return
@@ -51,7 +51,7 @@ def list_run(
     if rows:
         _table([["name", "epochs", "iter", "size", "kept", "metrics"], *rows])
     elif not report["damaged"]:
-        _say(f"{report['run']} has no checkpoints.")
+        _say(f"{report['run']} has no checkpoints. For another trainer's file, use engine inspect.")
     _say(*report["damaged"])
 
 
@@ -60,10 +60,10 @@ def inspect(
     checkpoint: Checkpoint, as_json: AsJson = False, everything: Everything = False, processor: Processor = None
 ) -> None:
     """Show what a checkpoint holds, without loading its tensors."""
-    from ..checkpoint import reports
+    from ..checkpoint import inspection
 
     with stdout_kept_clean():
-        report = reports.inspect(checkpoint, _build(processor))
+        report = inspection.inspect(checkpoint, _build(processor))
     if as_json:
         print_json(report)
         return
@@ -101,9 +101,9 @@ def verify(
     as_json: AsJson = False,
 ) -> None:
     """Check every checksum. The exit status is 1 if anything is damaged, or if there is no checkpoint."""
-    from ..checkpoint import reports
+    from ..checkpoint import verification
 
-    report = reports.verify(target)
+    report = verification.verify(target)
     if as_json:
         print_json(report)
     else:
@@ -153,7 +153,8 @@ def convert(
     if as_json:
         print_json(report)
     else:
-        holds = f"to resume from ({_pairs(report['counters'])})" if report["resumable"] else "with weights only"
+        position = _pairs(report["counters"]) or "it has no counters"
+        holds = f"to resume from ({position})" if report["resumable"] else "with weights only"
         _say(f"Wrote {report['checkpoint']}, {holds}.")
 
 

@@ -13,7 +13,7 @@ from ..checkpoint.location import Location
 from ..errors import EngineError
 from ..run.records import METRICS
 
-_NOT_CURVES = {"mode", "epoch", "iter", "time", "iter_time", "data_time"}
+_NOT_CURVES = {"mode", "epoch", "iter", "time"}
 
 
 @dataclass

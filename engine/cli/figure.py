@@ -19,6 +19,7 @@ from .curves import Curves
 _COLUMNS = 3
 _MAX_PANELS = 24
 _MAX_MARKERS = 40
+_TIMES = ("iter_time", "data_time")
 _STYLE: Any = {"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
 _TRAIN: Any = {"linewidth": 1.2, "alpha": 0.5}
 _VAL: Any = {"linewidth": 1.6, "marker": "o", "markersize": 3}
@@ -53,10 +54,12 @@ def _panels(runs: Sequence[Curves], keys: Sequence[str]) -> dict[str, list[Serie
             raise EngineError(f"--key: no run has logged {key!r}.{suggest(key, known)}")
     panels: dict[str, list[Series]] = {}
     for mode, key in found:
-        is_repeat = key == TRAIN_LOSS and ("train", "loss") in found
-        if key in keys or not (keys or is_repeat):
+        is_optional = key in _TIMES or (key == TRAIN_LOSS and ("train", "loss") in found)
+        if key in keys or not (keys or is_optional):
             title = "loss" if key in ("val_loss", TRAIN_LOSS) else key
             panels.setdefault(title, []).append((mode, key))
+    if not panels:
+        raise EngineError("Only times have been logged. To draw them, pass --key iter_time.")
     if len(panels) > _MAX_PANELS:
         raise EngineError(f"There are {len(panels)} values to draw. Choose up to {_MAX_PANELS} with --key.")
     return dict(sorted(panels.items(), key=lambda item: (_is_rate(item[0]), "loss" not in item[0])))

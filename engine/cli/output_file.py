@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,7 +17,7 @@ def output_file(path: Path, *, replace: bool) -> Iterator[BinaryIO]:
     """The file is opened first, so that a path that can't be written is found before the work is done."""
 
     def check() -> None:
-        if path.is_dir():
+        if os.path.isdir(path):
             raise EngineError(f"{path} is a folder. Name a file.")
         if os.path.lexists(path) and not replace:
             raise EngineError(f"{path} exists. Choose another name, or pass --force to replace it.")
@@ -35,5 +36,10 @@ def output_file(path: Path, *, replace: bool) -> Iterator[BinaryIO]:
             os.fsync(file.fileno())
         check()
         os.replace(draft, path)
+    except OSError as error:
+        # Any other may be from the user's code, which runs meanwhile and keeps its traceback.
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT) or error.filename:
+            raise
+        raise EngineError(f"Can't write {path}: {error.strerror}.") from None
     finally:
         draft.unlink(missing_ok=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -37,7 +38,7 @@ def predict(
     """Write the model's outputs for each sample of a dataset, in the dataset's order."""
     if out.suffix not in (".jsonl", ".pt"):
         raise EngineError(f"{out}: the name must end in .jsonl or .pt.")
-    if out.exists() and Path(checkpoint).exists() and out.samefile(checkpoint):
+    if os.path.exists(out) and os.path.exists(checkpoint) and out.samefile(checkpoint):
         raise EngineError(f"{out} is the checkpoint. Choose another name.")
     with output_file(out, replace=force) as file:
         from torch.utils.data import IterableDataset

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 from collections.abc import Mapping
 from typing import Any, BinaryIO
@@ -26,6 +27,8 @@ class Predictions:
 
     def add(self, inputs: Any, outputs: Any) -> None:
         fields = _fields(outputs)
+        if self._as_lines and "index" in fields:  # A line has the sample's number under that key.
+            fields["output.index"] = fields.pop("index")
         size = _batch_size(inputs, fields)
         fields = {name: value for name, value in fields.items() if _length(value) == size}
         if self._batches is None:
@@ -63,6 +66,8 @@ def _fields(outputs: Any, prefix: str = "") -> dict[str, Any]:
         named = {f"{prefix}.{key}" if prefix else str(key): value for key, value in outputs.items()}
     elif isinstance(outputs, tuple) and hasattr(outputs, "_asdict"):
         return _fields(outputs._asdict(), prefix)
+    elif dataclasses.is_dataclass(outputs):
+        return _fields({field.name: getattr(outputs, field.name) for field in dataclasses.fields(outputs)}, prefix)
     elif isinstance(outputs, tuple):
         named = {f"{prefix or 'output'}.{index}": value for index, value in enumerate(outputs)}
     else:

@@ -1,4 +1,4 @@
-"""init, and the group that holds the other commands around a run."""
+"""init."""
 
 from __future__ import annotations
 
@@ -11,11 +11,8 @@ from typing import Annotated
 import typer
 
 from ..errors import EngineError
-from . import describing, plotting, predicting
 
 commands = typer.Typer()
-for _group in (predicting, plotting, describing):
-    commands.add_typer(_group.commands)
 
 _STARTER = ("config.yaml", "model.py", "dataset.py", "hook.py")
 
@@ -40,7 +37,7 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or an
     except OSError as error:
         for path in written:
             path.unlink()
-        cause = "it is a file" if folder.is_file() else error.strerror
+        cause = "it is a file" if os.path.isfile(folder) else error.strerror
         raise EngineError(f"Can't write to the folder {folder}: {cause}.") from None
     print(f"Wrote {', '.join(_STARTER)} to {folder}. To train:")
     print(f"  cd {shlex.quote(str(folder))}\n  engine train config.yaml")

@@ -72,7 +72,13 @@ class CodeSnapshotHook(Hook):
             raise EngineError(f"Can't write {archive}: {error.strerror}.") from None
 
     def _collect(self, trainer: EpochBasedTrainer, root: Path) -> Members:
-        files = {f"code/{name}": root / name for name in source_files(root, self.include or (), self.exclude or ())}
+        names, withheld = source_files(root, self.include or (), self.exclude or ())
+        if withheld:
+            trainer.logger.warning(
+                f"The code snapshot leaves out what may be secret, going by its path: {some(withheld)}. "
+                "List a whole path in `include` to keep it, or in `exclude` to silence this."
+            )
+        files = {f"code/{name}": root / name for name in names}
         for path in (Path(name) for name in trainer.cfg.get("custom_imports") or () if name.endswith(".py")):
             if not path.resolve().is_relative_to(root):
                 files[f"imported/{path.parent.name}/{path.name}"] = path.resolve()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -36,19 +36,26 @@ def git_state(root: Path) -> dict[str, Any] | None:
     return {"commit": commit, "branch": _git(root, "branch", "--show-current") or None, "dirty": bool(changes)}
 
 
-def source_files(root: Path, include: Sequence[str], exclude: Sequence[str]) -> Iterator[str]:
-    """Paths relative to `root`. `include` adds kinds of files, but no secrets and nothing that git ignores."""
+def source_files(root: Path, include: Sequence[str], exclude: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The source, and what was withheld from it only for a word in its path. Both are relative to `root`.
+
+    `include` adds kinds of files, but nothing that git ignores, and a withheld file only by its whole path.
+    """
+    include, exclude = ([pattern.removeprefix("./") for pattern in each] for each in (include, exclude))
+    found: list[str] = []
+    withheld: list[str] = []
     tracked = set(_git(root, "ls-files", "-z").split("\0"))
     ignored = set(
         _git(root, "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory").split("\0")
     )
+    packages = {folder for path in map(PurePosixPath, tracked) if _CODE.fullmatch(path.name) for folder in path.parents}
 
     def is_left_out(path: PurePosixPath) -> bool:
         return str(path) in ignored or f"{path}/" in ignored or _matches(path, exclude)
 
     for top, folders, files in os.walk(root):
         folder = PurePosixPath(Path(top).relative_to(root).as_posix())
-        is_data = folder.name in _DATA_FOLDERS and not any(map(_CODE.fullmatch, files))
+        is_data = folder.name in _DATA_FOLDERS and folder not in packages and not any(map(_CODE.fullmatch, files))
         is_wanted = any(pattern.startswith(f"{folder}/") for pattern in include)
         if folder.name and ((is_data and not is_wanted) or _FOREIGN_MARKS.intersection(folders + files)):
             folders.clear()
@@ -60,10 +67,11 @@ def source_files(root: Path, include: Sequence[str], exclude: Sequence[str]) -> 
         )
         for path in (folder / name for name in sorted(files)):
             is_tracked = str(path) in tracked
-            if is_left_out(path) or _may_be_secret(path, is_tracked):
+            if is_left_out(path) or _KEY_FILE.fullmatch(path.name):
                 continue
             if _is_source(path, is_tracked) or _matches(path, include):
-                yield str(path)
+                (withheld if _may_be_secret(path, is_tracked) and str(path) not in include else found).append(str(path))
+    return found, withheld
 
 
 def _is_source(path: PurePosixPath, is_tracked: bool) -> bool:
@@ -78,8 +86,6 @@ def _is_source(path: PurePosixPath, is_tracked: bool) -> bool:
 
 def _may_be_secret(path: PurePosixPath, is_tracked: bool) -> bool:
     """Code that is in git is trusted whatever its name, such as a `tokens.py`."""
-    if _KEY_FILE.fullmatch(path.name):
-        return True
     return bool(_SECRET.search(str(path))) and not (is_tracked and _CODE.fullmatch(path.name))
 
 

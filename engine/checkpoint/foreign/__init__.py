@@ -35,6 +35,10 @@ def read_foreign(path: Path, load_all_state: bool, shown: str, *, verify: bool =
         if isinstance(state, dict) and "meta" in state:
             content = {**state, "state_dict": content, "is_pair": True}
     found = Found(files.kind, content) if is_weights(content) else _recognize(content, path.name, files.shown(path))
+    if empty := [key for key, value in found.model.items() if getattr(value, "is_meta", False)]:
+        raise CheckpointError(
+            f"{files.shown(path)} has no values for {some(empty)}: it was saved from the meta device."
+        )
     meta = {
         "format": found.format,
         **found.counters(),

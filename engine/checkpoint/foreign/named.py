@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+import torch
 
 from .layout import Found, count_updates, is_optimizer, is_weights, optimizers_in, pair_schedulers
 
@@ -60,9 +61,15 @@ def _read_ignite_position(found: Found, engine: dict[str, Any]) -> None:
 
 
 def _read_position(found: Found, content: dict[str, Any]) -> None:
-    counts = {key: int(value) for key, value in content.items() if isinstance(value, (int, np.integer)) and value >= 0}
+    counts = {key: int(value) for key, value in content.items() if _is_count(value)}
     found.iter = next((counts[key] for key in _ITERATION_NAMES if key in counts), None)
     # Whether `epoch` counts from 0 or from 1 is anyone's guess, so it is the last resort.
     if found.iter is None and "epoch" in counts and found.optimizers and count_updates(found.optimizers) is None:
         found.epoch, found.inner_iter = counts["epoch"] + 1, 0
         found.lacks.append(f"whether its epoch {counts['epoch']} counts from 0, as is assumed")
+
+
+def _is_count(value: Any) -> bool:
+    if isinstance(value, (torch.Tensor, np.generic)) and not value.ndim:
+        value = value.item()
+    return type(value) is int and value >= 0
