@@ -47,6 +47,35 @@ class Stack(nn.Module):
         return {"loss": total / count.clamp(min=1), "loss_weight": count, "logits": logits}
 
 
+class Levels(nn.Module):
+    """Keeps its blocks in bare modules, which are never called."""
+
+    def __init__(self):
+        super().__init__()
+        self.levels = nn.ModuleList([nn.Module(), nn.Module()])
+        for level in self.levels:
+            level.blocks = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)])
+
+    def forward(self, x, y):
+        for block in (block for level in self.levels for block in level.blocks):
+            x = block(x)
+        return {"loss": nn.functional.cross_entropy(x, y), "logits": x}
+
+
+class WrapperEvaluator(EpochBasedTrainer):
+    def evaluation_step(self, data):
+        return self.model(*data)
+
+
+class OnGpu(torch.Tensor):
+    """Stands in for a CUDA tensor."""
+
+    is_cuda = True
+
+    def cpu(self):
+        return self.as_subclass(torch.Tensor)
+
+
 class Pair(nn.Module):
     def __init__(self):
         super().__init__()

@@ -10,12 +10,13 @@ import signal
 import sys
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import rank_jobs
 import torch
 import torch.distributed as dist
-from jobs import Crash, Points, Probe, flip_byte
+from jobs import Crash, Points, Probe, config, flip_byte, make
 from rank_jobs import SAMPLES, Counting, Seen, Stack, finish, gathered, stack
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
@@ -257,6 +258,42 @@ def blocks(here):
 
     model = stack(here, "fsdp", 8).model
     return [name for name, module in model.named_modules() if isinstance(module, FSDPModule)]
+
+
+def torn(here, parallel):
+    class Meddle(Hook):
+        def before_train_iter(self, trainer):
+            if trainer.iter == 4:
+                with torch.no_grad():
+                    trainer.unwrap_module(trainer.model).stem.weight.mul_(2)
+
+    # The run ends there, so all ranks learn of the failure at one exchange and can play on.
+    options = {"train.checkpoint.async_save": "overlap", "train.max_iters": 5}
+    with pytest.raises(EngineError) as caught:
+        stack(here, parallel, 8, Meddle(), options=options).train()
+    return str(caught.value)
+
+
+def holders(here):
+    from torch.distributed.fsdp import FSDPModule
+
+    trainer = stack(here, "fsdp", 8, options={"model.type": "rank_jobs.Levels", "train.max_iters": 2})
+    trainer.train()
+    return [name for name, module in trainer.model.named_modules() if isinstance(module, FSDPModule)]
+
+
+def own_evaluation_step(here):
+    """Batch norm, and one validation batch, so rank 1 has none."""
+    options = {"dataset.val.size": 3, "train.max_epochs": 2}
+    trainer = rank_jobs.WrapperEvaluator(cfg=config(here / "own"), cfg_options=options, device="cpu")
+    return finish(trainer), finish(make(here / "usual", options=options))
+
+
+def gpu_tensors(here):
+    world = stack(here, "ddp", 8).world
+    sent = {"sum": torch.tensor(float(RANK)).as_subclass(rank_jobs.OnGpu), "plain": torch.tensor(1.0)}
+    with mock.patch.object(torch.Tensor, "cuda", lambda tensor: (RANK, tensor.item())):
+        return world.gather(sent)
 
 
 if __name__ == "__main__":

@@ -52,8 +52,8 @@ LAUNCHES = [
             *moves(3, 4, to=2),
             *(f"data:{kind}" for kind in DATA),
             *["again:fsdp", "pending", "unseen", "reductions", "writers", "swapped", "damaged"],
-            *["compiled", "full_disk", "blocks"],
-            *["refused:wrap", "refused:scalar", "short_of_memory"],
+            *["compiled", "full_disk", "blocks", "holders", "own_evaluation_step", "gpu_tensors"],
+            *["refused:wrap", "refused:scalar", "short_of_memory", "torn:ddp"],
         ],
     ),
     (3, [*on_both("resume:{}", "evaluation:{}:2", "evaluation:{}:5"), *moves(2, to=3), "unseen:2"]),
@@ -211,6 +211,27 @@ def test_the_manifest_lists_every_shard_and_each_holds_only_its_own_rows(played)
 
 def test_fsdp_shards_the_repeated_blocks_by_default(played):
     assert played(2, "blocks")[0] == ["", "blocks.0", "blocks.1"]
+
+
+def test_fsdp_looks_for_blocks_inside_modules_that_are_never_called(played):
+    assert played(2, "holders")[0] == ["", *(f"levels.{level}.blocks.{block}" for level in (0, 1) for block in (0, 1))]
+
+
+def test_an_evaluation_step_may_call_the_ddp_wrapper_while_a_rank_has_no_batch(played):
+    for own, usual in played(2, "own_evaluation_step"):
+        assert_same(own, usual)
+
+
+@pytest.mark.parametrize("parallel", ["ddp"])
+def test_a_write_during_an_overlapped_copy_stops_all_ranks_before_the_commit(played, parallel):
+    for message in played(2, f"torn:{parallel}"):
+        assert "stem.weight was changed outside the optimizer's step" in message
+    assert saved(played.folder(2, f"torn:{parallel}")) == []
+
+
+def test_a_gathered_gpu_tensor_arrives_on_the_gpu_of_its_receiver(played):
+    for rank, parts in enumerate(played(2, "gpu_tensors")):
+        assert parts == [{"sum": (rank, float(sender)), "plain": torch.tensor(1.0)} for sender in (0, 1)]
 
 
 @pytest.mark.parametrize(("what", "message"), [("wrap", "Did you mean 'Block'?"), ("scalar", "without axes: scale")])

@@ -10,10 +10,12 @@ import launching
 import pytest
 import rank_faults
 import rank_jobs
+import torch
 from jobs import ROOT, TESTS, assert_same, config, contents, manifest, saved, write_config
 from rank_jobs import Start
 
 from engine.distributed.launch import launch_variables
+from engine.distributed.world import World
 
 # The fault, and what each rank says on standard error. A killed rank says nothing.
 FAULTS = {
@@ -73,6 +75,20 @@ def test_srun_ranks_meet_on_the_first_node_of_the_step(nodes, first):
     assert found == {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1", "MASTER_ADDR": first}
     other_step = launch_variables({**step, "SLURM_STEP_ID": "1", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"})
     assert other_step["MASTER_PORT"] != port
+
+
+@pytest.mark.parametrize(("node", "count"), [("0", "4"), ("1", "4"), ("2", "3")])
+def test_srun_ranks_know_how_many_share_their_machine(node, count):
+    step = {"SLURM_STEP_NUM_TASKS": "11", "SLURM_STEP_NODELIST": "n[1-3]", "SLURM_STEP_TASKS_PER_NODE": "4(x2),3"}
+    task = {"SLURM_JOB_ID": "41", "SLURM_PROCID": "5", "SLURM_LOCALID": "1", "SLURM_NODEID": node}
+    assert launch_variables(step | task)["LOCAL_WORLD_SIZE"] == count
+
+
+def test_an_nccl_error_keeps_the_line_with_its_cause():
+    world = World()
+    world.size = 2
+    error = torch.distributed.DistBackendError("NCCL error: invalid usage\nLast error:\nDuplicate GPU detected")
+    assert "Duplicate GPU detected" in world.first_failure(error)
 
 
 def test_a_batch_script_without_srun_is_one_process():

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ..errors import CheckpointError
 from ..trees import KeyPath, dotted
@@ -17,6 +18,8 @@ from .plain import TAG
 from .snapshot import Snapshot
 
 Piece = dict[str, Any]
+
+_CUT_FROM: Any = WeakIdKeyDictionary()
 
 
 def shard_suffix(rank: int) -> str:
@@ -30,6 +33,7 @@ def own_part(snapshot: Snapshot, rank: int) -> Snapshot:
     def cut(part: int, path: KeyPath, tensor: Any) -> Piece:
         piece = {TAG: "shard", "shape": list(tensor.shape), "offset": _offset(tensor), "data": local(tensor)}
         found[part][dotted(path)] = piece
+        _CUT_FROM[piece["data"]] = tensor
         return piece
 
     model = _replace(snapshot.model, is_sharded, functools.partial(cut, 0))
@@ -37,6 +41,11 @@ def own_part(snapshot: Snapshot, rank: int) -> Snapshot:
     if rank:
         model, state = found[0], None if state is None else found[1]
     return Snapshot(model, state, snapshot.meta)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """torch's count of writes. Those to a sharded tensor are not counted on the piece that `own_part` cut from it."""
+    return int(_CUT_FROM.get(tensor, tensor)._version)
 
 
 def join_parts(read: Callable[[int], Snapshot], count: int, rank: int) -> Snapshot:

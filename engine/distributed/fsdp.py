@@ -115,5 +115,6 @@ def _repeated(module: nn.Module) -> list[nn.Module]:
     kinds = [type(child) for child in children]
     for child in children:
         is_block = isinstance(module, (nn.ModuleList, nn.Sequential)) and kinds.count(type(child)) > 1
-        found += [child] if is_block and not isinstance(child, (nn.ModuleList, nn.ModuleDict)) else _repeated(child)
+        # FSDP gathers a layer's weights when it is called, and a list or a bare holder never is.
+        found += [child] if is_block and type(child).forward is not nn.Module.forward else _repeated(child)
     return found

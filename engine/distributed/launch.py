@@ -35,6 +35,10 @@ def launch_variables(environment: Mapping[str, str]) -> dict[str, str]:
             "MASTER_ADDR": environment.get("MASTER_ADDR", hosts.split(",")[0]),
             "MASTER_PORT": environment.get("MASTER_PORT", str(port)),
         }
+        # `4(x2),3` is four tasks on each of two nodes, and three on the last.
+        groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", environment.get("SLURM_STEP_TASKS_PER_NODE", ""))
+        if tasks := [count for count, nodes in groups for _ in range(int(nodes or 1))]:
+            found["LOCAL_WORLD_SIZE"] = tasks[int(environment.get("SLURM_NODEID", 0))]
     else:
         return {}
     return found if int(found["WORLD_SIZE"]) > 1 else {}
@@ -75,12 +79,14 @@ def join(device: torch.device, timeout: float) -> World:
     store = dist.PrefixStore(_agree_on_attempt(store, rank, size, timeout), store)  # type: ignore[attr-defined]
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
-    atexit.register(_leave)
-    return World.current(timeout, store)
+    world = World.current(timeout, store)
+    atexit.register(_leave, world, device)
+    return world
 
 
-def _leave() -> None:
-    if dist.is_initialized():
+def _leave(world: World, device: torch.device) -> None:
+    # NCCL's orderly shutdown waits for the other ranks, which after a failure are waiting for this one.
+    if dist.is_initialized() and not (world.has_failed and device.type == "cuda"):
         dist.destroy_process_group()
 
 

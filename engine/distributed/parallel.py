@@ -60,10 +60,9 @@ class Replicated(Parallel):
             self.share_buffers()
 
     def reduce_gradients(self, parameters: list[nn.Parameter]) -> None:
-        present = torch.tensor([parameter.grad is not None for parameter in parameters], dtype=torch.int32)
-        dist.all_reduce(present := present.to(parameters[0].device))
+        present = self.world.any_each([parameter.grad is not None for parameter in parameters])
         gradients = []
-        for parameter, anywhere in zip(parameters, present.tolist(), strict=True):
+        for parameter, anywhere in zip(parameters, present, strict=True):
             if anywhere:
                 gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
                 parameter.grad = gradient
@@ -80,6 +79,7 @@ class DDP(Parallel):
         self._is_ours = self._wrapper is None
         self._parameters = list(model.parameters())
         self._trainable: list[bool] | None = None
+        self._buffers_due = True
         if self._wrapper is not None:
             self.evaluation_model = compile(self._wrapper.module)
 
@@ -90,6 +90,17 @@ class DDP(Parallel):
                 self._wrap(trainable)
         if self._wrapper is not None:
             self._wrapper.require_backward_grad_sync = closes_window  # What `no_sync()` sets.
+
+    def share_buffers(self) -> None:
+        """An evaluation begins. Its step may call the wrapper, whose own broadcast would miss a rank without data."""
+        super().share_buffers()
+        if self._wrapper is not None:
+            self._buffers_due = self._wrapper.require_forward_param_sync
+            self._wrapper.require_forward_param_sync = False
+
+    def after_evaluation(self) -> None:
+        if self._wrapper is not None:
+            self._wrapper.require_forward_param_sync = self._buffers_due
 
     def _wrap(self, trainable: list[bool]) -> None:
         """DDP reduces only what was trainable when it was built, so unfreezing needs a new one."""

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import io
+import pickle
 import weakref
 from collections.abc import Callable
 from datetime import timedelta
@@ -12,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from ..errors import EngineError
+from ..wrappers import is_sharded
 
 T = TypeVar("T")
 
@@ -19,6 +22,24 @@ _WORLDS: weakref.WeakKeyDictionary[Any, World] = weakref.WeakKeyDictionary()
 _FIRST_FAILURE = "first_failure"
 # gloo raises a plain RuntimeError: with the path of its source file, or on a connection that had timed out before.
 _GLOO_MARKS = ("/gloo/", "timeout caused pair closure")
+
+
+class _Packer(pickle.Pickler):
+    """A plain pickle puts a tensor on its sender's GPU, where it fits none of ours and starts a CUDA context."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and value.is_cuda and not is_sharded(value):
+            return _on_own_gpu, (value.detach().cpu(),)
+        return NotImplemented
+
+
+def _on_own_gpu(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.cuda()
+
+
+def _packed(value: Any) -> bytes:
+    _Packer(stream := io.BytesIO()).dump(value)
+    return stream.getvalue()
 
 
 class World:
@@ -30,6 +51,7 @@ class World:
         self.rank: int = 0 if group is None else dist.get_rank()
         self.size: int = 1 if group is None else dist.get_world_size()
         self.is_main = self.rank == 0
+        self.has_failed = False
         # Two threads can't share a group, so the checkpoint writer has another.
         self.background = background or self
 
@@ -48,30 +70,38 @@ class World:
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, group=self._group)
-        return values
+        dist.all_gather_object(values, _packed(value), group=self._group)
+        return list(map(pickle.loads, values))
 
     def gather_on_main(self, value: T) -> list[T]:
         """Every rank's value on rank 0. Other ranks get their own alone."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        dist.gather_object(value, values if self.is_main else None, dst=0, group=self._group)
-        return values if self.is_main else [value]
+        dist.gather_object(_packed(value), values if self.is_main else None, dst=0, group=self._group)
+        return list(map(pickle.loads, values)) if self.is_main else [value]
 
     def broadcast(self, value: T, source: int = 0) -> T:
         if self.size == 1:
             return value
-        box = [value]
+        box = [_packed(value) if self.rank == source else b""]
         dist.broadcast_object_list(box, src=source, group=self._group)
-        return box[0]
+        return value if self.rank == source else pickle.loads(box[0])
 
     def any(self, flag: bool) -> bool:
         return flag if self.size == 1 else self.any_later(flag)()
 
+    def any_each(self, flags: list[bool]) -> list[bool]:
+        """For each of `flags`, whether any rank has it set."""
+        if self.size == 1:
+            return flags
+        totals = torch.tensor(flags, dtype=torch.int32, device="cpu")
+        dist.all_reduce(totals, group=self._group)
+        return list(map(bool, totals.tolist()))
+
     def any_later(self, flag: bool) -> Callable[[], bool]:
         """Start asking whether any rank has `flag` set. The result waits for the answer."""
-        total = torch.tensor([int(flag)])
+        total = torch.tensor([int(flag)], device="cpu")
         work = dist.all_reduce(total, group=self._group, async_op=True)
 
         def answer() -> bool:
@@ -110,6 +140,7 @@ class World:
         """
         if self.size == 1:
             return None
+        self.has_failed = True
         is_gloos = type(error) is RuntimeError and any(mark in str(error) for mark in _GLOO_MARKS)
         is_echo = is_gloos or isinstance(error, dist.DistError)
         if self._store is not None:
@@ -121,5 +152,7 @@ class World:
                     return str(self._store.get(_FIRST_FAILURE).decode())
         if not is_echo:
             return None
+        if "NCCL" in str(error):  # It may be the setup, such as two ranks on one GPU, and the last line says so.
+            return f"NCCL failed on rank {self.rank}, or another rank has died or hangs: {error}"
         detail = str(error).partition("\n")[0].partition(". This is typically")[0]
         return f"Rank {self.rank} lost contact with another rank, which has died or hangs: {detail}"
