@@ -36,6 +36,8 @@ def capture() -> dict[str, Any]:
         # Asking CUDA for its state would start it in a process that trains on the CPU.
         "cuda": list(torch.cuda.get_rng_state_all()) if torch.cuda.is_initialized() else [],
     }
+    if state["cuda"]:
+        state["cuda_device"] = torch.cuda.current_device()
     if torch.backends.mps.is_available():
         state["mps"] = torch.mps.get_rng_state()
     return state
@@ -55,6 +57,8 @@ def restore(state: Mapping[str, Any]) -> str | None:
     present = torch.cuda.device_count() if saved and torch.cuda.is_available() else 0
     for device, stream in enumerate(saved[:present]):
         torch.cuda.set_rng_state(stream.clone(), device)
+    if present and "cuda_device" in state and torch.cuda.is_initialized():  # The run may be on another GPU now.
+        torch.cuda.set_rng_state(saved[state["cuda_device"]].clone(), torch.cuda.current_device())
     if len(saved) == present:
         return None
     return (

@@ -166,6 +166,7 @@ class EpochBasedTrainer:
             saver = stack.enter_context(self.checkpoints.opened())
             stack.enter_context(self._server.reporting_errors())
             self.checkpoints.start_run(Wish(checkpoint_path, load_all_state, strict, resume, fresh))
+            self._hooks.refresh()
             self.stopwatch.restart()
             with self._server.serving():
                 self._loop()
@@ -184,10 +185,9 @@ class EpochBasedTrainer:
                 for self.data_batch, self.batches_left in batches:
                     self._iteration()
                     state.epoch_is_read = self.batches_left == 0
-                    if self.optimization.closes:
-                        serve()  # On an epoch's last batch only the evaluation: saves and a stop come below.
-                        if self.is_finished and not state.epoch_is_read:
-                            return
+                    # On an epoch's last batch this only evaluates: saves and a stop come below.
+                    if self.optimization.closes and serve():
+                        return
             self._server.score_epoch()
             self._hooks.invoke("after_train_epoch")
             self.epoch, self.inner_iter = self.epoch + 1, 0

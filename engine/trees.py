@@ -8,8 +8,11 @@ from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
 KeyPath = tuple[Any, ...]
+
+_ATOMS = {str, int, float, bool, type(None)}
 
 
 def leaves(tree: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
@@ -26,8 +29,10 @@ def leaves(tree: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     """New containers of the same types, with `function` applied to each leaf."""
-    if isinstance(tree, torch.Tensor):
+    if isinstance(tree, (torch.Tensor, PackedSequence)) or type(tree) in _ATOMS:
         return function(tree)
+    if type(tree) is dict:
+        return {key: map_leaves(function, value) for key, value in tree.items()}
     if isinstance(tree, MutableMapping):
         clone = copy.copy(tree)
         for key, value in tree.items():
@@ -50,7 +55,10 @@ def to_device(batch: Any, device: torch.device, *, pin: bool = False) -> Any:
 
     def move(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
-            leaf = leaf.pin_memory() if pin and leaf.is_cpu and leaf.layout is torch.strided else leaf
+            if pin and leaf.is_cpu and leaf.layout is torch.strided:
+                leaf = (leaf.contiguous() if 0 in leaf.stride() else leaf).pin_memory()
+            if device.type == "mps" and leaf.dtype is torch.float64:  # MPS has none, and collating floats makes them.
+                leaf = leaf.float()
             return leaf.to(device, non_blocking=device.type == "cuda")
         if callable(getattr(leaf, "to", None)):
             return leaf.to(device)

@@ -13,13 +13,14 @@ from torch import nn
 
 def unwrap(module: nn.Module) -> nn.Module:
     """The module inside DDP, DataParallel and `torch.compile`. A real child named `module` stays."""
-    while True:
+    while "module" in module._modules or "_orig_mod" in module._modules:
         if isinstance(module, (nn.parallel.DistributedDataParallel, nn.DataParallel)):
             module = module.module
         elif type(module).__name__ == "OptimizedModule" and "_orig_mod" in module._modules:
             module = module.get_submodule("_orig_mod")
         else:
-            return module
+            break
+    return module
 
 
 @contextmanager
@@ -45,8 +46,26 @@ def unwrapped(module: nn.Module) -> Iterator[nn.Module]:
 
 def named_parameters(module: nn.Module, *, aliases: bool = False) -> dict[str, nn.Parameter]:
     """The parameters under their names in the plain model. With `aliases`, a tied one has all its names."""
-    with unwrapped(module) as plain:
-        return dict(plain.named_parameters(remove_duplicate=not aliases))
+    found = {
+        prefix + name: parameter
+        for prefix, part in named_modules(module)
+        for name, parameter in part._parameters.items()
+        if parameter is not None
+    }
+    if aliases:
+        return found
+    first_names = {id(parameter): name for name, parameter in reversed(found.items())}
+    return {name: parameter for name, parameter in found.items() if first_names[id(parameter)] == name}
+
+
+def named_modules(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    """The plain model's modules, each with the prefix of its keys. torch's own walk is slow for a save."""
+    found, waiting = [], [("", unwrap(module))]
+    while waiting:
+        found.append(entry := waiting.pop())
+        children = reversed(entry[1]._modules.items())
+        waiting += [(f"{entry[0]}{name}.", unwrap(child)) for name, child in children if child is not None]
+    return found
 
 
 def is_sharded(tensor: Any) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+from typing import Literal
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from engine.errors import import_extra
 class Digits(Dataset[tuple[torch.Tensor, int]]):
     """1,797 images of 8 by 8 pixels. A fixed fifth of them is the `val` split, and is never trained on."""
 
-    def __init__(self, split: str, augment: bool = False) -> None:
+    def __init__(self, split: Literal["train", "val"], augment: bool = False) -> None:
         digits = import_extra("sklearn.datasets", "examples").load_digits()
         order = np.random.default_rng(0).permutation(len(digits.target))
         chosen = {"val": order[:360], "train": order[360:]}[split]

@@ -92,11 +92,8 @@ def doomed(number, note, job, started):
         def operation(*arguments, **keywords):
             nonlocal count
             count += 1
-            # An archive takes dozens of writes, of which a sample is enough.
-            if name == "write" and arguments[0]._written > 100 and arguments[0]._written % 11:
-                count -= 1
-            elif count == number:
-                note.write_text(name)
+            if count == number:
+                note.write_text("write" if name == "_flush" else name)
                 os.kill(os.getpid(), signal.SIGKILL)
             return real(*arguments, **keywords)
 
@@ -104,7 +101,7 @@ def doomed(number, note, job, started):
 
     for name in ("fsync", "rename", "replace", "link", "symlink", "unlink", "rmdir"):
         guard(os, name)
-    guard(DurableFile, "write")
+    guard(DurableFile, "_flush")
     job(started)
 
 

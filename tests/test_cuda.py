@@ -10,6 +10,8 @@ from engine import Hook, rng
 
 
 class StandIn:
+    current = 0
+
     def __init__(self, count):
         self.streams = [torch.Generator().manual_seed(100 + device) for device in range(count)]
 
@@ -17,6 +19,9 @@ class StandIn:
         return bool(self.streams)
 
     is_initialized = is_available
+
+    def current_device(self):
+        return self.current
 
     def device_count(self):
         return len(self.streams)
@@ -55,6 +60,14 @@ def test_cuda_rng_is_restored_for_the_devices_that_both_have(tmp_path, monkeypat
     resumed = draws_with(monkeypatch, count, tmp_path / "b")
     assert {at: numbers[:2] for at, numbers in resumed.items()} == {at: unbroken[at][:count] for at in range(13, 30)}
     assert line in caplog.text if line else "CUDA RNG" not in caplog.text
+
+
+def test_a_run_takes_its_stream_along_to_another_gpu(monkeypatch):
+    monkeypatch.setattr(rng, "torch", SimpleNamespace(**{**vars(torch), "cuda": (cuda := StandIn(2))}))
+    state, expected = rng.capture(), torch.rand(3, generator=cuda.streams[0])
+    cuda.current = 1
+    rng.restore(state)
+    assert torch.equal(torch.rand(3, generator=cuda.streams[1]), expected)
 
 
 DEVICES = [
@@ -114,6 +127,8 @@ def test_a_batch_of_any_shape_moves_to_the_device():
 
     one = torch.ones(1)
     batch = {"a": namedtuple("Pair", "x name")(one, "text"), "b": [make_dataclass("Box", ["x"])(one)]}
+    packed = to_device(torch.nn.utils.rnn.pack_sequence([one]), torch.device("meta"))
+    assert (packed.data.is_meta, packed.batch_sizes.is_cpu) == (True, True)
     moved = to_device(batch, torch.device("meta"))
     assert (moved["a"].x.is_meta, moved["a"].name, moved["b"][0].x.is_meta, batch["a"].x.is_meta) == (
         True,

@@ -53,7 +53,7 @@ LAUNCHES = [
             *(f"data:{kind}" for kind in DATA),
             *["again:fsdp", "pending", "unseen", "reductions", "writers", "swapped", "damaged"],
             *["compiled", "full_disk", "blocks", "holders", "own_evaluation_step", "gpu_tensors"],
-            *["refused:wrap", "refused:scalar", "short_of_memory", "torn:ddp"],
+            *["refused:wrap", "refused:scalar", "short_of_memory", *on_both("torn:{}")],
         ],
     ),
     (3, [*on_both("resume:{}", "evaluation:{}:2", "evaluation:{}:5"), *moves(2, to=3), "unseen:2"]),
@@ -222,7 +222,7 @@ def test_an_evaluation_step_may_call_the_ddp_wrapper_while_a_rank_has_no_batch(p
         assert_same(own, usual)
 
 
-@pytest.mark.parametrize("parallel", ["ddp"])
+@pytest.mark.parametrize("parallel", BOTH)
 def test_a_write_during_an_overlapped_copy_stops_all_ranks_before_the_commit(played, parallel):
     for message in played(2, f"torn:{parallel}"):
         assert "stem.weight was changed outside the optimizer's step" in message

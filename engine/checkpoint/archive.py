@@ -50,7 +50,7 @@ def identity(tensor: torch.Tensor) -> tuple[Any, ...]:
     """Equal for tied tensors, which are stored once."""
     if tensor.layout is not torch.strided or type(tensor) is not torch.Tensor or not tensor.numel():
         return (id(tensor),)
-    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.device
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.get_device()
 
 
 class _Pickler(pickle.Pickler):

@@ -21,6 +21,8 @@ from .retention import Policy
 FORMAT = 1
 SUFFIX = ".manifest.json"
 
+_STRICT = json.JSONEncoder(allow_nan=False, check_circular=False)
+
 
 class FileRecord(BaseModel):
     name: str
@@ -82,6 +84,14 @@ class Manifest(Summary):
 def json_value(value: Any) -> Any:
     """JSON has no NaN or infinity, so they are written as text."""
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def json_line(row: Mapping[str, Any]) -> str:
+    """One line of strict JSON."""
+    try:
+        return _STRICT.encode(row) + "\n"
+    except (ValueError, TypeError):
+        return json.dumps(map_leaves(json_value, row), default=str) + "\n"
 
 
 def read_summary(raw: bytes, file: Location) -> Summary:

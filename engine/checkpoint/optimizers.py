@@ -40,6 +40,13 @@ def load_optimizer_state(optimizer: Optimizer, saved: Mapping[str, Any], paramet
     if saved.get("type", kind) != kind and {saved["type"], kind} != {"Adam", "AdamW"}:
         optimizer.state.clear()
         return [f"the optimizer is now {kind}, not {saved['type']}, so it starts without state"]
+    # Another trainer's file names no type. Switches are left out, as each version of torch adds some.
+    settings = {key for key, value in optimizer.defaults.items() if not isinstance(value, (bool, type(None)))}
+    if "type" not in saved and (lacking := sorted(settings - groups[0].keys())):
+        raise CheckpointError(
+            f"The checkpoint's optimizer is no {kind}: it has no {some(lacking)}. "
+            "Configure the kind that it was saved with, or pass load_all_state=False."
+        )
     _add_missing_groups(optimizer, groups, parameters)
     packed = optimizer.state_dict()
     members = _members(optimizer, packed, parameters)

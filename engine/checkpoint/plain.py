@@ -23,13 +23,13 @@ _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, str, 
 def encode(value: Any, path: KeyPath = ()) -> Any:
     """A copy of `value` that shares only its tensors. Encoding twice changes nothing."""
     kind = type(value)
-    if kind in _AS_THEY_ARE:
+    if kind in _AS_THEY_ARE or (kind is torch.Tensor and not value.requires_grad):
         return value
     if isinstance(value, torch.Tensor):
         return value.detach() if value.requires_grad or kind is torch.nn.Parameter else value
     if kind in (list, tuple):
         return kind([encode(item, (*path, index)) for index, item in enumerate(value)])
-    if isinstance(value, Mapping):
+    if kind is dict or isinstance(value, Mapping):
         return _encode_mapping(value, path)
     if isinstance(value, (np.ndarray, np.generic)):
         return _encode_numpy(value, path)

@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import mmap
-import os
-import sys
 import threading
 from collections.abc import Collection
 from pathlib import Path
@@ -16,10 +13,11 @@ import torch
 from ..errors import CheckpointError
 from ..trees import dotted, leaves, map_tensors
 from .archive import identity
+from .disk import own_pages
+from .shards import version_of
 from .snapshot import Snapshot
 
 _OWN_MAP_FROM = 2**21
-_MADV_WIPEONFORK = 18
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 Kind = tuple[torch.dtype, torch.Size, bool]
@@ -32,7 +30,7 @@ class Copy:
         self.snapshots = snapshots
         self._live = live
         self._late = late
-        self._versions = [source._version for _, source in late]
+        self._versions = [version_of(source) for _, source in late]
         self._events: list[tuple[torch.cuda.Event, torch.device]] = []
         self._copied, self._settled = threading.Event(), threading.Event()
         self._torn: str | None = None
@@ -40,7 +38,7 @@ class Copy:
             self._settled.set()
 
     def start(self, early: list[Pair], streams: dict[torch.device, torch.cuda.Stream]) -> None:
-        """On the main thread. A GPU's copies are only queued; its next kernels wait for the early ones."""
+        """On the main thread. Returns once the early tensors are copied; a GPU's late ones are queued."""
         for target, source in early:
             if not source.is_cuda:
                 target.copy_(source)
@@ -56,7 +54,7 @@ class Copy:
                             target.copy_(source, non_blocking=True)
                 event = streams[device].record_event()
                 if pairs is early:
-                    current.wait_event(event)
+                    event.synchronize()  # The GPU could not go on before it anyway, and so the pause is measured.
             self._events.append((event, device))
 
     def finish(self) -> None:
@@ -67,8 +65,9 @@ class Copy:
                     target.copy_(source)
         finally:
             self._copied.set()
-        for event, _ in self._events:
-            event.synchronize()
+        for event, device in self._events:
+            with torch.cuda.device(device):  # A new thread starts on the first GPU.
+                event.synchronize()
 
     def settle(self) -> None:
         """On the main thread, before anything writes to the late tensors."""
@@ -78,9 +77,11 @@ class Copy:
         for event, device in self._events:
             torch.cuda.current_stream(device).wait_event(event)
         for (_, source), version in zip(self._late, self._versions, strict=True):
-            if source._version != version:
+            if version_of(source) != version:
                 trees = [(snapshot.model, snapshot.trainer_state) for snapshot in self._live]
-                self._torn = next(dotted(path[2:]) for path, leaf in leaves(trees) if leaf is source)
+                self._torn = next(dotted(path[2:]) for path, leaf in leaves(trees) if leaf is source).removesuffix(
+                    ".data"
+                )
                 break
         self._settled.set()
 
@@ -99,8 +100,11 @@ class Stager:
         self._buffers: dict[Kind, list[torch.Tensor]] = {}
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
 
-    def stage(self, snapshots: list[Snapshot], still: Collection[int]) -> Copy | None:
-        """Start a copy, or return None if memory is too short. `still`: addresses that may be copied late."""
+    def stage(self, snapshots: list[Snapshot], still: Collection[int], sharers: int = 1) -> Copy | None:
+        """Start a copy, or return None if memory is too short.
+
+        `still` has the addresses that may be copied late, and `sharers` ranks on this machine each make a copy.
+        """
         spare = {kind: list(buffers) for kind, buffers in self._buffers.items()}
         self._buffers = {}
         targets: dict[Any, torch.Tensor] = {}
@@ -118,7 +122,8 @@ class Stager:
                 if spare.get(kind):
                     targets[key] = spare[kind].pop()
                 else:
-                    fresh += source.nbytes
+                    # torch rounds a pinned block up to a power of two.
+                    fresh += 1 << (source.nbytes - 1).bit_length() if source.is_cuda else source.nbytes
                     if fresh > _OWN_MAP_FROM and fresh > allowance():
                         raise MemoryError
                     targets[key] = _allocate(source)
@@ -131,7 +136,7 @@ class Stager:
 
         def allowance() -> float:
             if not limit:
-                limit.append(0.8 * available_memory() / int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+                limit.append(0.8 * available_memory() / sharers)
             return limit[0]
 
         try:
@@ -151,17 +156,12 @@ class Stager:
 
 
 def _allocate(like: torch.Tensor) -> torch.Tensor:
-    if like.is_cuda or like.nbytes < _OWN_MAP_FROM or sys.platform != "linux":
-        return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=like.is_cuda)
     try:
-        memory = mmap.mmap(-1, like.nbytes, flags=mmap.MAP_PRIVATE)
-    except OSError:
+        if like.is_cuda or like.nbytes < _OWN_MAP_FROM:
+            return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=like.is_cuda)
+        return torch.frombuffer(own_pages(like.nbytes), dtype=like.dtype).view(like.shape)
+    except (OSError, RuntimeError):
         raise MemoryError from None
-    # If forked loader workers shared these pages, the next save would have to fault in each one again.
-    for advice in (_MADV_WIPEONFORK, mmap.MADV_HUGEPAGE):
-        with contextlib.suppress(OSError):
-            memory.madvise(advice)
-    return torch.frombuffer(memory, dtype=like.dtype).view(like.shape)
 
 
 def available_memory() -> float:

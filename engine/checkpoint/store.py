@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import os
 import threading
 import time
 import uuid
@@ -86,7 +87,7 @@ class RunStore:
             )
 
     def _is_sharded(self) -> bool:
-        return any(map(is_sharded, self.subject.model.parameters()))
+        return any(map(is_sharded, named_parameters(self.subject.model, aliases=True).values()))
 
     def started(self) -> None:
         """The run's start is decided anew, so its first save has to clear the way again."""
@@ -169,7 +170,10 @@ class RunStore:
     ) -> None:
         copy = None
         if self.async_save:
-            copy = self._stager.stage(list(snapshots.values()), still() if self.async_save == "overlap" else ())
+            sharers = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if is_sharded else 1
+            copy = self._stager.stage(
+                list(snapshots.values()), still() if self.async_save == "overlap" else (), sharers
+            )
             if copy is None and not self._warned_of_memory:
                 self._warned_of_memory = True
                 self.logger.warning("Memory is too short for a copy of the state, so saving pauses training.")

@@ -19,6 +19,7 @@ from .processor import STATE_SUFFIX, CheckpointProcessor
 from .shards import shard_suffix
 from .snapshot import Snapshot
 from .staging import Copy
+from .threads import side_by_side
 
 
 @dataclass
@@ -95,19 +96,25 @@ class SaveJob:
 
     def _write(self, target: Target) -> list[FileRecord]:
         snapshot = self.snapshots[target.trainable_only]
-        if fault := find_divergence(snapshot, self.parameters):
-            raise CheckpointError(
-                f"Training has diverged: {fault} at iteration {target.manifest.iter}. "
-                f"{target.prefix} was not saved, and earlier checkpoints are whole."
-            )
         state = snapshot.trainer_state if target.manifest.resumable else None
         suffix = shard_suffix(self.writers.rank) if target.manifest.shards else ""
-        with _saving(target):
-            prefix = commit.staging_prefix(target.folder, target.manifest.name + suffix)
-            written = self.processor.save_checkpoints(
-                Snapshot(snapshot.model, state, target.manifest.model_dump()), str(prefix)
-            )
-            files = commit.record_files(prefix, written)
+
+        def write() -> list[FileRecord]:
+            with _saving(target):
+                prefix = commit.staging_prefix(target.folder, target.manifest.name + suffix)
+                own = Snapshot(snapshot.model, state, target.manifest.model_dump())
+                return commit.record_files(prefix, self.processor.save_checkpoints(own, str(prefix)))
+
+        def check() -> list[FileRecord]:
+            if fault := find_divergence(snapshot, self.parameters):
+                raise CheckpointError(
+                    f"Training has diverged: {fault} at iteration {target.manifest.iter}. "
+                    f"{target.prefix} was not saved, and earlier checkpoints are whole."
+                )
+            return []
+
+        # The check runs while the disk is busy, unless a processor of the user's may change the snapshot.
+        files = check() + write() if self.processor.overrides("save_checkpoints") else side_by_side([write, check])[0]
         if self.copy is not None:
             self.copy.confirm()
         return files

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 from collections.abc import Mapping
 from typing import Any, BinaryIO
 
 import numpy as np
 import torch
 
-from ..checkpoint.manifest import json_value
+from ..checkpoint.manifest import json_line
 from ..errors import EngineError
 from ..trees import leaves, map_leaves
 
@@ -45,11 +44,7 @@ class Predictions:
         self.count += size
 
     def _write_line(self, row: dict[str, Any]) -> None:
-        try:
-            line = json.dumps(row, allow_nan=False, default=str)
-        except ValueError:
-            line = json.dumps(map_leaves(json_value, row), default=str)
-        self._file.write(f"{line}\n".encode())
+        self._file.write(json_line(row).encode())
 
     def finish(self, expected: int | None) -> None:
         if not self.count:

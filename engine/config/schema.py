@@ -214,7 +214,8 @@ def describe(error: ValidationError) -> str:
         if problem["input"] is given and problem["loc"][:-1] == problems[0]["loc"][:-1]
     )
     hint = " Write true or false." if str(given).lower() in ("yes", "no", "on", "off") else ""
-    return f"expected {' or '.join(wanted)}, found {reprlib.repr(storable(given, {}) if isinstance(given, (str, dict, list)) else given)}.{hint}"
+    shown = storable(given, {}, problems[0]["loc"]) if isinstance(given, (str, dict, list)) else given
+    return f"expected {' or '.join(wanted)}, found {reprlib.repr(shown)}.{hint}"
 
 
 def _without_blanks(section: type[Section], content: Any, place: Place) -> Any:

@@ -38,7 +38,7 @@ class Carried:
                 for part, content in parts:
                     if len(part) == len(content):
                         part[:] = content
-                if parts and type(now := vars(owner).get(key)) is type(value) and len(now) == len(value):  # type: ignore[arg-type]
+                if parts and type(now := vars(owner).get(key)) is type(value) and len(now) == len(value):
                     vars(owner)[key] = value
 
     def state(self, *, pass_is_over: bool) -> list[Any]:

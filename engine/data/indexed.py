@@ -7,7 +7,8 @@ import logging
 from collections.abc import Generator, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from torch.utils.data import DataLoader, DistributedSampler
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from .. import rng
 from . import workers
@@ -15,7 +16,7 @@ from .carried import Carried
 from .feed import Feed, Item
 from .generators import find_generators, seed_generators, set_epoch
 from .order import Order, is_split, steps_per_epoch
-from .source import Source, has_state
+from .source import Source, has_state, stack_tuples
 
 if TYPE_CHECKING:
     from ..distributed.world import World
@@ -30,6 +31,7 @@ class _Fetcher:
     def __init__(self, source: Source) -> None:
         self._source = source
         self.batched = source.batch_size is not None or source.batch_sampler is not None
+        self._is_table = self.batched and type(source.dataset) is TensorDataset and source.collate is stack_tuples
         self._fetch_many = getattr(source.dataset, "__getitems__", None)
         self._epoch: int | None = -1
         self._generators: list[Any] = []
@@ -37,6 +39,9 @@ class _Fetcher:
     def __getitem__(self, key: Key) -> Any:
         epoch, seed, indices = key
         dataset, collate = self._source.dataset, self._source.collate
+        if self._is_table:
+            rows = torch.as_tensor(indices)
+            return [column[rows] for column in dataset.tensors]
         if epoch != self._epoch:
             self._epoch = epoch
             if epoch is not None:
@@ -81,14 +86,14 @@ class IndexedFeed(Feed):
         base = rng.derive(self.seed, "batch", epoch)
         left = order.steps
         if self.source.workers:
-            fetched = self._from_workers((epoch, base + step.key, step.indices) for step in order)
+            fetched = self._from_workers((epoch, base + key, indices) for indices, key, _ in order)
         fetcher = _Fetcher(self.source)
-        for step in order:
+        for indices, key, position in order:
             # Also with workers, so that the training streams don't depend on how many there are.
             bookmark = rng.leave()
-            batch = next(fetched) if self.source.workers else fetcher[epoch, base + step.key, step.indices]
+            batch = next(fetched) if self.source.workers else fetcher[epoch, base + key, indices]
             rng.come_back(bookmark)
-            self._position = step.position
+            self._position = position
             left -= 1
             self._is_over = not left
             yield batch, left
@@ -102,14 +107,14 @@ class IndexedFeed(Feed):
         # The ranks take turns at the batches that one process would make, so all score the same.
         base = rng.derive(self.seed, "evaluation")
         steps = list(Order(source, self.seed, 0, 0, 1, 0, limit))[rank::ranks]
-        keys: list[Key] = [(None, base + step.key, step.indices) for step in steps]
+        keys: list[Key] = [(None, base + key, indices) for indices, key, _ in steps]
         fetcher = _Fetcher(source)
         fetched = self._from_workers(keys) if source.workers else map(fetcher.__getitem__, keys)
-        for step in steps:
+        for indices, _, _ in steps:
             bookmark = rng.leave()
             batch = next(fetched)
             rng.come_back(bookmark)
-            yield batch, len(step.indices) if fetcher.batched else None
+            yield batch, len(indices) if fetcher.batched else None
 
     def _from_workers(self, keys: Iterable[Key]) -> Iterator[Any]:
         if self._loader is None:

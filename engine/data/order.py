@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from torch.utils.data import DistributedSampler
@@ -14,11 +14,9 @@ from .. import rng
 from .generators import find_generators, seed_generators, set_epoch
 from .source import Source
 
-
-class Step(NamedTuple):
-    indices: list[Any]
-    key: int  # Differs for each batch of an epoch, and seeds it.
-    position: int  # Samples that all ranks together have consumed after it.
+# A batch's indices; a key that differs for each batch of an epoch, and seeds it; and the samples that all
+# ranks together have consumed after it.
+Step = tuple[list[Any], int, int]
 
 
 class Order:
@@ -67,10 +65,10 @@ class Order:
         return batches
 
     def __iter__(self) -> Iterator[Step]:
-        mine = self._rank % self._sharing
+        mine, is_array = self._rank % self._sharing, isinstance(self._items, np.ndarray)
         for first in range(self._offset, self._offset + self.steps * self._size, self._size):
-            taken = self._items[first : first + self._size]
-            chunk = taken.tolist() if isinstance(taken, np.ndarray) else list(taken)
+            taken: Any = self._items[first : first + self._size]
+            chunk = taken.tolist() if is_array else list(taken)
             last = first + len(chunk)
             if self._ends is not None:
                 # Repeats fill a short last step, so that the ranks stay in step.
@@ -78,7 +76,7 @@ class Order:
             elif self._sharing > 1:
                 padded = len(chunk) + -len(chunk) % self._sharing
                 chunk = [chunk[index % len(chunk)] for index in range(mine, padded, self._sharing)]
-            yield Step(chunk, first * self._ranks + self._rank, last * self._scale)
+            yield chunk, first * self._ranks + self._rank, last * self._scale
 
 
 def steps_per_epoch(source: Source, ranks: int) -> int | None:

@@ -7,12 +7,21 @@ from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, SequentialSampler
+import torch
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    get_worker_info,
+)
 from torch.utils.data import default_collate as torch_collate
 
 from ..config.schema import LoaderSettings
 from ..errors import ConfigError
 
+_TENSORS = {torch.Tensor}
 _WORKER_OPTIONS = ("persistent_workers", "prefetch_factor", "multiprocessing_context", "timeout")
 
 
@@ -52,6 +61,15 @@ def as_is(batch: Any) -> Any:
     return batch
 
 
+def stack_tuples(samples: Any) -> Any:
+    """`default_collate`, without its walk over types for the most common kind of sample."""
+    first = samples[0]
+    # A worker must stack into shared memory, which torch's does.
+    if type(first) is tuple and set(map(type, first)) == _TENSORS and get_worker_info() is None:
+        return list(map(torch.stack, zip(*samples, strict=True)))
+    return torch_collate(samples)
+
+
 def describe(
     data: Any,
     settings: LoaderSettings,
@@ -80,7 +98,7 @@ def describe(
     return Source(
         dataset=data,
         batch_size=None if is_loader else settings.batch_size_per_gpu or 1,
-        collate=as_is if is_loader else collate or torch_collate,
+        collate=as_is if is_loader else collate or stack_tuples,
         shuffle=training if settings.shuffle is None else settings.shuffle,
         sampler=None if is_batched else sampler,
         batch_sampler=sampler if is_batched else None,
@@ -107,7 +125,7 @@ def _from_loader(loader: DataLoader[Any], resume: str) -> Source:
     source = Source(
         dataset=loader.dataset,
         batch_size=loader.batch_size,
-        collate=loader.collate_fn,
+        collate=stack_tuples if loader.collate_fn is torch_collate else loader.collate_fn,
         drop_last=loader.drop_last,
         workers=loader.num_workers,
         pin_memory=loader.pin_memory,

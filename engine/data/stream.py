@@ -61,7 +61,7 @@ class StreamFeed(Feed):
         set_epoch(self.source.dataset, epoch)
         with self._carried.during_pass():
             yield from self._rest_of_epoch(limit)
-        if self._end == "cut" and epoch == 0 and not isinstance(self.source.dataset, Iterator):
+        if str(self._end) == "cut" and epoch == 0 and not isinstance(self.source.dataset, Iterator):
             self.logger.warning(
                 "Each epoch starts the stream again, so under train_iters_per_epoch one that is not shuffled "
                 "gives the same batches each time. To read on, use max_iters and intervals by_step instead."

@@ -47,6 +47,7 @@ class Hook:
 
     PRIORITY: int = Priority.NORMAL
     _should_save = True
+    _idle_stages: tuple[str, ...] = ()  # Stages that a built-in hook has no use for in this run.
 
     @property
     def priority(self) -> int:

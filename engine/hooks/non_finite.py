@@ -35,6 +35,8 @@ class NonFiniteHook(Hook):
         self._buffers: list[tuple[Any, str, torch.Tensor]] = []
 
     def before_run(self, trainer: EpochBasedTrainer) -> None:
+        is_idle = self.action == "raise" and type(self) is NonFiniteHook
+        self._idle_stages = ("before_train_iter", "before_optimizer_step") if is_idle else ()
         trainer.log_buffer.on_non_finite = _raise if self.action == "raise" else _leave_out
         for updater in trainer.optimization.updaters.values():
             updater.tracks_loss = self.action == "skip"

@@ -17,12 +17,18 @@ if TYPE_CHECKING:
 class TextLoggerHook(LoggerHook):
     """A line in the log and a row in `metrics.jsonl`, every `interval` iterations and after each evaluation."""
 
+    def before_run(self, trainer: EpochBasedTrainer) -> None:
+        self._limits: object = None  # `max_iters` asks the data for its length, so it is read once an epoch.
+        self._total: int | None = None
+
     def write(self, trainer: EpochBasedTrainer, mode: str, iteration: int, values: dict[str, Any]) -> None:
         epoch = trainer.epoch + 1
         times = trainer.stopwatch.report() if trainer.stopwatch.is_reported else {}
         trainer.records.add_row({"mode": mode, "epoch": epoch, "iter": iteration, **values, **times})
         shown = {**values, "iter_time": times["iter_time"]} if mode == "train" and "iter_time" in times else values
-        position = f"epoch {_of(epoch, trainer.max_epochs)}  iter {_of(iteration, trainer.max_iters)}"
+        if self._limits != (limits := (trainer.epoch, trainer.max_epochs, trainer.iter_limit)):
+            self._limits, self._total = limits, trainer.max_iters
+        position = f"epoch {_of(epoch, trainer.max_epochs)}  iter {_of(iteration, self._total)}"
         trainer.logger.info(f"{mode:<5} {position}  {_as_text(shown)}")
 
 

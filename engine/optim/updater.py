@@ -51,7 +51,10 @@ class Updater:
         self._groups = 0
         self._others: list[nn.Parameter] = []
         if scaler is not None:
-            optimizer.register_step_post_hook(lambda *_: setattr(self, "_stepped", True))
+            # A fused optimizer is always called, and skips an overflow inside its kernel.
+            optimizer.register_step_post_hook(
+                lambda *_: setattr(self, "_stepped", not getattr(optimizer, "found_inf", 0))
+            )
 
     @property
     def parameters(self) -> list[nn.Parameter]:
@@ -65,7 +68,7 @@ class Updater:
         self._is_weighted = is_weighted
         self.batches += 1
         if self.tracks_loss:
-            self.loss = loss.detach() if self.loss is None else self.loss + loss.detach()
+            self.loss = loss.detach().clone() if self.loss is None else self.loss + loss.detach()
         if is_weighted:
             if not isinstance(weight, torch.Tensor):  # A fill, unlike a copy, does not wait for the device.
                 weight = torch.full((), float(weight), device=loss.device)
@@ -81,7 +84,7 @@ class Updater:
             self._groups, own = len(self.optimizer.param_groups), set(self.parameters)
             self._others = [parameter for parameter in self._parallel.model.parameters() if parameter not in own]
         if not self._others:
-            loss.backward()
+            torch.autograd.backward(loss)
         elif self._is_alone or self._parallel.hooked:
             with _gradients_kept(self._others):
                 loss.backward()

@@ -32,14 +32,14 @@ class Forward:
         self._checked: set[Any] = set()
 
     def __call__(self, model: nn.Module, batch: Any, *, training: bool) -> Mapping[str, Any]:
-        output, target = self.call(model, batch, training=training)
+        output, target = self.call(model, batch, training)
         if self.loss is None or target is None:
             return as_outputs(output)
-        if isinstance(output, Mapping):
+        if type(output) is not torch.Tensor and isinstance(output, Mapping):
             return {**output, "loss": self.loss(predictions_of(output), target)}
         return {"loss": self.loss(output, target), "logits": output}
 
-    def call(self, model: nn.Module, batch: Any, *, training: bool) -> tuple[Any, Any]:
+    def call(self, model: nn.Module, batch: Any, training: bool) -> tuple[Any, Any]:
         """What the model returns, and the target that was held back for the loss function."""
         target = None
         if isinstance(batch, (list, tuple)):
@@ -77,7 +77,7 @@ class Forward:
 
 
 def as_outputs(output: Any) -> Mapping[str, Any]:
-    if isinstance(output, Mapping):
+    if type(output) is dict or isinstance(output, Mapping):
         return output
     if output is None:
         return {}

@@ -53,7 +53,7 @@ class HookList:
                     [0.0] if isinstance(hook, _NEVER_SLOW) else self._seconds.setdefault(hook.name, [0.0]),
                 )
                 for hook in self.hooks
-                if implements(hook, stage)
+                if implements(hook, stage) and stage not in hook._idle_stages
             ]
 
     def invoke(self, stage: str, *arguments: Any) -> None:

@@ -41,7 +41,7 @@ class LogBuffer:
         elif value.is_cpu:
             value = value.item()
         else:
-            value, self._has_tensors = value.detach(), True
+            value, self._has_tensors = value.detach().clone(), True  # It may change before it is read.
         self._pending.append((key, value, count, self.iteration))
         if len(self._pending) >= _MAX_PENDING:
             self.flush()
@@ -49,7 +49,9 @@ class LogBuffer:
     def add_outputs(self, outputs: Mapping[str, Any]) -> None:
         """Each scalar whose key contains "loss", and `log_vars`."""
         for key, value in outputs.items():
-            if key == "log_vars":
+            if key == "loss" and type(value) is torch.Tensor and not value.ndim:
+                self.add(key, value)
+            elif key == "log_vars":
                 self.update(value)
             elif "loss" in key and key != "loss_weight" and is_scalar(value):
                 self.add(key, value)

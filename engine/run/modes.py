@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from torch import nn
 
-from ..wrappers import unwrapped
+from ..wrappers import named_modules, named_parameters
 
 Flags = dict[str, dict[str, bool]]
 
@@ -38,11 +38,10 @@ class Modes:
             | {name: flag for name, flag in self._by_start[kind].items() if name not in state["by_start"][kind]}
             for kind in ("training", "requires_grad")
         )
-        with unwrapped(self._model) as plain:
-            for name, module in plain.named_modules():
-                module.training = training.get(name, module.training)
-            for name, parameter in plain.named_parameters():
-                parameter.requires_grad_(trainable.get(name, parameter.requires_grad))
+        for prefix, module in named_modules(self._model):
+            module.training = training.get(prefix[:-1], module.training)
+        for name, parameter in named_parameters(self._model).items():
+            parameter.requires_grad_(trainable.get(name, parameter.requires_grad))
 
     def in_eval_mode(self) -> list[str]:
         return [name or "the model itself" for name, training in self._flags()["training"].items() if not training]
@@ -54,8 +53,7 @@ class Modes:
         }
 
     def _flags(self) -> Flags:
-        with unwrapped(self._model) as plain:
-            return {
-                "training": {name: module.training for name, module in plain.named_modules()},
-                "requires_grad": {name: parameter.requires_grad for name, parameter in plain.named_parameters()},
-            }
+        return {
+            "training": {prefix[:-1]: module.training for prefix, module in named_modules(self._model)},
+            "requires_grad": {name: each.requires_grad for name, each in named_parameters(self._model).items()},
+        }

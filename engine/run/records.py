@@ -6,17 +6,17 @@ import contextlib
 import json
 import logging
 import os
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from ..checkpoint import disk
 from ..checkpoint.folder import CONFIG, CONFIG_HEADER, own_records
-from ..checkpoint.manifest import json_value
+from ..checkpoint.manifest import json_line
 from ..config.reader import to_yaml
 from ..errors import EngineError
 from ..logs import make_logger
-from ..trees import map_leaves
 
 METRICS = "metrics.jsonl"
 
@@ -26,16 +26,20 @@ class _LogFile(logging.Handler):
 
     def __init__(self) -> None:
         super().__init__()
-        self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
         self.lines: list[str] | None = None
         self.file: BinaryIO | None = None
+        self._second, self._stamp = 0, ""
 
     def emit(self, record: logging.LogRecord) -> None:
+        if int(record.created) != self._second:
+            self._second = int(record.created)
+            self._stamp = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(self._second))
+        line = f"{self._stamp} {record.levelname} {self.format(record) if record.exc_info else record.getMessage()}\n"
         if self.file is not None:
             with contextlib.suppress(OSError):  # A full disk is for the next save to report.
-                self.file.write(f"{self.format(record)}\n".encode(errors="replace"))
+                self.file.write(line.encode(errors="replace"))
         elif self.lines is not None:
-            self.lines.append(f"{self.format(record)}\n")
+            self.lines.append(line)
 
 
 class Records:
@@ -68,14 +72,10 @@ class Records:
     def add_row(self, row: dict[str, Any]) -> None:
         iteration, count = self.last_rows
         self.last_rows = (row["iter"], count + 1 if row["iter"] == iteration else 1)
-        try:
-            line = json.dumps(row, allow_nan=False)
-        except (ValueError, TypeError):
-            line = json.dumps(map_leaves(json_value, row), default=str)
         with self._writing():
             if self._rows is None:
                 self._rows = self._path.open("ab")
-            self._rows.write(f"{line}\n".encode())
+            self._rows.write(json_line(row).encode())
             self._rows.flush()
 
     def note_failure(self, error: Exception | str) -> None:

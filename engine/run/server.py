@@ -50,10 +50,14 @@ class Server:
         self._is_alone = trainer.world.size == 1
         self._has_saved_and_stopped = False
 
-    def serve(self) -> None:
+    def serve(self) -> bool:
+        """Returns whether the run is over."""
         trainer, requests, saver = self._trainer, self._requests, self._trainer.checkpoints.pace
         if self._is_alone:
             requests.interrupt = trainer.interrupts.pending()
+            is_asked = requests.evaluation or requests.saves or requests.served or requests.interrupt
+            if not (is_asked or saver.store.has_news or trainer.stop_reason):
+                return False
         else:
             requests.collect()
             self._collect_the_rest()
@@ -63,7 +67,7 @@ class Server:
                 self._stop()
             self._collect_the_rest()
         if self._state.epoch_is_read:
-            return
+            return False
         is_finished = trainer.is_finished
         if self._is_alone:
             requests.interrupt = trainer.interrupts.pending()
@@ -80,6 +84,7 @@ class Server:
             saver.announce()
         if not self._is_alone and not is_finished:
             requests.post(trainer.interrupts.pending())
+        return trainer.is_finished
 
     def _is_past_limit(self) -> bool:
         """As when a script trains in two phases, and is resumed in the second."""

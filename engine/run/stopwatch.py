@@ -26,8 +26,8 @@ class Stopwatch:
         """Seconds so far. A hook's time is also part of the step or evaluation in which it ran."""
         total = time.perf_counter() - self._started
         parts = {"data": self.data, "step": self.step, "evaluation": self.evaluation, "checkpoint": self.checkpoint}
-        slow = {name: round(cell[0], 6) for name, cell in self.hooks.items() if cell[0] > _SLOW_SHARE * total}
-        return {"total": round(total, 6), **{name: round(seconds, 6) for name, seconds in parts.items()}, "hooks": slow}
+        slow = {name: cell[0] for name, cell in self.hooks.items() if cell[0] > _SLOW_SHARE * total}
+        return {"total": total, **parts, "hooks": slow}
 
     def report(self) -> dict[str, Any]:
         """The totals, and the means per iteration since the last report."""
@@ -37,7 +37,7 @@ class Stopwatch:
             return {"time": self.totals()}
         waited = (self.data - data) / count
         return {
-            "iter_time": round(waited + (self.step - step) / count, 7),
-            "data_time": round(waited, 7),
+            "iter_time": waited + (self.step - step) / count,
+            "data_time": waited,
             "time": self.totals(),
         }
