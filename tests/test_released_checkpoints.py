@@ -1,0 +1,25 @@
+"""Checkpoints of format 1 must resume in every later release."""
+
+import shutil
+
+import pytest
+import torch
+from format1_job import Tally, manager_loop, new_trainer
+from jobs import TESTS
+
+
+@pytest.mark.parametrize("kind", ["single", "ddp", "fsdp", "manager"])
+def test_a_released_checkpoint_resumes_and_ends_as_its_unbroken_run_did(tmp_path, kind):
+    folder = shutil.copytree(TESTS / "data/format1" / kind, tmp_path / "run")
+    if kind == "manager":
+        started_at, model = manager_loop(folder, 12)
+    else:
+        trainer = new_trainer(folder, kind, tally := Tally())
+        assert trainer.evaluate(folder / "best")["val_loss"] > 0
+        trainer = new_trainer(folder, kind, tally)
+        trainer.train()
+        started_at, model = tally.started_at, trainer.model
+        assert tally.seen.tolist() == [12]
+    assert started_at == 7
+    # Other processors round differently.
+    torch.testing.assert_close(model.state_dict(), torch.load(folder / "expected.pth"), rtol=0, atol=1e-5)
