@@ -265,7 +265,7 @@ class EpochBasedTrainer:
         optimization = self.optimization
         if (norm := updater.finish_gradients()) is not None:
             self.log_buffer.add("grad_norm" if len(optimization.updaters) == 1 else f"grad_norm/{updater.name}", norm)
-        self.checkpoints.pace.settle()
+        self.checkpoints.saver.settle()
         optimization.stepping, optimization.skips_step = updater.name, False
         self._hooks.invoke("before_optimizer_step")
         if not optimization.skips_step and updater.step():
@@ -335,7 +335,7 @@ class EpochBasedTrainer:
         found = self.mode, self.evaluation_counts
         self.mode, self.evaluation_counts = mode, counts
         if self._is_training:
-            self.checkpoints.pace.settle()
+            self.checkpoints.saver.settle()
         try:
             with precision.kernels(self._settings):
                 yield

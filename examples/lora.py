@@ -96,7 +96,7 @@ def collator(base: str) -> Any:
 
 @HOOKS.register_module()
 class SaveAdapterHook(Hook):
-    """Leaves the final weights in `<work_dir>/adapter`, for peft's `from_pretrained`."""
+    """Leaves the weights that the run ends with in `<work_dir>/adapter`, for peft's `from_pretrained`."""
 
     def after_run(self, trainer: EpochBasedTrainer) -> None:
         if trainer.world.is_main:

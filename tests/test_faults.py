@@ -73,6 +73,14 @@ def test_a_newer_format_is_refused_and_not_taken_for_damage(tmp_path):
         make(tmp_path).train(resume=True)
 
 
+def test_a_newer_version_of_the_same_format_loads_with_a_warning(tmp_path, caplog):
+    make(tmp_path, max_epochs=1).train()
+    newer = Manifest(**{**manifest(tmp_path / "epoch_1"), "engine_version": "99.0"})
+    (tmp_path / "epoch_1.manifest.json").write_bytes(newer.to_bytes())
+    make(tmp_path, probe := Probe()).train(resume=True)
+    assert (probe.started_at, "newer version 99.0" in caplog.text) == (10, True)
+
+
 class Payload:
     def __reduce__(self):
         return os.mkdir, ("code-ran",)
@@ -97,7 +105,7 @@ def test_a_disk_that_fills_up_stops_the_run_and_leaves_earlier_checkpoints_whole
     class Fill(Hook):
         def after_train_epoch(self, trainer):
             if trainer.epoch == 1:
-                trainer.checkpoints.pace.store.poll(wait=True)
+                trainer.checkpoints.saver.store.poll(wait=True)
                 resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, limits[1]))
 
     settings = {"options": {"model.width": 20_000}, "resume": True}

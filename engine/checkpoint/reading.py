@@ -133,6 +133,8 @@ def open_snapshot(
     else:
         snapshot = load("")
     meta = {**snapshot.meta, **manifest.model_dump()}
+    if manifest.is_from_newer_engine():
+        meta["warnings"] = [f"{manifest.name} is from the newer version {manifest.engine_version}."]
     return Snapshot(snapshot.model, snapshot.trainer_state if with_state else None, meta)
 
 

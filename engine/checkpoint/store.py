@@ -51,7 +51,6 @@ class RunStore:
         self.mirror: Mirror | None = None
         self.job: SaveJob | None = None
         self.cost = 0.0  # Seconds that the last save took from training.
-        self.duration = 0.0  # Seconds from its start until it was durable.
         self.before_commit: Callable[[], None] = lambda: None
         self._mirror_settings = mirror
         self._stager = Stager()
@@ -213,7 +212,7 @@ class RunStore:
             return
         self.settle()
         job.done.wait()
-        self.job, self.duration = None, job.seconds
+        self.job = None
         if job.error is not None:
             raise job.error
         if self.world.is_main:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import threading
-import time
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -50,10 +49,8 @@ class SaveJob:
         self.error: BaseException | None = None
         self.cancelled = False
         self.done = threading.Event()
-        self.seconds = 0.0
 
     def run(self) -> None:
-        started = time.perf_counter()
         try:
             self._save()
         except BaseException as error:
@@ -64,7 +61,6 @@ class SaveJob:
                         commit.clear_leftovers(target.folder)
         finally:
             self.snapshots = {}
-            self.seconds = time.perf_counter() - started
             self.done.set()
 
     def _save(self) -> None:

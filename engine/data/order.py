@@ -25,7 +25,7 @@ class Order:
     def __init__(
         self, source: Source, seed: int, epoch: int, rank: int, ranks: int, position: int, limit: int | None
     ) -> None:
-        self._rank, self._ranks, self._start = rank, ranks, position
+        self._rank, self._ranks = rank, ranks
         sampler = source.own_sampler
         # A sampler that is split already gives this rank's share alone.
         self._scale = ranks if is_split(sampler) else 1

@@ -132,7 +132,7 @@ class Recorder:
 
     def _still_tensors(self) -> dict[str, str]:
         trainer = self._trainer
-        addresses, parameters = trainer.checkpoints.pace.still(), named_parameters(trainer.model)
+        addresses, parameters = trainer.checkpoints.saver.still(), named_parameters(trainer.model)
         states = {name: optimizer_state(each, parameters)["state"] for name, each in trainer.optimizers.items()}
         tensors = [*leaves(parameters), *leaves(states, ("optimizers",))]
         return {

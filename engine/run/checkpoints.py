@@ -24,7 +24,7 @@ from ..hooks import LoadCheckpointHook
 from .hook_list import HookList, implements, is_built_in
 from .records import METRICS
 from .requests import Requests
-from .saving import Saver, file_of
+from .saving import Saver
 from .state import RunState
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ class Wish:
 class Checkpoints:
     """`memory` says what the trainer holds: nothing "new", a "paused" run, or one that is "replaced" or "torn"."""
 
-    pace: Saver
+    saver: Saver
 
     def __init__(
         self,
@@ -67,13 +67,8 @@ class Checkpoints:
         requests: Requests,
         processor: CheckpointProcessor,
     ) -> None:
-        self._trainer, self._config, self._state, self._hooks, self._requests = (
-            trainer,
-            config,
-            state,
-            hooks,
-            requests,
-        )
+        self._trainer, self._config, self._state = trainer, config, state
+        self._hooks, self._requests = hooks, requests
         self.processor = processor
         self.memory = "new"
         self.rng = rng.capture()  # The run's own streams, whatever other code draws between calls.
@@ -104,9 +99,9 @@ class Checkpoints:
             mirror,
         )
         store.open(save_dir for hook in trainer.hooks if isinstance(save_dir := getattr(hook, "save_dir", None), str))
-        self.pace = Saver(trainer, self._state, self._hooks, store, self._config.stored)
+        self.saver = Saver(trainer, self._state, self._hooks, store, self._config.stored)
         try:
-            yield self.pace
+            yield self.saver
         finally:
             self.is_in_run = False
             try:
@@ -141,9 +136,9 @@ class Checkpoints:
         if resting := self._state.modes.in_eval_mode():
             trainer.logger.info(f"{len(resting)} modules start in eval mode: {some(resting, 2)}.")
         if any(getattr(hook, "trainable_only", False) for hook in trainer.hooks):
-            self.pace.watch_base()
+            self.saver.watch_base()
         encode(self._state.state_dict())  # State that can't be saved is better found now.
-        store = self.pace.store
+        store = self.saver.store
         trainer.world.on_main(lambda: trainer.records.open(store.work_dir, self._config.stored, self._history))
 
     def _note_blank(self, *, with_hooks: bool) -> None:
@@ -174,7 +169,7 @@ class Checkpoints:
 
     def begin(self, hook: LoadCheckpointHook) -> None:
         """Decide where the run starts: a named checkpoint, memory, the folder's furthest, `load_from` or scratch."""
-        wish, store, trainer = self._wish, self.pace.store, self._trainer
+        wish, store, trainer = self._wish, self.saver.store, self._trainer
         assert wish is not None
         if wish.checkpoint is None and hook.checkpoint_file is not None and self.memory == "new":
             wish.checkpoint, wish.load_all_state = hook.checkpoint_file, hook.load_all_state
@@ -206,7 +201,7 @@ class Checkpoints:
             )
 
     def _go_on_from_memory(self) -> None:
-        trainer, store = self._trainer, self.pace.store
+        trainer, store = self._trainer, self.saver.store
         if self.memory in _SPOILED and not (self.memory == "replaced" and trainer.is_finished):
             raise CheckpointError(
                 f"{_SPOILED[self.memory]}, so it can't go on from memory. "
@@ -222,7 +217,7 @@ class Checkpoints:
 
     def _enter(self, stored: Stored | None, origin: dict[str, Any] | None, *, resumed: bool = False) -> None:
         """Take the folder for a run that starts at `stored`, or at zero."""
-        trainer, store = self._trainer, self.pace.store
+        trainer, store = self._trainer, self.saver.store
         resumed = resumed or self._loaded_by_hand is not None
         own_run = self._run if self.memory == "new" and not resumed else None
         in_place = start.begin(store, stored, origin, supersede=self._may_supersede, own_run=own_run, advice=_ADVICE)
@@ -329,7 +324,7 @@ class Checkpoints:
         self._best_series = self._best_series or series
 
     def restore_best(self) -> None:
-        series, store, self.is_in_run = self._best_series, self.pace.store, False
+        series, store, self.is_in_run = self._best_series, self.saver.store, False
         if series is None:
             return
         best = self._trainer.world.on_main(lambda: (found := store.ledger.best_of(series)) and found.prefix.path)
@@ -339,17 +334,6 @@ class Checkpoints:
             self._trainer.get_hook(LoadCheckpointHook)[0].load_checkpoint(best, self._trainer, False, True)
         except DamagedCheckpointError as error:
             self._trainer.logger.warning(f"{error} The best is not restored, and the last weights stay.")
-
-    def outcome(self) -> tuple[float | None, str | None, str | None]:
-        """The best score, the best checkpoint and the last one."""
-
-        def on_main() -> tuple[float | None, str | None, str | None]:
-            ledger = self.pace.store.ledger
-            best, last = ledger.best, max(ledger.entries, key=lambda entry: entry.progress, default=None)
-            best_file, last_file = (file_of(entry.prefix.local) if entry else None for entry in (best, last))
-            return best.policy.score if best else None, best_file, last_file
-
-        return self._trainer.world.on_main(on_main)
 
     def save_now(self, name: str) -> str:
         """Save outside the loop. Weights that are not the run's own are saved without its state."""

@@ -16,8 +16,9 @@ from ..checkpoint.request import SaveRequest
 from ..checkpoint.store import RunStore
 from ..config.secrets import storable
 from ..wrappers import local
+from .counters import COUNTERS
 from .hook_list import HookList
-from .state import COUNTERS, RunState
+from .state import RunState
 
 if TYPE_CHECKING:
     from ..trainer import EpochBasedTrainer
@@ -100,6 +101,17 @@ class Saver:
         self.store.finish(finished=finished, has_trained=self._trainer.stopwatch.iterations > 0)
         self._trainer.stopwatch.checkpoint += time.perf_counter() - started
         return self.announce()
+
+    def outcome(self) -> tuple[float | None, str | None, str | None]:
+        """The best score, the best checkpoint and the last one."""
+
+        def on_main() -> tuple[float | None, str | None, str | None]:
+            ledger = self.store.ledger
+            best, last = ledger.best, max(ledger.entries, key=lambda entry: entry.progress, default=None)
+            best_file, last_file = (file_of(entry.prefix.local) if entry else None for entry in (best, last))
+            return best.policy.score if best else None, best_file, last_file
+
+        return self._trainer.world.on_main(on_main)
 
 
 def file_of(prefix: Path) -> str:

@@ -40,19 +40,14 @@ class Server:
         hooks: HookList,
         evaluate: Callable[[Mapping[str, Any]], None],
     ) -> None:
-        self._trainer, self._state, self._requests, self._hooks, self._run_evaluation = (
-            trainer,
-            state,
-            requests,
-            hooks,
-            evaluate,
-        )
+        self._trainer, self._state, self._requests = trainer, state, requests
+        self._hooks, self._run_evaluation = hooks, evaluate
         self._is_alone = trainer.world.size == 1
         self._has_saved_and_stopped = False
 
     def serve(self) -> bool:
         """Returns whether the run is over."""
-        trainer, requests, saver = self._trainer, self._requests, self._trainer.checkpoints.pace
+        trainer, requests, saver = self._trainer, self._requests, self._trainer.checkpoints.saver
         if self._is_alone:
             requests.interrupt = trainer.interrupts.pending()
             is_asked = requests.evaluation or requests.saves or requests.served or requests.interrupt
@@ -128,7 +123,7 @@ class Server:
             name: len(each.param_groups) for name, each in self._trainer.optimizers.items()
         }
         if self._hooks.calls["before_train_epoch"]:
-            self._trainer.checkpoints.pace.settle()  # This is where hooks prune, reset or unfreeze weights.
+            self._trainer.checkpoints.saver.settle()  # This is where hooks prune, reset or unfreeze weights.
             self._hooks.invoke("before_train_epoch")
 
     def score_epoch(self) -> None:
@@ -151,12 +146,12 @@ class Server:
     def _stop(self) -> None:
         trainer, status = self._trainer, self._requests.interrupt
         assert status is not None
-        trainer.checkpoints.pace.finish(finished=False)
+        trainer.checkpoints.saver.finish(finished=False)
         self._has_saved_and_stopped = True
         trainer.logger.warning(
             f"Stopped by {interrupts.describe(status)} after iteration {trainer.iter}. A resume goes on from there."
         )
-        trainer.checkpoints.pace.store.upload_rest()
+        trainer.checkpoints.saver.store.upload_rest()
         raise interrupts.as_exception(status)
 
     @contextlib.contextmanager
@@ -178,21 +173,21 @@ class Server:
         self._collect_the_rest()
         if late := self._requests.saves:  # From `after_run`. After `restore_best`, the state is not these weights'.
             self._requests.saves, is_own = [], trainer.checkpoints.memory == "paused"
-            trainer.checkpoints.pace.save(
+            trainer.checkpoints.saver.save(
                 [replace(each, save_trainer_state=each.save_trainer_state and is_own) for each in late]
             )
-            trainer.checkpoints.pace.finish(finished=True)
+            trainer.checkpoints.saver.finish(finished=True)
         metrics = {
             key: value
             for key, value in trainer.metric_values.items()
             if key != TRAIN_LOSS or not trainer.has_validation
         }
-        result = TrainResult(metrics, *trainer.checkpoints.outcome(), stop_reason=trainer.stop_reason or "")
+        result = TrainResult(metrics, *trainer.checkpoints.saver.outcome(), stop_reason=trainer.stop_reason or "")
         best = f" The best is {result.best_checkpoint}." if result.best_checkpoint else ""
         trainer.logger.info(f"Finished after {trainer.iter} iterations ({result.stop_reason}).{best}")
         if self._requests.stop and not self._requests.stop["by"]:
             self._requests.stop = None
-        trainer.checkpoints.pace.store.upload_rest()
+        trainer.checkpoints.saver.store.upload_rest()
         # A signal that came during the last save still ends the script.
         if (status := trainer.interrupts.pending()) not in (None, interrupts.OUT_OF_TIME):
             raise interrupts.as_exception(status)

@@ -20,6 +20,7 @@ from ..errors import CheckpointError
 from ..trees import leaves, map_tensors
 from ..wrappers import is_sharded, named_parameters
 from . import changes
+from .counters import COUNTERS, complete_counters
 from .datasets import Datasets
 from .hook_list import HookList
 from .log_buffer import is_scalar
@@ -29,7 +30,6 @@ from .requests import Requests
 if TYPE_CHECKING:
     from ..trainer import EpochBasedTrainer
 
-COUNTERS = ("epoch", "iter", "inner_iter", "updates")
 # A hook's state above this size is taken to be the same on all ranks, and is saved from rank 0 alone.
 _PER_RANK_BYTES = 2**20
 
@@ -44,13 +44,8 @@ class RunState:
         requests: Requests,
         loss: Any,
     ) -> None:
-        self._trainer, self._config, self._hooks, self._datasets, self._requests = (
-            trainer,
-            config,
-            hooks,
-            datasets,
-            requests,
-        )
+        self._trainer, self._config, self._hooks = trainer, config, hooks
+        self._datasets, self._requests = datasets, requests
         self._loss = loss if isinstance(loss, nn.Module) and loss.state_dict() else None
         self.base = FrozenBase(trainer.model)
         self.in_epoch = False  # `before_train_epoch` has been called, and `after_train_epoch` has not.
@@ -147,37 +142,16 @@ class RunState:
         return {"limits": given["limits"], "settings": given["hooks"].get(hook)}
 
     def load_counters(self, state: Mapping[str, Any]) -> None:
-        counters = state["counters"] if "run" in state else self._complete(state)
+        trainer = self._trainer
+        if "run" in state:
+            counters = state["counters"]
+            self.in_epoch, self.epoch_is_read = state["run"]["in_epoch"], state["run"]["epoch_is_read"]
+        else:
+            length = trainer.iters_per_epoch
+            counters = complete_counters(state, length, trainer.optimization.cumulative_iters)
+            self.in_epoch, self.epoch_is_read = counters["inner_iter"] > 0, counters["inner_iter"] == length
         for name in COUNTERS:
-            setattr(self._trainer, name, counters[name])
-        self.in_epoch = state["run"]["in_epoch"] if "run" in state else counters["inner_iter"] > 0
-        self.epoch_is_read = (
-            state["run"]["epoch_is_read"] if "run" in state else counters["inner_iter"] == self._trainer.iters_per_epoch
-        )
-
-    def _complete(self, state: Mapping[str, Any]) -> dict[str, int]:
-        """Other trainers' files, and a manager's, have only some of the counters."""
-        length, factor = self._trainer.iters_per_epoch, self._trainer.optimization.cumulative_iters
-        epoch, done, inner, updates = (state["counters"].get(name) for name in COUNTERS)
-        if done is None:
-            done = (
-                (epoch or 0) * (length or 0) + (inner or 0)
-                if updates is None or epoch is not None
-                else updates * factor
-            )
-        if epoch is None:
-            epoch, inner = divmod(done, length) if length else (0, done)
-        elif inner is None:
-            inner = done - epoch * length if length and 0 <= done - epoch * length <= length else 0
-        # Some trainers save on an epoch's last batch before they end the epoch.
-        if length and inner >= length + bool(state.get("epoch_end_pending")):
-            epoch, inner = epoch + 1, 0
-        return {
-            "epoch": epoch,
-            "iter": done,
-            "inner_iter": inner,
-            "updates": done // factor if updates is None else updates,
-        }
+            setattr(trainer, name, counters[name])
 
     def load_state_dict(self, state: dict[str, Any]) -> list[str]:
         """Returns the lines for the log: changed settings, and whatever keeps the resume from being exact."""
@@ -212,12 +186,12 @@ class RunState:
         optimization, parameters = self._trainer.optimization, named_parameters(self.model)
         counters = {name: getattr(self._trainer, name) for name in COUNTERS}
         saved_names = list(state["optimizers"])
+        # Where no name is shared, as with other trainers' files, the order decides.
+        by_order = len(saved_names) == len(optimization.schedules) and optimization.schedules.keys().isdisjoint(
+            saved_names
+        )
         remarks = []
         for index, (name, schedule) in enumerate(optimization.schedules.items()):
-            # Where no name is shared, as with other trainers' files, the order decides.
-            by_order = len(saved_names) == len(optimization.schedules) and not set(saved_names) & set(
-                optimization.schedules
-            )
             key = saved_names[index] if by_order else name
             if key in saved_names:
                 lines = load_optimizer_state(schedule.optimizer, state["optimizers"][key], parameters)

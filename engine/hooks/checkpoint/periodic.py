@@ -64,9 +64,9 @@ class CheckpointHook(SaveHook):
             trainer.request_checkpoint(series=RECOVERY, save_dir=self.save_dir, trainable_only=self.trainable_only)
 
     def _is_time(self, trainer: EpochBasedTrainer) -> bool:
-        pace = trainer.checkpoints.pace
-        waited = time.monotonic() - max(self._asked, pace.last_resumable)
+        saver = trainer.checkpoints.saver
+        waited = time.monotonic() - max(self._asked, saver.last_resumable)
         if self.minutes is not None and waited >= 60 * self.minutes:
             return True
         # Until a save has been measured its cost counts as 0, so the first comes at once.
-        return self.interval == "auto" and not pace.is_saving and waited >= pace.cost / self.time_share
+        return self.interval == "auto" and not saver.is_saving and waited >= saver.cost / self.time_share
