@@ -26,6 +26,13 @@ _SCALARS = {
     "merge": r"<<",
 }
 _RESOLVERS = [(_TAG + kind, re.compile(f"(?:{pattern})$")) for kind, pattern in _SCALARS.items()]
+_PASTED = {"^```": "remove the Markdown fence", "\u00a0": "a non-breaking space stands in for a space"}
+_YAML_SLIPS = {r"^ *\t": "a tab is used to indent; YAML needs spaces", **_PASTED}
+_JSON_SLIPS = {
+    r"^\s*(//|/\*|#)": "JSON has no comments",
+    r",\s*[]}]": "JSON allows no comma before a bracket",
+    **_PASTED,
+}
 _Parser: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
@@ -80,16 +87,23 @@ def parse_yaml(text: str, source: str) -> Any:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         number = mark.line if mark else 0
-        line = [*text.split("\n")[number : number + 1], ""][0]
-        if re.match(r" *\t", line):
-            problem = "a tab is used to indent; YAML needs spaces"
-        else:
-            problem = ", ".join(filter(None, [error.context, error.problem]))
-        raise ConfigError(f"{source}: line {number + 1}: {problem}.") from None
+        problem = ", ".join(filter(None, [error.context, error.problem]))
+        raise ConfigError(f"{source}: {_explain(text, number, problem, _YAML_SLIPS)}.") from None
     except (yaml.YAMLError, ValueError) as error:
         if isinstance(error, ConfigError):
             raise
         raise ConfigError(f"{source}: not valid YAML: {str(error).splitlines()[0]}.") from None
+
+
+def _explain(text: str, number: int, problem: str, slips: dict[str, str]) -> str:
+    """A parser notices a slip on its line or on the next, and seldom says what it was."""
+    first = max(number - 1, 0)
+    nearby = "\n".join(text.split("\n")[first : number + 1])
+    for pattern, cause in slips.items():
+        if match := re.search(pattern, nearby, re.MULTILINE):
+            number, problem = first + nearby.count("\n", 0, match.start()), cause
+            break
+    return f"line {number + 1}: {problem}"
 
 
 def _check_events(text: str, source: str) -> None:
@@ -155,4 +169,5 @@ def _parse_json(text: str, path: Path) -> Any:
             _check_size(count, len(stack), str(path))
         return json.loads(text)
     except json.JSONDecodeError as error:
-        raise ConfigError(f"{path}: line {error.lineno}: {error.msg}.") from None
+        slips = {} if error.msg.startswith("duplicate") else _JSON_SLIPS
+        raise ConfigError(f"{path}: {_explain(text, error.lineno - 1, error.msg, slips)}.") from None

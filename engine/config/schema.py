@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import reprlib
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, get_args
@@ -214,6 +215,7 @@ def describe(error: ValidationError) -> str:
         if problem["input"] is given and problem["loc"][:-1] == problems[0]["loc"][:-1]
     )
     hint = " Write true or false." if str(given).lower() in ("yes", "no", "on", "off") else ""
+    hint = " Write it without quotes." if isinstance(given, str) and re.fullmatch(r"[\d.]+", given) else hint
     shown = storable(given, {}, problems[0]["loc"]) if isinstance(given, (str, dict, list)) else given
     return f"expected {' or '.join(wanted)}, found {reprlib.repr(shown)}.{hint}"
 
