@@ -26,6 +26,8 @@ train_in from-wheel
 
 echo "== The git URL, with the extra plot"
 venv/bin/python -m pip uninstall -q -y trainer-engine
-install "trainer-engine[plot] @ git+$("$python" -c 'import pathlib, sys; print(pathlib.Path(sys.argv[1]).as_uri())' "$root")"
+# Older pips refuse a URL without a host.
+path=$("$python" -c 'import sys, urllib.parse; print(urllib.parse.quote(sys.argv[1]))' "$root")
+install "trainer-engine[plot] @ git+file://localhost$path"
 train_in from-git
 (cd from-git && "$engine" plot run --out curves.png && test -s curves.png)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import weakref
 from collections.abc import Mapping
@@ -93,7 +94,14 @@ class CheckpointManager:
         loaded = start.read_furthest(store)
         start.begin(store, loaded.stored if loaded else None, None, supersede=True, advice=_ADVICE)
         self._has_begun, self._loaded = True, None
-        return self._restore(loaded, None) if loaded else 0
+        if loaded is None:
+            return 0
+        iteration, state = self._restore(loaded, None), loaded.snapshot.trainer_state or {}
+        # A crash may have come between the commits of one step's checkpoints.
+        self._objects.serving = state.get("served", [])
+        served = [SaveRequest(**fields) for fields in self._objects.serving]
+        store.save([], Point(epoch=0, iter=iteration, metrics=loaded.snapshot.meta["metrics"]), unless_saved=served)
+        return iteration
 
     def load(self, checkpoint: str | os.PathLike[str], *, strict: bool | None = None) -> int:
         """Restore any checkpoint, also another trainer's, and return its iteration, or 0 if it has none."""
@@ -191,6 +199,7 @@ class CheckpointManager:
                 stored, origin = self._loaded or (None, None)
                 start.begin(store, stored, origin, supersede=self._fresh, advice=_ADVICE)
                 self._has_begun, self._loaded = True, None
+        self._objects.serving = [dataclasses.asdict(request) for request in requests]
         store.save(requests, Point(epoch=0, iter=self._objects.iteration, metrics=metrics))
         store.poll()
 

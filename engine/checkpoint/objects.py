@@ -40,6 +40,7 @@ class NamedObjects:
         self.base = FrozenBase(self.model)
         self.logger = logger
         self.iteration = 0
+        self.serving: list[dict[str, Any]] = []  # The requests of the save that is being captured.
         self._world = world
         self._others = {name: value for name, value in objects.items() if name != first}
 
@@ -55,6 +56,7 @@ class NamedObjects:
         # A plain object, such as a loader, may be each rank's own.
         plain = [name for name in state["objects"] if not isinstance(self._others[name], nn.Module)]
         own = {"rng": rng.capture(), "objects": {name: state["objects"][name] for name in plain if self._world.rank}}
+        state["served"] = self.serving
         return {**state, "counters": {"iter": self.iteration}, "ranks": self._world.gather_on_main(encode(own))}
 
     def load_state_dict(self, state: dict[str, Any]) -> list[str]:
