@@ -10,8 +10,9 @@ demo: $(VENV)/.examples
 	$(BIN)/python -m engine train configs/digits.yaml --work-dir runs/digits
 	$(BIN)/python -m engine evaluate configs/digits.yaml --checkpoint runs/digits/best --json
 
+# TEST_FLAGS=--cov measures coverage, and fails below 90%.
 test: $(VENV)/.dev
-	$(PYTEST) -q -n 2 --dist worksteal --cov
+	$(PYTEST) -q -n 2 --dist worksteal $(TEST_FLAGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -11,6 +11,7 @@ torch.set_num_threads(1)
 def _in_a_scratch_folder(tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
     caplog.handler.setLevel(logging.INFO)
+    logging.getLogger("engine").setLevel(logging.NOTSET)  # The manual's code sets it.
 
 
 def pytest_addoption(parser):

@@ -16,7 +16,6 @@ from functools import partial
 from pathlib import Path
 
 import torch
-import torch._dynamo  # Optimizers import it on first use, which each child would repeat.
 from jobs import Net, Points, Probe, assert_same, contents, make, manifest, noise, saved
 
 from engine import CheckpointManager, set_seed
@@ -167,4 +166,5 @@ if __name__ == "__main__":
     logging.getLogger("engine").setLevel(logging.ERROR)
     how, kind, folder, *rest = sys.argv[1:]
     job = {"trainer": trainer_job, "manager": manager_job}[kind]
+    job(Path(folder, "warm-up"), 2, lambda at: None)  # So that the children inherit what is loaded on first use.
     print(json.dumps({"crash": crash, "supersede": supersede, "kill": kill}[how](job, Path(folder), *rest)))

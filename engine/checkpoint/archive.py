@@ -9,6 +9,7 @@ import io
 import pickle
 import struct
 import sys
+import time
 from collections import OrderedDict
 from collections.abc import Iterator
 from pathlib import Path
@@ -64,6 +65,8 @@ class _Pickler(pickle.Pickler):
             return NotImplemented
         if type(value) is not torch.Tensor or value.layout is not torch.strided or value.dtype not in _STORAGES:
             raise _UnusualTensorError
+        if len(self.tensors) % 8 == 0:
+            time.sleep(0)  # Hands over the GIL. Else each of training's operations would wait 5 ms for it.
         key = self._keys.setdefault(identity(value), len(self.tensors))
         if key == len(self.tensors):
             self.tensors.append(value)

@@ -1,12 +1,22 @@
-"""Runs a few calls side by side."""
+"""Threads that work beside training."""
 
 from __future__ import annotations
 
+import contextlib
+import os
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+
+def give_way() -> None:
+    """Let training go first where cores are few. On Linux a priority is a thread's own, and its children's."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            os.nice(5)
 
 
 def side_by_side(calls: Sequence[Callable[[], T]]) -> list[T]:

@@ -18,7 +18,7 @@ from .processor import STATE_SUFFIX, CheckpointProcessor
 from .shards import shard_suffix
 from .snapshot import Snapshot
 from .staging import Copy
-from .threads import side_by_side
+from .threads import give_way, side_by_side
 
 
 @dataclass
@@ -66,6 +66,7 @@ class SaveJob:
     def _save(self) -> None:
         if self.copy is not None:
             self.copy.finish()
+            give_way()
         # Resumable ones first: their files can serve the others, and they know what else was asked for.
         for target in sorted(self.targets, key=lambda target: not target.manifest.resumable):
             twin = self._twin_of(target)
