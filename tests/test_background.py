@@ -3,6 +3,7 @@
 import copy
 import threading
 
+import psutil
 import pytest
 import torch
 from jobs import Net, assert_same, contents, make, saved
@@ -89,9 +90,36 @@ def test_a_write_that_is_seen_during_an_overlapped_copy_stops_the_run(tmp_path):
     assert saved(tmp_path) == ["iter_10", "iter_5"]
 
 
-def test_when_memory_is_short_the_save_is_in_the_foreground_and_says_so(tmp_path, monkeypatch, caplog):
-    assert staging.available_memory() > 0
-    monkeypatch.setattr(staging, "available_memory", lambda: 1000)
+def test_the_memory_of_this_machine_is_known():
+    assert 0 < staging.available_memory() <= psutil.virtual_memory().total
+
+
+CACHE = "inactive_file 0\nactive_file 0\n"
+NEARLY_FULL = {
+    "machine": {"proc/meminfo": "MemAvailable: 1 kB\n"},
+    "cgroup v1": {
+        "proc/self/cgroup": "4:memory:/job\n",
+        "sys/fs/cgroup/memory/job/memory.limit_in_bytes": f"{2**34}\n",
+        "sys/fs/cgroup/memory/job/memory.usage_in_bytes": f"{2**34 - 1000}\n",
+        "sys/fs/cgroup/memory/job/memory.stat": CACHE,
+    },
+    "parent in cgroup v2": {
+        "proc/self/cgroup": "0::/job/step\n",
+        "sys/fs/cgroup/job/step/memory.max": "max\n",
+        "sys/fs/cgroup/job/memory.max": f"{2**34}\n",
+        "sys/fs/cgroup/job/memory.current": f"{2**34 - 1000}\n",
+        "sys/fs/cgroup/job/memory.stat": CACHE,
+    },
+}
+
+
+@pytest.mark.parametrize("limit", NEARLY_FULL)
+def test_when_memory_is_short_the_save_is_in_the_foreground_and_says_so(tmp_path, monkeypatch, caplog, limit):
+    root = tmp_path / "root"
+    for name, content in {"proc/meminfo": f"MemAvailable: {2**24} kB\n", **NEARLY_FULL[limit]}.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(content)
+    monkeypatch.setattr(staging, "Path", lambda first, *rest: root.joinpath(first.lstrip("/"), *rest))
     trainer = make(tmp_path, options={"model.width": 50_000}, max_epochs=2, train_iters_per_epoch=1)
     trainer.train()
     assert caplog.text.count("Memory is too short") == 1

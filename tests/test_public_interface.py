@@ -60,10 +60,12 @@ def interface():
         for key in module.__all__:
             name, value = f"{module.__name__}.{key}", getattr(module, key)
             if isinstance(value, type):
+                yield f"class {value.__module__}.{value.__name__}"  # Stored configs and users' pickles name it so.
                 yield from members(name, value)
             else:
                 yield from signature(name, value) if callable(value) else [name]
     yield from signature("LoadCheckpointHook.load_checkpoint", engine.hooks.LoadCheckpointHook.load_checkpoint)
+    yield f"class {TrainResult.__module__}.TrainResult"
     yield from (f"train().{field.name}" for field in dataclasses.fields(TrainResult))
     yield from keys("", Settings)
     for name, command in typer.main.get_command(app).commands.items():

@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 from format1_job import Tally, manager_loop, new_trainer
-from jobs import TESTS
+from jobs import TESTS, manifest
 
 
 @pytest.mark.parametrize("kind", ["single", "ddp", "fsdp", "manager"])
@@ -15,7 +15,8 @@ def test_a_released_checkpoint_resumes_and_ends_as_its_unbroken_run_did(tmp_path
         started_at, model = manager_loop(folder, 12)
     else:
         trainer = new_trainer(folder, kind, tally := Tally())
-        assert trainer.evaluate(folder / "best")["val_loss"] > 0
+        logged = manifest(next(folder.glob("best_*.manifest.json")).with_suffix("").with_suffix(""))["metrics"]
+        assert trainer.evaluate(folder / "best")["val_loss"] == pytest.approx(logged["val_loss"], abs=1e-6)
         trainer = new_trainer(folder, kind, tally)
         trainer.train()
         started_at, model = tally.started_at, trainer.model

@@ -1,0 +1,49 @@
+"""A config and a seed give the released engine's run, and its stopped runs go on as it would have taken them."""
+
+import json
+import shutil
+import sys
+
+import launching
+import pytest
+import recorded_jobs
+import torch
+from recorded_jobs import ALONE, ON_TWO_RANKS, RECORDED, STOPPED_AT, ending, replay
+
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+
+
+def assert_ends_as_recorded(actual, job, start):
+    expected = json.loads((RECORDED / job / "ending.json").read_text())
+    traces = [{at: notes for at, notes in trace.items() if int(at) > start} for trace in expected["trace"]]
+    # Other processors round differently.
+    torch.testing.assert_close(actual.pop("numbers"), expected.pop("numbers"), rtol=0, atol=1e-5)
+    assert actual == {**expected, "started_at": start, "trace": traces}
+
+
+@pytest.fixture(scope="module")
+def on_two_ranks(tmp_path_factory):
+    def fill(folder):
+        torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+        launching.run([*torchrun, recorded_jobs.__file__, "replay", folder, *ON_TWO_RANKS], folder / "log")
+
+    return launching.once(tmp_path_factory, "recorded", fill)
+
+
+@pytest.mark.parametrize("job", ALONE)
+def test_a_new_run_and_a_released_runs_resume_end_as_recorded(tmp_path, job):
+    endings = replay(tmp_path, job)
+    assert_ends_as_recorded(endings["new"], job, 0)
+    assert_ends_as_recorded(endings["resumed"], job, STOPPED_AT)
+
+
+@pytest.mark.parametrize("job", ON_TWO_RANKS)
+def test_they_do_on_their_own_number_of_ranks(on_two_ranks, job):
+    endings = json.loads((on_two_ranks / job / "ending.json").read_text())
+    assert_ends_as_recorded(endings["new"], job, 0)
+    assert_ends_as_recorded(endings["resumed"], job, STOPPED_AT)
+
+
+def test_a_released_run_that_stopped_early_stays_stopped(tmp_path):
+    folder = shutil.copytree(RECORDED / "early_stop/ended", tmp_path / "run")
+    assert_ends_as_recorded(ending(folder, "early_stop"), "early_stop", 18)
