@@ -16,10 +16,10 @@ from . import rng
 from .builder import TRAINERS, build_hook
 from .builder.build import construct
 from .builder.imports import import_custom
+from .checkpoint.history.request import SaveRequest, local_folder
 from .checkpoint.processor import CheckpointProcessor
-from .checkpoint.request import SaveRequest, local_folder
 from .config.loading import load_config
-from .config.places import Place
+from .config.paths import Place
 from .config.tree import Config
 from .distributed import launch
 from .errors import ConfigError, EngineError
@@ -27,21 +27,22 @@ from .hooks import Hook
 from .hooks.watcher import TRAIN_LOSS
 from .optim.optimization import DEFAULT
 from .optim.updater import Updater
-from .run import assembly, precision
-from .run.checkpoints import Checkpoints, Wish
-from .run.datasets import Datasets
-from .run.default_hooks import add_configured_hooks
-from .run.evaluation import Evaluator
-from .run.forward import Forward, as_outputs
-from .run.hook_list import HookList
-from .run.interrupts import Interrupts
-from .run.log_buffer import LogBuffer
-from .run.records import Records
-from .run.requests import Requests
+from .reporting.log_buffer import LogBuffer
+from .reporting.records import Records
+from .reporting.stopwatch import Stopwatch
 from .run.result import TrainResult
-from .run.server import Server
-from .run.state import RunState
-from .run.stopwatch import Stopwatch
+from .setup import components
+from .setup.datasets import Datasets
+from .setup.default_hooks import add_configured_hooks
+from .training import precision
+from .training.evaluation import Evaluator
+from .training.forward import Forward, as_outputs
+from .training.hook_runner import HookList
+from .training.interrupts import Interrupts
+from .training.loop import Server
+from .training.requests import Requests
+from .training.restorer import Checkpoints, Wish
+from .training.state import RunState
 from .trees import map_leaves, to_device
 from .wrappers import unwrap
 
@@ -81,8 +82,8 @@ class EpochBasedTrainer:
         config = self._config = load_config(cfg_file, cfg, cfg_options, cfg_modify_fn, arguments)
         settings = self._settings = config.settings.train
         import_custom(config.settings.custom_imports, config.place / "custom_imports")
-        given = assembly.given_pairs(optimizers)
-        assembly.check_components(config, passed={"model": model, "train": train_dataset, "val": eval_dataset})
+        given = components.given_pairs(optimizers)
+        components.check_components(config, passed={"model": model, "train": train_dataset, "val": eval_dataset})
 
         self.cfg = config.cfg
         self.stored_cfg = config.stored  # As files and logs may show it: without secrets.
@@ -111,11 +112,11 @@ class EpochBasedTrainer:
         self.interrupts = Interrupts()
 
         rng.set_seed(config.settings.seed)
-        module = assembly.build_model(model, config)
+        module = components.build_model(model, config)
         self._has_own_step = type(self).train_step is not EpochBasedTrainer.train_step
-        self._parallel = assembly.place_model(module, config, self.device, self.world, given, self._has_own_step)
-        self._forward = Forward(module, assembly.build_loss(config, self.device))
-        self.optimization = assembly.build_optimization(module, config, given, self._parallel, self.device)
+        self._parallel = components.place_model(module, config, self.device, self.world, given, self._has_own_step)
+        self._forward = Forward(module, components.build_loss(config, self.device))
+        self.optimization = components.build_optimization(module, config, given, self._parallel, self.device)
         data = {"train": train_dataset, "val": eval_dataset}
         self._datasets = Datasets(config, data, data_collator, samplers, self.world, self.device, self.logger)
 
@@ -130,7 +131,7 @@ class EpochBasedTrainer:
         self._evaluator = Evaluator(self, config, self._parallel)
         self._server = Server(self, self._state, self._requests, self._hooks, self._run_evaluation)
         self.checkpoints = Checkpoints(
-            self, config, self._state, self._hooks, self._requests, assembly.build_processor(config)
+            self, config, self._state, self._hooks, self._requests, components.build_processor(config)
         )
         self._is_training = False
         if self.world.rank:
@@ -280,7 +281,7 @@ class EpochBasedTrainer:
             raise EngineError("train() is running already.")
         if self.max_epochs is None and self.iter_limit is None:
             raise place.error("the run has no end. Set train.max_epochs or train.max_iters.")
-        assembly.check_optimizers(self, self._forward.loss, place, custom_step=self._has_own_step)
+        components.check_optimizers(self, self._forward.loss, place, custom_step=self._has_own_step)
         if self._datasets.train and self._datasets.validation:
             with rng.preserved():
                 self._evaluator.build_metrics()

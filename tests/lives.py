@@ -19,7 +19,7 @@ import torch
 from jobs import Net, Points, Probe, assert_same, contents, make, manifest, noise, saved
 
 from engine import CheckpointManager, set_seed
-from engine.checkpoint.disk import DurableFile
+from engine.storage.disk import DurableFile
 
 
 def trainer_job(folder, limit, started, fresh=False):

@@ -10,7 +10,7 @@ from jobs import Net, assert_same, contents, make, saved
 from torch import nn
 
 from engine import CheckpointError, CheckpointProcessor, Hook
-from engine.checkpoint import staging
+from engine.checkpoint.saving import host_copy
 
 EVERY_FIVE = {"by_epoch": False, "interval": 5}
 
@@ -52,7 +52,7 @@ def test_on_a_slow_disk_each_file_holds_one_iterations_state(tmp_path, monkeypat
         return make(folder, *hooks, options={"model": {"type": Restless}}, hooks=["EMAHook"], checkpoint=checkpoint)
 
     build(tmp_path / "a", False).train()
-    forward_done, finish = threading.Event(), staging.Copy.finish
+    forward_done, finish = threading.Event(), host_copy.Copy.finish
 
     def copy_late(self):
         if self._late and disk.iteration < 30:
@@ -60,7 +60,7 @@ def test_on_a_slow_disk_each_file_holds_one_iterations_state(tmp_path, monkeypat
             forward_done.wait(0.2)
         finish(self)
 
-    monkeypatch.setattr(staging.Copy, "finish", copy_late)
+    monkeypatch.setattr(host_copy.Copy, "finish", copy_late)
     trainer = build(tmp_path / "b", mode, disk := SlowDisk())
     trainer.model.register_forward_hook(lambda *_: forward_done.set())
     trainer.set_processor(disk)
@@ -72,7 +72,7 @@ def test_on_a_slow_disk_each_file_holds_one_iterations_state(tmp_path, monkeypat
 
 
 def test_buffers_are_used_again():
-    stager, snapshot = staging.Stager(), staging.Snapshot({"big": torch.ones(2**20), "small": torch.ones(3)})
+    stager, snapshot = host_copy.Stager(), host_copy.Snapshot({"big": torch.ones(2**20), "small": torch.ones(3)})
     first, second = (stager.stage([snapshot], ()).snapshots[0].model for _ in range(2))
     assert_same(second, snapshot.model)
     assert all(first[key] is second[key] is not snapshot.model[key] for key in first)
@@ -91,7 +91,7 @@ def test_a_write_that_is_seen_during_an_overlapped_copy_stops_the_run(tmp_path):
 
 
 def test_the_memory_of_this_machine_is_known():
-    assert 0 < staging.available_memory() <= psutil.virtual_memory().total
+    assert 0 < host_copy.available_memory() <= psutil.virtual_memory().total
 
 
 CACHE = "inactive_file 0\nactive_file 0\n"
@@ -119,7 +119,7 @@ def test_when_memory_is_short_the_save_is_in_the_foreground_and_says_so(tmp_path
     for name, content in {"proc/meminfo": f"MemAvailable: {2**24} kB\n", **NEARLY_FULL[limit]}.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(content)
-    monkeypatch.setattr(staging, "Path", lambda first, *rest: root.joinpath(first.lstrip("/"), *rest))
+    monkeypatch.setattr(host_copy, "Path", lambda first, *rest: root.joinpath(first.lstrip("/"), *rest))
     trainer = make(tmp_path, options={"model.width": 50_000}, max_epochs=2, train_iters_per_epoch=1)
     trainer.train()
     assert caplog.text.count("Memory is too short") == 1

@@ -14,9 +14,9 @@ from torch import nn
 from typer.testing import CliRunner
 
 from engine import CheckpointManager, CheckpointProcessor, Snapshot
-from engine.checkpoint import commit
-from engine.checkpoint.manifest import Manifest
-from engine.checkpoint.plain import TAG
+from engine.checkpoint.format.encoding import TAG
+from engine.checkpoint.format.manifest import Manifest
+from engine.checkpoint.history import commit
 from engine.cli import app
 from engine.errors import EngineError
 from engine.hooks import EMAHook

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from engine import CheckpointError, CheckpointProcessor, ConfigError, EpochBasedTrainer, Hook, Snapshot
-from engine.checkpoint import archive
+from engine.checkpoint.format import pth_writer
 from engine.hooks import LoadCheckpointHook
 
 
@@ -42,9 +42,9 @@ def test_the_files_open_with_plain_torch_and_are_valid_archives(tmp_path):
 @pytest.mark.parametrize("zip64", [False, True])
 def test_the_archive_holds_any_tensor(tmp_path, monkeypatch, zip64):
     if zip64:
-        monkeypatch.setattr(archive, "_ZIP64_FROM", 100)
+        monkeypatch.setattr(pth_writer, "_ZIP64_FROM", 100)
     big = torch.randn(6, 5, 4, 3)
-    usual = {str(dtype): big.to(dtype) for dtype in archive._STORAGES}
+    usual = {str(dtype): big.to(dtype) for dtype in pth_writer._STORAGES}
     usual |= {
         "view": big[2:4, ::2],
         "tied": usual["torch.float32"],
@@ -57,7 +57,7 @@ def test_the_archive_holds_any_tensor(tmp_path, monkeypatch, zip64):
         "wide": big[:1].expand(3, -1, -1, -1),
     }
     for content in (usual, {**usual, "unusual": big.to(torch.uint16)}):
-        archive.write_archive(content, tmp_path / "a.pth")
+        pth_writer.write_archive(content, tmp_path / "a.pth")
         assert zipfile.ZipFile(tmp_path / "a.pth").testzip() is None
         for mmap in (False, True):
             loaded = torch.load(tmp_path / "a.pth", weights_only=True, mmap=mmap)

@@ -12,8 +12,8 @@ import torch
 from jobs import Probe, assert_same, contents, flip_byte, make, manifest, saved
 
 from engine import CheckpointError, EngineError, Hook
-from engine.checkpoint.checksum import digest_file
-from engine.checkpoint.manifest import FileRecord, Manifest
+from engine.checkpoint.format.manifest import FileRecord, Manifest
+from engine.storage.checksum import digest_file
 
 
 def edit_manifest(prefix, change):

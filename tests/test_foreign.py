@@ -22,8 +22,8 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from engine import CheckpointManager, EpochBasedTrainer, Hook
-from engine.checkpoint.convert import convert
 from engine.checkpoint.foreign import align_keys, read_foreign
+from engine.checkpoint.tools.convert import convert
 from engine.errors import CheckpointError
 from engine.hooks import EarlyStopHook
 

@@ -12,8 +12,8 @@ from jobs import Crash, Net, Points, Probe, assert_same, contents, make, manifes
 from torch import nn
 
 from engine import CheckpointError, ConfigError, Hook, Priority
-from engine.checkpoint import retention
-from engine.checkpoint.retention import Policy
+from engine.checkpoint.format.manifest import Policy
+from engine.checkpoint.history import retention
 
 
 class Script(Hook):

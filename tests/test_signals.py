@@ -75,7 +75,7 @@ def test_minutes_saves_into_one_rolling_slot(tmp_path, monkeypatch):
 
 
 def test_auto_saves_as_often_as_its_share_of_the_time_allows(tmp_path, monkeypatch):
-    from engine.run.saving import Saver
+    from engine.training.saving import Saver
 
     monkeypatch.setattr(Saver, "cost", property(lambda saver: 1.7 if saver.last_resumable else 0))
     checkpoint = {"period": {"interval": "auto"}, "async_save": False}

@@ -13,7 +13,7 @@ from typing import Any, Literal, Union, get_args, get_origin
 
 from pydantic import TypeAdapter, ValidationError
 
-from ..config.places import Place
+from ..config.paths import Place
 from ..config.schema import describe
 from ..errors import suggest
 

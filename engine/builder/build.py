@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..config.loading import merge_config
-from ..config.places import Place
+from ..config.paths import Place
 from ..config.schema import validate
 from ..config.secrets import resolve
 from ..errors import ConfigError, nearest

@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ..config.places import Place
+from ..config.paths import Place
 from ..errors import ConfigError, suggest
 
 

@@ -13,16 +13,16 @@ from typing import Any, Literal
 from ..distributed.world import World
 from ..errors import CheckpointError, ConfigError
 from ..logs import make_logger
+from ..storage.location import Location
 from . import start
-from .catalog import Stored
-from .ledger import Point
-from .location import Location
-from .objects import NamedObjects
+from .checkpointer import RunStore
+from .format.manifest import ALL
+from .history.catalog import Stored
+from .history.request import SaveRequest, check_keep
+from .history.run_history import Point
+from .loading import Loaded, read_named
 from .processor import CheckpointProcessor
-from .reading import Loaded, read_named
-from .request import SaveRequest, check_keep
-from .retention import ALL
-from .store import RunStore
+from .state.named_objects import NamedObjects
 
 _ADVICE = "Call resume() to continue that run, or pass fresh=True to start anew and move them to superseded/."
 # The managers that hold a folder without a `with`. Nothing else says when they are done with it.

@@ -13,17 +13,15 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from . import weights
-from .archive import write_archive
-from .base import FrozenBase, check_base
-from .checksum import Digest
-from .mapped import read_archive
-from .plain import encode
+from ..storage.checksum import Digest
+from ..storage.threads import side_by_side
+from .format.encoding import encode
+from .format.manifest import MODEL_SUFFIX, STATE_SUFFIX
+from .format.pth_reader import read_archive
+from .format.pth_writer import write_archive
 from .snapshot import Snapshot
-from .threads import side_by_side
-
-MODEL_SUFFIX = ".pth"
-STATE_SUFFIX = "_trainer_state.pth"
+from .state import weights
+from .state.frozen_base import FrozenBase, check_base
 
 
 class Subject(Protocol):

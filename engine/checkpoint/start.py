@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from ..errors import CheckpointError, DamagedCheckpointError
-from . import catalog, retention
-from .catalog import Stored
-from .location import Location
-from .reading import Loaded, read_on_each
-from .store import RunStore
+from ..storage.location import Location
+from .checkpointer import RunStore
+from .history import catalog, retention
+from .history.catalog import Stored
+from .loading import Loaded, read_on_each
 
 # A run's id, the serial of its last save, and its origin.
 Run = tuple[str, int, dict[str, Any] | None]

@@ -31,7 +31,7 @@ def list_run(
     run: Annotated[str, typer.Argument(metavar="RUN", help="A run's folder, or a URL.")], as_json: AsJson = False
 ) -> None:
     """List a run's checkpoints, and why each is kept."""
-    from ..checkpoint import overview
+    from ..checkpoint.tools import overview
 
     report = overview.list_run(run)
     if as_json:
@@ -60,7 +60,7 @@ def inspect(
     checkpoint: Checkpoint, as_json: AsJson = False, everything: Everything = False, processor: Processor = None
 ) -> None:
     """Show what a checkpoint holds, without loading its tensors."""
-    from ..checkpoint import inspection
+    from ..checkpoint.tools import inspection
 
     with stdout_kept_clean():
         report = inspection.inspect(checkpoint, _build(processor))
@@ -101,7 +101,7 @@ def verify(
     as_json: AsJson = False,
 ) -> None:
     """Check every checksum. The exit status is 1 if anything is damaged, or if there is no checkpoint."""
-    from ..checkpoint import verification
+    from ..checkpoint.tools import verification
 
     report = verification.verify(target)
     if as_json:
@@ -123,7 +123,7 @@ def diff(
     processor: Processor = None,
 ) -> None:
     """Show which tensors, settings and counters of two checkpoints differ."""
-    from ..checkpoint import difference
+    from ..checkpoint.tools import difference
 
     with stdout_kept_clean():
         report = difference.diff(a, b, _build(processor))
@@ -146,7 +146,7 @@ def convert(
     processor: Processor = None,
 ) -> None:
     """Rewrite another trainer's file, or a sharded checkpoint, as weights, trainer state and a manifest."""
-    from ..checkpoint.convert import convert
+    from ..checkpoint.tools.convert import convert
 
     with stdout_kept_clean():
         report = convert(file, out, force=force, processor=_build(processor))
@@ -171,7 +171,7 @@ def export(
     processor: Processor = None,
 ) -> None:
     """Write the weights as safetensors. Several checkpoints are averaged."""
-    from ..checkpoint.export import export
+    from ..checkpoint.tools.export import export
 
     with stdout_kept_clean():
         report = export(checkpoints, out, force=force, raw=raw, base=base, processor=_build(processor))
@@ -188,7 +188,7 @@ def _build(name: str | None) -> CheckpointProcessor | None:
     from ..builder.build import build
     from ..builder.registry import IMPORTABLE
     from ..checkpoint.processor import CheckpointProcessor
-    from ..config.places import Place
+    from ..config.paths import Place
 
     place = Place(("--processor",))
     if not isinstance(processor := build({"type": name}, IMPORTABLE, place), CheckpointProcessor):

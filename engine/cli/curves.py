@@ -8,10 +8,10 @@ import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..checkpoint import catalog, retention
-from ..checkpoint.location import Location
+from ..checkpoint.history import catalog, retention
 from ..errors import EngineError
-from ..run.records import METRICS
+from ..reporting.records import METRICS
+from ..storage.location import Location
 
 _NOT_CURVES = {"mode", "epoch", "iter", "time"}
 

@@ -64,7 +64,7 @@ def _dataset(config: LoadedConfig, split: str | None) -> tuple[str, Any]:
     from ..builder import DATASETS
     from ..builder.build import build
     from ..builder.imports import import_custom
-    from ..run.datasets import dataset_specs
+    from ..setup.datasets import dataset_specs
 
     specs = {
         f"{key}/{name}" if name else key: found

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import torch
 
-from ..checkpoint.manifest import json_line
+from ..checkpoint.format.manifest import json_line
 from ..errors import EngineError
 from ..trees import leaves, map_leaves
 

@@ -70,10 +70,10 @@ def show_config(config: ConfigFile, overrides: Overrides = None) -> None:
     from ..builder.imports import import_custom
     from ..config.loading import load_config, parse_overrides
     from ..config.reader import to_yaml
-    from ..run.assembly import check_components
-    from ..run.datasets import dataset_specs
-    from ..run.default_hooks import add_configured_hooks
-    from ..run.hook_list import HookList
+    from ..setup.components import check_components
+    from ..setup.datasets import dataset_specs
+    from ..setup.default_hooks import add_configured_hooks
+    from ..training.hook_runner import HookList
 
     with stdout_kept_clean():
         loaded = load_config(config, options=parse_overrides(overrides or []))

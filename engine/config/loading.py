@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import ConfigError, nearest
-from .places import Keys, Place
+from .paths import Keys, Place
 from .reader import MAX_DEPTH, parse_yaml, read_file
 from .schema import Settings, validate
 from .secrets import References, resolve, storable

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import PurePath
 from typing import Any
 
-from .places import Keys, Place
+from .paths import Keys, Place
 
 _REFERENCE = re.compile(r"\$\{env:([^}]*)\}")
 _NUMBER_OR_BOOL = re.compile(r"true|false|-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?([eE][-+]?[0-9]+)?")

@@ -12,10 +12,10 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from .. import rng
 from . import workers
-from .carried import Carried
+from .batch_plan import Order, is_split, steps_per_epoch
 from .feed import Feed, Item
 from .generators import find_generators, seed_generators, set_epoch
-from .order import Order, is_split, steps_per_epoch
+from .sampler_state import Carried
 from .source import Source, has_state, stack_tuples
 
 if TYPE_CHECKING:

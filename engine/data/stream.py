@@ -17,12 +17,12 @@ from .. import rng
 from ..errors import ConfigError
 from ..trees import leaves
 from . import workers
-from .carried import Carried
+from .batch_plan import length_of
 from .feed import Feed, Item
 from .generators import set_epoch
-from .lanes import Cursor, Lanes, Read
-from .order import length_of
+from .sampler_state import Carried
 from .source import Source, has_state
+from .stream_reader import Cursor, Lanes, Read
 
 if TYPE_CHECKING:
     from ..distributed.world import World

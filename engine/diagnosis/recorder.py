@@ -14,12 +14,12 @@ import torch
 from torch import nn
 
 from .. import rng
-from ..checkpoint.checksum import Digest, raw_bytes
-from ..checkpoint.optimizers import optimizer_state
-from ..checkpoint.weights import state_of
+from ..checkpoint.state.optimizers import optimizer_state
+from ..checkpoint.state.weights import state_of
 from ..hooks import Hook, Priority
-from ..run.hook_list import is_built_in, is_stateful
+from ..storage.checksum import Digest, raw_bytes
 from ..trainer import EpochBasedTrainer
+from ..training.hook_runner import is_built_in, is_stateful
 from ..trees import dotted, leaves
 from ..wrappers import named_parameters, unwrapped
 

@@ -16,10 +16,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..builder import HOOKS
-from ..checkpoint import disk
 from ..errors import ConfigError, EngineError, some
+from ..reporting.source_files import git_state, project_root, source_files
+from ..storage import disk
 from .hook import Hook
-from .source_files import git_state, project_root, source_files
 
 if TYPE_CHECKING:
     from ..trainer import EpochBasedTrainer

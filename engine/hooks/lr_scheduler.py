@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from ..builder import HOOKS
 from ..builder.build import construct
-from ..config.places import Place
+from ..config.paths import Place
 from ..errors import ConfigError, suggest
 from ..metrics.ranking import direction
 from ..optim.schedule import Schedule

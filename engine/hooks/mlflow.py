@@ -12,13 +12,14 @@ from typing import TYPE_CHECKING, Any
 
 from .. import rng
 from ..builder import HOOKS
-from ..checkpoint import catalog, disk
-from ..checkpoint.location import Location
+from ..checkpoint.history import catalog
 from ..errors import ConfigError, EngineError
+from ..reporting.mlflow_store import Store
+from ..reporting.scalars import scalars
+from ..storage import disk
+from ..storage.location import Location
 from ..trees import dotted, leaves
 from .logger import LoggerHook
-from .mlflow_store import Store
-from .scalars import scalars
 
 if TYPE_CHECKING:
     from ..trainer import EpochBasedTrainer

@@ -9,7 +9,7 @@ import torch
 
 from ..builder import HOOKS
 from ..builder.build import construct
-from ..config.places import Place
+from ..config.paths import Place
 from ..errors import ConfigError
 from ..optim.updater import GradClip
 from .hook import Hook

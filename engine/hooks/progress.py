@@ -10,9 +10,9 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from ..builder import HOOKS
+from ..reporting.status_line import StatusLine, is_terminal
 from .hook import Hook
 from .priority import Priority
-from .status_line import StatusLine, is_terminal
 
 if TYPE_CHECKING:
     from ..trainer import EpochBasedTrainer

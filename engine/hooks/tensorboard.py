@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 from .. import rng
 from ..builder import HOOKS
 from ..errors import EngineError, import_extra
+from ..reporting.scalars import scalars
 from .logger import LoggerHook
-from .scalars import scalars
 
 if TYPE_CHECKING:
     from ..trainer import EpochBasedTrainer

@@ -1,1 +1,1 @@
-"""The parts of the trainer: building, evaluating, saving and recording a run."""
+"""The home of `TrainResult` alone, since users' pickles name it by this path. The core is in `training`."""

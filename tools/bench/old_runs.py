@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from engine import EpochBasedTrainer, Hook
-from engine.checkpoint.location import Location
-from engine.checkpoint.manifest import SUFFIX, parse_manifest
+from engine.checkpoint.format.manifest import SUFFIX, parse_manifest
+from engine.storage.location import Location
 
 from .workloads import BATCH, Samples, mlp, trainer_for
 

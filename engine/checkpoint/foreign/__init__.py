@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import CheckpointError, some
-from ..plain import encode
-from ..processor import MODEL_SUFFIX, STATE_SUFFIX
+from ..format.encoding import encode
+from ..format.manifest import MODEL_SUFFIX, STATE_SUFFIX
 from ..snapshot import Snapshot
 from . import lightning, mmengine, modelscope, named, research
 from .files import Files, weights_in

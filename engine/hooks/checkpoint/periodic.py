@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from ...builder import HOOKS
-from ...checkpoint.retention import RECOVERY
+from ...checkpoint.history.retention import RECOVERY
 from ...errors import ConfigError
 from ..intervals import Strategy, check_count, occasion, strategy_of
 from .saver import SaveHook

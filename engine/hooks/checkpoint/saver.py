@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ...checkpoint.naming import check_template, metrics_in
-from ...checkpoint.request import check_keep, local_folder
+from ...checkpoint.history.naming import check_template, metrics_in
+from ...checkpoint.history.request import check_keep, local_folder
 from ...errors import ConfigError
 from ..hook import Hook
 from ..priority import Priority

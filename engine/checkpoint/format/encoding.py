@@ -1,0 +1,117 @@
+"""Converts state to what `torch.load(weights_only=True)` accepts, and back to what it was."""
+
+from __future__ import annotations
+
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Mapping
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...config.tree import Config
+from ...errors import CheckpointError
+from ...trees import KeyPath, dotted
+
+TAG = "__engine__"
+
+_AS_THEY_ARE = {type(None), bool, int, float, complex, str, torch.Size, torch.dtype, torch.device}
+_FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, str, list, dict, set, deque)}
+
+
+def encode(value: Any, path: KeyPath = ()) -> Any:
+    """A copy of `value` that shares only its tensors. Encoding twice changes nothing."""
+    kind = type(value)
+    if kind in _AS_THEY_ARE or (kind is torch.Tensor and not value.requires_grad):
+        return value
+    if isinstance(value, torch.Tensor):
+        return value.detach() if value.requires_grad or kind is torch.nn.Parameter else value
+    if kind in (list, tuple):
+        return kind([encode(item, (*path, index)) for index, item in enumerate(value)])
+    if kind is dict or isinstance(value, Mapping):
+        return _encode_mapping(value, path)
+    if isinstance(value, (np.ndarray, np.generic)):
+        return _encode_numpy(value, path)
+    if kind in (set, frozenset, deque):
+        return {TAG: kind.__name__, "items": encode(list(value), path), "maxlen": getattr(value, "maxlen", None)}
+    if kind in (bytes, bytearray):
+        return {TAG: kind.__name__, "text": value.decode("latin-1")}
+    if kind is range:
+        return {TAG: "range", "bounds": [value.start, value.stop, value.step]}
+    if isinstance(value, PurePath):
+        return {TAG: "path", "text": str(value)}
+    if kind is torch.torch_version.TorchVersion:
+        return str(value)
+    raise CheckpointError(
+        f"Can't save {dotted(path) or 'the state'}: loading a {kind.__name__} would have to run code. "
+        "Store tensors, NumPy values, numbers, text, or lists and dicts of them."
+    )
+
+
+def _encode_mapping(value: Mapping[Any, Any], path: KeyPath) -> Any:
+    kind = type(value)
+    if kind in (dict, OrderedDict, Counter) and all(type(key) in (str, int) for key in value):
+        items = {key: encode(item, (*path, key)) for key, item in value.items()}
+        result: Any = items if kind is dict else kind(items)  # type: ignore[call-arg]
+        if hasattr(value, "_metadata"):  # The versions of a state dict's modules.
+            result._metadata = encode(value._metadata)
+        return result
+    pairs = [[encode(key, path), encode(item, (*path, key))] for key, item in value.items()]
+    factory = getattr(value, "default_factory", None) if kind is defaultdict else None
+    if factory is not None and factory not in _FACTORIES.values():
+        raise CheckpointError(f"Can't save {dotted(path)}: its default_factory is code. Store dict(...) of it.")
+    name = "Config" if kind.__module__.startswith("addict") else kind.__name__
+    return {TAG: "mapping", "kind": name, "items": pairs, "factory": factory and factory.__name__}
+
+
+def _encode_numpy(value: Any, path: KeyPath) -> dict[str, Any]:
+    array = np.asarray(value)
+    head = {TAG: "numpy", "shape": list(array.shape), "scalar": isinstance(value, np.generic)}
+    if array.dtype.hasobject:
+        return {**head, "objects": encode(array.reshape(-1).tolist(), path)}
+    raw = np.frombuffer(array.tobytes(), np.uint8).copy()
+    return {**head, "dtype": np.lib.format.dtype_to_descr(array.dtype), "bytes": torch.from_numpy(raw)}
+
+
+def decode(value: Any, tensor: Callable[[Any], Any] = lambda leaf: leaf) -> Any:
+    """The inverse of `encode`. `tensor` is applied to every other leaf, for a caller that wants copies."""
+    if type(value) in (list, tuple):
+        return type(value)([decode(item, tensor) for item in value])
+    if not isinstance(value, dict):
+        return tensor(value)
+    if TAG not in value:
+        items = {key: decode(item, tensor) for key, item in value.items()}
+        result = items if type(value) is dict else type(value)(items)
+        if hasattr(value, "_metadata"):
+            result._metadata = value._metadata  # type: ignore[attr-defined]
+        return result
+    tag = value[TAG]
+    if tag == "numpy":
+        return _decode_numpy(value)
+    if tag == "path":
+        return Path(value["text"])
+    if tag == "range":
+        return range(*value["bounds"])
+    if tag in ("bytes", "bytearray"):
+        return (bytes if tag == "bytes" else bytearray)(value["text"], "latin-1")
+    members = decode(value["items"], tensor)
+    if tag == "deque":
+        return deque(members, value["maxlen"])
+    if tag != "mapping":
+        return set(members) if tag == "set" else frozenset(members)
+    if value["kind"] == "defaultdict":
+        return defaultdict(_FACTORIES.get(value["factory"]), members)
+    kinds: dict[str, Any] = {"OrderedDict": OrderedDict, "Counter": Counter, "Config": Config}
+    return kinds.get(value["kind"], dict)(dict(members))
+
+
+def _decode_numpy(value: dict[str, Any]) -> Any:
+    if "objects" in value:
+        array = np.fromiter(decode(value["objects"]), object, len(value["objects"]))
+    else:
+        dtype = np.lib.format.descr_to_dtype(value["dtype"])
+        raw = value["bytes"].numpy().tobytes()
+        array = np.frombuffer(raw, dtype).copy() if dtype.itemsize else np.zeros(value["shape"], dtype)
+    array = array.reshape(value["shape"])
+    return array[()] if value["scalar"] else array

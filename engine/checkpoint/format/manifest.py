@@ -1,0 +1,153 @@
+"""The manifest: the file whose presence makes a checkpoint one."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from packaging.version import InvalidVersion, Version
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from ...errors import CheckpointError, DamagedCheckpointError
+from ...storage.checksum import Digest
+from ...storage.location import Location
+from ...trees import map_leaves
+from ...version import __version__
+
+FORMAT = 1
+SUFFIX = ".manifest.json"
+MODEL_SUFFIX = ".pth"
+STATE_SUFFIX = "_trainer_state.pth"
+ALL = -1  # As the number of checkpoints to keep.
+
+_STRICT = json.JSONEncoder(allow_nan=False, check_circular=False)
+
+
+class FileRecord(BaseModel):
+    name: str
+    size: int = Field(ge=0)
+    crc32: str
+
+    @classmethod
+    def of(cls, name: str, digest: Digest) -> FileRecord:
+        return cls(name=name, size=digest.size, crc32=f"{digest.crc:08x}")
+
+
+class Policy(BaseModel):
+    """Why a checkpoint was saved. Those of one `series` compete for its `keep` places."""
+
+    model_config = ConfigDict(frozen=True)
+
+    series: str
+    keep: int = ALL
+    permanent: bool = False
+    # A series with scores keeps its best; any other, its most recent.
+    score: float | None = None
+    rule: Literal["min", "max"] = "max"
+    metric_key: str | None = None
+    primary: bool = False  # The series that `<dir>/best` means.
+
+
+class Summary(BaseModel):
+    """The part of a manifest that finding and pruning need. A folder may hold thousands."""
+
+    format: int = FORMAT
+    run_id: str
+    serial: int
+    time: str
+    epoch: int = 0
+    iter: int = 0
+    resumable: bool
+    policy: Policy
+
+
+class Manifest(Summary):
+    name: str
+    engine_version: str = __version__
+    torch_version: str = ""
+    inner_iter: int = 0
+    updates: int = 0
+    metrics: dict[str, Any] = {}
+    shards: int = 0
+    save_dir: str = "."  # As the run names it: relative to the work folder, unless it lies outside.
+    root: str = "."  # The work folder, seen from here.
+    origin: dict[str, Any] | None = None  # The checkpoint that the run was started from.
+    base: dict[str, Any] | None = None  # The fingerprint of the weights that `trainable_only` left out.
+    files: list[FileRecord] = []
+    config: dict[str, Any] = {}
+
+    def suffixes(self) -> dict[str, FileRecord]:
+        """The files by what follows the prefix, so that a checkpoint can be renamed as a whole."""
+        return {record.name[len(self.name) :]: record for record in self.files}
+
+    def renamed(self, name: str, **changes: Any) -> Manifest:
+        files = [record.model_copy(update={"name": name + suffix}) for suffix, record in self.suffixes().items()]
+        return self.model_copy(update={"name": name, "files": files, **changes})
+
+    def to_bytes(self) -> bytes:
+        content = json.loads(json.dumps(map_leaves(json_value, self.model_dump())))
+        return json.dumps({**content, "checksum": _checksum(content)}, indent=1).encode() + b"\n"
+
+    def is_from_newer_engine(self) -> bool:
+        try:
+            return Version(self.engine_version) > Version(__version__)
+        except InvalidVersion:
+            return False
+
+
+def json_value(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they are written as text."""
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def json_line(row: Mapping[str, Any]) -> str:
+    """One line of strict JSON."""
+    try:
+        return _STRICT.encode(row) + "\n"
+    except (ValueError, TypeError):
+        return json.dumps(map_leaves(json_value, row), default=str) + "\n"
+
+
+def read_summary(raw: bytes, file: Location) -> Summary:
+    try:
+        summary = Summary.model_validate_json(raw)
+    except ValidationError:
+        return parse_manifest(raw, file)
+    return summary if summary.format == FORMAT else parse_manifest(raw, file)
+
+
+def parse_manifest(raw: bytes, file: Location) -> Manifest:
+    try:
+        content = json.loads(raw)
+        version = content["format"]
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise DamagedCheckpointError(f"{file} is damaged (it is not a manifest).") from None
+    if isinstance(version, int) and version > FORMAT:
+        raise CheckpointError(
+            f"{file} has checkpoint format {version}, from a newer trainer-engine "
+            f"({content.get('engine_version')}). This is {__version__}, which reads format {FORMAT}: upgrade it."
+        )
+    try:
+        manifest = Manifest.model_validate(content)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise DamagedCheckpointError(
+            f"{file} is damaged ({'.'.join(map(str, problem['loc']))}: {problem['msg']})."
+        ) from None
+    for suffix, record in manifest.suffixes().items():
+        if not record.name.startswith(manifest.name) or not is_own_suffix(suffix) or "/" in manifest.name:
+            raise DamagedCheckpointError(f"{file} is damaged (it points outside its checkpoint, to {record.name!r}).")
+    if content.pop("checksum", None) != _checksum(content):
+        raise DamagedCheckpointError(f"{file} is damaged (checksum mismatch).")
+    return manifest
+
+
+def is_own_suffix(suffix: str) -> bool:
+    return not re.search(r"[\\\0]|/\.\.(/|$)", suffix)
+
+
+def _checksum(content: Mapping[str, Any]) -> str:
+    return f"{Digest.of(json.dumps(content, sort_keys=True).encode()).crc:08x}"

@@ -1,0 +1,54 @@
+"""Reads a `.pth` as a memory map, and copies out of it without keeping its pages."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import pickle
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...errors import CheckpointError
+
+_CHUNK = 2**24
+_MARK = "_engine_untouched_map"
+_madvise = ctypes.CDLL(None).madvise if sys.platform == "linux" else None
+
+
+def read_archive(path: Path, *, untouched: bool = False) -> Any:
+    """Open a file without running any code of it. `untouched` promises that nobody writes to its tensors."""
+
+    def keep_on_cpu(storage: Any, location: str) -> Any:
+        if untouched and sys.byteorder == "little":
+            setattr(storage, _MARK, True)
+        return storage
+
+    try:
+        return torch.load(path, map_location=keep_on_cpu, weights_only=True, mmap=True)
+    except pickle.UnpicklingError as error:
+        raise CheckpointError(f"{path} holds objects that can only be loaded by running its code.") from error
+    except FileNotFoundError:
+        raise CheckpointError(f"{path} is missing. Was it saved by another CheckpointProcessor?") from None
+    except RuntimeError as error:
+        raise CheckpointError(f"{path} is not a PyTorch archive: {str(error).splitlines()[0]}") from error
+
+
+def copy_out(target: torch.Tensor, source: torch.Tensor) -> None:
+    """`target.copy_(source)`. A mapped source's pages are given back as it goes, so memory stays flat."""
+    is_mapped = source.layout is torch.strided and getattr(source.untyped_storage(), _MARK, False)
+    if _madvise is None or not is_mapped or not source.numel() or not source.is_contiguous():
+        target.copy_(source)
+    elif source.nbytes <= _CHUNK:
+        target.copy_(source)
+        start = source.data_ptr() - source.data_ptr() % mmap.PAGESIZE
+        length = source.data_ptr() + source.nbytes - start
+        _madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED)
+    elif len(source) == 1:
+        copy_out(target[0], source[0])
+    else:
+        rows = max(1, len(source) * _CHUNK // source.nbytes)
+        for part, piece in zip(target.split(rows), source.split(rows), strict=True):
+            copy_out(part, piece)

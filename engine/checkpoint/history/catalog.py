@@ -1,0 +1,182 @@
+"""Finds checkpoints: all of a run, or the one that a name means."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...errors import CheckpointError, DamagedCheckpointError, some
+from ...storage.location import Location
+from ..format.manifest import (
+    MODEL_SUFFIX,
+    STATE_SUFFIX,
+    SUFFIX,
+    Manifest,
+    Policy,
+    Summary,
+    parse_manifest,
+    read_summary,
+)
+from . import retention
+
+RUN_FILE = "run.json"
+ALIASES = ("latest", "best")
+
+
+@dataclass(eq=False)
+class Stored:
+    """A committed checkpoint."""
+
+    folder: Location
+    name: str
+    summary: Summary
+
+    @property
+    def prefix(self) -> Location:
+        return self.folder / self.name
+
+    @property
+    def policy(self) -> Policy:
+        return self.summary.policy
+
+    @property
+    def serial(self) -> int:
+        return self.summary.serial
+
+    @property
+    def resumable(self) -> bool:
+        return self.summary.resumable
+
+    @property
+    def progress(self) -> tuple[int, int, int, bool, bool]:
+        """Sorts by how far the run had got. Of one point's checkpoints, the periodic one comes last."""
+        is_periodic = self.policy.score is None and not self.policy.series.startswith(retention.NAMED)
+        return self.summary.iter, self.summary.epoch, self.serial, is_periodic, self.policy.score is None
+
+    @property
+    def identity(self) -> tuple[str, int, str]:
+        """The same for a checkpoint and its copies."""
+        return self.summary.run_id, self.serial, self.policy.series
+
+    def manifest(self) -> Manifest:
+        file = self.prefix + SUFFIX
+        try:
+            return parse_manifest(file.read(), file)
+        except FileNotFoundError:
+            raise DamagedCheckpointError(f"{file} is missing.") from None
+
+    def __str__(self) -> str:
+        return str(self.prefix)
+
+
+@dataclass
+class Listing:
+    stored: list[Stored] = field(default_factory=list)
+    broken: dict[Location, DamagedCheckpointError] = field(default_factory=dict)  # By prefix.
+    orphans: list[Location] = field(default_factory=list)  # Trainer state without a manifest.
+
+
+def read_run_file(work_dir: Location) -> dict[str, list[Any]]:
+    """The run's other `save_dirs`, and the iterations of its `resumes`. Checkpoints are whole without it."""
+    try:
+        content = json.loads((work_dir / RUN_FILE).read())
+        return {"save_dirs": [str(name) for name in content["save_dirs"]], "resumes": list(content["resumes"])}
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return {"save_dirs": [], "resumes": []}
+
+
+def scan_run(work_dir: Location) -> Listing:
+    others = [] if work_dir.scheme else read_run_file(work_dir)["save_dirs"]
+    return scan([work_dir, *(work_dir / name for name in others)])
+
+
+def scan(folders: Iterable[Location]) -> Listing:
+    listing = Listing()
+    for folder in {folder.absolute(): folder for folder in folders}.values():
+        names = set(folder.names())
+        for name in sorted(names):
+            if name.endswith(SUFFIX) and not name.startswith("."):
+                stem, file = name.removesuffix(SUFFIX), folder / name
+                try:
+                    listing.stored.append(Stored(folder, stem, read_summary(file.read(), file)))
+                except FileNotFoundError:
+                    continue  # A run that is under way has just pruned it.
+                except DamagedCheckpointError as error:
+                    # Other tools have files of this ending too.
+                    if any(other.startswith(stem) and other != name for other in names):
+                        listing.broken[folder / stem] = error
+            elif (
+                name.endswith(STATE_SUFFIX)
+                and re.sub(r"_rank\d+$", "", name.removesuffix(STATE_SUFFIX)) + SUFFIX not in names
+            ):
+                listing.orphans.append(folder / name)
+    return listing
+
+
+def latest(stored: Iterable[Stored]) -> Stored | None:
+    """The furthest resumable checkpoint."""
+    return max((entry for entry in stored if entry.resumable), key=lambda entry: entry.progress, default=None)
+
+
+def locate(target: Location) -> Stored | Location:
+    """The checkpoint that `target` names, or else the file or folder without a manifest that it is."""
+    name, folder = target.name, target.parent
+    if stored := _open(target):
+        return stored
+    if target.is_dir():
+        listing = scan_run(target)
+        return _by_alias("latest", listing, target) if listing.stored or listing.broken else target
+    alias = name.removesuffix(MODEL_SUFFIX)
+    file = folder / (alias + MODEL_SUFFIX)
+    if alias in ALIASES:
+        listing = scan_run(folder)
+        is_other_trainers = file.is_file() and (file.scheme or not os.path.islink(file.path)) and not listing.stored
+        if not is_other_trainers:
+            return _by_alias(alias, listing, folder)
+    # One of a checkpoint's files: its prefix ends at a dot or an underscore.
+    for cut in reversed([match.start() for match in re.finditer(r"[._-]", name) if match.start()]):
+        suffix = name[cut:]
+        stored = _open(folder / name[:cut], lenient=suffix not in (SUFFIX, MODEL_SUFFIX, STATE_SUFFIX))
+        if stored and (suffix == SUFFIX or suffix in stored.manifest().suffixes()):
+            return stored
+    for candidate in (target, file):
+        if candidate.is_file():
+            return candidate
+    listing = scan_run(folder)
+    if named := [entry for entry in listing.stored if entry.policy.series == retention.NAMED + alias]:
+        return max(named, key=lambda entry: entry.serial)  # Stopped while the name moved to it.
+    known = sorted(listing.stored, key=lambda entry: entry.progress, reverse=True)
+    hint = f" {folder} has {some(entry.name for entry in known)}." if known else ""
+    raise CheckpointError(f"There is no checkpoint {target}.{hint}")
+
+
+def _open(prefix: Location, lenient: bool = False) -> Stored | None:
+    file = prefix + SUFFIX
+    if not file.is_file():
+        return None
+    try:
+        return Stored(prefix.parent, prefix.name, parse_manifest(file.read(), file))
+    except DamagedCheckpointError:
+        if lenient:
+            return None
+        raise
+
+
+def _by_alias(alias: str, listing: Listing, folder: Location) -> Stored:
+    for error in listing.broken.values():
+        raise DamagedCheckpointError(f"{error} It may have been the {alias} one: name a checkpoint by its prefix.")
+    if alias == "best":
+        found = retention.best(listing.stored)
+    else:
+        found = latest(listing.stored) or max(listing.stored, key=lambda entry: entry.progress, default=None)
+    if found is None and listing.stored:
+        raise CheckpointError(
+            f"{folder} has no best checkpoint. Set train.checkpoint.best, or use {folder / 'latest'}."
+        )
+    if found is None:
+        raise CheckpointError(f"There is no checkpoint {folder / alias}: {folder} has no checkpoints.")
+    return found

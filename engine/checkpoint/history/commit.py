@@ -1,0 +1,136 @@
+"""The one commit protocol. A checkpoint exists from the rename of its manifest, and until the next one.
+
+Files are made in `.staging/`. While a checkpoint is being added or deleted its manifest lies there too, so
+after a crash it tells which files without a manifest are ours to clear away.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+from ...errors import CheckpointError, DamagedCheckpointError
+from ...storage import disk
+from ...storage.checksum import Digest, digest_file
+from ...storage.location import Location
+from ..format.manifest import MODEL_SUFFIX, STATE_SUFFIX, SUFFIX, FileRecord, Manifest, is_own_suffix, parse_manifest
+from ..processor import WrittenFile
+from .catalog import Stored
+
+STAGING = ".staging"
+
+
+def staging_prefix(folder: Path, name: str) -> Path:
+    (folder / STAGING).mkdir(parents=True, exist_ok=True)
+    return folder / STAGING / name
+
+
+def is_taken(folder: Path, name: str) -> bool:
+    return any(os.path.lexists(folder / (name + suffix)) for suffix in (SUFFIX, MODEL_SUFFIX, STATE_SUFFIX))
+
+
+def record_files(prefix: Path, written: Iterable[str | os.PathLike[str]] | None) -> list[FileRecord]:
+    """Make what a processor wrote durable, and list it with checksums."""
+    records: dict[str, FileRecord] = {}
+    for item in [written] if isinstance(written, (str, os.PathLike)) else written or ():
+        path = Path(os.path.abspath(item))
+        if not str(path).startswith(os.path.abspath(prefix)) or not path.exists() or path.name.endswith(SUFFIX):
+            raise CheckpointError(f"save_checkpoints returned {path}, but must write files that start with its prefix.")
+        for file in sorted(inner for inner in path.rglob("*") if inner.is_file()) if path.is_dir() else [path]:
+            name = file.relative_to(os.path.abspath(prefix.parent)).as_posix()
+            if not is_own_suffix(name):
+                raise CheckpointError(f"save_checkpoints wrote {file}, whose name is not portable.")
+            records[name] = FileRecord.of(name, _durable_digest(item, file))
+    if not records:
+        raise CheckpointError("save_checkpoints must return the files that it wrote, and returned none.")
+    return list(records.values())
+
+
+def _durable_digest(item: object, file: Path) -> Digest:
+    if isinstance(item, WrittenFile):
+        return item.digest
+    disk.sync(file)
+    return digest_file(file)
+
+
+def commit(folder: Path, manifest: Manifest) -> Stored:
+    """Move the staged files of `manifest` into `folder`, and then the manifest."""
+    for name in [*(record.name for record in manifest.files), manifest.name + SUFFIX]:
+        if os.path.lexists(folder / name):
+            raise CheckpointError(f"{folder / name} is in the way of a checkpoint. Move it elsewhere.")
+    draft = staging_prefix(folder, manifest.name + SUFFIX)
+    disk.write_file(draft, manifest.to_bytes())
+    for record in manifest.files:
+        disk.move(folder / STAGING / record.name, folder / record.name)
+    for parent in {(folder / record.name).parent for record in manifest.files} | {folder}:
+        disk.sync(parent)
+    os.rename(draft, folder / draft.name)
+    disk.sync(folder)
+    return Stored(Location(str(folder)), manifest.name, manifest)
+
+
+def commit_links(source: Path, folder: Path, manifest: Manifest) -> Stored:
+    """Commit a checkpoint whose files are those at the prefix `source`."""
+    staged = staging_prefix(folder, manifest.name)
+    for suffix in manifest.suffixes():
+        disk.link_or_copy(Path(f"{source}{suffix}"), Path(f"{staged}{suffix}"))
+    return commit(folder, manifest)
+
+
+def commit_copy(source: Location, folder: Path, manifest: Manifest) -> Stored:
+    """Commit a verified copy of the files at the prefix `source`, which may be a URL."""
+    staged = staging_prefix(folder, manifest.name)
+    fetch(source, staged, manifest.suffixes())
+    for suffix in manifest.suffixes():
+        disk.sync(Path(f"{staged}{suffix}"))
+    return commit(folder, manifest)
+
+
+def fetch(source: Location, prefix: Path, records: dict[str, FileRecord]) -> None:
+    for suffix, record in records.items():
+        with contextlib.suppress(FileNotFoundError):
+            (source + suffix).download(Path(f"{prefix}{suffix}"))
+        verify(Path(f"{prefix}{suffix}"), record, shown=str(source + suffix))
+
+
+def verify(path: Path, record: FileRecord, shown: str | None = None) -> None:
+    shown = shown or str(path)
+    try:
+        if (size := path.stat().st_size) != record.size:
+            raise DamagedCheckpointError(f"{shown} is damaged (it has {size} bytes, and was saved with {record.size}).")
+        if FileRecord.of(record.name, digest_file(path)) != record:
+            raise DamagedCheckpointError(f"{shown} is damaged (checksum mismatch).")
+    except FileNotFoundError:
+        raise DamagedCheckpointError(f"{shown} is missing.") from None
+    except OSError as error:
+        raise CheckpointError(f"Can't read {shown}: {error.strerror}.") from None
+
+
+def delete(stored: Stored) -> None:
+    """Manifest first, so that no reader finds a checkpoint without its files."""
+    folder = stored.folder.local
+    suffixes = stored.manifest().suffixes()
+    marker = staging_prefix(folder, stored.name + SUFFIX)
+    os.rename(folder / marker.name, marker)
+    disk.sync(folder)
+    for suffix in suffixes:
+        disk.remove(folder, stored.name + suffix)
+    marker.unlink()
+
+
+def clear_leftovers(folder: Path) -> None:
+    """Remove what an interrupted save or deletion left."""
+    staging = folder / STAGING
+    for draft in staging.glob(f"*{SUFFIX}"):
+        name = draft.name.removesuffix(SUFFIX)
+        with contextlib.suppress(DamagedCheckpointError):  # A draft that was cut short had moved nothing.
+            for suffix, record in parse_manifest(draft.read_bytes(), Location(str(draft))).suffixes().items():
+                file = folder / (name + suffix)
+                was_moved = not (staging / (name + suffix)).exists() and not (folder / draft.name).exists()
+                if was_moved and file.is_file() and file.stat().st_size == record.size:
+                    disk.remove(folder, name + suffix)
+        draft.unlink()
+    shutil.rmtree(staging, ignore_errors=True)

@@ -1,0 +1,180 @@
+"""A run's folders: their locks, and moving an abandoned run out of the way."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import os
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from ...errors import EngineError
+from ...storage import disk
+from ...storage.location import Location
+from . import commit
+from .catalog import RUN_FILE, read_run_file
+
+SUPERSEDED = "superseded"
+CONFIG = "config.yaml"
+CONFIG_HEADER = b"# Written by trainer-engine"
+# Logs and other records that belong to one run.
+RECORDS = (CONFIG, "train.log", "metrics.jsonl", "code.tar.gz", "tensorboard")
+OUTBOX = ".outbox"
+_PENDING = ".pending"
+_PLAN = ".plan.json"
+
+
+def own_records(work_dir: Path) -> list[str]:
+    """The names that are the run's to write. A `config.yaml` that the user wrote is not."""
+    with contextlib.suppress(FileNotFoundError), (work_dir / CONFIG).open("rb") as file:
+        if file.read(len(CONFIG_HEADER)) != CONFIG_HEADER:
+            return [name for name in RECORDS if name != CONFIG]
+    return list(RECORDS)
+
+
+class RunFolders:
+    """Holds the locks of the work folder and of each `save_dir`.
+
+    Superseding has two steps. The old run's records go to `superseded/.pending/` when the new run needs
+    their names; if it ends or dies before its first save, they come back. That save first writes a plan
+    and then moves the checkpoints, and a plan that a crash interrupted is finished at the next start.
+    """
+
+    def __init__(self, work_dir: Path, logger: logging.Logger) -> None:
+        self.work_dir = work_dir
+        self.paths: list[Path] = []
+        self._logger = logger
+        self._locks: list[filelock.BaseFileLock] = []
+        self._pending = work_dir / SUPERSEDED / _PENDING
+
+    def open(self, save_dirs: Iterable[str]) -> None:
+        try:
+            self._lock(self.work_dir)
+            self._run = read_run_file(Location(str(self.work_dir)))
+            for name in self._run["save_dirs"]:
+                # A folder outside that the run no longer names may be another run's by now.
+                if (self.work_dir / name).is_dir() and not os.path.isabs(name):
+                    self._lock(self.work_dir / name)
+            for name in save_dirs:
+                self.resolve(name)
+            self._heal()
+        except BaseException:
+            self.release()
+            raise
+
+    def resolve(self, save_dir: str | None) -> Path:
+        """The folder that a request names. A relative one lies in the work folder."""
+        folder = self.work_dir / os.path.expanduser(save_dir or "")
+        known = next((path for path in self.paths if path == folder or path.resolve() == folder.resolve()), None)
+        if known is None:
+            self._lock(folder)
+        if (known or folder) != self.work_dir and (name := self.name_of(folder)) not in self._run["save_dirs"]:
+            self._run["save_dirs"].append(name)
+            self._write_run_file()
+        return known or folder
+
+    def name_of(self, folder: Path) -> str:
+        inner, outer = folder.resolve(), self.work_dir.resolve()
+        return inner.relative_to(outer).as_posix() if inner.is_relative_to(outer) else str(inner)
+
+    def note_start(self, iteration: int | None) -> None:
+        """Record a resume at `iteration`, or with None a new run."""
+        resumes = (
+            [] if iteration is None else sorted({at for at in self._run["resumes"] if at < iteration} | {iteration})
+        )
+        if resumes != self._run["resumes"]:
+            self._run["resumes"] = resumes
+            self._write_run_file()
+
+    def _write_run_file(self) -> None:
+        disk.replace_file(self.work_dir / RUN_FILE, json.dumps(self._run).encode())
+
+    def _lock(self, folder: Path) -> None:
+        lock = filelock.FileLock(folder / ".lock", thread_local=False)
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            lock.acquire(timeout=0)
+            self._locks.append(lock)
+            self.paths.append(folder)
+            commit.clear_leftovers(folder)
+            shutil.rmtree(folder / OUTBOX, ignore_errors=True)
+            commit.staging_prefix(folder, "")  # Shows now whether the folder can be written.
+        except filelock.Timeout:
+            raise EngineError(
+                f"{folder} is in use: another run holds {folder / '.lock'}. Stop that run, or choose another folder."
+            ) from None
+        except OSError as error:
+            cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+            raise EngineError(f"Can't write to the folder {folder}: {cause}.") from None
+
+    def close(self) -> None:
+        try:
+            with contextlib.suppress(OSError):  # The next start does the same.
+                self._heal()
+                for folder in self.paths:
+                    commit.clear_leftovers(folder)
+                    shutil.rmtree(folder / OUTBOX, ignore_errors=True)
+        finally:
+            self.release()
+
+    def release(self) -> None:
+        for lock in self._locks:
+            lock.release()
+        self._locks, self.paths = [], []
+
+    def set_records_aside(self, *, keep_copy: bool) -> None:
+        """A run that goes back to an earlier checkpoint keeps a copy, to continue its logs from there."""
+        for name in own_records(self.work_dir):
+            record, aside = self.work_dir / name, self._pending / name
+            if record.exists() and not aside.exists():
+                disk.move(record, aside)
+                if keep_copy:
+                    (shutil.copytree if aside.is_dir() else shutil.copyfile)(aside, record)
+
+    def supersede(self, files: list[tuple[Path, str]]) -> None:
+        """Move these files, each given by its folder and name, to `superseded/<n>/` in that folder."""
+        if not files and not self._pending.exists():
+            return
+        self._pending.mkdir(parents=True, exist_ok=True)
+        plan = {"number": self._free_number(), "files": [[self.name_of(folder), name] for folder, name in files]}
+        disk.replace_file(self._pending / _PLAN, json.dumps(plan).encode())
+        disk.sync(self._pending)
+        self._heal()
+
+    def _heal(self) -> None:
+        if not self._pending.exists():
+            return
+        if (self._pending / _PLAN).exists():
+            self._carry_out(json.loads((self._pending / _PLAN).read_bytes()))
+            return
+        target = self._pending.with_name(self._free_number())
+        for name in RECORDS:
+            if (self._pending / name).exists():
+                if (self.work_dir / name).exists():
+                    disk.move(self.work_dir / name, target / name)
+                disk.move(self._pending / name, self.work_dir / name)
+        shutil.rmtree(self._pending)
+
+    def _carry_out(self, plan: dict[str, Any]) -> None:
+        for save_dir, name in plan["files"]:
+            folder = self.work_dir / save_dir
+            if os.path.lexists(folder / name):
+                disk.move(folder / name, folder / SUPERSEDED / plan["number"] / name)
+                disk.remove(folder, name)
+        target = self._pending.with_name(plan["number"])
+        for name in RECORDS:
+            if (self._pending / name).exists():
+                disk.move(self._pending / name, target / name)
+        for folder in self.paths:
+            disk.sync(folder)
+        shutil.rmtree(self._pending)
+        self._logger.info(f"Moved the abandoned checkpoints and logs to {target}.")
+
+    def _free_number(self) -> str:
+        names = [name for folder in self.paths for name in Location(str(folder / SUPERSEDED)).names()]
+        return str(1 + max((int(name) for name in names if name.isdecimal()), default=0))

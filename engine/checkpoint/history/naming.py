@@ -1,0 +1,74 @@
+"""Checkpoints' names. A template is data: it can't reach attributes or leave the folder."""
+
+from __future__ import annotations
+
+import itertools
+import re
+import string
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ...errors import ConfigError
+from ...metrics.ranking import look_up
+from .catalog import ALIASES
+
+_MAX_BYTES = 200
+_COUNTERS = ("epoch", "iter", "step", "updates")
+_UNSAFE = re.compile(r'[/\\:*?"<>|\x00-\x1f]')
+
+
+def check_name(name: str) -> str:
+    """A name of the user's choice, without `.pth`."""
+    if not isinstance(name, str):
+        raise ConfigError(f"A checkpoint's name must be text, found {name!r}.")
+    name = name.removesuffix(".pth")
+    if not name or name.startswith(".") or _UNSAFE.search(name) or len(name.encode()) > _MAX_BYTES:
+        raise ConfigError(f"{name!r} can't name a checkpoint: use a plain file name, and save_dir for the folder.")
+    if name in ALIASES or name.endswith("_trainer_state"):
+        raise ConfigError(f"{name!r} can't name a checkpoint, since the trainer uses that name itself.")
+    return name
+
+
+def check_template(template: str) -> None:
+    from_template(template, dict.fromkeys([*metrics_in(template), *_COUNTERS], 1))
+
+
+def metrics_in(template: str) -> list[str]:
+    try:
+        return [field for _, field, _, _ in string.Formatter().parse(template) if field and field not in _COUNTERS]
+    except ValueError as error:
+        raise ConfigError(f"filename {template!r}: {error}.") from None
+
+
+def from_template(template: str, values: Mapping[str, Any]) -> str:
+    """`run-{epoch:02d}` gives `run-epoch=03`."""
+    name = ""
+    for text, field, spec, conversion in string.Formatter().parse(template):
+        name += text
+        if field is None:
+            continue
+        if not field or conversion or re.search(r"\[|\._", field) or re.search(r"\{|\d{3}", spec or ""):
+            raise ConfigError(
+                f"filename {template!r}: a field is a counter or a metric, and a format, as in {{val_loss:.3f}}."
+            )
+        value = look_up(values, field, f"filename {template!r}")
+        try:
+            name += f"{flat(field)}={flat(format(int(value) if field in _COUNTERS else value, spec or ''))}"
+        except ValueError as error:
+            raise ConfigError(f"filename {template!r}: {error}.") from None
+    return check_name(name)
+
+
+def default_name(unit: str, number: int, metric_key: str | None, score: float | None) -> str:
+    return (
+        f"{unit}_{number}" if score is None else f"best_{unit}{number}_{flat(metric_key or 'score')[:100]}{score:.4g}"
+    )
+
+
+def flat(text: str) -> str:
+    return _UNSAFE.sub("_", text)
+
+
+def free_name(name: str, is_taken: Callable[[str], bool]) -> str:
+    candidates = itertools.chain([name], (f"{name}_v{version}" for version in itertools.count(1)))
+    return next(candidate for candidate in candidates if not is_taken(candidate))

@@ -1,0 +1,154 @@
+"""From a checkpoint's name to its verified content."""
+
+from __future__ import annotations
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import nn
+
+from ..distributed.world import World
+from ..errors import CheckpointError
+from ..storage.location import Location
+from .foreign import keys, read_foreign
+from .foreign.layout import is_weights
+from .format import shards
+from .format.manifest import STATE_SUFFIX, Manifest
+from .history import commit
+from .history.catalog import Stored, locate
+from .processor import CheckpointProcessor
+from .snapshot import Snapshot
+from .state import weights
+
+CONVERTED = "converted"  # In a manifest's config: what `convert` knows of the file that it read.
+
+
+@dataclass
+class Loaded:
+    snapshot: Snapshot
+    location: Location
+    stored: Stored | None = None  # None for a file without a manifest.
+    scratch: tempfile.TemporaryDirectory[str] | None = None  # Holds a download for as long as it is needed.
+
+    def fit_to(self, model: nn.Module, name: str | None = None) -> None:
+        """Give the weights of another trainer's file, converted or not, the keys that `model` has.
+
+        Of several modules in the file it takes the one that fits best, and in a tie the one called `name`.
+        """
+        snapshot = self.snapshot
+        source = snapshot.meta["config"].get(CONVERTED) if self.stored else snapshot.meta
+        if source is None:
+            return
+        own = snapshot.model
+        if prefix := source.pop("prefix", ""):  # `convert` took it off without knowing the model.
+            own = {prefix + key: value for key, value in own.items()}
+        objects = source.pop("modules", None) or (snapshot.trainer_state or {}).get("objects", {})
+        modules = {source.get("model_name") or "": own} | {k: each for k, each in objects.items() if is_weights(each)}
+        keys.fit(snapshot, weights.state_of(model), modules, name)
+
+    def describe(self) -> str:
+        meta = self.snapshot.meta
+        if self.stored is None:
+            return f"{self.location} ({meta.get('format', 'no manifest')})"
+        return f"{self.location} (saved {meta['time'][:19].replace('T', ' ')} UTC by version {meta['engine_version']})"
+
+
+def read_named(target: Location, processor: CheckpointProcessor, load_all_state: bool, world: World) -> Loaded:
+    """Rank 0 says which checkpoint a name means, and every rank reads that one."""
+
+    def find() -> tuple[str, tuple[str, int, str] | None]:
+        found = locate(target)
+        return (found.prefix.path, found.identity) if isinstance(found, Stored) else (found.path, None)
+
+    path, identity = world.on_main(find)
+    return read_on_each(
+        Location(path, target.scheme, target.fs, target.secrets), identity, processor, load_all_state, world
+    )
+
+
+def read_on_each(
+    location: Location,
+    identity: tuple[str, int, str] | None,
+    processor: CheckpointProcessor,
+    load_all_state: bool,
+    world: World,
+) -> Loaded:
+    results: list[Loaded] = []
+
+    def read() -> None:
+        try:
+            found = locate(location)
+        except CheckpointError:
+            if world.is_main:
+                raise
+            found = None
+        if found is None or (found.identity if isinstance(found, Stored) else None) != identity:
+            raise CheckpointError(
+                f"Rank {world.rank} does not see the checkpoint {location} that rank 0 sees. "
+                "Use a file system that all machines share, or name the checkpoint by a URL."
+            )
+        results.append(read_found(found, processor, load_all_state, world.rank, world.size))
+
+    world.on_each(read)
+    return results[0]
+
+
+def read_found(
+    found: Stored | Location, processor: CheckpointProcessor, load_all_state: bool, rank: int = 0, ranks: int = 1
+) -> Loaded:
+    location = found.prefix if isinstance(found, Stored) else found
+    scratch = tempfile.TemporaryDirectory(prefix="engine-") if location.scheme else None
+    local = Path(scratch.name) / location.name if scratch else location.local
+    if not isinstance(found, Stored):
+        if scratch:
+            _download_relatives(location, local)
+        return Loaded(read_foreign(local, load_all_state, shown=str(location)), location, None, scratch)
+    manifest = found.manifest()
+    needs_all = load_all_state or processor.overrides("load_checkpoints")
+    records = {
+        end: record for end, record in manifest.suffixes().items() if needs_all or not end.endswith(STATE_SUFFIX)
+    }
+    if scratch:
+        commit.fetch(location, local, records)
+    else:
+        # Shards lie on a shared file system, so the ranks divide the work.
+        for suffix, record in list(records.items())[rank::ranks] if manifest.shards else records.items():
+            commit.verify(Path(f"{local}{suffix}"), record)
+    return Loaded(open_snapshot(local, manifest, processor, load_all_state, rank), location, found, scratch)
+
+
+def open_snapshot(
+    prefix: Path, manifest: Manifest, processor: CheckpointProcessor, load_all_state: bool, rank: int = 0
+) -> Snapshot:
+    """The content, without verifying it. Tensors are read when they are used."""
+    with_state = load_all_state and manifest.resumable
+
+    def load(suffix: str) -> Snapshot:
+        snapshot = processor.load_checkpoints(f"{prefix}{suffix}", with_state)
+        if not isinstance(snapshot, Snapshot):
+            raise CheckpointError(f"{type(processor).__name__}.load_checkpoints must return a Snapshot.")
+        return snapshot
+
+    if manifest.shards:
+        snapshot = shards.join_parts(lambda part: load(shards.shard_suffix(part)), manifest.shards, rank)
+    else:
+        snapshot = load("")
+    meta = {**snapshot.meta, **manifest.model_dump()}
+    if manifest.is_from_newer_engine():
+        meta["warnings"] = [f"{manifest.name} is from the newer version {manifest.engine_version}."]
+    return Snapshot(snapshot.model, snapshot.trainer_state if with_state else None, meta)
+
+
+def _download_relatives(source: Location, target: Path) -> None:
+    """A file of another trainer, with the files that such formats keep beside it."""
+    is_folder = source.is_dir()
+    folder, into = (source, target) if is_folder else (source.parent, target.parent)
+    stem = source.name.rpartition(".")[0].removesuffix("_trainer_state")
+    is_model = is_folder or source.name.endswith(".index.json")
+    beside = [] if is_folder else [source.name, f"{stem}.pth", f"{stem}{STATE_SUFFIX}"]
+    # A web server may not list its folders.
+    for name in {*(folder.names() if is_model else ()), *(name for name in beside if (folder / name).is_file())}:
+        is_part = is_model and name.endswith((".safetensors", ".bin", ".index.json"))
+        if is_part or name in beside:
+            (folder / name).download(into / name)

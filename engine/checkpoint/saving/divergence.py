@@ -1,0 +1,41 @@
+"""Keeps a diverged state from becoming the checkpoint that a run resumes from."""
+
+from __future__ import annotations
+
+import cmath
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+from ...trees import dotted, leaves
+from ..snapshot import Snapshot
+
+_CHUNK = 2**22
+
+
+def find_divergence(snapshot: Snapshot, parameters: Collection[str]) -> str | None:
+    """NaN in the model or an optimizer, or infinity in a parameter. A healthy buffer can hold infinity."""
+    state = snapshot.trainer_state or {}
+    # A rank other than the first has its shards alone, under their dotted paths.
+    optimizers = {key: value for key, value in state.items() if key.startswith("optimizers")}
+    for tree, names in ((snapshot.model, parameters), (state.get("raw_weights"), parameters), (optimizers, ())):
+        for path, tensor in leaves(tree):
+            if isinstance(tensor, torch.Tensor) and (found := _fault(tensor, path[0] in names)):
+                return f"{dotted(path).removesuffix('.data')} holds {found}"
+    return None
+
+
+def _fault(tensor: Any, must_be_finite: bool) -> str | None:
+    if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.layout is not torch.strided:
+        return None
+    # A finite sum clears a tensor in one quick pass, without memory.
+    if tensor.element_size() > 1 and cmath.isfinite(tensor.sum().item()):
+        return None
+    for part in tensor.reshape(-1).split(_CHUNK):
+        part = part.float() if part.element_size() == 1 else part
+        if part.isnan().any():
+            return "NaN"
+        if must_be_finite and part.isinf().any():
+            return "infinity"
+    return None

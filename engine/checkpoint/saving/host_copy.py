@@ -1,0 +1,192 @@
+"""Copies a snapshot out of the live tensors, into buffers that the next save uses again."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...errors import CheckpointError
+from ...storage.disk import own_pages
+from ...trees import dotted, leaves, map_tensors
+from ..format.pth_writer import identity
+from ..format.shards import version_of
+from ..snapshot import Snapshot
+
+_OWN_MAP_FROM = 2**21
+
+Pair = tuple[torch.Tensor, torch.Tensor]
+Kind = tuple[torch.dtype, torch.Size, bool]
+
+
+class Copy:
+    """A copy under way. Late tensors are copied while training goes on, and must hold still until `settle`."""
+
+    def __init__(self, snapshots: list[Snapshot], late: list[Pair], live: list[Snapshot]) -> None:
+        self.snapshots = snapshots
+        self._live = live
+        self._late = late
+        self._versions = [version_of(source) for _, source in late]
+        self._events: list[tuple[torch.cuda.Event, torch.device]] = []
+        self._copied, self._settled = threading.Event(), threading.Event()
+        self._torn: str | None = None
+        if not late:
+            self._settled.set()
+
+    def start(self, early: list[Pair], streams: dict[torch.device, torch.cuda.Stream]) -> None:
+        """On the main thread. Returns once the early tensors are copied; a GPU's late ones are queued."""
+        for target, source in early:
+            if not source.is_cuda:
+                target.copy_(source)
+        for device in {source.device for _, source in early + self._late if source.is_cuda}:
+            current = torch.cuda.current_stream(device)
+            if device not in streams:
+                streams[device] = torch.cuda.Stream(device)
+            streams[device].wait_stream(current)
+            for pairs in (early, self._late):
+                with torch.cuda.stream(streams[device]):
+                    for target, source in pairs:
+                        if source.device == device:
+                            target.copy_(source, non_blocking=True)
+                event = streams[device].record_event()
+                if pairs is early:
+                    event.synchronize()  # The GPU could not go on before it anyway, and so the pause is measured.
+            self._events.append((event, device))
+
+    def finish(self) -> None:
+        """On the writer's thread: returns once the buffers are whole."""
+        try:
+            for target, source in self._late:
+                if not source.is_cuda:
+                    target.copy_(source)
+        finally:
+            self._copied.set()
+        for event, device in self._events:
+            with torch.cuda.device(device):  # A new thread starts on the first GPU.
+                event.synchronize()
+
+    def settle(self) -> None:
+        """On the main thread, before anything writes to the late tensors."""
+        if self._settled.is_set():
+            return
+        self._copied.wait()
+        for event, device in self._events:
+            torch.cuda.current_stream(device).wait_event(event)
+        for (_, source), version in zip(self._late, self._versions, strict=True):
+            if version_of(source) != version:
+                trees = [(snapshot.model, snapshot.trainer_state) for snapshot in self._live]
+                self._torn = next(dotted(path[2:]) for path, leaf in leaves(trees) if leaf is source).removesuffix(
+                    ".data"
+                )
+                break
+        self._settled.set()
+
+    def confirm(self) -> None:
+        """On the writer's thread, before the commit."""
+        self._settled.wait()
+        if self._torn:
+            raise CheckpointError(
+                f"{self._torn} was changed outside the optimizer's step while it was being saved, so the "
+                "checkpoint was not committed. This job is not safe for `async_save: overlap`; use `true`."
+            )
+
+
+class Stager:
+    def __init__(self) -> None:
+        self._buffers: dict[Kind, list[torch.Tensor]] = {}
+        self._streams: dict[torch.device, torch.cuda.Stream] = {}
+
+    def stage(self, snapshots: list[Snapshot], still: Collection[int], sharers: int = 1) -> Copy | None:
+        """Start a copy, or return None if memory is too short.
+
+        `still` has the addresses that may be copied late, and `sharers` ranks on this machine each make a copy.
+        """
+        spare = {kind: list(buffers) for kind, buffers in self._buffers.items()}
+        self._buffers = {}
+        targets: dict[Any, torch.Tensor] = {}
+        early: list[Pair] = []
+        late: list[Pair] = []
+        fresh = 0
+
+        def buffer_for(source: torch.Tensor) -> torch.Tensor:
+            nonlocal fresh
+            if type(source) is not torch.Tensor or source.layout is not torch.strided or source.is_quantized:
+                return source.to("cpu", copy=True)
+            key = identity(source)
+            if key not in targets:
+                kind = source.dtype, source.shape, source.is_cuda
+                if spare.get(kind):
+                    targets[key] = spare[kind].pop()
+                else:
+                    # torch rounds a pinned block up to a power of two.
+                    fresh += 1 << (source.nbytes - 1).bit_length() if source.is_cuda else source.nbytes
+                    if fresh > _OWN_MAP_FROM and fresh > allowance():
+                        raise MemoryError
+                    targets[key] = _allocate(source)
+                self._buffers.setdefault(kind, []).append(targets[key])
+                is_late = key[0] in still and source.device.type in ("cpu", "cuda")
+                (late if is_late else early).append((targets[key], source))
+            return targets[key]
+
+        limit: list[float] = []
+
+        def allowance() -> float:
+            if not limit:
+                limit.append(0.8 * available_memory() / sharers)
+            return limit[0]
+
+        try:
+            copies = [
+                Snapshot(map_tensors(buffer_for, each.model), map_tensors(buffer_for, each.trainer_state), each.meta)
+                for each in snapshots
+            ]
+        except MemoryError:
+            self.release()
+            return None
+        copy = Copy(copies, late, snapshots)
+        copy.start(early, self._streams)
+        return copy
+
+    def release(self) -> None:
+        self._buffers = {}
+
+
+def _allocate(like: torch.Tensor) -> torch.Tensor:
+    try:
+        if like.is_cuda or like.nbytes < _OWN_MAP_FROM:
+            return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=like.is_cuda)
+        return torch.frombuffer(own_pages(like.nbytes), dtype=like.dtype).view(like.shape)
+    except (OSError, RuntimeError):
+        raise MemoryError from None
+
+
+def available_memory() -> float:
+    """Bytes that this process can still take, under its container's limit too. Infinite if unknown."""
+    limits = [float("inf")]
+    with contextlib.suppress(OSError, KeyError, ValueError):
+        limits.append(_numbers(Path("/proc/meminfo"))["MemAvailable:"] * 1024)
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controllers in ("", "memory"):
+                root = Path("/sys/fs/cgroup", controllers)
+                group = root / path.lstrip("/")
+                limits += [_left_in(folder) for folder in (group, *group.parents) if folder.is_relative_to(root)]
+    return min(limits)
+
+
+def _left_in(group: Path) -> float:
+    for limit, used in (("memory.max", "memory.current"), ("memory.limit_in_bytes", "memory.usage_in_bytes")):
+        with contextlib.suppress(OSError, KeyError, ValueError):
+            statistics = _numbers(group / "memory.stat")
+            cache = statistics["inactive_file"] + statistics["active_file"]
+            return int((group / limit).read_text()) - int((group / used).read_text()) + cache
+    return float("inf")
+
+
+def _numbers(path: Path) -> dict[str, int]:
+    return {words[0]: int(words[1]) for words in map(str.split, path.read_text().splitlines())}

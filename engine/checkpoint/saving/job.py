@@ -1,0 +1,124 @@
+"""One point's checkpoints, from snapshot to commit. It runs on a thread of its own, or in the foreground."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from ...distributed.world import World
+from ...errors import CheckpointError
+from ...storage.threads import give_way, side_by_side
+from ..format.manifest import STATE_SUFFIX, FileRecord
+from ..format.shards import shard_suffix
+from ..history import commit
+from ..history.run_history import Target
+from ..processor import CheckpointProcessor
+from ..snapshot import Snapshot
+from .divergence import find_divergence
+from .host_copy import Copy
+
+
+@dataclass
+class SaveJob:
+    targets: list[Target]
+    snapshots: dict[bool, Snapshot]  # By `trainable_only`.
+    parameters: Collection[str]
+    processor: CheckpointProcessor
+    writers: World  # All ranks if the model is sharded, else this process alone.
+    before_commit: Callable[[], None]
+    on_commit: Callable[[list[Target]], None]
+    copy: Copy | None = None
+
+    def __post_init__(self) -> None:
+        self.error: BaseException | None = None
+        self.cancelled = False
+        self.done = threading.Event()
+
+    def run(self) -> None:
+        try:
+            self._save()
+        except BaseException as error:
+            self.error = error
+            if self.writers.is_main and not self.cancelled:
+                with contextlib.suppress(OSError):
+                    for target in self.targets:
+                        commit.clear_leftovers(target.folder)
+        finally:
+            self.snapshots = {}
+            self.done.set()
+
+    def _save(self) -> None:
+        if self.copy is not None:
+            self.copy.finish()
+            give_way()
+        # Resumable ones first: their files can serve the others, and they know what else was asked for.
+        for target in sorted(self.targets, key=lambda target: not target.manifest.resumable):
+            twin = self._twin_of(target)
+            if twin is None:
+                files = [file for part in self.writers.on_each(partial(self._write, target)) for file in part]
+            else:
+                files = twin.manifest.renamed(target.manifest.name).files
+                files = [file for file in files if target.manifest.resumable or not file.name.endswith(STATE_SUFFIX)]
+            target.manifest = target.manifest.model_copy(update={"files": files})
+            if self.cancelled:
+                return
+            self.writers.on_main(partial(self._commit, target, twin))
+        with _saving(self.targets[0]):
+            self.writers.on_main(lambda: self.on_commit(self.targets))
+
+    def _twin_of(self, target: Target) -> Target | None:
+        """A checkpoint of this point that has the same files already."""
+        can_split = not self.processor.overrides("save_checkpoints")
+        for other in self.targets:
+            has_parts = other.manifest.resumable == target.manifest.resumable or can_split
+            if other.manifest.files and other.trainable_only == target.trainable_only and has_parts:
+                return other
+        return None
+
+    def _write(self, target: Target) -> list[FileRecord]:
+        snapshot = self.snapshots[target.trainable_only]
+        state = snapshot.trainer_state if target.manifest.resumable else None
+        suffix = shard_suffix(self.writers.rank) if target.manifest.shards else ""
+
+        def write() -> list[FileRecord]:
+            with _saving(target):
+                prefix = commit.staging_prefix(target.folder, target.manifest.name + suffix)
+                own = Snapshot(snapshot.model, state, target.manifest.model_dump())
+                return commit.record_files(prefix, self.processor.save_checkpoints(own, str(prefix)))
+
+        def check() -> list[FileRecord]:
+            if fault := find_divergence(snapshot, self.parameters):
+                raise CheckpointError(
+                    f"Training has diverged: {fault} at iteration {target.manifest.iter}. "
+                    f"{target.prefix} was not saved, and earlier checkpoints are whole."
+                )
+            return []
+
+        # The check runs while the disk is busy, unless a processor of the user's may change the snapshot.
+        files = check() + write() if self.processor.overrides("save_checkpoints") else side_by_side([write, check])[0]
+        if self.copy is not None:
+            self.copy.confirm()
+        return files
+
+    def _commit(self, target: Target, twin: Target | None) -> None:
+        with _saving(target):
+            if twin is None:
+                self.before_commit()
+                commit.commit(target.folder, target.manifest)
+            else:
+                commit.commit_links(twin.prefix, target.folder, target.manifest)
+
+
+@contextlib.contextmanager
+def _saving(target: Target) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        file = f" ({Path(error.filename).name})" if isinstance(error.filename, str) else ""
+        raise CheckpointError(
+            f"Can't save {target.prefix}{file}: {error.strerror or error}. Earlier checkpoints are whole."
+        ) from error

@@ -1,0 +1,1 @@
+"""Between live objects and a snapshot: weights, optimizers, and the layout of the trainer state."""

@@ -1,0 +1,123 @@
+"""Loads a state dict into a model, and says what did not fit."""
+
+from __future__ import annotations
+
+import logging
+from collections import OrderedDict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...errors import CheckpointError, some
+from ...wrappers import is_sharded, local, named_parameters, unwrapped
+from ..format.encoding import decode
+from ..format.pth_writer import identity
+from ..format.shards import Scattered, copy_into, owned
+
+
+@dataclass
+class Fit:
+    """How a file's keys compare with the model's."""
+
+    matched: list[str] = field(default_factory=list)
+    missing: list[str] = field(default_factory=list)
+    unexpected: list[str] = field(default_factory=list)
+    reshaped: list[str] = field(default_factory=list)
+
+    def table(self) -> str:
+        rows = {"missing": self.missing, "unexpected": self.unexpected, "reshaped": self.reshaped}
+        return "\n".join(f"  {kind:<10} {len(keys):>4}  {some(keys)}" for kind, keys in rows.items() if keys)
+
+
+def state_of(model: nn.Module) -> dict[str, Any]:
+    """The state dict of the plain model, whatever wraps it or its parts."""
+    with unwrapped(model) as plain:
+        return plain.state_dict()
+
+
+def resizable_buffers(model: nn.Module) -> set[str]:
+    """Buffers whose module has loading code of its own, as a quantization observer has to give them their shape."""
+    with unwrapped(model) as plain:
+        return {
+            f"{path}.{name}".lstrip(".")
+            for path, module in plain.named_modules()
+            if not type(module)._load_from_state_dict.__module__.startswith("torch.nn.modules")
+            for name in module._buffers
+        }
+
+
+def compare(
+    live: Mapping[str, Any], saved: Mapping[str, Any], left_out: Collection[str] = (), resizable: Collection[str] = ()
+) -> Fit:
+    fit = Fit(unexpected=[key for key in saved if key not in live])
+    for key in (key for key in live if key in saved):
+        shapes = [_shape(saved[key]), _shape(live[key])]
+        if None in shapes or shapes[0] == shapes[1] or key in resizable:
+            fit.matched.append(key)
+        else:
+            fit.reshaped.append(f"{key} (file {shapes[0]}, model {shapes[1]})")
+    absent = [key for key in live if key not in saved and key not in left_out]
+    # A format that stores a tied tensor once has only one of its names.
+    filled = {_memory(live[key]) for key in fit.matched} if absent else set()
+    fit.missing = [key for key in absent if _memory(live[key]) not in filled]
+    return fit
+
+
+def check(fit: Fit, source: str, purpose: str, strict: bool | None, logger: logging.Logger) -> None:
+    """Refuse or report a partial fit. `purpose` is "resume", "evaluate" or "finetune"."""
+    if not fit.matched and fit.table():
+        raise CheckpointError(f"{source} has no weights that fit this model:\n{fit.table()}")
+    needs_all = purpose != "finetune" if strict is None else strict
+    allows_more = purpose != "resume" if strict is None else not strict
+    if (needs_all and (fit.missing or fit.reshaped)) or (fit.unexpected and not allows_more):
+        raise CheckpointError(
+            f"{source} does not fit this model:\n{fit.table()}\nPass strict=False to skip these keys."
+        )
+    if fit.table():
+        logger.warning(f"Loaded {len(fit.matched)} tensors from {source}, and skipped:\n{fit.table()}")
+
+
+def load(model: nn.Module, saved: Mapping[str, Any]) -> None:
+    """Copy what fits. The model's own loading code still runs, for hooks and extra state."""
+    with unwrapped(model) as plain, torch.no_grad():
+        live = plain.state_dict()
+        own = {_memory(tensor) for tensor in chain(plain.parameters(), plain.buffers())}
+        values: Any = OrderedDict()
+        values._metadata = getattr(saved, "_metadata", None) or getattr(live, "_metadata", None)
+        for key in compare(live, saved, resizable=resizable_buffers(plain)).matched:
+            is_own = is_sharded(live[key]) or _memory(live[key]) in own  # An empty shard has no address.
+            if _shape(live[key]) is not None and _shape(saved[key]) == _shape(live[key]) and is_own:
+                copy_into(live[key], saved[key])
+                values[key] = live[key]  # Copying a tensor to itself costs nothing.
+            else:
+                values[key] = decode(saved[key], owned)
+        plain.load_state_dict(values, strict=False)
+
+
+def like_parameters(model: nn.Module, saved: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """Copies of saved parameters, placed, sharded and tied as the model's own are."""
+    copies: dict[nn.Parameter, torch.Tensor] = {}
+    result = {}
+    for name, parameter in named_parameters(model, aliases=True).items():
+        if name in saved and saved[name].shape == parameter.shape:
+            if parameter not in copies:
+                copies[parameter] = torch.empty_like(parameter.detach())
+                copy_into(copies[parameter], saved[name])
+            result[name] = copies[parameter]
+    return result
+
+
+def _shape(value: Any) -> list[int] | None:
+    if isinstance(value, Scattered) or (isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value)):
+        return list(value.shape)
+    return None
+
+
+def _memory(value: Any) -> Any:
+    if _shape(value) is None or (is_sharded(value) and not local(value).numel()):
+        return id(value)
+    return identity(local(value).detach()) if value.numel() else id(value)

@@ -1,0 +1,73 @@
+"""Opens any checkpoint on one process and without a model, as the commands on checkpoints do."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import torch
+
+from ...errors import CheckpointError
+from ...storage.location import Location
+from ...trees import map_leaves
+from ..foreign import read_foreign
+from ..format.manifest import MODEL_SUFFIX, STATE_SUFFIX, Manifest
+from ..format.pth_writer import identity
+from ..format.shards import Scattered, whole
+from ..history.catalog import Stored, locate
+from ..loading import Loaded, open_snapshot, read_found
+from ..processor import CheckpointProcessor
+
+COUNTERS = ("epoch", "iter", "inner_iter", "updates")
+_OWN_SUFFIX = re.compile(rf"(_rank\d+)?({re.escape(MODEL_SUFFIX)}|{re.escape(STATE_SUFFIX)})")
+
+
+def open_checkpoint(
+    name: str, processor: CheckpointProcessor | None, *, load_all_state: bool = True, verify: bool = True
+) -> Loaded:
+    """Without `verify`, local tensors are mapped and not read."""
+    found = locate(Location.parse(name))
+    if isinstance(found, Stored) and processor is None and (reason := needs_processor(found.manifest())):
+        raise CheckpointError(f"{found} {reason}. Name its class with --processor my_module.MyProcessor.")
+    processor = processor or CheckpointProcessor()
+    location = found.prefix if isinstance(found, Stored) else found
+    if verify or location.scheme:
+        return read_found(found, processor, load_all_state)
+    if isinstance(found, Stored):
+        return Loaded(open_snapshot(location.local, found.manifest(), processor, load_all_state), location, found)
+    return Loaded(read_foreign(location.local, load_all_state, str(location), verify=False), location)
+
+
+def needs_processor(manifest: Manifest) -> str | None:
+    """Why the default processor can't be trusted to read it. A manifest is data, so what it names is not imported."""
+    settings = manifest.config.get("train", {}).get("checkpoint")
+    if isinstance(settings, dict) and (spec := settings.get("processor")):
+        return f"was saved by the CheckpointProcessor {spec.get('type') if isinstance(spec, dict) else spec}"
+    if not all(map(_OWN_SUFFIX.fullmatch, manifest.suffixes())):
+        return "was saved by a custom CheckpointProcessor"
+    return None
+
+
+def is_tensor(value: Any) -> bool:
+    return isinstance(value, (torch.Tensor, Scattered))
+
+
+def memory_of(value: Any) -> Any:
+    """Equal for saved tensors that are tied."""
+    if isinstance(value, Scattered):
+        return value.shape, identity(next(value.pieces())["data"])
+    return identity(value)
+
+
+def gathered(tree: Any) -> Any:
+    """`tree` with each sharded tensor in one piece. Tied ones stay tied."""
+    made: dict[Any, Any] = {}
+
+    def gather(leaf: Any) -> Any:
+        if not isinstance(leaf, Scattered):
+            return leaf
+        if (key := memory_of(leaf)) not in made:
+            made[key] = whole(leaf)
+        return made[key]
+
+    return map_leaves(gather, tree)

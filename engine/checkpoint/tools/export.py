@@ -1,0 +1,155 @@
+"""Writes the weights of a checkpoint, or the mean of several, as safetensors."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...errors import CheckpointError, some
+from ...storage import disk
+from ...storage.location import Location
+from ..foreign.keys import without_wrappers
+from ..format.shards import whole
+from ..history.catalog import Stored, locate
+from ..loading import Loaded
+from ..processor import CheckpointProcessor
+from ..state.frozen_base import check_base
+from . import output
+from .contents import gathered, is_tensor, memory_of, open_checkpoint
+
+
+def export(
+    sources: Sequence[str],
+    out: str,
+    *,
+    force: bool = False,
+    raw: bool = False,
+    base: str | None = None,
+    processor: CheckpointProcessor | None = None,
+) -> dict[str, Any]:
+    """`raw` takes the trained weights in place of a moving average. `base` completes a `trainable_only` checkpoint."""
+    inputs = [open_checkpoint(source, processor, load_all_state=raw) for source in sources]
+    bases = [] if base is None else [open_checkpoint(base, processor, load_all_state=False)]
+    target = _target(out, inputs + bases, force)
+
+    states = [_weights(loaded, raw) for loaded in inputs]
+    for loaded, state in zip(inputs[1:], states[1:], strict=True):
+        _check_alike(inputs[0], states[0], loaded, state)
+    notes = []
+    if bases:
+        frozen = _frozen(inputs[0], states[0], bases[0])
+    else:
+        frozen = {}
+        if fingerprint := inputs[0].snapshot.meta.get("base"):
+            notes.append(f"It lacks the {fingerprint['tensors']} frozen tensors of its base. --base CKPT adds them.")
+    if others := [key for key, value in states[0].items() if not is_tensor(value)]:
+        notes.append(f"safetensors holds only tensors, so it lacks {some(others)}.")
+
+    tensors: dict[str, torch.Tensor] = {}
+    tied: dict[str, str] = {}
+    first_names: dict[Any, str] = {}
+    for key in (key for key in {**frozen, **states[0]} if key not in others):
+        values = [frozen[key]] if key in frozen else [state[key] for state in states]
+        if (first := first_names.setdefault(tuple(map(memory_of, values)), key)) != key:
+            tied[key] = first
+        else:
+            tensors[key] = _mean(values)
+    _write(tensors, tied, target)
+    shown = [str(loaded.location) for loaded in inputs]
+    return {"file": str(target), "sources": shown, "tensors": len(tensors), "tied": tied, "notes": notes}
+
+
+def _target(out: str, inputs: list[Loaded], force: bool) -> Location:
+    """If OUT was forgotten, the last checkpoint takes its place, and must not be offered for `--force`."""
+    named = Location.parse(out)
+    target = named / "model.safetensors" if output.names_folder(out, named) else named
+    output.check_targets([target], inputs, force=True)
+    found = None
+    with contextlib.suppress(CheckpointError):
+        found = locate(named)
+    if isinstance(found, Stored):
+        raise CheckpointError(
+            f"The output {named} names the checkpoint {found}. End with a file to write, such as model.safetensors."
+        )
+    if not target.name.endswith(".safetensors"):
+        raise CheckpointError(
+            f"The last argument, {named}, is the output. End it in .safetensors, or in / for a folder."
+        )
+    output.check_targets([target], [], force)
+    return target
+
+
+def _weights(loaded: Loaded, raw: bool) -> dict[str, Any]:
+    snapshot = loaded.snapshot
+    if raw and snapshot.trainer_state is None:
+        raise CheckpointError(f"{loaded.location} has no trainer state, which is where the raw weights would be.")
+    state = {**snapshot.model, **((snapshot.trainer_state or {}).get("raw_weights") or {})}
+    return state if loaded.stored else without_wrappers(state)[0]
+
+
+def _check_alike(first: Loaded, expected: dict[str, Any], other: Loaded, state: dict[str, Any]) -> None:
+    start = f"Can't average {first.location} and {other.location}:"
+    if keys := sorted(expected.keys() ^ state.keys()):
+        raise CheckpointError(f"{start} only one of them has {some(keys)}.")
+    if keys := [key for key in state if getattr(state[key], "shape", None) != getattr(expected[key], "shape", None)]:
+        raise CheckpointError(f"{start} they differ in the shape of {some(keys)}.")
+    if first.snapshot.meta.get("base") != other.snapshot.meta.get("base"):
+        raise CheckpointError(f"{start} they were trained on different frozen bases.")
+
+
+def _frozen(partial: Loaded, trained: dict[str, Any], base: Loaded) -> dict[str, Any]:
+    if not (expected := partial.snapshot.meta.get("base")):
+        raise CheckpointError(f"{partial.location} has all its weights, so it takes no --base.")
+    state = gathered(_weights(base, raw=False))
+    try:
+        return {key: state[key] for key in check_base(state, trained, expected, str(partial.location))}
+    except CheckpointError:
+        raise CheckpointError(
+            f"{base.location} is not the base of {partial.location}: it does not hold the same "
+            f"{expected['tensors']} frozen tensors under the same names."
+        ) from None
+
+
+def _mean(values: list[Any]) -> torch.Tensor:
+    """Always a tensor of its own: safetensors refuses views of one buffer. Counts and masks come from the last."""
+    last: torch.Tensor = whole(values[-1])
+    if last.layout is not torch.strided or last.is_quantized:
+        raise CheckpointError("safetensors can't hold sparse or quantized tensors. Use engine convert instead.")
+    if len(values) == 1 or not (last.is_floating_point() or last.is_complex()):
+        return last.clone(memory_format=torch.contiguous_format)
+    total = torch.zeros(last.shape, dtype=torch.complex128 if last.is_complex() else torch.float64)
+    for value in values:
+        total += whole(value).to(total.dtype)
+    return total.div_(len(values)).to(last.dtype)
+
+
+def _write(tensors: dict[str, torch.Tensor], tied: dict[str, str], target: Location) -> None:
+    from safetensors import SafetensorError
+    from safetensors.torch import save_file
+
+    with output.writing(target):
+        folder = None if target.scheme else target.parent.local
+        if folder is not None:
+            folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".engine-", dir=folder) as scratch:
+            draft = Path(scratch) / "draft"
+            draft.touch()
+            mode = draft.stat().st_mode  # What the user's umask gives. safetensors makes the file private.
+            try:
+                # transformers wants `format`. Other names of tied tensors are noted as `save_model` does.
+                save_file(tensors, draft, metadata={**tied, "format": "pt"})
+            except (SafetensorError, KeyError) as error:
+                raise CheckpointError(f"Can't write {target}: {error}.") from None
+            if folder is None:
+                output.upload(draft, target)
+                return
+            draft.chmod(mode)
+            disk.sync(draft)
+            os.replace(draft, target.local)
+            disk.sync(folder)

@@ -1,0 +1,51 @@
+"""Where `convert` and `export` write: never over an input, and over anything else only when told to."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from ...errors import CheckpointError
+from ...storage.location import Location
+from ..format.manifest import SUFFIX
+from ..loading import Loaded
+
+
+def check_targets(targets: Iterable[Location], inputs: Iterable[Loaded], force: bool) -> None:
+    sources = {file.absolute() for loaded in inputs for file in _files_of(loaded)}
+    present = [file for file in targets if file.is_file() or (not file.scheme and os.path.lexists(file.path))]
+    for file in present:
+        if file.absolute() in sources:
+            raise CheckpointError(f"{file} is an input, which is never changed. Choose another output.")
+        if not file.scheme and file.is_dir():
+            raise CheckpointError(f"{file} is a folder. Choose another output.")
+    if present and not force:
+        raise CheckpointError(f"{present[0]} exists. Choose another output, or pass --force to replace it.")
+
+
+def names_folder(text: str, location: Location) -> bool:
+    return text.endswith(("/", os.sep)) or location.is_dir()
+
+
+def upload(file: Path, target: Location) -> None:
+    with target.reaching():
+        target.fs.makedirs(target.parent.path, exist_ok=True)
+        target.fs.put_file(str(file), target.path)
+
+
+@contextlib.contextmanager
+def writing(target: Location) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CheckpointError(f"Can't write {target}: {error.strerror or error}.") from None
+
+
+def _files_of(loaded: Loaded) -> list[Location]:
+    location = loaded.location
+    if loaded.stored is not None:
+        return [location + suffix for suffix in (SUFFIX, *loaded.stored.manifest().suffixes())]
+    folder = location if location.is_dir() else location.parent
+    return [folder / Path(path).name for path in loaded.snapshot.meta["paths"]]

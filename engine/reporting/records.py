@@ -1,0 +1,130 @@
+"""A run's logger, and the files that tell its story: `train.log`, `metrics.jsonl` and `config.yaml`."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import os
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from ..checkpoint.format.manifest import json_line
+from ..checkpoint.history.folders import CONFIG, CONFIG_HEADER, own_records
+from ..config.reader import to_yaml
+from ..errors import EngineError
+from ..logs import make_logger
+from ..storage import disk
+
+METRICS = "metrics.jsonl"
+
+
+class _LogFile(logging.Handler):
+    """Holds lines back until the run knows that the folder is its own."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.lines: list[str] | None = None
+        self.file: BinaryIO | None = None
+        self._second, self._stamp = 0, ""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if int(record.created) != self._second:
+            self._second = int(record.created)
+            self._stamp = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(self._second))
+        line = f"{self._stamp} {record.levelname} {self.format(record) if record.exc_info else record.getMessage()}\n"
+        if self.file is not None:
+            with contextlib.suppress(OSError):  # A full disk is for the next save to report.
+                self.file.write(line.encode(errors="replace"))
+        elif self.lines is not None:
+            self.lines.append(line)
+
+
+class Records:
+    def __init__(self, is_main: bool) -> None:
+        self.logger = make_logger(is_main)
+        self._log = _LogFile()
+        self.logger.addHandler(self._log)
+        self._rows: BinaryIO | None = None
+        self._path = Path(METRICS)
+        self.last_rows = (0, 0)  # The iteration of the last row, and how many rows have it.
+
+    def hold(self) -> None:
+        self._log.lines = []
+
+    def open(self, work_dir: Path, config: Mapping[str, Any], history: bytes | None) -> None:
+        """Go on with the logs in `work_dir`, or with the rows in `history`, from where the run is."""
+        self._path = work_dir / METRICS
+        with self._writing():
+            if CONFIG in own_records(work_dir):
+                disk.replace_file(
+                    work_dir / CONFIG, CONFIG_HEADER + b". Each start rewrites it.\n" + to_yaml(config).encode()
+                )
+            if history is not None:
+                self._path.write_bytes(history)
+            if self._path.exists():
+                _drop_later_rows(self._path, *self.last_rows)
+            self._log.file = (work_dir / "train.log").open("ab", buffering=0)
+            self._log.file.write("".join(self._log.lines or []).encode(errors="replace"))
+
+    def add_row(self, row: dict[str, Any]) -> None:
+        iteration, count = self.last_rows
+        self.last_rows = (row["iter"], count + 1 if row["iter"] == iteration else 1)
+        with self._writing():
+            if self._rows is None:
+                self._rows = self._path.open("ab")
+            self._rows.write(json_line(row).encode())
+            self._rows.flush()
+
+    def note_failure(self, error: Exception | str) -> None:
+        """For `train.log` alone. The console gets it from whoever catches the exception."""
+        details = None if isinstance(error, (str, EngineError)) else (type(error), error, error.__traceback__)
+        self._log.handle(logging.LogRecord("engine", logging.ERROR, "", 0, "%s", (error,), details))
+
+    def sync(self) -> None:
+        """A checkpoint must not outlive the rows before it."""
+        if self._rows is not None:
+            os.fsync(self._rows.fileno())
+
+    def close(self) -> None:
+        files, self._rows, self._log.file, self._log.lines = [self._rows, self._log.file], None, None, None
+        for file in filter(None, files):
+            with contextlib.suppress(OSError):
+                file.close()
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise EngineError(f"Can't write {error.filename or self._path}: {error.strerror}.") from None
+
+
+def _drop_later_rows(path: Path, iteration: int, count: int) -> None:
+    """Keep the rows before `iteration` and `count` of its own. It reads from the end, as the file may be long."""
+    with path.open("r+b") as file:
+        size, window = file.seek(0, os.SEEK_END), 2**16
+        while True:
+            start = file.seek(max(0, size - window))
+            if start:
+                start += len(file.readline())
+            lines = file.readlines()
+            numbers = [_iteration_of(line) for line in lines]
+            if not start or (numbers and numbers[0] < iteration):
+                break
+            window *= 4
+        keep = start
+        for line, number in zip(lines, numbers, strict=True):
+            start += len(line)
+            if number < iteration or (number == iteration and (count := count - 1) >= 0):
+                keep = start
+        file.truncate(keep)
+
+
+def _iteration_of(line: bytes) -> float:
+    try:
+        return float(json.loads(line)["iter"]) if line.endswith(b"\n") else float("inf")
+    except (ValueError, KeyError, TypeError):
+        return float("inf")

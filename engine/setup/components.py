@@ -1,0 +1,189 @@
+"""Builds the model and the optimizers from what was passed, and the rest from the config."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from ..builder import DATASETS, LOSSES, LR_SCHEDULERS, METRICS, MODELS, OPTIMIZERS, Registry
+from ..builder.arguments import check_arguments, parameters
+from ..builder.build import build, build_lr_scheduler, build_optimizer, split_spec
+from ..builder.registry import IMPORTABLE
+from ..checkpoint.processor import CheckpointProcessor
+from ..config.loading import LoadedConfig
+from ..config.paths import Place
+from ..distributed import fsdp
+from ..distributed.parallel import Parallel, parallelize, share_parameters
+from ..distributed.world import World
+from ..errors import ConfigError, suggest
+from ..hooks import OptimizerHook
+from ..optim.optimization import DEFAULT, Optimization
+from ..wrappers import named_parameters, unwrap
+from .datasets import dataset_specs
+from .default_hooks import options_of
+
+if TYPE_CHECKING:
+    from ..trainer import EpochBasedTrainer
+
+Pairs = dict[str, tuple[Optimizer | None, Any]]
+
+
+def check_components(config: LoadedConfig, passed: Mapping[str, Any]) -> None:
+    """Check the type and arguments of each component that was not `passed`, without building any."""
+    for spec, registry, place, own_keys in _components(config):
+        if passed.get(place.keys[1] if registry is DATASETS else place.keys[0]) is not None:
+            continue
+        factory, given = split_spec(spec, registry, place)
+        takes_first = registry in (OPTIMIZERS, LR_SCHEDULERS)
+        supplied = ["optimizer", *list(parameters(factory)[0])[:1]] if takes_first else []
+        check_arguments(factory, {key: given[key] for key in given if key not in own_keys}, supplied, place)
+
+
+def _components(config: LoadedConfig) -> Iterator[tuple[Any, Registry, Place, tuple[str, ...]]]:
+    settings, root = config.settings, config.place
+    singles = [(settings.model, MODELS, root / "model"), (settings.loss, LOSSES, root / "loss")]
+    singles += [
+        (spec, DATASETS, place) for split in ("train", "val") for spec, place in dataset_specs(config, split).values()
+    ]
+    yield from ((*single, ()) for single in singles if single[0] is not None)
+    for index, spec in enumerate(settings.evaluation.metrics):
+        yield spec, METRICS, root / "evaluation" / "metrics" / index, ("name",)
+    sections: list[tuple[Any, Place]] = [(settings.train, root / "train")]
+    sections += [
+        (named, root / "train" / "optimizers" / name) for name, named in (settings.train.optimizers or {}).items()
+    ]
+    for section, place in sections:
+        for key, registry in (("optimizer", OPTIMIZERS), ("lr_scheduler", LR_SCHEDULERS)):
+            if getattr(section, key) is not None:
+                yield getattr(section, key), registry, place / key, ("options",)
+    if settings.train.optimizers and (settings.train.optimizer or settings.train.lr_scheduler):
+        raise (root / "train").error("give either `optimizer` and `lr_scheduler`, or `optimizers`, not both.")
+
+
+def build_model(model: Any, config: LoadedConfig) -> nn.Module:
+    if model is None:
+        if config.settings.model is None:
+            raise config.place.error("there is no model. Set `model` in the config, or pass one.")
+        model = build(config.settings.model, MODELS, config.place / "model")
+    if not isinstance(model, nn.Module):
+        raise ConfigError(f"The model must be a torch.nn.Module, found a {type(model).__name__}.")
+    if not model.training:
+        model.train()
+    return model
+
+
+def build_loss(config: LoadedConfig, device: torch.device) -> Any:
+    if config.settings.loss is None:
+        return None
+    loss = build(config.settings.loss, LOSSES, config.place / "loss")
+    return loss.to(device) if isinstance(loss, nn.Module) else loss
+
+
+def build_processor(config: LoadedConfig) -> CheckpointProcessor:
+    spec, place = (config.settings.train.checkpoint.processor, config.place / "train" / "checkpoint" / "processor")
+    processor = CheckpointProcessor() if spec is None else build(spec, IMPORTABLE, place)
+    if not isinstance(processor, CheckpointProcessor):
+        raise place.error(f"{type(processor).__name__} is not a subclass of CheckpointProcessor.")
+    return processor
+
+
+def given_pairs(optimizers: Any) -> Pairs:
+    """The `optimizers` argument by name."""
+    pairs: Pairs = {}
+    for name, pair in (optimizers if isinstance(optimizers, Mapping) else {DEFAULT: optimizers}).items():
+        pair = pair if isinstance(pair, (tuple, list)) else (pair, None)
+        if (
+            len(pair) != 2
+            or isinstance(pair[1], Optimizer)
+            or not (pair[0] is None or hasattr(pair[0], "param_groups"))
+        ):
+            raise ConfigError("optimizers must be (optimizer, scheduler), or a mapping of names to such pairs.")
+        optimizer = pair[0] or getattr(pair[1], "optimizer", None)
+        if optimizer is not None:
+            pairs[name] = (optimizer, pair[1])
+    return pairs
+
+
+def place_model(
+    model: nn.Module, config: LoadedConfig, device: torch.device, world: World, given: Pairs, custom_step: bool
+) -> Parallel:
+    train = config.settings.train
+    if not fsdp.is_sharded_model(model):
+        if world.size > 1 and train.parallel.type == "fsdp":
+            before = named_parameters(model)
+            share_parameters(model)
+            fsdp.shard(unwrap(model), train.parallel.wrap, device, world.size)
+            fsdp.repoint((optimizer for optimizer, _ in given.values() if optimizer), before, named_parameters(model))
+        else:
+            model.to(device)
+            if world.size > 1:
+                share_parameters(model)
+    options = train.compile if isinstance(train.compile, dict) else {}
+    check_arguments(torch.compile, options, ["model"], config.place / "train" / "compile")
+    compile_model: Any = (
+        (lambda module: module) if train.compile is False else functools.partial(torch.compile, **options)
+    )
+    backend = options.get("backend")
+    if isinstance(backend, str) and backend not in (known := torch.compiler.list_backends(())):
+        raise (config.place / "train" / "compile").error(f"there is no backend {backend!r}.{suggest(backend, known)}")
+    return parallelize(model, world, compile_model, custom_step)
+
+
+def build_optimization(
+    model: nn.Module, config: LoadedConfig, given: Pairs, parallel: Parallel, device: torch.device
+) -> Optimization:
+    train, at = config.settings.train, config.place / "train"
+    sections: dict[str, tuple[Any, Place]] = {
+        name: (named, at / "optimizers" / name) for name, named in (train.optimizers or {}).items()
+    }
+    if not sections and set(given) <= {DEFAULT}:
+        sections = {DEFAULT: (train, at)}
+    pairs = {}
+    for name in {**sections, **given}:
+        section, place = sections.get(name, (None, at))
+        optimizer, scheduler = given.get(name, (None, None))
+        if optimizer is None and section.optimizer is not None:
+            part = unwrap(model) if section is train else _submodule(unwrap(model), section.module, name, place)
+            optimizer = build_optimizer(part, section.optimizer, place=place / "optimizer")
+        if optimizer is not None:
+            if scheduler is None and section is not None and section.lr_scheduler is not None:
+                scheduler = build_lr_scheduler(optimizer, section.lr_scheduler, place=place / "lr_scheduler")
+            pairs[name] = (optimizer, scheduler)
+    scales = train.precision == "fp16"
+    optimization = Optimization(pairs, parallel, lambda: torch.amp.GradScaler(device.type) if scales else None)
+    for name, named in (train.optimizers or {}).items():
+        clip = options_of(named.optimizer, at / "optimizers" / name / "optimizer").get("grad_clip")
+        optimization.updaters[name].own_clip = OptimizerHook(grad_clip=clip).clip
+    return optimization
+
+
+def check_optimizers(trainer: EpochBasedTrainer, loss: Any, place: Place, *, custom_step: bool) -> None:
+    updaters = trainer.optimization.updaters.values()
+    if not updaters:
+        raise place.error("there is no optimizer. Set train.optimizer, or pass optimizers=(optimizer, scheduler).")
+    if len(updaters) > 1 and not custom_step:
+        raise place.error("with several optimizers, override train_step and call update(loss, name) for each.")
+    if any(isinstance(updater.optimizer, torch.optim.LBFGS) for updater in updaters):
+        raise place.error("LBFGS needs a closure, which the trainer does not support.")
+    trained = {parameter for updater in updaters for parameter in updater.parameters}
+    if trained.isdisjoint(own := list(trainer.model.parameters())) and any(each.requires_grad for each in own):
+        raise ConfigError("The optimizer has none of this model's parameters. Build it from the model that you pass.")
+    if isinstance(loss, nn.Module) and not trained.issuperset(loss.parameters()):
+        trainer.logger.warning(
+            "No optimizer has the loss's parameters. To train them, make the loss part of the model."
+        )
+
+
+def _submodule(model: nn.Module, module: str | None, name: str, place: Place) -> nn.Module:
+    try:
+        return model.get_submodule(name if module is None else module)
+    except AttributeError:
+        known = (path for path, _ in model.named_modules() if path and path.count(".") < 2)
+        raise (place / "module").error(
+            f"the model has no submodule {module or name!r}.{suggest(module or name, known)}"
+        ) from None

@@ -1,0 +1,153 @@
+"""Builds the datasets and their feeds, each when it is first needed."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from .. import rng
+from ..builder import DATASETS
+from ..builder.arguments import parameters
+from ..builder.build import build, build_function, construct, split_spec
+from ..builder.registry import IMPORTABLE
+from ..config.loading import LoadedConfig
+from ..config.paths import Place
+from ..config.schema import LoaderSettings
+from ..data.feed import Feed
+from ..data.indexed import IndexedFeed
+from ..data.source import describe
+from ..data.stream import StreamFeed
+from ..distributed.world import World
+from ..errors import ConfigError, nearest, suggest
+
+SPLITS = ("train", "val")
+
+
+def dataset_specs(config: LoadedConfig, split: str) -> dict[str, tuple[Any, Place]]:
+    """A split's datasets by name. A single one has the name ""."""
+    for key in config.settings.dataset:
+        if key not in SPLITS and (match := "val" if key in ("eval", "valid", "validation") else nearest(key, SPLITS)):
+            raise (config.place / "dataset" / key).error(f"unknown key {key!r}. Did you mean {match!r}?")
+    spec, place = config.settings.dataset.get(split), config.place / "dataset" / split
+    is_named = (
+        isinstance(spec, Mapping) and "type" not in spec and all(isinstance(item, Mapping) for item in spec.values())
+    )
+    if split == "val" and is_named:
+        return {str(name): (item, place / name) for name, item in spec.items()}  # type: ignore[union-attr]
+    return {} if spec is None else {"": (spec, place)}
+
+
+class Datasets:
+    def __init__(
+        self,
+        config: LoadedConfig,
+        given: Mapping[str, Any],
+        collator: Any,
+        samplers: Any,
+        world: World,
+        device: torch.device,
+        logger: logging.Logger,
+    ) -> None:
+        self._config, self._given, self._world, self._device, self._logger = (config, given, world, device, logger)
+        self._collators = _by_split(collator, "data_collator", shared=True)
+        self._samplers = _by_split(samplers, "samplers", shared=False)
+        self.has_validation = given["val"] is not None or bool(dataset_specs(config, "val"))
+
+    @functools.cached_property
+    def train(self) -> Feed:
+        data = self._datasets("train")
+        if not data:
+            raise self._config.place.error("there is no training data. Set dataset.train, or pass train_dataset.")
+        feed = self.feed(data[""], "train", self._samplers.get("train"))
+        if feed.length == 0:
+            raise ConfigError(f"The training data gives no batch: {_why_empty(feed)}.")
+        return feed
+
+    @functools.cached_property
+    def validation(self) -> dict[str, Feed]:
+        feeds = {
+            name: self.feed(data, "val", self._samplers.get("val")) for name, data in self._datasets("val").items()
+        }
+        for name, feed in feeds.items():
+            if feed.length == 0:
+                raise ConfigError(
+                    f"The validation data {name + ' ' if name else ''}gives no batch: {_why_empty(feed)}."
+                )
+        return feeds
+
+    def close(self) -> None:
+        for feed in [vars(self).get("train"), *vars(self).get("validation", {}).values()]:
+            if feed is not None:
+                feed.close()
+
+    def _datasets(self, split: str) -> dict[str, Any]:
+        given = self._given[split]
+        if given is not None:
+            return dict(given) if split == "val" and isinstance(given, Mapping) else {"": given}
+        built = {}
+        for name, (spec, place) in dataset_specs(self._config, split).items():
+            # Each under the same seed, so that a random split is the same for `train` and `val`, on every rank.
+            with rng.preserved(self._config.settings.seed):
+                built[name] = build(spec, DATASETS, place)
+        return built
+
+    def feed(self, data: Any, split: str, sampler: Any = None) -> Feed:
+        settings, place = self._loader_settings(split)
+        try:
+            with rng.preserved(self._config.settings.seed):
+                source = describe(
+                    data,
+                    settings,
+                    collate=self._collators.get(split) or _function(settings.collate_fn, place / "collate_fn"),
+                    sampler=_sampler(settings.sampler, data, place / "sampler") if sampler is None else sampler,
+                    worker_init_fn=_function(settings.worker_init_fn, place / "worker_init_fn"),
+                    training=split == "train",
+                    pin_memory=self._device.type == "cuda",
+                )
+            kind = StreamFeed if source.is_stream else IndexedFeed
+            return kind(source, self._config.settings.seed, self._world, self._logger)
+        except ConfigError as error:
+            raise (
+                error if str(error).startswith(str(place)) else Place(("dataset", split)).error(str(error))
+            ) from None
+
+    def _loader_settings(self, split: str) -> tuple[LoaderSettings, Place]:
+        train = self._config.settings.train.dataloader
+        if split == "train":
+            return train, self._config.place / "train" / "dataloader"
+        own = self._config.settings.evaluation.dataloader
+        inherited = {
+            key: getattr(train, key) for key in ("batch_size_per_gpu", "collate_fn") if getattr(own, key) is None
+        }
+        return own.model_copy(update=inherited), self._config.place / "evaluation" / "dataloader"
+
+
+def _by_split(value: Any, name: str, *, shared: bool) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping):
+        return dict.fromkeys(SPLITS if shared else ["train"], value)
+    for key in value:
+        if key not in SPLITS:
+            raise ConfigError(f"{name}: unknown key {key!r}.{suggest(key, SPLITS)}")
+    return value
+
+
+def _function(spec: Any, place: Place) -> Any:
+    return None if spec is None else build_function(spec, place)
+
+
+def _sampler(spec: Any, dataset: Any, place: Place) -> Any:
+    if spec is None:
+        return None
+    factory, given = split_spec(spec, IMPORTABLE, place)
+    takes: dict[str, Any] = {name: dataset for name in ("data_source", "dataset") if name in parameters(factory)[0]}
+    return construct(factory, given, place, defaults=takes)
+
+
+def _why_empty(feed: Feed) -> str:
+    if feed.source.drop_last and len(feed.source.dataset):
+        return f"drop_last is on, and it has {len(feed.source.dataset)} samples for a batch of {feed.samples_per_step}"
+    return "it is empty"

@@ -1,0 +1,111 @@
+"""Builds a run's hooks: the defaults, as the config's shorthands set them, and the ones that it lists."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ..builder import HOOKS, build_hook
+from ..builder.build import split_spec
+from ..config.loading import LoadedConfig
+from ..config.paths import Place
+from ..errors import ConfigError
+from ..hooks import Hook
+from ..training.hook_runner import HookList
+
+
+@dataclass
+class _Entry:
+    kind: str
+    arguments: Any  # A mapping, or the shorthand's None, True or False.
+    place: Place
+
+
+def add_configured_hooks(hooks: HookList, config: LoadedConfig, *, has_validation: bool, has_scheduler: bool) -> None:
+    defaults = [entry for entry in _defaults(config, has_validation, has_scheduler) if entry.arguments is not False]
+    shorthands = [(_build(entry), entry) for entry in defaults]
+    for hook, entry in shorthands:
+        _add(hooks, hook, entry.place, is_default=entry.kind != "BestCkptSaverHook")
+    configured: set[int] = set()
+    for index, spec in enumerate(config.settings.train.hooks):
+        place = config.place / "train" / "hooks" / index
+        factory, given = split_spec(spec, HOOKS, place)
+        for position, (default, entry) in enumerate(shorthands):
+            is_same_kind = isinstance(factory, type) and issubclass(factory, type(default))
+            if not is_same_kind or "name" in given or entry.kind == "BestCkptSaverHook" or "name" in _arguments(entry):
+                continue
+            if position in configured:
+                raise place.error(f"{entry.kind} is listed twice. To have two, give one a `name`.")
+            configured.add(position)
+            spec = {**_arguments(entry), **spec}
+        _add(hooks, hook := build_hook(spec, place=place), place)
+        stored = config.stored["train"]["hooks"][index]
+        hooks.arguments[id(hook)] = (
+            {key: stored[key] for key in given if key != "type"} if isinstance(stored, dict) else {}
+        )
+
+
+def _add(hooks: HookList, hook: Hook, place: Place, *, is_default: bool = False) -> None:
+    try:
+        hooks.add(hook, is_default=is_default)
+    except ConfigError as error:
+        raise place.error(str(error)) from None
+
+
+def _arguments(entry: _Entry) -> dict[str, Any]:
+    return entry.arguments if isinstance(entry.arguments, dict) else {}
+
+
+def _build(entry: _Entry) -> Hook:
+    hook: Hook = build_hook({"type": entry.kind, **_arguments(entry)}, place=entry.place)
+    return hook
+
+
+def options_of(spec: dict[str, Any] | None, place: Place) -> dict[str, Any]:
+    options = (spec or {}).get("options") or {}
+    if not isinstance(options, dict):
+        raise (place / "options").error(f"expected a mapping, found {options!r}.")
+    return options
+
+
+def _defaults(config: LoadedConfig, has_validation: bool, has_scheduler: bool) -> Iterator[_Entry]:
+    train, evaluation, at = config.settings.train, config.settings.evaluation, config.place / "train"
+    yield _Entry("LoadCheckpointHook", None, at)
+    yield _Entry("NonFiniteHook", None, at)
+    yield _optimizer_entry(config)
+    if has_validation:
+        yield _Entry("EvaluationHook", evaluation.period, config.place / "evaluation" / "period")
+    if train.optimizers:
+        for name, named in train.optimizers.items():
+            if named.lr_scheduler:
+                place = at / "optimizers" / name / "lr_scheduler"
+                own = {"optimizer": name, "name": f"LrSchedulerHook/{name}"}
+                yield _Entry("LrSchedulerHook", own | options_of(named.lr_scheduler, place), place / "options")
+    elif has_scheduler:
+        yield _Entry(
+            "LrSchedulerHook", options_of(train.lr_scheduler, at / "lr_scheduler"), at / "lr_scheduler" / "options"
+        )
+    yield _Entry("CheckpointHook", train.checkpoint.period, at / "checkpoint" / "period")
+    if train.checkpoint.best is not None:
+        yield _Entry("BestCkptSaverHook", train.checkpoint.best, at / "checkpoint" / "best")
+    yield _Entry("IterTimerHook", None, at)
+    yield _Entry("TextLoggerHook", train.logging, at / "logging")
+    yield _Entry("ProgressHook", train.progress, at / "progress")
+
+
+def _optimizer_entry(config: LoadedConfig) -> _Entry:
+    train, at = config.settings.train, config.place / "train"
+    if not train.optimizers:
+        return _Entry("OptimizerHook", options_of(train.optimizer, at / "optimizer"), at / "optimizer" / "options")
+    factors = set()
+    for name, named in train.optimizers.items():
+        place = at / "optimizers" / name / "optimizer"
+        factors.add(
+            build_hook(
+                {"type": "OptimizerHook", **options_of(named.optimizer, place)}, place=place / "options"
+            ).cumulative_iters
+        )
+    if len(factors) > 1:
+        raise (at / "optimizers").error("all optimizers share one window, so their cumulative_iters must be equal.")
+    return _Entry("OptimizerHook", {"cumulative_iters": factors.pop()}, at / "optimizers")
