@@ -24,14 +24,14 @@ check-install: $(VENV)/.dev
 	PYTHON=$(abspath $(BIN))/python tools/check_install.sh
 
 property: $(VENV)/.dev
-	$(PYTEST) -q -n 2 tests/test_resume_property.py --draws 1000
+	$(PYTEST) -q -n 2 tests/exactness/test_resume_property.py --draws 1000
 
 kills: $(VENV)/.dev
-	$(PYTEST) -q -s tests/test_kills.py --kills 200
+	$(PYTEST) -q -s tests/exactness/test_kills.py --kills 200
 
 # Needs SeaweedFS's `weed` on the PATH, or in WEED.
 test-seaweedfs: $(VENV)/.dev
-	S3_SERVER=seaweedfs $(PYTEST) -q tests/test_mirror.py
+	S3_SERVER=seaweedfs $(PYTEST) -q tests/checkpoint/history/test_mirror.py
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m tools.bench

@@ -36,10 +36,10 @@ def suggest(name: object, known: Iterable[str]) -> str:
     names = sorted(known)
     if match := nearest(name, names):
         return f" Did you mean {match!r}?"
-    return f" Choose from: {some(names, 25)}." if names else ""
+    return f" Choose from: {first_few(names, 25)}." if names else ""
 
 
-def some(names: Iterable[str], limit: int = 4) -> str:
+def first_few(names: Iterable[str], limit: int = 4) -> str:
     """The first few names, and how many more there are."""
     listed = list(names)
     rest = f" and {len(listed) - limit} more" if len(listed) > limit else ""

@@ -19,7 +19,7 @@ from .builder.imports import import_custom
 from .checkpoint.history.request import SaveRequest, local_folder
 from .checkpoint.processor import CheckpointProcessor
 from .config.loading import load_config
-from .config.paths import Place
+from .config.paths import ConfigPath
 from .config.tree import Config
 from .distributed import launch
 from .errors import ConfigError, EngineError
@@ -28,7 +28,7 @@ from .hooks.watcher import TRAIN_LOSS
 from .optim.optimization import DEFAULT
 from .optim.updater import Updater
 from .reporting.log_buffer import LogBuffer
-from .reporting.records import Records
+from .reporting.records import RunRecords
 from .reporting.stopwatch import Stopwatch
 from .run.result import TrainResult
 from .setup import components
@@ -37,12 +37,12 @@ from .setup.default_hooks import add_configured_hooks
 from .training import precision
 from .training.evaluation import Evaluator
 from .training.forward import Forward, as_outputs
-from .training.hook_runner import HookList
+from .training.hook_runner import HookRunner
 from .training.interrupts import Interrupts
-from .training.loop import Server
+from .training.loop import Loop
 from .training.requests import Requests
-from .training.restorer import Checkpoints, Wish
-from .training.state import RunState
+from .training.restorer import Checkpoints, StartOptions
+from .training.state import TrainState
 from .trees import map_leaves, to_device
 from .wrappers import unwrap
 
@@ -104,7 +104,7 @@ class EpochBasedTrainer:
         precision.prepare(settings)
         self.device = launch.choose_device(device)
         self.world = launch.join(self.device, settings.parallel.timeout)
-        self.records = Records(self.world.is_main)
+        self.records = RunRecords(self.world.is_main)
         self.logger = self.records.logger
         self.log_buffer = LogBuffer(self.world)
         self.log_buffer.add_reader(TRAIN_LOSS)
@@ -120,16 +120,16 @@ class EpochBasedTrainer:
         data = {"train": train_dataset, "val": eval_dataset}
         self._datasets = Datasets(config, data, data_collator, samplers, self.world, self.device, self.logger)
 
-        self._hooks = HookList(self, self.stopwatch.hooks)
+        self._hooks = HookRunner(self, self.stopwatch.hooks)
         has_scheduler = any(schedule.scheduler is not None for schedule in self.optimization.schedules.values())
         add_configured_hooks(self._hooks, config, has_validation=self.has_validation, has_scheduler=has_scheduler)
         for hook in [callbacks] if isinstance(callbacks, Hook) else callbacks or ():
             self._hooks.add(hook)
 
         self._requests = Requests(self.world)
-        self._state = RunState(self, config, self._hooks, self._datasets, self._requests, self._forward.loss)
+        self._state = TrainState(self, config, self._hooks, self._datasets, self._requests, self._forward.loss)
         self._evaluator = Evaluator(self, config, self._parallel)
-        self._server = Server(self, self._state, self._requests, self._hooks, self._run_evaluation)
+        self._boundary = Loop(self, self._state, self._requests, self._hooks, self._run_evaluation)
         self.checkpoints = Checkpoints(
             self, config, self._state, self._hooks, self._requests, components.build_processor(config)
         )
@@ -165,35 +165,35 @@ class EpochBasedTrainer:
                 )
             )
             saver = stack.enter_context(self.checkpoints.opened())
-            stack.enter_context(self._server.reporting_errors())
-            self.checkpoints.start_run(Wish(checkpoint_path, load_all_state, strict, resume, fresh))
+            stack.enter_context(self._boundary.reporting_errors())
+            self.checkpoints.start_run(StartOptions(checkpoint_path, load_all_state, strict, resume, fresh))
             self._hooks.refresh()
             self.stopwatch.restart()
-            with self._server.serving():
+            with self._boundary.serving():
                 self._loop()
             saver.finish(finished=True)
             self.checkpoints.restore_best()
             self._hooks.invoke("after_run")
-            return self._server.conclude()
+            return self._boundary.conclude()
 
     def _loop(self) -> None:
-        state, serve = self._state, self._server.serve
-        serve()  # What was still pending at the checkpoint.
+        state, at_boundary = self._state, self._boundary.at_boundary
+        at_boundary()  # What was still pending at the checkpoint.
         while state.epoch_is_read or not self.is_finished:
             if not state.in_epoch:
-                self._server.begin_epoch()
+                self._boundary.begin_epoch()
             with contextlib.closing(self._batches()) as batches:
                 for self.data_batch, self.batches_left in batches:
                     self._iteration()
                     state.epoch_is_read = self.batches_left == 0
                     # On an epoch's last batch this only evaluates: saves and a stop come below.
-                    if self.optimization.closes and serve():
+                    if self.optimization.closes and at_boundary():
                         return
-            self._server.score_epoch()
+            self._boundary.score_epoch()
             self._hooks.invoke("after_train_epoch")
             self.epoch, self.inner_iter = self.epoch + 1, 0
             state.in_epoch = state.epoch_is_read = False
-            serve()
+            at_boundary()
 
     def _iteration(self) -> None:
         invoke, optimization, started = self._hooks.invoke, self.optimization, perf_counter()
@@ -266,7 +266,7 @@ class EpochBasedTrainer:
         optimization = self.optimization
         if (norm := updater.finish_gradients()) is not None:
             self.log_buffer.add("grad_norm" if len(optimization.updaters) == 1 else f"grad_norm/{updater.name}", norm)
-        self.checkpoints.saver.settle()
+        self.checkpoints.saver.wait_for_copy()
         optimization.stepping, optimization.skips_step = updater.name, False
         self._hooks.invoke("before_optimizer_step")
         if not optimization.skips_step and updater.step():
@@ -336,7 +336,7 @@ class EpochBasedTrainer:
         found = self.mode, self.evaluation_counts
         self.mode, self.evaluation_counts = mode, counts
         if self._is_training:
-            self.checkpoints.saver.settle()
+            self.checkpoints.saver.wait_for_copy()
         try:
             with precision.kernels(self._settings):
                 yield
@@ -382,7 +382,7 @@ class EpochBasedTrainer:
         template), `save_dir`, `save_trainer_state` and `trainable_only`.
         """
         request = construct(
-            SaveRequest, {"name": name, **map_leaves(_as_plain, options)}, Place(("request_checkpoint",))
+            SaveRequest, {"name": name, **map_leaves(_as_plain, options)}, ConfigPath(("request_checkpoint",))
         )
         self._requests.add("at_end" if at_end else "save", dataclasses.asdict(request), all_ranks)
 

@@ -13,7 +13,7 @@ from typing import Any, Literal, Union, get_args, get_origin
 
 from pydantic import TypeAdapter, ValidationError
 
-from ..config.paths import Place
+from ..config.paths import ConfigPath
 from ..config.schema import describe
 from ..errors import suggest
 
@@ -35,7 +35,7 @@ def parameters(factory: Callable[..., Any]) -> tuple[Mapping[str, inspect.Parame
 
 
 def check_arguments(
-    factory: Callable[..., Any], given: Mapping[str, Any], supplied: Collection[str], place: Place
+    factory: Callable[..., Any], given: Mapping[str, Any], supplied: Collection[str], place: ConfigPath
 ) -> dict[str, Any]:
     """`given` in the types that `factory` declares. The caller adds the arguments named in `supplied`."""
     name = getattr(factory, "__name__", repr(factory))
@@ -85,7 +85,7 @@ def _adapter(factory: Callable[..., Any], name: str) -> TypeAdapter[Any]:
     return TypeAdapter(data_type(factory, parameters(factory)[0][name]))
 
 
-def _convert(value: Any, adapter: TypeAdapter[Any], place: Place) -> Any:
+def _convert(value: Any, adapter: TypeAdapter[Any], place: ConfigPath) -> Any:
     if not _is_data(value):
         return value
     try:

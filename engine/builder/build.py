@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..config.loading import merge_config
-from ..config.paths import Place
+from ..config.paths import ConfigPath
 from ..config.schema import validate
 from ..config.secrets import resolve
 from ..errors import ConfigError, nearest
@@ -31,7 +31,7 @@ Spec = Mapping[str, Any] | str
 Arguments = Mapping[str, Any] | None
 
 
-def split_spec(spec: Any, registry: Registry, place: Place) -> tuple[Callable[..., Any], dict[str, Any]]:
+def split_spec(spec: Any, registry: Registry, place: ConfigPath) -> tuple[Callable[..., Any], dict[str, Any]]:
     """The class that `spec` names, and its other keys."""
     if isinstance(spec, str) or callable(spec):
         spec = {"type": spec}
@@ -48,7 +48,7 @@ def split_spec(spec: Any, registry: Registry, place: Place) -> tuple[Callable[..
 
 
 def construct(
-    factory: Callable[..., Any], given: Mapping[str, Any], place: Place, *first: Any, defaults: Arguments = None
+    factory: Callable[..., Any], given: Mapping[str, Any], place: ConfigPath, *first: Any, defaults: Arguments = None
 ) -> Any:
     """Call `factory` with checked arguments. An error in the user's own code keeps its traceback."""
     supplied = [*(defaults or {}), *list(parameters(factory)[0])[: len(first)]]
@@ -63,11 +63,11 @@ def construct(
         raise place.error(f"{factory.__name__}: {error}") from None
 
 
-def build(spec: Any, registry: Registry, place: Place, *first: Any, defaults: Arguments = None) -> Any:
+def build(spec: Any, registry: Registry, place: ConfigPath, *first: Any, defaults: Arguments = None) -> Any:
     return construct(*split_spec(spec, registry, place), place, *first, defaults=defaults)
 
 
-def build_function(spec: Any, place: Place) -> Any:
+def build_function(spec: Any, place: ConfigPath) -> Any:
     """A function as it is, or an instance of a class. A function's other keys are bound to it.
 
     A function that needs no further argument is a factory, and is called.
@@ -83,7 +83,7 @@ def build_function(spec: Any, place: Place) -> Any:
 
 def build_from_cfg(cfg: Spec, registry: Registry, default_args: Arguments = None) -> Any:
     """Build `cfg["type"]` from `registry`. The keys of `cfg` win over `default_args`."""
-    return build(cfg, registry, Place(), defaults=default_args)
+    return build(cfg, registry, ConfigPath(), defaults=default_args)
 
 
 def build_model(cfg: Spec, default_args: Arguments = None) -> Any:
@@ -102,9 +102,9 @@ def build_metric(cfg: Spec, default_args: Arguments = None) -> Any:
     return build_from_cfg(cfg, METRICS, default_args)
 
 
-def build_hook(cfg: Spec, default_args: Arguments = None, *, place: Place | None = None) -> Any:
+def build_hook(cfg: Spec, default_args: Arguments = None, *, place: ConfigPath | None = None) -> Any:
     """Build a hook. Besides its arguments, `cfg` may set `priority` and `name`."""
-    place = place or Place()
+    place = place or ConfigPath()
     factory, given = split_spec(cfg, HOOKS, place)
     known = parameters(factory)[0]
     labels = {key: given.pop(key) for key in ("priority", "name") if key in given and key not in known}
@@ -119,18 +119,20 @@ def build_hook(cfg: Spec, default_args: Arguments = None, *, place: Place | None
     return hook
 
 
-def build_optimizer(model: Any, cfg: Spec, default_args: Arguments = None, *, place: Place | None = None) -> Any:
+def build_optimizer(model: Any, cfg: Spec, default_args: Arguments = None, *, place: ConfigPath | None = None) -> Any:
     """An optimizer over the parameters of `model`, frozen ones too, since a hook may unfreeze them."""
-    place = place or Place()
+    place = place or ConfigPath()
     factory, given = split_spec(cfg, OPTIMIZERS, place)
     given.pop("options", None)
     takes_model = next(iter(parameters(factory)[0]), None) == "model"
     return construct(factory, given, place, model if takes_model else list(model.parameters()), defaults=default_args)
 
 
-def build_lr_scheduler(optimizer: Any, cfg: Spec, default_args: Arguments = None, *, place: Place | None = None) -> Any:
+def build_lr_scheduler(
+    optimizer: Any, cfg: Spec, default_args: Arguments = None, *, place: ConfigPath | None = None
+) -> Any:
     """A scheduler for `optimizer`. The `schedulers` of SequentialLR and ChainedScheduler are built too."""
-    place = place or Place()
+    place = place or ConfigPath()
     factory, given = split_spec(cfg, LR_SCHEDULERS, place)
     given.pop("options", None)
     if isinstance(given.get("schedulers"), list):
@@ -151,7 +153,7 @@ def build_trainer(name: str | None = None, default_args: Arguments = None) -> An
     content = {key: content[key] for key in ("custom_imports", "trainer") if key in content}
     settings = validate(resolve(content, root, {}), root)
     import_custom(settings.custom_imports, root / "custom_imports")
-    place = Place() if name else root / "trainer"
+    place = ConfigPath() if name else root / "trainer"
     factory, own = split_spec(name or settings.trainer or "trainer", TRAINERS, place)
     if isinstance(factory, type) and not hasattr(factory, "train_step"):
         raise place.error(f"{factory.__name__} is not a subclass of EpochBasedTrainer.")

@@ -11,11 +11,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ..config.paths import Place
+from ..config.paths import ConfigPath
 from ..errors import ConfigError, suggest
 
 
-def import_custom(names: Iterable[str], place: Place) -> None:
+def import_custom(names: Iterable[str], place: ConfigPath) -> None:
     for name in names:
         if name.endswith(".py"):
             if not Path(name).is_file():

@@ -17,13 +17,13 @@ from ..errors import CheckpointError
 from ..wrappers import is_sharded, named_parameters
 from .format import shards
 from .history import commit, retention
-from .history.catalog import Stored
+from .history.catalog import CheckpointRef
 from .history.folders import RunFolders
 from .history.mirror import Mirror
 from .history.request import SaveRequest, merge
-from .history.run_history import Ledger, Point, Target
-from .processor import CheckpointProcessor, Subject
-from .saving.host_copy import Stager
+from .history.run_history import PlannedCheckpoint, RunHistory, SavePoint
+from .processor import Checkpointable, CheckpointProcessor
+from .saving.host_copy import HostBuffers
 from .saving.job import SaveJob
 from .snapshot import Snapshot
 
@@ -31,15 +31,15 @@ from .snapshot import Snapshot
 _SHARDED_GRACE = 20.0
 
 
-class RunStore:
-    """`ledger`, `folders` and `mirror` are in use on rank 0 alone."""
+class Checkpointer:
+    """`history`, `folders` and `mirror` are in use on rank 0 alone."""
 
-    ledger: Ledger
+    history: RunHistory
 
     def __init__(
         self,
         work_dir: Path,
-        subject: Subject,
+        subject: Checkpointable,
         world: World,
         processor: CheckpointProcessor,
         async_save: bool | str,
@@ -54,7 +54,7 @@ class RunStore:
         self.cost = 0.0  # Seconds that the last save took from training.
         self.before_commit: Callable[[], None] = lambda: None
         self._mirror_settings = mirror
-        self._stager = Stager()
+        self._host_buffers = HostBuffers()
         self._durable: list[Path] = []
         self._has_taken_over = False
         self._warned_of_memory = False
@@ -64,7 +64,7 @@ class RunStore:
 
         def on_main() -> None:
             self.folders.open(save_dirs)
-            self.ledger = Ledger(self.folders, self.logger)
+            self.history = RunHistory(self.folders, self.logger)
             if self._mirror_settings is not None:
                 self.mirror = Mirror(self._mirror_settings, self.work_dir, self.logger)
                 self.mirror.open()
@@ -98,40 +98,40 @@ class RunStore:
             return
         self._has_taken_over = True
         if self.mirror is not None:
-            self.mirror.follow(self.ledger.run_id, self.ledger.serial)
-        self.ledger.take_over()
+            self.mirror.follow(self.history.run_id, self.history.serial)
+        self.history.take_over()
         if self.mirror is not None:  # What an earlier start had no time to upload, or this one has brought along.
-            for entry in filter(_is_always_mirrored, self.ledger.entries):
+            for entry in filter(_is_always_mirrored, self.history.entries):
                 self.mirror.submit(entry)
 
     def save(
         self,
         requests: list[SaveRequest],
-        point: Point,
+        point: SavePoint,
         *,
         unless_saved: Sequence[SaveRequest] = (),
-        still: Callable[[], Collection[int]] = tuple,
+        stable_tensors: Callable[[], Collection[int]] = tuple,
     ) -> list[Path]:
         """Start saving those of `requests` that would be kept, and those of `unless_saved` that are not there yet.
 
-        `still` gives the addresses of the tensors that may be copied late.
+        `stable_tensors` gives the addresses of the tensors that may be copied late.
         """
         is_sharded = self._is_sharded()
 
-        def plan() -> list[Target]:
+        def plan() -> list[PlannedCheckpoint]:
             in_flight = self.job.targets if self.job else []
             if unless_saved or any(target.manifest.policy.score is not None for target in in_flight):
-                self._join()  # The ledger must know of it to decide.
-            asked = [*requests, *(request for request in unless_saved if not self.ledger.covers(request, point))]
-            wanted = merge(request for request in asked if self.ledger.earns_place(request))
+                self._join()  # The history must know of it to decide.
+            asked = [*requests, *(request for request in unless_saved if not self.history.covers(request, point))]
+            wanted = merge(request for request in asked if self.history.earns_place(request))
             if not wanted:
                 return []
             self._join()
             with _writing(self.work_dir):
                 self.take_over()
-                return self.ledger.plan(wanted, point, self.world.size if is_sharded else 0)
+                return self.history.plan(wanted, point, self.world.size if is_sharded else 0)
 
-        self.settle()
+        self.wait_for_copy()
         targets = self.world.on_main(plan)
         if not targets:
             return []
@@ -139,11 +139,11 @@ class RunStore:
         started = time.perf_counter()
         snapshots = self._capture(targets, is_sharded)
         if self.world.is_main or is_sharded:
-            self._launch(targets, snapshots, is_sharded, still)
+            self._launch(targets, snapshots, is_sharded, stable_tensors)
         self.cost = time.perf_counter() - started
         return [target.prefix for target in targets]
 
-    def _capture(self, targets: list[Target], is_sharded: bool) -> dict[bool, Snapshot]:
+    def _capture(self, targets: list[PlannedCheckpoint], is_sharded: bool) -> dict[bool, Snapshot]:
         subject = self.subject
         whole = self.processor.capture(subject, trainer_state=any(target.manifest.resumable for target in targets))
         frozen = [name for name in subject.base.names() if name in whole.model]
@@ -163,16 +163,16 @@ class RunStore:
 
     def _launch(
         self,
-        targets: list[Target],
+        targets: list[PlannedCheckpoint],
         snapshots: dict[bool, Snapshot],
         is_sharded: bool,
-        still: Callable[[], Collection[int]],
+        stable_tensors: Callable[[], Collection[int]],
     ) -> None:
         copy = None
         if self.async_save:
             sharers = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if is_sharded else 1
-            copy = self._stager.stage(
-                list(snapshots.values()), still() if self.async_save == "overlap" else (), sharers
+            copy = self._host_buffers.stage(
+                list(snapshots.values()), stable_tensors() if self.async_save == "overlap" else (), sharers
             )
             if copy is None and not self._warned_of_memory:
                 self._warned_of_memory = True
@@ -192,26 +192,26 @@ class RunStore:
         else:
             threading.Thread(target=self.job.run, name="engine-save", daemon=True).start()
             if is_awaited:
-                self.settle()
+                self.wait_for_copy()
 
-    def _record(self, targets: list[Target]) -> None:
-        entries = self.ledger.record(targets)
+    def _record(self, targets: list[PlannedCheckpoint]) -> None:
+        entries = self.history.record(targets)
         for target, entry in zip(targets, entries, strict=True):
             target.manifest = target.manifest.renamed(entry.name)  # A chosen name may have moved to it.
         if self.mirror is not None:
-            for entry in (entry for entry in entries if entry in self.ledger.entries):
+            for entry in (entry for entry in entries if entry in self.history.entries):
                 if _is_always_mirrored(entry) or entry.serial % self.mirror.settings.interval == 0:
                     self.mirror.submit(entry)
 
-    def settle(self) -> None:
+    def wait_for_copy(self) -> None:
         """Call before the weights or the optimizers change: waits for a copy that overlaps the step."""
         if self.job is not None and self.job.copy is not None:
-            self.job.copy.settle()
+            self.job.copy.wait_for_copy()
 
     def _join(self) -> None:
         if (job := self.job) is None:
             return
-        self.settle()
+        self.wait_for_copy()
         job.done.wait()
         self.job = None
         if job.error is not None:
@@ -227,7 +227,7 @@ class RunStore:
         return durable
 
     @property
-    def has_news(self) -> bool:
+    def has_finished_save(self) -> bool:
         return bool(self._durable) or (self.job is not None and self.job.done.is_set())
 
     def finish(self, *, finished: bool, has_trained: bool = False) -> None:
@@ -236,19 +236,19 @@ class RunStore:
         def on_main() -> None:
             self._join()
             with _writing(self.work_dir):
-                if self._has_taken_over or (finished and (has_trained or not self.ledger.supersedes)):
+                if self._has_taken_over or (finished and (has_trained or not self.history.supersedes)):
                     self.take_over()
-                    self.ledger.prune(finished=finished)
+                    self.history.prune(finished=finished)
 
-        self.settle()
+        self.wait_for_copy()
         self.world.on_main(on_main)
         self._join()
 
     def upload_rest(self) -> None:
         """The best and the last always go to the mirror. No other rank waits for this."""
         if self.mirror is not None and self._has_taken_over:
-            newest = max(self.ledger.entries, key=lambda entry: entry.progress, default=None)
-            for entry in filter(None, [self.ledger.best, self.ledger.latest, newest]):
+            newest = max(self.history.entries, key=lambda entry: entry.progress, default=None)
+            for entry in filter(None, [self.history.best, self.history.latest, newest]):
                 self.mirror.submit(entry)
             self.mirror.finish()
 
@@ -257,12 +257,12 @@ class RunStore:
         job = self.job
         try:
             if job is not None:
-                self.settle()
+                self.wait_for_copy()
                 if wait and job.done.wait(_SHARDED_GRACE if job.writers.size > 1 else None) and job.error:
                     self.logger.error(str(job.error))
         finally:
             self.job = None
-            self._stager.release()
+            self._host_buffers.release()
             if self.mirror is not None:
                 self.mirror.close(wait=wait)
             if job is not None and not job.done.is_set():
@@ -272,7 +272,7 @@ class RunStore:
                 self.folders.close()
 
 
-def _is_always_mirrored(entry: Stored) -> bool:
+def _is_always_mirrored(entry: CheckpointRef) -> bool:
     policy = entry.policy
     return policy.score is not None or policy.permanent or policy.series.startswith(retention.NAMED)
 

@@ -16,7 +16,7 @@ from .foreign.layout import is_weights
 from .format import shards
 from .format.manifest import STATE_SUFFIX, Manifest
 from .history import commit
-from .history.catalog import Stored, locate
+from .history.catalog import CheckpointRef, locate
 from .processor import CheckpointProcessor
 from .snapshot import Snapshot
 from .state import weights
@@ -25,10 +25,10 @@ CONVERTED = "converted"  # In a manifest's config: what `convert` knows of the f
 
 
 @dataclass
-class Loaded:
+class LoadedCheckpoint:
     snapshot: Snapshot
     location: Location
-    stored: Stored | None = None  # None for a file without a manifest.
+    stored: CheckpointRef | None = None  # None for a file without a manifest.
     scratch: tempfile.TemporaryDirectory[str] | None = None  # Holds a download for as long as it is needed.
 
     def fit_to(self, model: nn.Module, name: str | None = None) -> None:
@@ -54,12 +54,14 @@ class Loaded:
         return f"{self.location} (saved {meta['time'][:19].replace('T', ' ')} UTC by version {meta['engine_version']})"
 
 
-def read_named(target: Location, processor: CheckpointProcessor, load_all_state: bool, world: World) -> Loaded:
+def read_named(
+    target: Location, processor: CheckpointProcessor, load_all_state: bool, world: World
+) -> LoadedCheckpoint:
     """Rank 0 says which checkpoint a name means, and every rank reads that one."""
 
     def find() -> tuple[str, tuple[str, int, str] | None]:
         found = locate(target)
-        return (found.prefix.path, found.identity) if isinstance(found, Stored) else (found.path, None)
+        return (found.prefix.path, found.identity) if isinstance(found, CheckpointRef) else (found.path, None)
 
     path, identity = world.on_main(find)
     return read_on_each(
@@ -73,8 +75,8 @@ def read_on_each(
     processor: CheckpointProcessor,
     load_all_state: bool,
     world: World,
-) -> Loaded:
-    results: list[Loaded] = []
+) -> LoadedCheckpoint:
+    results: list[LoadedCheckpoint] = []
 
     def read() -> None:
         try:
@@ -83,7 +85,7 @@ def read_on_each(
             if world.is_main:
                 raise
             found = None
-        if found is None or (found.identity if isinstance(found, Stored) else None) != identity:
+        if found is None or (found.identity if isinstance(found, CheckpointRef) else None) != identity:
             raise CheckpointError(
                 f"Rank {world.rank} does not see the checkpoint {location} that rank 0 sees. "
                 "Use a file system that all machines share, or name the checkpoint by a URL."
@@ -95,15 +97,15 @@ def read_on_each(
 
 
 def read_found(
-    found: Stored | Location, processor: CheckpointProcessor, load_all_state: bool, rank: int = 0, ranks: int = 1
-) -> Loaded:
-    location = found.prefix if isinstance(found, Stored) else found
+    found: CheckpointRef | Location, processor: CheckpointProcessor, load_all_state: bool, rank: int = 0, ranks: int = 1
+) -> LoadedCheckpoint:
+    location = found.prefix if isinstance(found, CheckpointRef) else found
     scratch = tempfile.TemporaryDirectory(prefix="engine-") if location.scheme else None
     local = Path(scratch.name) / location.name if scratch else location.local
-    if not isinstance(found, Stored):
+    if not isinstance(found, CheckpointRef):
         if scratch:
             _download_relatives(location, local)
-        return Loaded(read_foreign(local, load_all_state, shown=str(location)), location, None, scratch)
+        return LoadedCheckpoint(read_foreign(local, load_all_state, shown=str(location)), location, None, scratch)
     manifest = found.manifest()
     needs_all = load_all_state or processor.overrides("load_checkpoints")
     records = {
@@ -115,7 +117,7 @@ def read_found(
         # Shards lie on a shared file system, so the ranks divide the work.
         for suffix, record in list(records.items())[rank::ranks] if manifest.shards else records.items():
             commit.verify(Path(f"{local}{suffix}"), record)
-    return Loaded(open_snapshot(local, manifest, processor, load_all_state, rank), location, found, scratch)
+    return LoadedCheckpoint(open_snapshot(local, manifest, processor, load_all_state, rank), location, found, scratch)
 
 
 def open_snapshot(

@@ -15,12 +15,12 @@ from ..errors import CheckpointError, ConfigError
 from ..logs import make_logger
 from ..storage.location import Location
 from . import start
-from .checkpointer import RunStore
+from .checkpointer import Checkpointer
 from .format.manifest import ALL
-from .history.catalog import Stored
+from .history.catalog import CheckpointRef
 from .history.request import SaveRequest, check_keep
-from .history.run_history import Point
-from .loading import Loaded, read_named
+from .history.run_history import SavePoint
+from .loading import LoadedCheckpoint, read_named
 from .processor import CheckpointProcessor
 from .state.named_objects import NamedObjects
 
@@ -78,11 +78,11 @@ class CheckpointManager:
         self._processor = processor or CheckpointProcessor()
         self._world = World.current()
         self._objects = NamedObjects({**(objects or {}), **named}, self._world, make_logger(self._world.is_main))
-        self._store: RunStore | None = None
+        self._store: Checkpointer | None = None
         self._is_scoped = self._has_begun = False
         self._stepped: int | None = None
         self._run: start.Run | None = None
-        self._loaded: tuple[Stored | None, dict[str, Any] | None] | None = None
+        self._loaded: tuple[CheckpointRef | None, dict[str, Any] | None] | None = None
 
     def resume(self) -> int:
         """Restore the folder's furthest whole checkpoint and return its iteration, or 0 if there never was one."""
@@ -90,7 +90,7 @@ class CheckpointManager:
             return 0
         store = self._opened()
         self.wait()
-        self._world.on_main(lambda: store.ledger.rescan())
+        self._world.on_main(lambda: store.history.rescan())
         loaded = start.read_furthest(store)
         start.begin(store, loaded.stored if loaded else None, None, supersede=True, advice=_ADVICE)
         self._has_begun, self._loaded = True, None
@@ -100,7 +100,7 @@ class CheckpointManager:
         # A crash may have come between the commits of one step's checkpoints.
         self._objects.serving = state.get("served", [])
         served = [SaveRequest(**fields) for fields in self._objects.serving]
-        store.save([], Point(epoch=0, iter=iteration, metrics=loaded.snapshot.meta["metrics"]), unless_saved=served)
+        store.save([], SavePoint(epoch=0, iter=iteration, metrics=loaded.snapshot.meta["metrics"]), unless_saved=served)
         return iteration
 
     def load(self, checkpoint: str | os.PathLike[str], *, strict: bool | None = None) -> int:
@@ -130,7 +130,7 @@ class CheckpointManager:
             requests.append(SaveRequest(series="best", unit="iter", keep=self._keep_best, **best))  # type: ignore[arg-type]
         if requests:
             self._save(requests, {} if metric is None else {"metric": score})
-        elif self._store is not None and self._store.has_news:
+        elif self._store is not None and self._store.has_finished_save:
             self._store.poll()
 
     def save(self, name: str) -> None:
@@ -164,11 +164,11 @@ class CheckpointManager:
         else:
             self._release()
 
-    def _opened(self) -> RunStore:
+    def _opened(self) -> Checkpointer:
         if self._store is None:
             if (earlier := _unclosed.get(self.directory.resolve())) is not None:
                 earlier.close()
-            store = RunStore(self.directory, self._objects, self._world, self._processor, self._async_save)
+            store = Checkpointer(self.directory, self._objects, self._world, self._processor, self._async_save)
             store.open()
             self._store = store
             # Without `with`, a save in flight still commits when the manager is dropped or the process ends.
@@ -183,7 +183,7 @@ class CheckpointManager:
         if self._store is not None:
             self._finalizer()
             if self._world.is_main and self._has_begun:
-                self._run = self._store.ledger.run_id, self._store.ledger.serial, self._store.ledger.origin
+                self._run = self._store.history.run_id, self._store.history.serial, self._store.history.origin
             self._store = None
             _unclosed.pop(self.directory.resolve(), None)
 
@@ -192,7 +192,7 @@ class CheckpointManager:
         is_named = requests[0].name is not None
         if (self._loaded is not None and not is_named) or not self._has_begun:
             self.wait()
-            self._world.on_main(lambda: store.ledger.rescan())
+            self._world.on_main(lambda: store.history.rescan())
             if is_named and self._loaded is not None:
                 start.keep_going(store, None, None)
             else:
@@ -200,10 +200,10 @@ class CheckpointManager:
                 start.begin(store, stored, origin, supersede=self._fresh, advice=_ADVICE)
                 self._has_begun, self._loaded = True, None
         self._objects.serving = [dataclasses.asdict(request) for request in requests]
-        store.save(requests, Point(epoch=0, iter=self._objects.iteration, metrics=metrics))
+        store.save(requests, SavePoint(epoch=0, iter=self._objects.iteration, metrics=metrics))
         store.poll()
 
-    def _restore(self, loaded: Loaded, strict: bool | None) -> int:
+    def _restore(self, loaded: LoadedCheckpoint, strict: bool | None) -> int:
         objects, self._stepped = self._objects, None
         loaded.fit_to(objects.model, objects.model_name)
         snapshot = loaded.snapshot
@@ -221,6 +221,6 @@ class CheckpointManager:
         return objects.iteration
 
 
-def _close_in_owner(store: RunStore, owner: int) -> None:
+def _close_in_owner(store: Checkpointer, owner: int) -> None:
     if os.getpid() == owner:  # A forked loader worker has the object too, but not its thread or lock.
         store.close()

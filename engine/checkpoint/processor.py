@@ -24,7 +24,7 @@ from .state import weights
 from .state.frozen_base import FrozenBase, check_base
 
 
-class Subject(Protocol):
+class Checkpointable(Protocol):
     """What a processor sees of a trainer."""
 
     base: FrozenBase
@@ -87,7 +87,7 @@ class CheckpointProcessor:
         file.digest = write_archive(content, Path(path))
         return file
 
-    def capture(self, subject: Subject, *, trainer_state: bool = True) -> Snapshot:
+    def capture(self, subject: Checkpointable, *, trainer_state: bool = True) -> Snapshot:
         """The state at this moment. Its tensors are the live ones, not copies."""
         model = encode(weights.state_of(subject.model), ("model",))
         averages = {key: value for key, value in (subject.evaluation_weights or {}).items() if key in model}
@@ -100,7 +100,7 @@ class CheckpointProcessor:
         return Snapshot(model, state)
 
     def check_weights(
-        self, subject: Subject, snapshot: Snapshot, source: str, purpose: str, strict: bool | None
+        self, subject: Checkpointable, snapshot: Snapshot, source: str, purpose: str, strict: bool | None
     ) -> None:
         """Refuse a snapshot that does not fit, before anything has changed."""
         live = weights.state_of(subject.model)
@@ -109,7 +109,7 @@ class CheckpointProcessor:
         fit = weights.compare(live, snapshot.model, set(left_out), weights.resizable_buffers(subject.model))
         weights.check(fit, source, purpose, strict, subject.logger)
 
-    def restore_weights(self, subject: Subject, snapshot: Snapshot) -> None:
+    def restore_weights(self, subject: Checkpointable, snapshot: Snapshot) -> None:
         state = snapshot.trainer_state or {}
         raw = state.get("raw_weights") or {}
         live = copy.copy(snapshot.model)
@@ -122,6 +122,6 @@ class CheckpointProcessor:
             )
         subject.base.reset(state.get("trained") or (snapshot.model if snapshot.meta.get("base") else ()))
 
-    def restore_state(self, subject: Subject, snapshot: Snapshot) -> list[str]:
+    def restore_state(self, subject: Checkpointable, snapshot: Snapshot) -> list[str]:
         assert snapshot.trainer_state is not None
         return subject.load_state_dict(snapshot.trainer_state)

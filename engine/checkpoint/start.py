@@ -6,22 +6,22 @@ from typing import Any
 
 from ..errors import CheckpointError, DamagedCheckpointError
 from ..storage.location import Location
-from .checkpointer import RunStore
+from .checkpointer import Checkpointer
 from .history import catalog, retention
-from .history.catalog import Stored
-from .loading import Loaded, read_on_each
+from .history.catalog import CheckpointRef
+from .loading import LoadedCheckpoint, read_on_each
 
 # A run's id, the serial of its last save, and its origin.
 Run = tuple[str, int, dict[str, Any] | None]
 
 
-def origin_of(name: Location, loaded: Loaded, load_all_state: bool) -> dict[str, Any]:
+def origin_of(name: Location, loaded: LoadedCheckpoint, load_all_state: bool) -> dict[str, Any]:
     """How a run remembers the checkpoint that it was started from."""
     names = [str(name), str(name.parent.absolute() / name.name), str(loaded.location.absolute())]
     return {"names": names, "load_all_state": load_all_state}
 
 
-def was_started_from(store: RunStore, name: Location, load_all_state: bool) -> bool:
+def was_started_from(store: Checkpointer, name: Location, load_all_state: bool) -> bool:
     """Whether the folder's run has made progress of its own since it was started from `name`."""
 
     def on_main() -> bool:
@@ -36,20 +36,20 @@ def was_started_from(store: RunStore, name: Location, load_all_state: bool) -> b
             if {str(name), str(name.parent.absolute() / name.name)} & set(origin["names"]):
                 return True
             found = catalog.locate(name)
-            return str((found.prefix if isinstance(found, Stored) else found).absolute()) in origin["names"]
+            return str((found.prefix if isinstance(found, CheckpointRef) else found).absolute()) in origin["names"]
         return False
 
     return store.world.on_main(on_main)
 
 
-def read_furthest(store: RunStore) -> Loaded | None:
+def read_furthest(store: Checkpointer) -> LoadedCheckpoint | None:
     """The furthest whole checkpoint of the folder or its mirror; None only if there never was one."""
     world, logger = store.world, store.logger
     waiting = _candidates(store) if world.is_main else []
-    listings = [store.ledger.listing, *([store.mirror.listing] if store.mirror else [])] if world.is_main else []
+    listings = [store.history.listing, *([store.mirror.listing] if store.mirror else [])] if world.is_main else []
     faults = [str(error) for listing in listings for error in listing.broken.values()]
     furthest = waiting[0].summary.iter if waiting else 0
-    trying: list[Stored] = []
+    trying: list[CheckpointRef] = []
 
     def next_candidate() -> tuple[str, tuple[str, int, str]] | None:
         while waiting:
@@ -69,7 +69,7 @@ def read_furthest(store: RunStore) -> Loaded | None:
         except DamagedCheckpointError as error:
             faults.append(str(error))
             if world.is_main:
-                store.ledger.damaged += trying
+                store.history.damaged += trying
             continue
         if faults:
             repeated = furthest - loaded.snapshot.meta["iter"]
@@ -80,7 +80,7 @@ def read_furthest(store: RunStore) -> Loaded | None:
     return None
 
 
-def _refuse_if_elsewhere(store: RunStore) -> None:
+def _refuse_if_elsewhere(store: Checkpointer) -> None:
     """After a restart, rank 0 may be on another machine than the one that has the run's folder."""
     folder = Location(str(store.work_dir))
     stored = [] if store.world.is_main else catalog.scan_run(folder).stored
@@ -91,9 +91,9 @@ def _refuse_if_elsewhere(store: RunStore) -> None:
         )
 
 
-def _candidates(store: RunStore) -> list[Stored]:
+def _candidates(store: Checkpointer) -> list[CheckpointRef]:
     """The resumable checkpoints, furthest first. Of a local one and its mirrored copy, the local one."""
-    local = [entry for entry in store.ledger.listing.stored if entry.resumable]
+    local = [entry for entry in store.history.listing.stored if entry.resumable]
     remote = [entry for entry in store.mirror.listing.stored if entry.resumable] if store.mirror else []
     here, there = catalog.latest(local), catalog.latest(remote)
     if here and there and here.summary.time > there.summary.time:
@@ -103,7 +103,7 @@ def _candidates(store: RunStore) -> list[Stored]:
     return sorted(local + remote, key=lambda entry: entry.progress, reverse=True)
 
 
-def _leading_to(newest: Stored, others: list[Stored]) -> list[Stored]:
+def _leading_to(newest: CheckpointRef, others: list[CheckpointRef]) -> list[CheckpointRef]:
     """Without what the place with the newest save has left behind: another run, or the part after a step back."""
     return [
         entry
@@ -113,22 +113,22 @@ def _leading_to(newest: Stored, others: list[Stored]) -> list[Stored]:
     ]
 
 
-def _download(store: RunStore, entry: Stored) -> Stored:
+def _download(store: Checkpointer, entry: CheckpointRef) -> CheckpointRef:
     """Fetch a checkpoint from the mirror, with the ranked best and the logs."""
-    ledger, mirror = store.ledger, store.mirror
+    history, mirror = store.history, store.mirror
     assert mirror is not None
-    has_other_run = any(other.summary.run_id != entry.summary.run_id for other in ledger.listing.stored)
-    if has_other_run or ledger.damaged or ledger.listing.broken:
+    has_other_run = any(other.summary.run_id != entry.summary.run_id for other in history.listing.stored)
+    if has_other_run or history.damaged or history.listing.broken:
         # What is here is damaged or belongs to an older run, and has the names that we need.
-        ledger.clear_for(entry.summary.run_id)
+        history.clear_for(entry.summary.run_id)
     mirror.fetch_records()  # First, so that a run that is killed here does not find a checkpoint without them.
-    present = {other.identity for other in ledger.listing.stored} | {entry.identity}
+    present = {other.identity for other in history.listing.stored} | {entry.identity}
     for other in [
         *(best for best in _ranked_with(entry, mirror.listing.stored) if best.identity not in present),
         entry,
     ]:
         try:
-            copy = ledger.copy_in(other, as_own=False)
+            copy = history.copy_in(other, as_own=False)
         except DamagedCheckpointError as error:
             mirror.forget(other)
             if other is entry:
@@ -137,8 +137,8 @@ def _download(store: RunStore, entry: Stored) -> Stored:
     return copy
 
 
-def _refuse_if_lost(store: RunStore, faults: list[str]) -> None:
-    listing = store.ledger.listing
+def _refuse_if_lost(store: Checkpointer, faults: list[str]) -> None:
+    listing = store.history.listing
     if not faults and listing.orphans:
         faults = [f"{listing.orphans[0]} has no manifest. If another trainer wrote it, name it as the checkpoint."]
     if faults:
@@ -153,8 +153,8 @@ def _refuse_if_lost(store: RunStore, faults: list[str]) -> None:
 
 
 def begin(
-    store: RunStore,
-    stored: Stored | None,
+    store: Checkpointer,
+    stored: CheckpointRef | None,
     origin: dict[str, Any] | None,
     *,
     supersede: bool,
@@ -167,53 +167,53 @@ def begin(
     """
 
     def on_main() -> bool:
-        ledger = store.ledger
+        history = store.history
         store.started()
         if (
             stored
             and not stored.folder.scheme
-            and any(path.samefile(stored.folder.path) for path in ledger.folders.paths)
+            and any(path.samefile(stored.folder.path) for path in history.folders.paths)
         ):
-            ledger.continue_run(stored, origin or stored.manifest().origin)
+            history.continue_run(stored, origin or stored.manifest().origin)
             return True
         if stored and store.mirror and store.mirror.holds(stored.folder):
-            if not supersede and any(entry.summary.run_id != stored.summary.run_id for entry in ledger.listing.stored):
+            if not supersede and any(entry.summary.run_id != stored.summary.run_id for entry in history.listing.stored):
                 raise CheckpointError(f"{store.work_dir} already has checkpoints. {advice}")
-            here = (entry for entry in ledger.listing.stored if entry.identity == stored.identity)
-            ledger.continue_run(next(here, None) or _download(store, stored), origin)
+            here = (entry for entry in history.listing.stored if entry.identity == stored.identity)
+            history.continue_run(next(here, None) or _download(store, stored), origin)
             return True
-        if own_run and ledger.listing.stored and not _holder_of_others(store, own_run[0]):
-            ledger.keep_going(own_run[0], own_run[1], origin)
+        if own_run and history.listing.stored and not _holder_of_others(store, own_run[0]):
+            history.keep_going(own_run[0], own_run[1], origin)
             return False
         if not supersede and (place := _holder_of_others(store, None)):
             raise CheckpointError(f"{place} already has checkpoints. {advice}")
-        ledger.start_run(origin, stored.serial if stored else 0)
-        ledger.abandon_all()
+        history.start_run(origin, stored.serial if stored else 0)
+        history.abandon_all()
         if stored:
-            ledger.inherited = _ranked_with(stored, catalog.scan_run(root_of(stored)).stored)
+            history.inherited = _ranked_with(stored, catalog.scan_run(root_of(stored)).stored)
         return False
 
     return store.world.on_main(on_main)
 
 
-def keep_going(store: RunStore, run: Run | None, advice: str | None) -> None:
+def keep_going(store: Checkpointer, run: Run | None, advice: str | None) -> None:
     """Go on with a run that is in memory. With `advice`, refuse if another run has taken the folder since."""
 
     def on_main() -> None:
-        run_id, serial, origin = run or (store.ledger.run_id, 0, None)
-        later = any(entry.serial > serial and entry.summary.run_id == run_id for entry in store.ledger.listing.stored)
-        others = [entry for entry in store.ledger.listing.stored if entry.summary.run_id != run_id]
-        if advice and (later or (others and len(others) == len(store.ledger.listing.stored))):
+        run_id, serial, origin = run or (store.history.run_id, 0, None)
+        later = any(entry.serial > serial and entry.summary.run_id == run_id for entry in store.history.listing.stored)
+        others = [entry for entry in store.history.listing.stored if entry.summary.run_id != run_id]
+        if advice and (later or (others and len(others) == len(store.history.listing.stored))):
             raise CheckpointError(f"Another run has saved checkpoints in {store.work_dir} since. {advice}")
-        store.ledger.keep_going(run_id, serial, origin)
+        store.history.keep_going(run_id, serial, origin)
 
     store.world.on_main(on_main)
 
 
-def _holder_of_others(store: RunStore, run_id: str | None) -> object:
+def _holder_of_others(store: Checkpointer, run_id: str | None) -> object:
     """The folder or the mirror, if it has checkpoints that are not of `run_id`."""
     places = [
-        (store.work_dir, store.ledger.listing),
+        (store.work_dir, store.history.listing),
         *([(store.mirror.root, store.mirror.listing)] if store.mirror else []),
     ]
     for place, listing in places:
@@ -222,12 +222,12 @@ def _holder_of_others(store: RunStore, run_id: str | None) -> object:
     return None
 
 
-def root_of(stored: Stored) -> Location:
+def root_of(stored: CheckpointRef) -> Location:
     """The work folder of the run that saved a checkpoint."""
     return stored.folder if stored.folder.scheme else stored.folder / stored.manifest().root
 
 
-def _ranked_with(start: Stored, others: list[Stored]) -> list[Stored]:
+def _ranked_with(start: CheckpointRef, others: list[CheckpointRef]) -> list[CheckpointRef]:
     """The best checkpoints that the run had when it saved `start`."""
     earlier = [
         entry for entry in others if entry.summary.run_id == start.summary.run_id and entry.serial <= start.serial

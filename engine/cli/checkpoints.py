@@ -188,9 +188,9 @@ def _build(name: str | None) -> CheckpointProcessor | None:
     from ..builder.build import build
     from ..builder.registry import IMPORTABLE
     from ..checkpoint.processor import CheckpointProcessor
-    from ..config.paths import Place
+    from ..config.paths import ConfigPath
 
-    place = Place(("--processor",))
+    place = ConfigPath(("--processor",))
     if not isinstance(processor := build({"type": name}, IMPORTABLE, place), CheckpointProcessor):
         raise place.error(f"{name} is not a subclass of CheckpointProcessor.")
     return processor

@@ -21,7 +21,7 @@ class Curves:
     name: str
     points: dict[tuple[str, str], dict[int, float]] = field(default_factory=dict)  # By (mode, key), then iteration.
     resumes: list[int] = field(default_factory=list)
-    best: catalog.Stored | None = None
+    best: catalog.CheckpointRef | None = None
 
 
 def read_curves(name: str) -> Curves:

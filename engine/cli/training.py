@@ -73,13 +73,13 @@ def show_config(config: ConfigFile, overrides: Overrides = None) -> None:
     from ..setup.components import check_components
     from ..setup.datasets import dataset_specs
     from ..setup.default_hooks import add_configured_hooks
-    from ..training.hook_runner import HookList
+    from ..training.hook_runner import HookRunner
 
     with stdout_kept_clean():
         loaded = load_config(config, options=parse_overrides(overrides or []))
         import_custom(loaded.settings.custom_imports, loaded.place / "custom_imports")
         check_components(loaded, passed={})
-        hooks, has_scheduler = HookList(None, {}), loaded.settings.train.lr_scheduler is not None
+        hooks, has_scheduler = HookRunner(None, {}), loaded.settings.train.lr_scheduler is not None
         add_configured_hooks(
             hooks, loaded, has_validation=bool(dataset_specs(loaded, "val")), has_scheduler=has_scheduler
         )

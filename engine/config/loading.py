@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import ConfigError, nearest
-from .paths import Keys, Place
+from .paths import ConfigPath, Keys
 from .reader import MAX_DEPTH, parse_yaml, read_file
 from .schema import Settings, validate
 from .secrets import References, resolve, storable
@@ -25,7 +25,7 @@ class LoadedConfig:
     cfg: Config  # for user code
     settings: Settings  # for ours: typed, with defaults
     stored: dict[str, Any]  # for files and logs: without secrets
-    place: Place
+    place: ConfigPath
 
 
 def load_config(
@@ -52,7 +52,7 @@ def load_config(
 
 def merge_config(
     file: str | os.PathLike[str] | None, mapping: Mapping[str, Any] | None, options: Mapping[str, Any] | None
-) -> tuple[dict[str, Any], Place]:
+) -> tuple[dict[str, Any], ConfigPath]:
     if file is not None and mapping is not None:
         raise ConfigError("Pass either cfg_file or cfg, not both.")
     if file is not None:
@@ -63,7 +63,7 @@ def merge_config(
         raise ConfigError(f"cfg must be a mapping, not a {type(mapping).__name__}. Pass a file as cfg_file.")
     for path, value in (options or {}).items():
         _override(content, path, value, sources, "override")
-    return content, Place((), sources)
+    return content, ConfigPath((), sources)
 
 
 def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
@@ -147,7 +147,7 @@ def _override(content: dict[str, Any], path: str, value: Any, sources: Sources, 
         if not isinstance(container, list):
             return int(part) if part.isdecimal() and int(part) in container else part
         if not part.isdecimal() or int(part) >= len(container):
-            raise ConfigError(f"{source} {path}: {Place(keys).path} is a list of {len(container)}.")
+            raise ConfigError(f"{source} {path}: {ConfigPath(keys).path} is a list of {len(container)}.")
         return int(part)
 
     for part in parents:
@@ -158,7 +158,7 @@ def _override(content: dict[str, Any], path: str, value: Any, sources: Sources, 
             child = node[key] = {}
             sources[keys] = source
         elif not isinstance(child, (dict, list)):
-            raise ConfigError(f"{source} {path}: {Place(keys).path} is a single value, so it has no keys.")
+            raise ConfigError(f"{source} {path}: {ConfigPath(keys).path} is a single value, so it has no keys.")
         node = child
     key = key_in(node, last)
     holder = {key: node[key]} if isinstance(node, list) else node
@@ -166,7 +166,7 @@ def _override(content: dict[str, Any], path: str, value: Any, sources: Sources, 
     node[key] = holder[key]
 
 
-def _warn_of_near_misses(content: Mapping[str, Any], place: Place) -> None:
+def _warn_of_near_misses(content: Mapping[str, Any], place: ConfigPath) -> None:
     known = Settings.model_fields
     for key in content:
         match = None if key in known else nearest(key, known)

@@ -11,14 +11,14 @@ Keys = tuple[Any, ...]
 
 
 @dataclass(frozen=True)
-class Place:
+class ConfigPath:
     """A path of keys, and which file or flag set each path of the config."""
 
     keys: Keys = ()
     sources: dict[Keys, str] = field(default_factory=dict)
 
-    def __truediv__(self, key: Any) -> Place:
-        return Place((*self.keys, key), self.sources)
+    def __truediv__(self, key: Any) -> ConfigPath:
+        return ConfigPath((*self.keys, key), self.sources)
 
     def __str__(self) -> str:
         prefixes = (self.keys[:length] for length in range(len(self.keys), -1, -1))

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from ..errors import suggest
-from .paths import Place
+from .paths import ConfigPath
 from .secrets import storable
 
 
@@ -190,7 +190,7 @@ _KNOWN_AS = {
 }
 
 
-def validate(content: Mapping[str, Any], place: Place) -> Settings:
+def validate(content: Mapping[str, Any], place: ConfigPath) -> Settings:
     try:
         return Settings.model_validate(_without_blanks(Settings, content, place))
     except ValidationError as error:
@@ -220,7 +220,7 @@ def describe(error: ValidationError) -> str:
     return f"expected {' or '.join(wanted)}, found {reprlib.repr(shown)}.{hint}"
 
 
-def _without_blanks(section: type[Section], content: Any, place: Place) -> Any:
+def _without_blanks(section: type[Section], content: Any, place: ConfigPath) -> Any:
     """Refuse unknown keys, and let a key without a value mean its default."""
     if not isinstance(content, Mapping):
         return content

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import PurePath
 from typing import Any
 
-from .paths import Keys, Place
+from .paths import ConfigPath, Keys
 
 _REFERENCE = re.compile(r"\$\{env:([^}]*)\}")
 _NUMBER_OR_BOOL = re.compile(r"true|false|-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
@@ -23,7 +23,7 @@ _HIDDEN = "***"
 References = dict[Keys, tuple[Any, str]]
 
 
-def resolve(value: Any, place: Place, references: References) -> Any:
+def resolve(value: Any, place: ConfigPath, references: References) -> Any:
     """Read the environment into `value`. `references` receives each result with the text it came from."""
     if isinstance(value, Mapping):
         return {key: resolve(item, place / key, references) for key, item in value.items()}

@@ -12,18 +12,18 @@ from torch.utils.data import DistributedSampler
 
 from .. import rng
 from .generators import find_generators, seed_generators, set_epoch
-from .source import Source
+from .source import DataSource
 
 # A batch's indices; a key that differs for each batch of an epoch, and seeds it; and the samples that all
 # ranks together have consumed after it.
 Step = tuple[list[Any], int, int]
 
 
-class Order:
+class BatchPlan:
     """An epoch's batches for one rank, from a position on. Building it reads no sample."""
 
     def __init__(
-        self, source: Source, seed: int, epoch: int, rank: int, ranks: int, position: int, limit: int | None
+        self, source: DataSource, seed: int, epoch: int, rank: int, ranks: int, position: int, limit: int | None
     ) -> None:
         self._rank, self._ranks = rank, ranks
         sampler = source.own_sampler
@@ -79,7 +79,7 @@ class Order:
             yield chunk, first * self._ranks + self._rank, last * self._scale
 
 
-def steps_per_epoch(source: Source, ranks: int) -> int | None:
+def steps_per_epoch(source: DataSource, ranks: int) -> int | None:
     sampler = source.own_sampler
     if (length := length_of(source.dataset if sampler is None else sampler)) is None:
         return None

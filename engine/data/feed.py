@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Generator, Sized
 from typing import TYPE_CHECKING, Any
 
-from .source import Source
+from .source import DataSource
 
 if TYPE_CHECKING:
     from ..distributed.world import World
@@ -19,7 +19,7 @@ Item = tuple[Any, int | None]
 class Feed(ABC):
     """Its state is always that just after the last batch that it handed out."""
 
-    def __init__(self, source: Source, seed: int, world: World, logger: logging.Logger) -> None:
+    def __init__(self, source: DataSource, seed: int, world: World, logger: logging.Logger) -> None:
         self.source = source
         self.seed = seed
         self.world = world

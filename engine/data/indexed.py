@@ -12,11 +12,11 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from .. import rng
 from . import workers
-from .batch_plan import Order, is_split, steps_per_epoch
+from .batch_plan import BatchPlan, is_split, steps_per_epoch
 from .feed import Feed, Item
 from .generators import find_generators, seed_generators, set_epoch
-from .sampler_state import Carried
-from .source import Source, has_state, stack_tuples
+from .sampler_state import SamplerState
+from .source import DataSource, has_state, stack_tuples
 
 if TYPE_CHECKING:
     from ..distributed.world import World
@@ -28,7 +28,7 @@ Key = tuple[int | None, int, list[Any]]
 class _Fetcher:
     """Makes one batch under its own seed, in whichever process it runs."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: DataSource) -> None:
         self._source = source
         self.batched = source.batch_size is not None or source.batch_sampler is not None
         self._is_table = self.batched and type(source.dataset) is TensorDataset and source.collate is stack_tuples
@@ -65,11 +65,11 @@ class _Keys:
 
 
 class IndexedFeed(Feed):
-    def __init__(self, source: Source, seed: int, world: World, logger: logging.Logger) -> None:
+    def __init__(self, source: DataSource, seed: int, world: World, logger: logging.Logger) -> None:
         super().__init__(source, seed, world, logger)
         self._position, self._is_over = 0, False
         self._loader: DataLoader[Any] | None = None
-        self._carried = Carried(source.own_sampler, getattr(source.own_sampler, "sampler", None))
+        self._sampler_state = SamplerState(source.own_sampler, getattr(source.own_sampler, "sampler", None))
 
     @property
     def length(self) -> int | None:
@@ -81,8 +81,8 @@ class IndexedFeed(Feed):
         if limit is None and budget is not None and self.length is None:
             limit = budget + 1  # The sampler may be endless.
         set_epoch(self.source.dataset, epoch)
-        with self._carried.during_pass():
-            order = Order(self.source, self.seed, epoch, self.world.rank, self.world.size, self._position, limit)
+        with self._sampler_state.during_pass():
+            order = BatchPlan(self.source, self.seed, epoch, self.world.rank, self.world.size, self._position, limit)
         base = rng.derive(self.seed, "batch", epoch)
         left = order.steps
         if self.source.workers:
@@ -106,7 +106,7 @@ class IndexedFeed(Feed):
             rank, ranks = 0, 1
         # The ranks take turns at the batches that one process would make, so all score the same.
         base = rng.derive(self.seed, "evaluation")
-        steps = list(Order(source, self.seed, 0, 0, 1, 0, limit))[rank::ranks]
+        steps = list(BatchPlan(source, self.seed, 0, 0, 1, 0, limit))[rank::ranks]
         keys: list[Key] = [(None, base + key, indices) for indices, key, _ in steps]
         fetcher = _Fetcher(source)
         fetched = self._from_workers(keys) if source.workers else map(fetcher.__getitem__, keys)
@@ -127,7 +127,7 @@ class IndexedFeed(Feed):
 
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = {"epoch": self._epoch, "position": self._position}
-        state["sampler"] = self._carried.state(pass_is_over=self._is_over)
+        state["sampler"] = self._sampler_state.state(pass_is_over=self._is_over)
         if has_state(self.source.dataset):
             state["dataset"] = self.source.dataset.state_dict()
         return state
@@ -136,6 +136,6 @@ class IndexedFeed(Feed):
         self._epoch, self._position = state["epoch"], state["position"]
         if self._epoch is not None:  # An evaluation that is still to come may share the dataset.
             set_epoch(self.source.dataset, self._epoch)
-        self._carried.load(state.get("sampler", []))
+        self._sampler_state.load(state.get("sampler", []))
         if "dataset" in state and has_state(self.source.dataset):
             self.source.dataset.load_state_dict(state["dataset"])

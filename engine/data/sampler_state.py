@@ -13,7 +13,7 @@ import torch
 from .source import has_state
 
 
-class Carried:
+class SamplerState:
     """A list that a pass shuffles in place is put back, so that an epoch's order does not depend on the last.
 
     Numbers that a pass changes, such as a count of epochs, are saved. So is a `state_dict`.

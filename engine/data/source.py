@@ -26,7 +26,7 @@ _WORKER_OPTIONS = ("persistent_workers", "prefetch_factor", "multiprocessing_con
 
 
 @dataclass
-class Source:
+class DataSource:
     dataset: Any
     batch_size: int | None  # None: each item is a batch already.
     collate: Callable[[Any], Any]
@@ -79,7 +79,7 @@ def describe(
     worker_init_fn: Callable[[int], None] | None,
     training: bool,
     pin_memory: bool,
-) -> Source:
+) -> DataSource:
     if isinstance(data, DataLoader):
         if sampler is not None:
             raise ConfigError("a ready DataLoader has its own sampler. Pass its dataset instead, or no sampler.")
@@ -95,7 +95,7 @@ def describe(
     is_loader = not is_indexed(data) and not isinstance(data, IterableDataset)
     is_batched = _yields_batches(sampler)
     options = {name: getattr(settings, name) for name in _WORKER_OPTIONS}
-    return Source(
+    return DataSource(
         dataset=data,
         batch_size=None if is_loader else settings.batch_size_per_gpu or 1,
         collate=as_is if is_loader else collate or stack_tuples,
@@ -117,12 +117,12 @@ def _yields_batches(sampler: Any) -> bool:
     return isinstance(next(iter(copy.copy(sampler)), None), list)
 
 
-def _from_loader(loader: DataLoader[Any], resume: str) -> Source:
+def _from_loader(loader: DataLoader[Any], resume: str) -> DataSource:
     """Take a loader apart, since only then can its workers be seeded and its position be set."""
     is_plain = type(loader).__iter__ is DataLoader.__iter__ or type(loader).__name__ == "StatefulDataLoader"
     if not is_plain:
-        return Source(loader, None, as_is, resume=resume)
-    source = Source(
+        return DataSource(loader, None, as_is, resume=resume)
+    source = DataSource(
         dataset=loader.dataset,
         batch_size=loader.batch_size,
         collate=stack_tuples if loader.collate_fn is torch_collate else loader.collate_fn,

@@ -20,16 +20,16 @@ from . import workers
 from .batch_plan import length_of
 from .feed import Feed, Item
 from .generators import set_epoch
-from .sampler_state import Carried
-from .source import Source, has_state
-from .stream_reader import Cursor, Lanes, Read
+from .sampler_state import SamplerState
+from .source import DataSource, has_state
+from .stream_reader import Cursor, StreamBatch, StreamReader
 
 if TYPE_CHECKING:
     from ..distributed.world import World
 
 
 class StreamFeed(Feed):
-    def __init__(self, source: Source, seed: int, world: World, logger: logging.Logger) -> None:
+    def __init__(self, source: DataSource, seed: int, world: World, logger: logging.Logger) -> None:
         super().__init__(source, seed, world, logger)
         if source.resume == "seek" and not has_state(source.dataset):
             raise ConfigError(f"`resume: seek` needs a state_dict, and {type(source.dataset).__name__} has none.")
@@ -37,7 +37,7 @@ class StreamFeed(Feed):
         self._seeks = source.resume == "seek" or is_sound
         # Whether the stream itself gives each rank its own share. None until the ranks have compared.
         self._is_split: bool | None = None
-        self._carried = Carried(None if has_state(source.dataset) else source.dataset)
+        self._sampler_state = SamplerState(None if has_state(source.dataset) else source.dataset)
         self._begin(None)
 
     def _begin(self, epoch: int | None) -> None:
@@ -59,7 +59,7 @@ class StreamFeed(Feed):
         if self._end or (limit is not None and limit <= 0):
             return
         set_epoch(self.source.dataset, epoch)
-        with self._carried.during_pass():
+        with self._sampler_state.during_pass():
             yield from self._rest_of_epoch(limit)
         if str(self._end) == "cut" and epoch == 0 and not isinstance(self.source.dataset, Iterator):
             self.logger.warning(
@@ -71,7 +71,7 @@ class StreamFeed(Feed):
         started = time.perf_counter()
         # One bookmark for each batch, however many reads it takes: a resumed run starts with two.
         bookmark = rng.leave()
-        reads = self._compare_ranks(self._read(self._lanes(), self._workers))
+        reads = self._compare_ranks(self._read(self._reader(), self._workers))
         sharing = 1 if self._is_split else self.world.size
         step = self._next_step(reads, sharing)
         if replayed := sum(cursor.samples - cursor.state_at for cursor in self._cursors):
@@ -93,25 +93,25 @@ class StreamFeed(Feed):
 
     def evaluate(self, limit: int | None) -> Generator[tuple[Any, int | None], None, None]:
         cursors = [Cursor() for _ in range(max(self.source.workers, 1))]
-        lanes = Lanes(self.source, rng.derive(self.seed, "evaluation"), cursors, seeks=False)
-        reads = self._compare_ranks(self._read(lanes, self.source.workers))
+        reader = StreamReader(self.source, rng.derive(self.seed, "evaluation"), cursors, seeks=False)
+        reads = self._compare_ranks(self._read(reader, self.source.workers))
         rank, ranks = (0, 1) if self._is_split else (self.world.rank, self.world.size)
         for read in islice(reads, rank, limit, ranks):
             yield read.batch, read.size if self.source.batch_size else None
 
-    def _lanes(self) -> Lanes:
+    def _reader(self) -> StreamReader:
         cursors = [dataclasses.replace(cursor) for cursor in self._cursors]
         seed = rng.derive(self.seed, "stream", self._epoch)
-        return Lanes(self.source, seed, cursors, self._seeks, self._next_lane, self._earlier_batch_size)
+        return StreamReader(self.source, seed, cursors, self._seeks, self._next_lane, self._earlier_batch_size)
 
-    def _read(self, lanes: Lanes, count: int) -> Iterator[Read]:
+    def _read(self, reader: StreamReader, count: int) -> Iterator[StreamBatch]:
         if count:
             # Persistent workers would carry state from epoch to epoch where no checkpoint sees it.
-            loader = workers.make_loader(lanes, self.source, lanes.seed, num_workers=count, persistent_workers=False)
+            loader = workers.make_loader(reader, self.source, reader.seed, num_workers=count, persistent_workers=False)
             return filter(None, workers.start(loader))
-        return workers.shielding_forks(filter(None, lanes))
+        return workers.shielding_forks(filter(None, reader))
 
-    def _compare_ranks(self, reads: Iterator[Read]) -> Iterator[Read]:
+    def _compare_ranks(self, reads: Iterator[StreamBatch]) -> Iterator[StreamBatch]:
         """All ranks read under the same seeds, so their first batches differ only if the stream is split."""
         if self.world.size == 1 or self._is_split is not None:
             return reads
@@ -121,12 +121,12 @@ class StreamFeed(Feed):
         self.logger.info(f"The stream {type(self.source.dataset).__name__} {how}.")
         return chain(first, reads)
 
-    def _next_step(self, reads: Iterator[Read], sharing: int) -> list[Read]:
+    def _next_step(self, reads: Iterator[StreamBatch], sharing: int) -> list[StreamBatch]:
         step = list(islice(reads, sharing))
         # Shares of unequal length end together with the shortest, so that no rank waits for ever.
         return [] if self._is_split and self.world.any(not step) else step
 
-    def _consume(self, step: list[Read]) -> None:
+    def _consume(self, step: list[StreamBatch]) -> None:
         for read in step:
             cursor = self._cursors[read.lane]
             cursor.samples = read.samples
@@ -140,7 +140,7 @@ class StreamFeed(Feed):
             "epoch": self._epoch,
             "position": sum(cursor.samples for cursor in self._cursors) * (self.world.size if self._is_split else 1),
             "cursors": [vars(cursor).copy() for cursor in self._cursors],
-            "carried": self._carried.state(pass_is_over=bool(self._end)),
+            "carried": self._sampler_state.state(pass_is_over=bool(self._end)),
             "next_lane": self._next_lane,
             "end": self._end,
             "workers": self._workers,
@@ -154,7 +154,7 @@ class StreamFeed(Feed):
         if "cursors" not in state:
             self._workers, self._cursors = 0, [Cursor(state["position"])]
             return
-        self._carried.load(state["carried"])
+        self._sampler_state.load(state["carried"])
         if state["ranks"] == self.world.size:
             self._is_split = state["is_split"]
         elif state["is_split"] and not state["end"]:
@@ -180,7 +180,7 @@ class StreamFeed(Feed):
         assert self._epoch is not None
         set_epoch(self.source.dataset, self._epoch)
         with rng.preserved():
-            stream = self._lanes().catch_up(0)
+            stream = self._reader().catch_up(0)
             if self._end == "exhausted" and not self._is_split:
                 for _ in stream:
                     pass

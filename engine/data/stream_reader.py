@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from .. import rng
 from .generators import find_generators, seed_generators
-from .source import Source, has_state
+from .source import DataSource, has_state
 
 
 @dataclass
@@ -24,7 +24,7 @@ class Cursor:
     state_at: int = 0
 
 
-class Read(NamedTuple):
+class StreamBatch(NamedTuple):
     batch: Any
     size: int
     lane: int
@@ -33,15 +33,15 @@ class Read(NamedTuple):
 
 
 @dataclass
-class Lanes(IterableDataset[Read | None]):
-    source: Source
+class StreamReader(IterableDataset[StreamBatch | None]):
+    source: DataSource
     seed: int
     cursors: list[Cursor]
     seeks: bool
     next_lane: int = 0
     earlier_batch_size: int | None = None
 
-    def __iter__(self) -> Iterator[Read | None]:
+    def __iter__(self) -> Iterator[StreamBatch | None]:
         info = get_worker_info()
         lane = info.id if info and len(self.cursors) > 1 else 0
         if lane < self.next_lane:
@@ -60,7 +60,7 @@ class Lanes(IterableDataset[Read | None]):
             batch = source.collate(samples if source.batch_size else samples[0])
             # After a short batch the stream has ended, and many then reset their state.
             has_mark = self.seeks and len(samples) == size
-            yield Read(
+            yield StreamBatch(
                 batch, len(samples), lane, position, copy.deepcopy(source.dataset.state_dict()) if has_mark else None
             )
             if len(samples) < size:

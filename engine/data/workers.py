@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
-from .source import Source, as_is
+from .source import DataSource, as_is
 
 T = TypeVar("T")
 
@@ -21,7 +21,7 @@ _reading = threading.local()
 _SIGNALS = {getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)}
 
 
-def make_loader(adapter: Any, source: Source, seed: int, **options: Any) -> DataLoader[Any]:
+def make_loader(adapter: Any, source: DataSource, seed: int, **options: Any) -> DataLoader[Any]:
     """A loader whose workers each run `adapter`, which yields whole batches."""
     return DataLoader(
         adapter,
@@ -52,7 +52,7 @@ def start(loader: DataLoader[Any]) -> Iterator[Any]:
 
 @dataclass
 class _WorkerStart:
-    source: Source
+    source: DataSource
     parent: int
 
     def __call__(self, worker: int) -> None:

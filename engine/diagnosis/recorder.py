@@ -64,7 +64,7 @@ class Recorder:
         self.iterations: dict[int, dict[str, Any]] = {}
         self.written_outside_step: list[str] = []
         self._trainer, self._stop_at = trainer, stop_at
-        self._still: dict[str, str] = {}
+        self._stable: dict[str, str] = {}
         recorder = self
 
         class FirstRecorder(Hook):
@@ -90,12 +90,12 @@ class Recorder:
         pieces = {"data:the batch": fingerprint(trainer.data_batch), **self.state()}
         self.iterations[trainer.iter + 1] = {"before": pieces, "attributes": self._attributes()}
         if not trainer.optimization.filled:
-            self._still = self._still_tensors()
+            self._stable = self._stable_tensors()
 
     def before_step(self) -> None:
-        before, self._still = self._still, {}
+        before, self._stable = self._stable, {}
         if before:
-            after = self._still_tensors()
+            after = self._stable_tensors()
             self.written_outside_step += [name for name in before if after.get(name) != before[name]]
 
     def after_iteration(self) -> None:
@@ -130,9 +130,9 @@ class Recorder:
         pieces |= {f"metric:the metric {key}": value for key, value in trainer.metric_values.items()}
         return {key: fingerprint(value) for key, value in pieces.items()}
 
-    def _still_tensors(self) -> dict[str, str]:
+    def _stable_tensors(self) -> dict[str, str]:
         trainer = self._trainer
-        addresses, parameters = trainer.checkpoints.saver.still(), named_parameters(trainer.model)
+        addresses, parameters = trainer.checkpoints.saver.stable_tensors(), named_parameters(trainer.model)
         states = {name: optimizer_state(each, parameters)["state"] for name, each in trainer.optimizers.items()}
         tensors = [*leaves(parameters), *leaves(states, ("optimizers",))]
         return {

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..errors import some
+from ..errors import first_few
 
 Trial = Mapping[str, Any]
 
@@ -78,7 +78,7 @@ def judge(first: Trial, second: Trial, resumed: Trial, stop: int) -> Verdict:
         likely = [found for found in unsaved if (found[0] == "data") == (difference.kind == "data")]
         if likely:
             kind, owner, names = likely[0]
-            cause = f"{owner} keeps state that is not saved ({some(names)}). {_REMEDIES[kind]}"
+            cause = f"{owner} keeps state that is not saved ({first_few(names)}). {_REMEDIES[kind]}"
         else:
             cause = _SUSPECTS.get(
                 difference.kind, "a hook or a module keeps state that is not saved, perhaps in a global."
@@ -97,13 +97,14 @@ def judge(first: Trial, second: Trial, resumed: Trial, stop: int) -> Verdict:
         "every piece of state is the same.",
     ]
     lines += [
-        f"Note: {owner} starts {some(names)} anew at a resume. That had no effect in these iterations."
+        f"Note: {owner} starts {first_few(names)} anew at a resume. That had no effect in these iterations."
         for _, owner, names in unsaved
     ]
     if not (written := list(dict.fromkeys(first["written"]))):
         return Verdict(True, [*lines, "The job is safe for async_save: overlap."])
     unsafe = (
-        f"The job is not safe for async_save: overlap, since it changes {some(written)} outside the optimizer's step."
+        "The job is not safe for async_save: overlap, "
+        f"since it changes {first_few(written)} outside the optimizer's step."
     )
     if first["uses_overlap"]:
         return Verdict(False, ["not exact: the config sets async_save: overlap.", unsafe, "Use async_save: true."])

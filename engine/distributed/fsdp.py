@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..errors import ConfigError, some, suggest
+from ..errors import ConfigError, first_few, suggest
 from ..wrappers import is_sharded
 
 _M_MMAP_THRESHOLD = -3
@@ -22,7 +22,7 @@ def shard(model: nn.Module, wrap: list[str] | None, device: torch.device, size: 
     from torch.distributed.fsdp import fully_shard
 
     if scalars := [name for name, parameter in model.named_parameters() if not parameter.ndim]:
-        raise ConfigError(f"FSDP can't shard a parameter without axes: {some(scalars)}. Give it the shape (1,).")
+        raise ConfigError(f"FSDP can't shard a parameter without axes: {first_few(scalars)}. Give it the shape (1,).")
     mesh = init_device_mesh(device.type, (size,))
     for module in [*_blocks(model, wrap), model]:
         module.register_forward_hook(_without_views)

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..builder import HOOKS
-from ..errors import ConfigError, EngineError, some
+from ..errors import ConfigError, EngineError, first_few
 from ..reporting.source_files import git_state, project_root, source_files
 from ..storage import disk
 from .hook import Hook
@@ -75,7 +75,7 @@ class CodeSnapshotHook(Hook):
         names, withheld = source_files(root, self.include or (), self.exclude or ())
         if withheld:
             trainer.logger.warning(
-                f"The code snapshot leaves out what may be secret, going by its path: {some(withheld)}. "
+                f"The code snapshot leaves out what may be secret, going by its path: {first_few(withheld)}. "
                 "List a whole path in `include` to keep it, or in `exclude` to silence this."
             )
         files = {f"code/{name}": root / name for name in names}
@@ -96,7 +96,8 @@ class CodeSnapshotHook(Hook):
             members[name] = _URL_PASSWORD.sub(rb"\1***@", content), 0o755 if os.access(path, os.X_OK) else 0o644
         if skipped:
             trainer.logger.warning(
-                f"The code snapshot leaves out {some(skipped)}: a link, unreadable, over 1 MiB, or with a private key."
+                f"The code snapshot leaves out {first_few(skipped)}: "
+                "a link, unreadable, over 1 MiB, or with a private key."
             )
         return members
 
@@ -126,7 +127,7 @@ def _update(archive: Path, members: Members, trainer: EpochBasedTrainer) -> None
     if last:
         changed = sorted(name for name in last.keys() | members.keys() if last.get(name) != members.get(name))
         trainer.logger.warning(
-            f"Changed since the run last started: {some(changed)}. {archive} has the old state under {place}."
+            f"Changed since the run last started: {first_few(changed)}. {archive} has the old state under {place}."
         )
     else:
         trainer.logger.info(f"Saved {len(members) - 1} source files and the installed versions to {archive}.")

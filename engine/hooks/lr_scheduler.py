@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from ..builder import HOOKS
 from ..builder.build import construct
-from ..config.paths import Place
+from ..config.paths import ConfigPath
 from ..errors import ConfigError, suggest
 from ..metrics.ranking import direction
 from ..optim.schedule import Schedule
@@ -39,7 +39,7 @@ class LrSchedulerHook(MetricWatcher):
 
     def __post_init__(self) -> None:
         self._strategy = strategy_of(self.lr_strategy, self.by_epoch, ("by_update",))
-        self._warmup: Warmup | None = construct(Warmup, self.warmup, Place(("warmup",))) if self.warmup else None
+        self._warmup: Warmup | None = construct(Warmup, self.warmup, ConfigPath(("warmup",))) if self.warmup else None
         self._schedules: dict[str, Schedule] = {}
         self._stepped: set[str] = set()
 

@@ -14,7 +14,7 @@ from .. import rng
 from ..builder import HOOKS
 from ..checkpoint.history import catalog
 from ..errors import ConfigError, EngineError
-from ..reporting.mlflow_store import Store
+from ..reporting.mlflow_store import MlflowStore
 from ..reporting.scalars import scalars
 from ..storage import disk
 from ..storage.location import Location
@@ -57,7 +57,7 @@ class MLflowHook(LoggerHook):
         self._waiting: list[Any] = []
         self._retry_at = 0.0
         with rng.preserved():
-            self._store = Store(self.tracking_uri, Path(trainer.work_dir))
+            self._store = MlflowStore(self.tracking_uri, Path(trainer.work_dir))
             with self._store.reaching() as client:
                 self._open_run(client, trainer, trainer.run_id)
         trainer.logger.info(f"Logging to the MLflow run {self._run} in {self._store}.")

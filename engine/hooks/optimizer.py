@@ -9,7 +9,7 @@ import torch
 
 from ..builder import HOOKS
 from ..builder.build import construct
-from ..config.paths import Place
+from ..config.paths import ConfigPath
 from ..errors import ConfigError
 from ..optim.updater import GradClip
 from .hook import Hook
@@ -34,7 +34,7 @@ class OptimizerHook(Hook):
     def __post_init__(self) -> None:
         check_count(self.cumulative_iters, "cumulative_iters")
         self.clip: GradClip | None = (
-            construct(GradClip, self.grad_clip, Place(("grad_clip",))) if self.grad_clip else None
+            construct(GradClip, self.grad_clip, ConfigPath(("grad_clip",))) if self.grad_clip else None
         )
         self.keys = [self.loss_keys] if isinstance(self.loss_keys, str) else list(self.loss_keys)
         if not self.keys:

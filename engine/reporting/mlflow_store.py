@@ -20,7 +20,7 @@ _QUIET_IMPORT = {"MLFLOW_CONFIGURE_LOGGING": "false", "MLFLOW_DISABLE_TELEMETRY"
 _DRAFT = ".mlflow-draft-"
 
 
-class Store:
+class MlflowStore:
     def __init__(self, uri: str | None, work_dir: Path) -> None:
         with _environment(_QUIET_IMPORT):
             mlflow = import_extra("mlflow", "mlflow")

@@ -42,7 +42,7 @@ class _LogFile(logging.Handler):
             self.lines.append(line)
 
 
-class Records:
+class RunRecords:
     def __init__(self, is_main: bool) -> None:
         self.logger = make_logger(is_main)
         self._log = _LogFile()

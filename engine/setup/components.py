@@ -16,7 +16,7 @@ from ..builder.build import build, build_lr_scheduler, build_optimizer, split_sp
 from ..builder.registry import IMPORTABLE
 from ..checkpoint.processor import CheckpointProcessor
 from ..config.loading import LoadedConfig
-from ..config.paths import Place
+from ..config.paths import ConfigPath
 from ..distributed import fsdp
 from ..distributed.parallel import Parallel, parallelize, share_parameters
 from ..distributed.world import World
@@ -44,7 +44,7 @@ def check_components(config: LoadedConfig, passed: Mapping[str, Any]) -> None:
         check_arguments(factory, {key: given[key] for key in given if key not in own_keys}, supplied, place)
 
 
-def _components(config: LoadedConfig) -> Iterator[tuple[Any, Registry, Place, tuple[str, ...]]]:
+def _components(config: LoadedConfig) -> Iterator[tuple[Any, Registry, ConfigPath, tuple[str, ...]]]:
     settings, root = config.settings, config.place
     singles = [(settings.model, MODELS, root / "model"), (settings.loss, LOSSES, root / "loss")]
     singles += [
@@ -53,7 +53,7 @@ def _components(config: LoadedConfig) -> Iterator[tuple[Any, Registry, Place, tu
     yield from ((*single, ()) for single in singles if single[0] is not None)
     for index, spec in enumerate(settings.evaluation.metrics):
         yield spec, METRICS, root / "evaluation" / "metrics" / index, ("name",)
-    sections: list[tuple[Any, Place]] = [(settings.train, root / "train")]
+    sections: list[tuple[Any, ConfigPath]] = [(settings.train, root / "train")]
     sections += [
         (named, root / "train" / "optimizers" / name) for name, named in (settings.train.optimizers or {}).items()
     ]
@@ -138,7 +138,7 @@ def build_optimization(
     model: nn.Module, config: LoadedConfig, given: Pairs, parallel: Parallel, device: torch.device
 ) -> Optimization:
     train, at = config.settings.train, config.place / "train"
-    sections: dict[str, tuple[Any, Place]] = {
+    sections: dict[str, tuple[Any, ConfigPath]] = {
         name: (named, at / "optimizers" / name) for name, named in (train.optimizers or {}).items()
     }
     if not sections and set(given) <= {DEFAULT}:
@@ -162,7 +162,7 @@ def build_optimization(
     return optimization
 
 
-def check_optimizers(trainer: EpochBasedTrainer, loss: Any, place: Place, *, custom_step: bool) -> None:
+def check_optimizers(trainer: EpochBasedTrainer, loss: Any, place: ConfigPath, *, custom_step: bool) -> None:
     updaters = trainer.optimization.updaters.values()
     if not updaters:
         raise place.error("there is no optimizer. Set train.optimizer, or pass optimizers=(optimizer, scheduler).")
@@ -179,7 +179,7 @@ def check_optimizers(trainer: EpochBasedTrainer, loss: Any, place: Place, *, cus
         )
 
 
-def _submodule(model: nn.Module, module: str | None, name: str, place: Place) -> nn.Module:
+def _submodule(model: nn.Module, module: str | None, name: str, place: ConfigPath) -> nn.Module:
     try:
         return model.get_submodule(name if module is None else module)
     except AttributeError:

@@ -15,7 +15,7 @@ from ..builder.arguments import parameters
 from ..builder.build import build, build_function, construct, split_spec
 from ..builder.registry import IMPORTABLE
 from ..config.loading import LoadedConfig
-from ..config.paths import Place
+from ..config.paths import ConfigPath
 from ..config.schema import LoaderSettings
 from ..data.feed import Feed
 from ..data.indexed import IndexedFeed
@@ -27,7 +27,7 @@ from ..errors import ConfigError, nearest, suggest
 SPLITS = ("train", "val")
 
 
-def dataset_specs(config: LoadedConfig, split: str) -> dict[str, tuple[Any, Place]]:
+def dataset_specs(config: LoadedConfig, split: str) -> dict[str, tuple[Any, ConfigPath]]:
     """A split's datasets by name. A single one has the name ""."""
     for key in config.settings.dataset:
         if key not in SPLITS and (match := "val" if key in ("eval", "valid", "validation") else nearest(key, SPLITS)):
@@ -112,10 +112,10 @@ class Datasets:
             return kind(source, self._config.settings.seed, self._world, self._logger)
         except ConfigError as error:
             raise (
-                error if str(error).startswith(str(place)) else Place(("dataset", split)).error(str(error))
+                error if str(error).startswith(str(place)) else ConfigPath(("dataset", split)).error(str(error))
             ) from None
 
-    def _loader_settings(self, split: str) -> tuple[LoaderSettings, Place]:
+    def _loader_settings(self, split: str) -> tuple[LoaderSettings, ConfigPath]:
         train = self._config.settings.train.dataloader
         if split == "train":
             return train, self._config.place / "train" / "dataloader"
@@ -135,11 +135,11 @@ def _by_split(value: Any, name: str, *, shared: bool) -> Mapping[str, Any]:
     return value
 
 
-def _function(spec: Any, place: Place) -> Any:
+def _function(spec: Any, place: ConfigPath) -> Any:
     return None if spec is None else build_function(spec, place)
 
 
-def _sampler(spec: Any, dataset: Any, place: Place) -> Any:
+def _sampler(spec: Any, dataset: Any, place: ConfigPath) -> Any:
     if spec is None:
         return None
     factory, given = split_spec(spec, IMPORTABLE, place)

@@ -9,20 +9,20 @@ from typing import Any
 from ..builder import HOOKS, build_hook
 from ..builder.build import split_spec
 from ..config.loading import LoadedConfig
-from ..config.paths import Place
+from ..config.paths import ConfigPath
 from ..errors import ConfigError
 from ..hooks import Hook
-from ..training.hook_runner import HookList
+from ..training.hook_runner import HookRunner
 
 
 @dataclass
 class _Entry:
     kind: str
     arguments: Any  # A mapping, or the shorthand's None, True or False.
-    place: Place
+    place: ConfigPath
 
 
-def add_configured_hooks(hooks: HookList, config: LoadedConfig, *, has_validation: bool, has_scheduler: bool) -> None:
+def add_configured_hooks(hooks: HookRunner, config: LoadedConfig, *, has_validation: bool, has_scheduler: bool) -> None:
     defaults = [entry for entry in _defaults(config, has_validation, has_scheduler) if entry.arguments is not False]
     shorthands = [(_build(entry), entry) for entry in defaults]
     for hook, entry in shorthands:
@@ -46,7 +46,7 @@ def add_configured_hooks(hooks: HookList, config: LoadedConfig, *, has_validatio
         )
 
 
-def _add(hooks: HookList, hook: Hook, place: Place, *, is_default: bool = False) -> None:
+def _add(hooks: HookRunner, hook: Hook, place: ConfigPath, *, is_default: bool = False) -> None:
     try:
         hooks.add(hook, is_default=is_default)
     except ConfigError as error:
@@ -62,7 +62,7 @@ def _build(entry: _Entry) -> Hook:
     return hook
 
 
-def options_of(spec: dict[str, Any] | None, place: Place) -> dict[str, Any]:
+def options_of(spec: dict[str, Any] | None, place: ConfigPath) -> dict[str, Any]:
     options = (spec or {}).get("options") or {}
     if not isinstance(options, dict):
         raise (place / "options").error(f"expected a mapping, found {options!r}.")

@@ -16,7 +16,7 @@ from ..hooks.logger import LoggerHook
 _NEVER_SLOW = (OptimizerHook, LoadCheckpointHook)
 
 
-class HookList:
+class HookRunner:
     def __init__(self, trainer: Any, seconds: dict[str, list[float]]) -> None:
         self.hooks: list[Hook] = []
         self.calls: dict[str, list[tuple[Callable[..., None], list[float]]]] = {stage: [] for stage in STAGES}

@@ -21,9 +21,9 @@ from ..hooks.watcher import TRAIN_LOSS
 from ..run.result import TrainResult
 from . import interrupts
 from .evaluation import AbandonedError
-from .hook_runner import HookList, implements
+from .hook_runner import HookRunner, implements
 from .requests import Requests
-from .state import RunState
+from .state import TrainState
 
 if TYPE_CHECKING:
     from ..trainer import EpochBasedTrainer
@@ -31,13 +31,13 @@ if TYPE_CHECKING:
 _DURING_EVALUATION = [stage for stage in STAGES if "_val" in stage and stage != "after_val"]
 
 
-class Server:
+class Loop:
     def __init__(
         self,
         trainer: EpochBasedTrainer,
-        state: RunState,
+        state: TrainState,
         requests: Requests,
-        hooks: HookList,
+        hooks: HookRunner,
         evaluate: Callable[[Mapping[str, Any]], None],
     ) -> None:
         self._trainer, self._state, self._requests = trainer, state, requests
@@ -45,13 +45,13 @@ class Server:
         self._is_alone = trainer.world.size == 1
         self._has_saved_and_stopped = False
 
-    def serve(self) -> bool:
+    def at_boundary(self) -> bool:
         """Returns whether the run is over."""
         trainer, requests, saver = self._trainer, self._requests, self._trainer.checkpoints.saver
         if self._is_alone:
             requests.interrupt = trainer.interrupts.pending()
             is_asked = requests.evaluation or requests.saves or requests.served or requests.interrupt
-            if not (is_asked or saver.store.has_news or trainer.stop_reason):
+            if not (is_asked or saver.store.has_finished_save or trainer.stop_reason):
                 return False
         else:
             requests.collect()
@@ -75,7 +75,7 @@ class Server:
             saver.save(due, unless_saved=wanted + ([self._recovery()] if requests.interrupt else []))
         if requests.interrupt:
             self._stop()
-        if saver.store.has_news:
+        if saver.store.has_finished_save:
             saver.announce()
         if not self._is_alone and not is_finished:
             requests.post(trainer.interrupts.pending())
@@ -123,7 +123,7 @@ class Server:
             name: len(each.param_groups) for name, each in self._trainer.optimizers.items()
         }
         if self._hooks.calls["before_train_epoch"]:
-            self._trainer.checkpoints.saver.settle()  # This is where hooks prune, reset or unfreeze weights.
+            self._trainer.checkpoints.saver.wait_for_copy()  # This is where hooks prune, reset or unfreeze weights.
             self._hooks.invoke("before_train_epoch")
 
     def score_epoch(self) -> None:

@@ -12,7 +12,7 @@ from ..wrappers import named_modules, named_parameters
 Flags = dict[str, dict[str, bool]]
 
 
-class Modes:
+class ModelModes:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._usual = self._flags()

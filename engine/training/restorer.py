@@ -10,22 +10,22 @@ from typing import TYPE_CHECKING, Any
 
 from .. import rng
 from ..checkpoint import start
-from ..checkpoint.checkpointer import RunStore
+from ..checkpoint.checkpointer import Checkpointer
 from ..checkpoint.format.encoding import encode
-from ..checkpoint.history.catalog import Stored
+from ..checkpoint.history.catalog import CheckpointRef
 from ..checkpoint.history.request import SaveRequest
-from ..checkpoint.loading import Loaded, read_named
+from ..checkpoint.loading import LoadedCheckpoint, read_named
 from ..checkpoint.processor import CheckpointProcessor
 from ..checkpoint.snapshot import Snapshot
 from ..config.loading import LoadedConfig
-from ..errors import CheckpointError, ConfigError, DamagedCheckpointError, some
+from ..errors import CheckpointError, ConfigError, DamagedCheckpointError, first_few
 from ..hooks import LoadCheckpointHook
 from ..reporting.records import METRICS
 from ..storage.location import Location
-from .hook_runner import HookList, implements, is_built_in
+from .hook_runner import HookRunner, implements, is_built_in
 from .requests import Requests
 from .saving import Saver
-from .state import RunState
+from .state import TrainState
 
 if TYPE_CHECKING:
     from ..trainer import EpochBasedTrainer
@@ -43,7 +43,7 @@ _SPOILED = {
 
 
 @dataclass
-class Wish:
+class StartOptions:
     """The arguments of `train()`."""
 
     checkpoint: Name | None = None
@@ -62,8 +62,8 @@ class Checkpoints:
         self,
         trainer: EpochBasedTrainer,
         config: LoadedConfig,
-        state: RunState,
-        hooks: HookList,
+        state: TrainState,
+        hooks: HookRunner,
         requests: Requests,
         processor: CheckpointProcessor,
     ) -> None:
@@ -72,13 +72,13 @@ class Checkpoints:
         self.processor = processor
         self.memory = "new"
         self.rng = rng.capture()  # The run's own streams, whatever other code draws between calls.
-        self._wish: Wish | None = None  # Set while `before_run` is under way.
+        self._options: StartOptions | None = None  # Set while `before_run` is under way.
         self.is_in_run = False  # From `before_run` to the last save.
         self._has_weights = False
-        self._read: Loaded | None = None  # Read already, for the `load` that follows.
+        self._read: LoadedCheckpoint | None = None  # Read already, for the `load` that follows.
         self._restoring: Snapshot | None = None
         self._needs_replay = self._may_supersede = self._serves_again = False
-        self._loaded_by_hand: tuple[Stored | None, dict[str, Any]] | None = None
+        self._loaded_by_hand: tuple[CheckpointRef | None, dict[str, Any]] | None = None
         self._blank: tuple[dict[str, Any], dict[str, Any]] | None = None
         self._run: start.Run | None = None  # On rank 0.
         self.run_id: str | None = None
@@ -90,7 +90,7 @@ class Checkpoints:
         """Hold the run's folders."""
         trainer, settings = self._trainer, self._config.settings.train.checkpoint
         mirror = settings.mirror if mirrored else None
-        store = RunStore(
+        store = Checkpointer(
             Location.parse(trainer.work_dir).local,
             self._state,
             trainer.world,
@@ -108,15 +108,15 @@ class Checkpoints:
                 store.close(wait=not trainer.interrupts.is_forced)
             finally:
                 trainer.records.close()
-                if trainer.world.is_main and store.ledger.is_started:
-                    self._run = store.ledger.run_id, store.ledger.serial, store.ledger.origin
+                if trainer.world.is_main and store.history.is_started:
+                    self._run = store.history.run_id, store.history.serial, store.history.origin
 
-    def start_run(self, wish: Wish) -> None:
+    def start_run(self, options: StartOptions) -> None:
         """Call `before_run`, in which the load hook restores weights and counters, and then restore the rest."""
         trainer = self._trainer
-        if wish.fresh and wish.resume:
+        if options.fresh and options.resume:
             raise ConfigError("resume and fresh contradict each other. Choose one.")
-        self._wish, self._best_series, self._history = wish, None, None
+        self._options, self._best_series, self._history = options, None, None
         self.is_in_run = True
         self._requests.begin_run()
         rng.restore(self.rng)
@@ -128,13 +128,13 @@ class Checkpoints:
             with self._state.modes.starting(is_first=self.memory == "new"):
                 self._hooks.invoke("before_run")
         finally:
-            self._wish = self._read = None
+            self._options = self._read = None
         self._note_blank(with_hooks=True)
         snapshot, self._restoring = self._restoring, None
         if snapshot is not None:
             self._restore_rest(snapshot)
         if resting := self._state.modes.in_eval_mode():
-            trainer.logger.info(f"{len(resting)} modules start in eval mode: {some(resting, 2)}.")
+            trainer.logger.info(f"{len(resting)} modules start in eval mode: {first_few(resting, 2)}.")
         if any(getattr(hook, "trainable_only", False) for hook in trainer.hooks):
             self.saver.watch_base()
         encode(self._state.state_dict())  # State that can't be saved is better found now.
@@ -169,26 +169,33 @@ class Checkpoints:
 
     def begin(self, hook: LoadCheckpointHook) -> None:
         """Decide where the run starts: a named checkpoint, memory, the folder's furthest, `load_from` or scratch."""
-        wish, store, trainer = self._wish, self.saver.store, self._trainer
-        assert wish is not None
-        if wish.checkpoint is None and hook.checkpoint_file is not None and self.memory == "new":
-            wish.checkpoint, wish.load_all_state = hook.checkpoint_file, hook.load_all_state
-        strict = hook.strict if wish.strict is None else wish.strict
-        resumes = not wish.fresh and (self._config.settings.train.resume if wish.resume is None else wish.resume)
-        self._may_supersede, self._serves_again = wish.fresh or resumes, False
-        if wish.checkpoint is not None:
-            name = self._location(wish.checkpoint)
-            if not (resumes and start.was_started_from(store, name, wish.load_all_state)):
-                hook.load_checkpoint(wish.checkpoint, trainer, wish.load_all_state, strict)
+        options, store, trainer = self._options, self.saver.store, self._trainer
+        assert options is not None
+        if options.checkpoint is None and hook.checkpoint_file is not None and self.memory == "new":
+            options.checkpoint, options.load_all_state = hook.checkpoint_file, hook.load_all_state
+        strict = hook.strict if options.strict is None else options.strict
+        resumes = not options.fresh and (
+            self._config.settings.train.resume if options.resume is None else options.resume
+        )
+        self._may_supersede, self._serves_again = options.fresh or resumes, False
+        if options.checkpoint is not None:
+            name = self._location(options.checkpoint)
+            if not (resumes and start.was_started_from(store, name, options.load_all_state)):
+                hook.load_checkpoint(options.checkpoint, trainer, options.load_all_state, strict)
                 return
             trainer.logger.info(f"This run was started from {name} and has gone on since, so it continues from there.")
-        elif self.memory != "new" and not wish.fresh and not wish.resume and not (resumes and self.memory == "torn"):
+        elif (
+            self.memory != "new"
+            and not options.fresh
+            and not options.resume
+            and not (resumes and self.memory == "torn")
+        ):
             self._go_on_from_memory()
             return
         if resumes and (loaded := start.read_furthest(store)):
             self._read = loaded
             hook.load_checkpoint(str(loaded.location), trainer, True, strict)
-        elif self.memory != "new" and not wish.fresh:
+        elif self.memory != "new" and not options.fresh:
             self._go_on_from_memory()
         elif (base := self._config.settings.train.load_from) and not (self._has_weights and self.memory == "new"):
             hook.load_checkpoint(base, trainer, False, strict)
@@ -215,7 +222,7 @@ class Checkpoints:
         self._restoring = Snapshot({}, self._state.copy_of_loop_state())
         trainer.logger.info(f"Continuing from memory at epoch {trainer.epoch + 1}, after iteration {trainer.iter}.")
 
-    def _enter(self, stored: Stored | None, origin: dict[str, Any] | None, *, resumed: bool = False) -> None:
+    def _enter(self, stored: CheckpointRef | None, origin: dict[str, Any] | None, *, resumed: bool = False) -> None:
         """Take the folder for a run that starts at `stored`, or at zero."""
         trainer, store = self._trainer, self.saver.store
         resumed = resumed or self._loaded_by_hand is not None
@@ -228,10 +235,10 @@ class Checkpoints:
             if trainer.evaluation_weights:
                 trainer.evaluation_weights.clear()
         if trainer.world.is_main:
-            self.run_id = store.ledger.run_id
-            if store.ledger.supersedes:
+            self.run_id = store.history.run_id
+            if store.history.supersedes:
                 store.folders.set_records_aside(keep_copy=in_place)
-                if not store.ledger.listing.stored and not store.ledger.listing.broken:
+                if not store.history.listing.stored and not store.history.listing.broken:
                     store.folders.supersede([])  # Without checkpoints, the old run could not come back anyway.
             store.folders.note_start(stored.summary.iter if stored else None)
             if stored is not None and not in_place:
@@ -259,17 +266,17 @@ class Checkpoints:
             self._load_base(snapshot)
         self.processor.check_weights(self._state, snapshot, str(loaded.location), purpose, strict)
         origin = start.origin_of(name, loaded, load_all_state) if is_named else None
-        if self._wish is not None:
+        if self._options is not None:
             self._enter(loaded.stored if load_all_state else None, origin, resumed=load_all_state)
         elif load_all_state:
             self._note_blank(with_hooks=False)  # A hook may not have its state before `before_run`.
-        if trainer.mode != "train" or self._wish is None:
+        if trainer.mode != "train" or self._options is None:
             self.memory = "paused" if load_all_state else "new" if self.memory == "new" else "replaced"
         self.processor.restore_weights(self._state, snapshot)
         self._has_weights = True
         if snapshot.trainer_state is None:
             trainer.logger.info(
-                f"{'Loaded' if self._wish is None else 'Starting from'} the weights of {loaded.describe()}."
+                f"{'Loaded' if self._options is None else 'Starting from'} the weights of {loaded.describe()}."
             )
             return snapshot.meta
         self._state.load_counters(snapshot.trainer_state)
@@ -277,7 +284,7 @@ class Checkpoints:
             f"Resuming from {loaded.describe()} at epoch {trainer.epoch + 1}, after iteration {trainer.iter}."
         )
         self._needs_replay = True
-        if self._wish is not None:
+        if self._options is not None:
             self._restoring = snapshot
         else:
             for remark in self.processor.restore_state(self._state, snapshot):
@@ -327,7 +334,7 @@ class Checkpoints:
         series, store, self.is_in_run = self._best_series, self.saver.store, False
         if series is None:
             return
-        best = self._trainer.world.on_main(lambda: (found := store.ledger.best_of(series)) and found.prefix.path)
+        best = self._trainer.world.on_main(lambda: (found := store.history.best_of(series)) and found.prefix.path)
         try:
             if not best:
                 raise DamagedCheckpointError("There is no best checkpoint.")

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from .. import rng
-from ..checkpoint.checkpointer import RunStore
+from ..checkpoint.checkpointer import Checkpointer
 from ..checkpoint.format.manifest import MODEL_SUFFIX
 from ..checkpoint.history.request import SaveRequest
-from ..checkpoint.history.run_history import Point
+from ..checkpoint.history.run_history import SavePoint
 from ..config.secrets import storable
 from ..wrappers import local
 from .counters import COUNTERS
-from .hook_runner import HookList
-from .state import RunState
+from .hook_runner import HookRunner
+from .state import TrainState
 
 if TYPE_CHECKING:
     from ..trainer import EpochBasedTrainer
@@ -26,7 +26,12 @@ if TYPE_CHECKING:
 
 class Saver:
     def __init__(
-        self, trainer: EpochBasedTrainer, state: RunState, hooks: HookList, store: RunStore, config: dict[str, Any]
+        self,
+        trainer: EpochBasedTrainer,
+        state: TrainState,
+        hooks: HookRunner,
+        store: Checkpointer,
+        config: dict[str, Any],
     ) -> None:
         self._trainer, self._state, self._hooks, self._config = trainer, state, hooks, config
         self.store = store
@@ -55,10 +60,10 @@ class Saver:
             self._updates_at_start = None
         counters = {name: getattr(trainer, name) for name in COUNTERS}
         metrics = storable(trainer.metric_values, {})
-        point = Point(**counters, metrics=metrics, config=self._config, between_epochs=not self._state.in_epoch)
+        point = SavePoint(**counters, metrics=metrics, config=self._config, between_epochs=not self._state.in_epoch)
         self._state.serving = [*requests, *unless_saved]
         try:
-            saved = self.store.save(requests, point, unless_saved=unless_saved, still=self.still)
+            saved = self.store.save(requests, point, unless_saved=unless_saved, stable_tensors=self.stable_tensors)
         finally:
             self._state.serving = []
         if saved and any(request.save_trainer_state for request in requests):
@@ -66,7 +71,7 @@ class Saver:
         trainer.stopwatch.checkpoint += time.perf_counter() - started
         return saved
 
-    def still(self) -> set[int]:
+    def stable_tensors(self) -> set[int]:
         """The tensors that only an optimizer's step changes. Buffers change in the forward pass."""
         trainer = self._trainer
         embeddings = (
@@ -80,10 +85,10 @@ class Saver:
         ]
         return {local(tensor).data_ptr() for tensor in tensors} - renormed
 
-    def settle(self) -> None:
+    def wait_for_copy(self) -> None:
         if self.store.job is not None and self.store.job.copy is not None:
             started = time.perf_counter()
-            self.store.settle()
+            self.store.wait_for_copy()
             self._trainer.stopwatch.checkpoint += (waited := time.perf_counter() - started)
             self.store.cost += waited
 
@@ -106,8 +111,8 @@ class Saver:
         """The best score, the best checkpoint and the last one."""
 
         def on_main() -> tuple[float | None, str | None, str | None]:
-            ledger = self.store.ledger
-            best, last = ledger.best, max(ledger.entries, key=lambda entry: entry.progress, default=None)
+            history = self.store.history
+            best, last = history.best, max(history.entries, key=lambda entry: entry.progress, default=None)
             best_file, last_file = (file_of(entry.prefix.local) if entry else None for entry in (best, last))
             return best.policy.score if best else None, best_file, last_file
 

@@ -23,8 +23,8 @@ from ..trees import leaves, map_tensors
 from ..wrappers import is_sharded, named_parameters
 from . import changes
 from .counters import COUNTERS, complete_counters
-from .hook_runner import HookList
-from .modes import Modes
+from .hook_runner import HookRunner
+from .modes import ModelModes
 from .requests import Requests
 
 if TYPE_CHECKING:
@@ -34,12 +34,12 @@ if TYPE_CHECKING:
 _PER_RANK_BYTES = 2**20
 
 
-class RunState:
+class TrainState:
     def __init__(
         self,
         trainer: EpochBasedTrainer,
         config: LoadedConfig,
-        hooks: HookList,
+        hooks: HookRunner,
         datasets: Datasets,
         requests: Requests,
         loss: Any,
@@ -52,7 +52,7 @@ class RunState:
         self.epoch_is_read = False  # The epoch's last batch is trained, and its end is still to come.
         self.groups_at_epoch_start: dict[str, int] = {}  # By optimizer. `before_train_epoch` may add one.
         self.serving: list[SaveRequest] = []
-        self.modes = Modes(trainer.model)
+        self.modes = ModelModes(trainer.model)
 
     @property
     def model(self) -> nn.Module:

@@ -5,14 +5,14 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from ...errors import CheckpointError, some
+from ...errors import CheckpointError, first_few
 from ..format.encoding import encode
 from ..format.manifest import MODEL_SUFFIX, STATE_SUFFIX
 from ..snapshot import Snapshot
 from . import lightning, mmengine, modelscope, named, research
-from .files import Files, weights_in
+from .files import ForeignFiles, weights_in
 from .keys import align_keys
-from .layout import Found, is_weights
+from .layout import ForeignCheckpoint, is_weights
 
 __all__ = ["align_keys", "read_foreign"]
 
@@ -22,9 +22,9 @@ _READERS = (lightning.read, mmengine.read, modelscope.read, research.read_pytorc
 def read_foreign(path: Path, load_all_state: bool, shown: str, *, verify: bool = True) -> Snapshot:
     """`shown` is the path as messages give it. Without `verify`, tensors are not read until they are used."""
     if path.is_dir():
-        files, path = Files(f"{shown}/", verify), weights_in(path, shown)
+        files, path = ForeignFiles(f"{shown}/", verify), weights_in(path, shown)
     else:
-        files = Files(shown.removesuffix(path.name), verify)
+        files = ForeignFiles(shown.removesuffix(path.name), verify)
     if path.name.endswith(STATE_SUFFIX):
         path = path.with_name(path.name.removesuffix(STATE_SUFFIX) + MODEL_SUFFIX)
     content = files.open(path)
@@ -34,10 +34,14 @@ def read_foreign(path: Path, load_all_state: bool, shown: str, *, verify: bool =
         # Our own state file has no `meta`. Without its manifest, nothing says that it belongs to these weights.
         if isinstance(state, dict) and "meta" in state:
             content = {**state, "state_dict": content, "is_pair": True}
-    found = Found(files.kind, content) if is_weights(content) else _recognize(content, path.name, files.shown(path))
+    found = (
+        ForeignCheckpoint(files.kind, content)
+        if is_weights(content)
+        else _recognize(content, path.name, files.shown(path))
+    )
     if empty := [key for key, value in found.model.items() if getattr(value, "is_meta", False)]:
         raise CheckpointError(
-            f"{files.shown(path)} has no values for {some(empty)}: it was saved from the meta device."
+            f"{files.shown(path)} has no values for {first_few(empty)}: it was saved from the meta device."
         )
     meta = {
         "format": found.format,
@@ -51,7 +55,7 @@ def read_foreign(path: Path, load_all_state: bool, shown: str, *, verify: bool =
     return Snapshot(encode(found.model), encode(found.trainer_state()) if load_all_state else None, meta)
 
 
-def _recognize(content: Any, name: str, shown: str) -> Found:
+def _recognize(content: Any, name: str, shown: str) -> ForeignCheckpoint:
     if not isinstance(content, dict):
         kind = type(content).__name__
         raise CheckpointError(f"{shown} is not a checkpoint: it holds a value of type {kind}, and no state dict.")
@@ -63,6 +67,6 @@ def _recognize(content: Any, name: str, shown: str) -> Found:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
         raise CheckpointError(f"{shown} looks like another trainer's checkpoint, but can't be read: {cause}.") from None
     if found is None or not is_weights(found.model):
-        keys = f" Its keys are {some(map(repr, content), 8)}." if content else ""
+        keys = f" Its keys are {first_few(map(repr, content), 8)}." if content else ""
         raise CheckpointError(f"{shown} is not a checkpoint: it holds no state dict of a model.{keys}")
     return found

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ...errors import CheckpointError, DamagedCheckpointError, some
+from ...errors import CheckpointError, DamagedCheckpointError, first_few
 from .layout import is_weights
 from .unpickling import unpickle
 
@@ -17,7 +17,7 @@ _ENDINGS = (".safetensors", ".bin", ".pth", ".pt", ".ckpt")
 
 
 @dataclass
-class Files:
+class ForeignFiles:
     """Opens the files of one checkpoint. `folder` is their folder as messages show it, so perhaps a URL."""
 
     folder: str
@@ -78,7 +78,7 @@ def weights_in(folder: Path, shown: str) -> Path:
         if len(found := [name for name in names if name.endswith(ending)]) == 1:
             return folder / found[0]
     others = [name for name in names if name.endswith(_ENDINGS)]
-    hint = f" To open a file without a manifest, name it: {some(others)}." if others else ""
+    hint = f" To open a file without a manifest, name it: {first_few(others)}." if others else ""
     raise CheckpointError(f"{shown} has no checkpoints.{hint}")
 
 

@@ -12,7 +12,7 @@ OPTIMIZER = "optimizer"
 
 
 @dataclass
-class Found:
+class ForeignCheckpoint:
     """`epoch` counts whole epochs, `iter` batches, and `inner_iter` the batches of the open epoch."""
 
     format: str
@@ -82,7 +82,7 @@ def optimizers_in(value: Any) -> dict[str, Any]:
     return {name: each for name, each in value.items() if is_optimizer(each)} if isinstance(value, Mapping) else {}
 
 
-def pair_schedulers(found: Found, schedulers: list[Any]) -> None:
+def pair_schedulers(found: ForeignCheckpoint, schedulers: list[Any]) -> None:
     """No format says which optimizer a scheduler drives. Their order does, or else the rate that both hold."""
     schedulers = [state for state in schedulers if isinstance(state, Mapping)]
     names = list(found.optimizers) or [OPTIMIZER]

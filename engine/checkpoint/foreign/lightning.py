@@ -5,15 +5,15 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from .layout import Found, optimizers_in, pair_schedulers
+from .layout import ForeignCheckpoint, optimizers_in, pair_schedulers
 
 _SCALERS = ("MixedPrecision", "MixedPrecisionPlugin", "NativeMixedPrecisionPlugin", "native_amp_scaling_state")
 
 
-def read(content: dict[str, Any], name: str) -> Found | None:
+def read(content: dict[str, Any], name: str) -> ForeignCheckpoint | None:
     if "pytorch-lightning_version" not in content:
         return None
-    found = Found(f"Lightning {content['pytorch-lightning_version']}", content["state_dict"])
+    found = ForeignCheckpoint(f"Lightning {content['pytorch-lightning_version']}", content["state_dict"])
     if "optimizer_states" not in content:  # `save_weights_only`
         return found
     found.optimizers = optimizers_in(content["optimizer_states"])
@@ -29,7 +29,7 @@ def read(content: dict[str, Any], name: str) -> Found | None:
     return found
 
 
-def _read_position(found: Found, epoch: int, loop: dict[str, Any]) -> None:
+def _read_position(found: ForeignCheckpoint, epoch: int, loop: dict[str, Any]) -> None:
     batches, epochs = loop["epoch_loop.batch_progress"], loop["epoch_progress"]["current"]
     # Callbacks save before a batch or an epoch counts as "completed", but after it is "processed".
     done, inner = batches["total"]["processed"], batches["current"]["processed"]
@@ -44,7 +44,7 @@ def _read_position(found: Found, epoch: int, loop: dict[str, Any]) -> None:
         found.epoch, found.inner_iter = (epoch + 1, 0) if batches["is_last_batch"] and inner else (epoch, inner)
 
 
-def _read_callbacks(found: Found, callbacks: dict[Any, Any]) -> None:
+def _read_callbacks(found: ForeignCheckpoint, callbacks: dict[Any, Any]) -> None:
     kinds = [str(key).partition("{")[0] for key in callbacks]
     for kind, state in zip(kinds, callbacks.values(), strict=True):
         if kind != "ModelCheckpoint" and kinds.count(kind) > 1:

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
-from .layout import OPTIMIZER, Found, optimizers_in
+from .layout import OPTIMIZER, ForeignCheckpoint, optimizers_in
 
 # What its schedulers call by the same names as torch's.
 _SHARED = ("step_size", "gamma", "milestones", "T_max", "eta_min", "best", "num_bad_epochs", "cooldown_counter")
 
 
-def read(content: dict[str, Any], name: str) -> Found | None:
+def read(content: dict[str, Any], name: str) -> ForeignCheckpoint | None:
     meta = content.get("meta")
     if not isinstance(meta, dict) or not ("mmengine_version" in meta or "message_hub" in content):
         return None
-    found = Found(f"MMEngine {meta.get('mmengine_version', '')}".strip(), content["state_dict"])
+    found = ForeignCheckpoint(f"MMEngine {meta.get('mmengine_version', '')}".strip(), content["state_dict"])
     found.epoch, found.iter, found.epoch_end_pending = meta.get("epoch"), meta.get("iter"), True
     if not found.epoch and content.get("message_hub", {}).get("runtime_info", {}).get("max_epochs", 1) == 1:
         found.epoch = None  # The loop by iterations calls the whole run one epoch.

@@ -7,17 +7,17 @@ from typing import Any
 
 import torch
 
-from .layout import OPTIMIZER, Found, count_updates, optimizers_in, pair_schedulers
+from .layout import OPTIMIZER, ForeignCheckpoint, count_updates, optimizers_in, pair_schedulers
 
 # A hook's state lies under its class and its position.
 _HOOK = re.compile(r"<class '(?:.*\.)?(\w+)'>-\d+")
 
 
-def read(content: dict[str, Any], name: str) -> Found | None:
+def read(content: dict[str, Any], name: str) -> ForeignCheckpoint | None:
     meta = content.get("meta")
     if not isinstance(meta, dict) or not ("modelscope" in meta or "inner_iter" in meta):
         return None
-    found = Found(f"ModelScope {meta.get('modelscope', '')}".strip(), content["state_dict"])
+    found = ForeignCheckpoint(f"ModelScope {meta.get('modelscope', '')}".strip(), content["state_dict"])
     if not content.get("is_pair"):
         found.warnings.append(
             f"{name} has the one-file layout that ModelScope used before 1.3.1. "

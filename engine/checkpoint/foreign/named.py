@@ -7,20 +7,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from .layout import Found, count_updates, is_optimizer, is_weights, optimizers_in, pair_schedulers
+from .layout import ForeignCheckpoint, count_updates, is_optimizer, is_weights, optimizers_in, pair_schedulers
 
 _MODEL_NAMES = ("state_dict", "model", "model_state_dict", "model_state", "net", "network", "module", "weights")
 _ITERATION_NAMES = ("iteration", "iter", "global_step", "step")
 
 
-def read(content: dict[str, Any], name: str) -> Found | None:
+def read(content: dict[str, Any], name: str) -> ForeignCheckpoint | None:
     """The names say little, so each object is known by its shape."""
     modules = {key: value for key, value in content.items() if is_weights(value)}
     if not modules:
         return None
     largest = max(modules, key=lambda key: sum(getattr(value, "nbytes", 0) for value in modules[key].values()))
     model_name = next((key for key in _MODEL_NAMES if key in modules), largest)
-    found = Found("named objects", modules[model_name], model_name=model_name)
+    found = ForeignCheckpoint("named objects", modules[model_name], model_name=model_name)
     schedulers, scalers, engines = {}, [], []
     for key, value in content.items():
         if is_optimizer(value):
@@ -54,13 +54,13 @@ def read(content: dict[str, Any], name: str) -> Found | None:
     return found
 
 
-def _read_ignite_position(found: Found, engine: dict[str, Any]) -> None:
+def _read_ignite_position(found: ForeignCheckpoint, engine: dict[str, Any]) -> None:
     found.format, found.iter = "Ignite", engine["iteration"]
     if engine["epoch_length"]:
         found.epoch, found.inner_iter = divmod(engine["iteration"], engine["epoch_length"])
 
 
-def _read_position(found: Found, content: dict[str, Any]) -> None:
+def _read_position(found: ForeignCheckpoint, content: dict[str, Any]) -> None:
     counts = {key: int(value) for key, value in content.items() if _is_count(value)}
     found.iter = next((counts[key] for key in _ITERATION_NAMES if key in counts), None)
     # Whether `epoch` counts from 0 or from 1 is anyone's guess, so it is the last resort.

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from .layout import OPTIMIZER, Found, count_updates, optimizers_in, pair_schedulers
+from .layout import OPTIMIZER, ForeignCheckpoint, count_updates, optimizers_in, pair_schedulers
 
 
-def read_pytorchocr(content: dict[str, Any], name: str) -> Found | None:
+def read_pytorchocr(content: dict[str, Any], name: str) -> ForeignCheckpoint | None:
     if not {"epoch", "global_step", "state_dict", "config", "metrics"} <= content.keys():
         return None
     found = _common("PytorchOCR", content)
@@ -22,7 +22,7 @@ def read_pytorchocr(content: dict[str, Any], name: str) -> Found | None:
     return found
 
 
-def read_packnet(content: dict[str, Any], name: str) -> Found | None:
+def read_packnet(content: dict[str, Any], name: str) -> ForeignCheckpoint | None:
     if content.keys() != {"config", "epoch", "state_dict", OPTIMIZER, "scheduler"}:
         return None
     found = _common("PackNet", content)
@@ -35,7 +35,7 @@ def read_packnet(content: dict[str, Any], name: str) -> Found | None:
     return found
 
 
-def _common(format: str, content: dict[str, Any]) -> Found:
-    found = Found(format, content["state_dict"], optimizers=optimizers_in(content.get(OPTIMIZER)))
+def _common(format: str, content: dict[str, Any]) -> ForeignCheckpoint:
+    found = ForeignCheckpoint(format, content["state_dict"], optimizers=optimizers_in(content.get(OPTIMIZER)))
     pair_schedulers(found, [content.get("scheduler")])
     return found

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...errors import CheckpointError, DamagedCheckpointError, some
+from ...errors import CheckpointError, DamagedCheckpointError, first_few
 from ...storage.location import Location
 from ..format.manifest import (
     MODEL_SUFFIX,
@@ -28,7 +28,7 @@ ALIASES = ("latest", "best")
 
 
 @dataclass(eq=False)
-class Stored:
+class CheckpointRef:
     """A committed checkpoint."""
 
     folder: Location
@@ -75,7 +75,7 @@ class Stored:
 
 @dataclass
 class Listing:
-    stored: list[Stored] = field(default_factory=list)
+    stored: list[CheckpointRef] = field(default_factory=list)
     broken: dict[Location, DamagedCheckpointError] = field(default_factory=dict)  # By prefix.
     orphans: list[Location] = field(default_factory=list)  # Trainer state without a manifest.
 
@@ -102,7 +102,7 @@ def scan(folders: Iterable[Location]) -> Listing:
             if name.endswith(SUFFIX) and not name.startswith("."):
                 stem, file = name.removesuffix(SUFFIX), folder / name
                 try:
-                    listing.stored.append(Stored(folder, stem, read_summary(file.read(), file)))
+                    listing.stored.append(CheckpointRef(folder, stem, read_summary(file.read(), file)))
                 except FileNotFoundError:
                     continue  # A run that is under way has just pruned it.
                 except DamagedCheckpointError as error:
@@ -117,12 +117,12 @@ def scan(folders: Iterable[Location]) -> Listing:
     return listing
 
 
-def latest(stored: Iterable[Stored]) -> Stored | None:
+def latest(stored: Iterable[CheckpointRef]) -> CheckpointRef | None:
     """The furthest resumable checkpoint."""
     return max((entry for entry in stored if entry.resumable), key=lambda entry: entry.progress, default=None)
 
 
-def locate(target: Location) -> Stored | Location:
+def locate(target: Location) -> CheckpointRef | Location:
     """The checkpoint that `target` names, or else the file or folder without a manifest that it is."""
     name, folder = target.name, target.parent
     if stored := _open(target):
@@ -150,23 +150,23 @@ def locate(target: Location) -> Stored | Location:
     if named := [entry for entry in listing.stored if entry.policy.series == retention.NAMED + alias]:
         return max(named, key=lambda entry: entry.serial)  # Stopped while the name moved to it.
     known = sorted(listing.stored, key=lambda entry: entry.progress, reverse=True)
-    hint = f" {folder} has {some(entry.name for entry in known)}." if known else ""
+    hint = f" {folder} has {first_few(entry.name for entry in known)}." if known else ""
     raise CheckpointError(f"There is no checkpoint {target}.{hint}")
 
 
-def _open(prefix: Location, lenient: bool = False) -> Stored | None:
+def _open(prefix: Location, lenient: bool = False) -> CheckpointRef | None:
     file = prefix + SUFFIX
     if not file.is_file():
         return None
     try:
-        return Stored(prefix.parent, prefix.name, parse_manifest(file.read(), file))
+        return CheckpointRef(prefix.parent, prefix.name, parse_manifest(file.read(), file))
     except DamagedCheckpointError:
         if lenient:
             return None
         raise
 
 
-def _by_alias(alias: str, listing: Listing, folder: Location) -> Stored:
+def _by_alias(alias: str, listing: Listing, folder: Location) -> CheckpointRef:
     for error in listing.broken.values():
         raise DamagedCheckpointError(f"{error} It may have been the {alias} one: name a checkpoint by its prefix.")
     if alias == "best":

@@ -18,7 +18,7 @@ from ...storage.checksum import Digest, digest_file
 from ...storage.location import Location
 from ..format.manifest import MODEL_SUFFIX, STATE_SUFFIX, SUFFIX, FileRecord, Manifest, is_own_suffix, parse_manifest
 from ..processor import WrittenFile
-from .catalog import Stored
+from .catalog import CheckpointRef
 
 STAGING = ".staging"
 
@@ -56,7 +56,7 @@ def _durable_digest(item: object, file: Path) -> Digest:
     return digest_file(file)
 
 
-def commit(folder: Path, manifest: Manifest) -> Stored:
+def commit(folder: Path, manifest: Manifest) -> CheckpointRef:
     """Move the staged files of `manifest` into `folder`, and then the manifest."""
     for name in [*(record.name for record in manifest.files), manifest.name + SUFFIX]:
         if os.path.lexists(folder / name):
@@ -69,10 +69,10 @@ def commit(folder: Path, manifest: Manifest) -> Stored:
         disk.sync(parent)
     os.rename(draft, folder / draft.name)
     disk.sync(folder)
-    return Stored(Location(str(folder)), manifest.name, manifest)
+    return CheckpointRef(Location(str(folder)), manifest.name, manifest)
 
 
-def commit_links(source: Path, folder: Path, manifest: Manifest) -> Stored:
+def commit_links(source: Path, folder: Path, manifest: Manifest) -> CheckpointRef:
     """Commit a checkpoint whose files are those at the prefix `source`."""
     staged = staging_prefix(folder, manifest.name)
     for suffix in manifest.suffixes():
@@ -80,7 +80,7 @@ def commit_links(source: Path, folder: Path, manifest: Manifest) -> Stored:
     return commit(folder, manifest)
 
 
-def commit_copy(source: Location, folder: Path, manifest: Manifest) -> Stored:
+def commit_copy(source: Location, folder: Path, manifest: Manifest) -> CheckpointRef:
     """Commit a verified copy of the files at the prefix `source`, which may be a URL."""
     staged = staging_prefix(folder, manifest.name)
     fetch(source, staged, manifest.suffixes())
@@ -109,7 +109,7 @@ def verify(path: Path, record: FileRecord, shown: str | None = None) -> None:
         raise CheckpointError(f"Can't read {shown}: {error.strerror}.") from None
 
 
-def delete(stored: Stored) -> None:
+def delete(stored: CheckpointRef) -> None:
     """Manifest first, so that no reader finds a checkpoint without its files."""
     folder = stored.folder.local
     suffixes = stored.manifest().suffixes()

@@ -17,7 +17,7 @@ from ...storage import disk
 from ...storage.location import Location
 from ..format.manifest import MODEL_SUFFIX, STATE_SUFFIX, SUFFIX, parse_manifest
 from . import catalog, naming, retention
-from .catalog import Stored
+from .catalog import CheckpointRef
 from .commit import STAGING
 from .folders import OUTBOX, RECORDS, SUPERSEDED, own_records
 
@@ -42,9 +42,9 @@ class Mirror:
         self._work_dir = work_dir
         self._logger = logger
         self._changed = threading.Condition()
-        self._queue: list[Stored] = []  # Hard links in an outbox, which local pruning does not touch.
+        self._queue: list[CheckpointRef] = []  # Hard links in an outbox, which local pruning does not touch.
         self._submitted: set[tuple[object, str]] = set()
-        self._own: list[Stored] = []
+        self._own: list[CheckpointRef] = []
         self._abandoned: list[Location] = []  # Prefixes.
         self._archive: Location | None = None  # Where those are going.
         self._unfinished: set[str] = set()  # Names that have a marker.
@@ -81,7 +81,7 @@ class Mirror:
             self._abandoned += self.listing.broken
             self._is_following = True
 
-    def forget(self, entry: Stored) -> None:
+    def forget(self, entry: CheckpointRef) -> None:
         """A damaged checkpoint is superseded, whichever run it belongs to."""
         entry.summary = entry.summary.model_copy(update={"run_id": "damaged"})
 
@@ -90,7 +90,7 @@ class Mirror:
             if (self.root / name).is_file():
                 disk.replace_file(self._work_dir / name, (self.root / name).read())
 
-    def submit(self, entry: Stored) -> None:
+    def submit(self, entry: CheckpointRef) -> None:
         if _version(entry) in self._submitted:
             return
         outbox = entry.folder.local / OUTBOX / uuid.uuid4().hex
@@ -101,7 +101,7 @@ class Mirror:
             raise CheckpointError(f"Can't upload {entry}: {error.strerror} ({error.filename}).") from None
         with self._changed:
             self._submitted.add(_version(entry))
-            self._queue.append(Stored(Location(str(outbox)), entry.name, entry.summary))
+            self._queue.append(CheckpointRef(Location(str(outbox)), entry.name, entry.summary))
             self._wake()
 
     def finish(self) -> None:
@@ -167,7 +167,7 @@ class Mirror:
             else:
                 pause, self._failure = 0.0, None
 
-    def _work(self, entry: Stored | None) -> None:
+    def _work(self, entry: CheckpointRef | None) -> None:
         """Upload one checkpoint, or with None the records alone. After a failure it is simply called again."""
         for name in list(self._unfinished):
             self._clear(name)
@@ -193,7 +193,7 @@ class Mirror:
                 self._dequeue(entry)
             self._changed.notify_all()
 
-    def _dequeue(self, entry: Stored) -> None:
+    def _dequeue(self, entry: CheckpointRef) -> None:
         self._queue.remove(entry)
         shutil.rmtree(entry.folder.path, ignore_errors=True)
 
@@ -205,7 +205,7 @@ class Mirror:
                     (self.root / name).write(file.read_bytes())  # Not by its path, since a log grows meanwhile.
                     self._sent[name] = stamp
 
-    def _upload(self, entry: Stored) -> None:
+    def _upload(self, entry: CheckpointRef) -> None:
         taken = {other.name for other in self._own}
 
         def is_taken(name: str) -> bool:
@@ -219,11 +219,11 @@ class Mirror:
         for suffix in entry.manifest().suffixes():
             (prefix + suffix).write((entry.prefix + suffix).local)
         (prefix + SUFFIX).write(raw)
-        self._own.append(Stored(self.root, prefix.name, entry.summary))
+        self._own.append(CheckpointRef(self.root, prefix.name, entry.summary))
         self._logger.info(f"Uploaded {prefix}.")
         self._clear(prefix.name, has_committed=True)
 
-    def _delete(self, entry: Stored) -> None:
+    def _delete(self, entry: CheckpointRef) -> None:
         with contextlib.suppress(FileNotFoundError):
             self._mark(entry.name, (entry.prefix + SUFFIX).read())
         (entry.prefix + SUFFIX).remove()
@@ -276,5 +276,5 @@ class Mirror:
                 (self.root / name).copy_to(archive / name)
 
 
-def _version(entry: Stored) -> tuple[object, str]:
+def _version(entry: CheckpointRef) -> tuple[object, str]:
     return entry.identity, entry.summary.time

@@ -22,13 +22,13 @@ from ...errors import CheckpointError, DamagedCheckpointError
 from ...storage.location import Location
 from ..format.manifest import ALL, MODEL_SUFFIX, STATE_SUFFIX, SUFFIX, Manifest, Summary, parse_manifest
 from . import catalog, commit, naming, retention
-from .catalog import Stored
+from .catalog import CheckpointRef
 from .folders import RunFolders
 from .request import SaveRequest
 
 
 @dataclasses.dataclass
-class Point:
+class SavePoint:
     """Where the run is when it saves."""
 
     epoch: int
@@ -55,7 +55,7 @@ class Point:
 
 
 @dataclasses.dataclass
-class Target:
+class PlannedCheckpoint:
     """A checkpoint to write. Its manifest has no files yet."""
 
     folder: Path
@@ -67,7 +67,7 @@ class Target:
         return self.folder / self.manifest.name
 
 
-class Ledger:
+class RunHistory:
     def __init__(self, folders: RunFolders, logger: logging.Logger) -> None:
         self.folders = folders
         self.logger = logger
@@ -78,15 +78,15 @@ class Ledger:
     def start_run(self, origin: dict[str, Any] | None, serial: int = 0) -> None:
         """Begin a run that owns nothing yet."""
         self.run_id, self.serial, self.origin = uuid.uuid4().hex, serial, origin
-        self.abandoned: list[Stored] = []
-        self.inherited: list[Stored] = []  # The ranked best of the folder that the run was resumed from.
+        self.abandoned: list[CheckpointRef] = []
+        self.inherited: list[CheckpointRef] = []  # The ranked best of the folder that the run was resumed from.
         self.supersedes = False
         self._own([])
 
     def abandon_all(self) -> None:
         self.abandoned, self.supersedes = list(self.listing.stored), True
 
-    def continue_run(self, start: Stored, origin: dict[str, Any] | None) -> None:
+    def continue_run(self, start: CheckpointRef, origin: dict[str, Any] | None) -> None:
         """Go on from one of this folder's checkpoints. What came after it is abandoned."""
         self.run_id, self.serial, self.origin = start.summary.run_id, start.serial, origin
         own, self.abandoned, self.inherited = [], list(self.damaged), []
@@ -109,7 +109,7 @@ class Ledger:
         self._own(own)
         self._has_links = len(own) == len(self.listing.stored)  # Else they are the folder's own run's.
 
-    def _own(self, entries: list[Stored]) -> None:
+    def _own(self, entries: list[CheckpointRef]) -> None:
         self.is_started = self._has_links = True
         self.entries = dict.fromkeys(entries)
         # Pruning looks at these alone, so a save costs the same however many are kept for good.
@@ -119,7 +119,7 @@ class Ledger:
         self.latest = catalog.latest(entries)
         self.best = retention.best(entries)
 
-    def add(self, entry: Stored) -> None:
+    def add(self, entry: CheckpointRef) -> None:
         self.entries[entry] = None
         series = entry.policy.series
         if _is_limited(entry) or any(other.policy.series == series for other in self._contenders):
@@ -132,9 +132,9 @@ class Ledger:
 
     def rescan(self) -> None:
         self.listing = catalog.scan(Location(str(path)) for path in self.folders.paths)
-        self.damaged: list[Stored] = []
+        self.damaged: list[CheckpointRef] = []
 
-    def covers(self, request: SaveRequest, point: Point) -> bool:
+    def covers(self, request: SaveRequest, point: SavePoint) -> bool:
         """Whether the run already has what `request` would save at `point`."""
         series = request.policy.series
         return any(
@@ -166,7 +166,7 @@ class Ledger:
             [entry for entry in self.listing.stored if entry.summary.run_id != run_id or entry in self.damaged]
         )
 
-    def _supersede(self, entries: list[Stored]) -> None:
+    def _supersede(self, entries: list[CheckpointRef]) -> None:
         prefixes = [*self.listing.broken, *(entry.prefix for entry in entries)]
         manifests = [(prefix.local.parent, prefix.name + SUFFIX) for prefix in prefixes]
         self.folders.supersede(manifests + [file for prefix in prefixes for file in _files_of(prefix)])
@@ -174,12 +174,12 @@ class Ledger:
         self.listing.stored = [entry for entry in self.listing.stored if entry not in moved]
         self.listing.broken, self.damaged = {}, []
 
-    def plan(self, requests: list[SaveRequest], point: Point, shards: int) -> list[Target]:
+    def plan(self, requests: list[SaveRequest], point: SavePoint, shards: int) -> list[PlannedCheckpoint]:
         """Name this point's checkpoints."""
         self.serial += 1
         time = datetime.now(timezone.utc).isoformat(timespec="microseconds")
         fields = {key: value for key, value in vars(point).items() if key != "between_epochs"}
-        targets: list[Target] = []
+        targets: list[PlannedCheckpoint] = []
         for request in requests:
             folder = self.folders.resolve(request.save_dir)
             planned = {target.manifest.name for target in targets if target.folder == folder}
@@ -195,7 +195,7 @@ class Ledger:
                 **self.placement(folder),
                 **fields,
             )
-            targets.append(Target(folder, manifest, request.trainable_only))
+            targets.append(PlannedCheckpoint(folder, manifest, request.trainable_only))
         return targets
 
     def placement(self, folder: Path) -> dict[str, Any]:
@@ -205,10 +205,11 @@ class Ledger:
     def free_name(self, folder: Path, name: str, planned: Iterable[str] = ()) -> str:
         return naming.free_name(name, lambda candidate: candidate in planned or commit.is_taken(folder, candidate))
 
-    def record(self, targets: list[Target]) -> list[Stored]:
+    def record(self, targets: list[PlannedCheckpoint]) -> list[CheckpointRef]:
         """Enter checkpoints that have committed, and prune what they replace."""
         entries = [
-            Stored(Location(str(target.folder)), target.manifest.name, _summary(target.manifest)) for target in targets
+            CheckpointRef(Location(str(target.folder)), target.manifest.name, _summary(target.manifest))
+            for target in targets
         ]
         for entry in entries:
             self.add(entry)
@@ -216,10 +217,10 @@ class Ledger:
         self.prune()
         return entries
 
-    def best_of(self, series: str) -> Stored | None:
+    def best_of(self, series: str) -> CheckpointRef | None:
         return retention.best(entry for entry in self.entries if entry.policy.series == series)
 
-    def _standing(self, entry: Stored) -> str:
+    def _standing(self, entry: CheckpointRef) -> str:
         policy = entry.policy
         if policy.score is None:
             return ""
@@ -242,7 +243,7 @@ class Ledger:
             self._link("latest", self.latest)
             self._link("best", self.best)
 
-    def _delete(self, entry: Stored) -> None:
+    def _delete(self, entry: CheckpointRef) -> None:
         try:
             commit.delete(entry)
         except DamagedCheckpointError as error:  # Without a sound manifest, no file is known to be ours.
@@ -250,7 +251,7 @@ class Ledger:
         del self.entries[entry]
         self._contenders.remove(entry)
 
-    def _claim_name(self, entry: Stored) -> None:
+    def _claim_name(self, entry: CheckpointRef) -> None:
         """A chosen name that was saved again moves to the new checkpoint once the old one is gone."""
         name = entry.policy.series.removeprefix(retention.NAMED)
         if name in (entry.policy.series, entry.name) or commit.is_taken(entry.folder.local, name):
@@ -260,7 +261,7 @@ class Ledger:
         self.logger.info(f"Renamed {entry} to {name}.")
         entry.name = name
 
-    def _link(self, alias: str, entry: Stored | None) -> None:
+    def _link(self, alias: str, entry: CheckpointRef | None) -> None:
         link = self.folders.work_dir / (alias + MODEL_SUFFIX)
         if link.exists() and not link.is_symlink():
             return
@@ -274,14 +275,14 @@ class Ledger:
                 os.symlink(self.folders.name_of(file), draft)
                 os.replace(draft, link)
 
-    def bring_along(self, others: Iterable[Stored], *, as_own: bool) -> None:
+    def bring_along(self, others: Iterable[CheckpointRef], *, as_own: bool) -> None:
         for entry in others:
             try:
                 self.copy_in(entry, as_own=as_own)
             except CheckpointError as error:
                 self.logger.warning(f"Could not copy {entry}: {error}")
 
-    def copy_in(self, entry: Stored, *, as_own: bool) -> Stored:
+    def copy_in(self, entry: CheckpointRef, *, as_own: bool) -> CheckpointRef:
         """Copy a checkpoint from another folder or a URL. Unless `as_own`, it keeps its run."""
         manifest = entry.manifest()
         known = {self.folders.name_of(path): path for path in self.folders.paths}
@@ -296,7 +297,7 @@ class Ledger:
         return copy
 
 
-def _is_limited(entry: Stored) -> bool:
+def _is_limited(entry: CheckpointRef) -> bool:
     return entry.policy.keep != ALL or entry.policy.series == retention.RECOVERY
 
 

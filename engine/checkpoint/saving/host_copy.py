@@ -23,8 +23,8 @@ Pair = tuple[torch.Tensor, torch.Tensor]
 Kind = tuple[torch.dtype, torch.Size, bool]
 
 
-class Copy:
-    """A copy under way. Late tensors are copied while training goes on, and must hold still until `settle`."""
+class HostCopy:
+    """A copy under way. Late tensors are copied while training goes on, and must hold still until `wait_for_copy`."""
 
     def __init__(self, snapshots: list[Snapshot], late: list[Pair], live: list[Snapshot]) -> None:
         self.snapshots = snapshots
@@ -32,10 +32,10 @@ class Copy:
         self._late = late
         self._versions = [version_of(source) for _, source in late]
         self._events: list[tuple[torch.cuda.Event, torch.device]] = []
-        self._copied, self._settled = threading.Event(), threading.Event()
+        self._copied, self._released = threading.Event(), threading.Event()
         self._torn: str | None = None
         if not late:
-            self._settled.set()
+            self._released.set()
 
     def start(self, early: list[Pair], streams: dict[torch.device, torch.cuda.Stream]) -> None:
         """On the main thread. Returns once the early tensors are copied; a GPU's late ones are queued."""
@@ -69,9 +69,9 @@ class Copy:
             with torch.cuda.device(device):  # A new thread starts on the first GPU.
                 event.synchronize()
 
-    def settle(self) -> None:
+    def wait_for_copy(self) -> None:
         """On the main thread, before anything writes to the late tensors."""
-        if self._settled.is_set():
+        if self._released.is_set():
             return
         self._copied.wait()
         for event, device in self._events:
@@ -83,11 +83,11 @@ class Copy:
                     ".data"
                 )
                 break
-        self._settled.set()
+        self._released.set()
 
     def confirm(self) -> None:
         """On the writer's thread, before the commit."""
-        self._settled.wait()
+        self._released.wait()
         if self._torn:
             raise CheckpointError(
                 f"{self._torn} was changed outside the optimizer's step while it was being saved, so the "
@@ -95,15 +95,15 @@ class Copy:
             )
 
 
-class Stager:
+class HostBuffers:
     def __init__(self) -> None:
         self._buffers: dict[Kind, list[torch.Tensor]] = {}
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
 
-    def stage(self, snapshots: list[Snapshot], still: Collection[int], sharers: int = 1) -> Copy | None:
+    def stage(self, snapshots: list[Snapshot], stable_tensors: Collection[int], sharers: int = 1) -> HostCopy | None:
         """Start a copy, or return None if memory is too short.
 
-        `still` has the addresses that may be copied late, and `sharers` ranks on this machine each make a copy.
+        `stable_tensors` has the addresses that may be copied late. `sharers` ranks on this machine each make a copy.
         """
         spare = {kind: list(buffers) for kind, buffers in self._buffers.items()}
         self._buffers = {}
@@ -128,7 +128,7 @@ class Stager:
                         raise MemoryError
                     targets[key] = _allocate(source)
                 self._buffers.setdefault(kind, []).append(targets[key])
-                is_late = key[0] in still and source.device.type in ("cpu", "cuda")
+                is_late = key[0] in stable_tensors and source.device.type in ("cpu", "cuda")
                 (late if is_late else early).append((targets[key], source))
             return targets[key]
 
@@ -147,7 +147,7 @@ class Stager:
         except MemoryError:
             self.release()
             return None
-        copy = Copy(copies, late, snapshots)
+        copy = HostCopy(copies, late, snapshots)
         copy.start(early, self._streams)
         return copy
 

@@ -15,23 +15,23 @@ from ...storage.threads import give_way, side_by_side
 from ..format.manifest import STATE_SUFFIX, FileRecord
 from ..format.shards import shard_suffix
 from ..history import commit
-from ..history.run_history import Target
+from ..history.run_history import PlannedCheckpoint
 from ..processor import CheckpointProcessor
 from ..snapshot import Snapshot
 from .divergence import find_divergence
-from .host_copy import Copy
+from .host_copy import HostCopy
 
 
 @dataclass
 class SaveJob:
-    targets: list[Target]
+    targets: list[PlannedCheckpoint]
     snapshots: dict[bool, Snapshot]  # By `trainable_only`.
     parameters: Collection[str]
     processor: CheckpointProcessor
     writers: World  # All ranks if the model is sharded, else this process alone.
     before_commit: Callable[[], None]
-    on_commit: Callable[[list[Target]], None]
-    copy: Copy | None = None
+    on_commit: Callable[[list[PlannedCheckpoint]], None]
+    copy: HostCopy | None = None
 
     def __post_init__(self) -> None:
         self.error: BaseException | None = None
@@ -70,7 +70,7 @@ class SaveJob:
         with _saving(self.targets[0]):
             self.writers.on_main(lambda: self.on_commit(self.targets))
 
-    def _twin_of(self, target: Target) -> Target | None:
+    def _twin_of(self, target: PlannedCheckpoint) -> PlannedCheckpoint | None:
         """A checkpoint of this point that has the same files already."""
         can_split = not self.processor.overrides("save_checkpoints")
         for other in self.targets:
@@ -79,7 +79,7 @@ class SaveJob:
                 return other
         return None
 
-    def _write(self, target: Target) -> list[FileRecord]:
+    def _write(self, target: PlannedCheckpoint) -> list[FileRecord]:
         snapshot = self.snapshots[target.trainable_only]
         state = snapshot.trainer_state if target.manifest.resumable else None
         suffix = shard_suffix(self.writers.rank) if target.manifest.shards else ""
@@ -104,7 +104,7 @@ class SaveJob:
             self.copy.confirm()
         return files
 
-    def _commit(self, target: Target, twin: Target | None) -> None:
+    def _commit(self, target: PlannedCheckpoint, twin: PlannedCheckpoint | None) -> None:
         with _saving(target):
             if twin is None:
                 self.before_commit()
@@ -114,7 +114,7 @@ class SaveJob:
 
 
 @contextlib.contextmanager
-def _saving(target: Target) -> Iterator[None]:
+def _saving(target: PlannedCheckpoint) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ...errors import CheckpointError, some
+from ...errors import CheckpointError, first_few
 from ...wrappers import is_sharded
 from ..format.encoding import decode
 from ..format.shards import Scattered, copy_into, owned
@@ -44,7 +44,7 @@ def load_optimizer_state(optimizer: Optimizer, saved: Mapping[str, Any], paramet
     settings = {key for key, value in optimizer.defaults.items() if not isinstance(value, (bool, type(None)))}
     if "type" not in saved and (lacking := sorted(settings - groups[0].keys())):
         raise CheckpointError(
-            f"The checkpoint's optimizer is no {kind}: it has no {some(lacking)}. "
+            f"The checkpoint's optimizer is no {kind}: it has no {first_few(lacking)}. "
             "Configure the kind that it was saved with, or pass load_all_state=False."
         )
     _add_missing_groups(optimizer, groups, parameters)
@@ -65,7 +65,7 @@ def load_optimizer_state(optimizer: Optimizer, saved: Mapping[str, Any], paramet
         live = packed["state"].get(index, {})
         loaded[index] = {key: _materialize(value, live.get(key), parameter) for key, value in states[name].items()}
     if lost := misfits + sorted(states.keys() - {name for _, name, _ in members}, key=str):
-        remarks.append(f"the saved optimizer state fits no parameter for {some(map(str, lost))}")
+        remarks.append(f"the saved optimizer state fits no parameter for {first_few(map(str, lost))}")
     if len(groups) != len(packed["param_groups"]):
         remarks.append(f"the optimizer has {len(packed['param_groups'])} parameter groups, not {len(groups)}")
         groups = packed["param_groups"]

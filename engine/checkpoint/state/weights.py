@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...errors import CheckpointError, some
+from ...errors import CheckpointError, first_few
 from ...wrappers import is_sharded, local, named_parameters, unwrapped
 from ..format.encoding import decode
 from ..format.pth_writer import identity
@@ -20,7 +20,7 @@ from ..format.shards import Scattered, copy_into, owned
 
 
 @dataclass
-class Fit:
+class WeightFit:
     """How a file's keys compare with the model's."""
 
     matched: list[str] = field(default_factory=list)
@@ -30,7 +30,7 @@ class Fit:
 
     def table(self) -> str:
         rows = {"missing": self.missing, "unexpected": self.unexpected, "reshaped": self.reshaped}
-        return "\n".join(f"  {kind:<10} {len(keys):>4}  {some(keys)}" for kind, keys in rows.items() if keys)
+        return "\n".join(f"  {kind:<10} {len(keys):>4}  {first_few(keys)}" for kind, keys in rows.items() if keys)
 
 
 def state_of(model: nn.Module) -> dict[str, Any]:
@@ -52,8 +52,8 @@ def resizable_buffers(model: nn.Module) -> set[str]:
 
 def compare(
     live: Mapping[str, Any], saved: Mapping[str, Any], left_out: Collection[str] = (), resizable: Collection[str] = ()
-) -> Fit:
-    fit = Fit(unexpected=[key for key in saved if key not in live])
+) -> WeightFit:
+    fit = WeightFit(unexpected=[key for key in saved if key not in live])
     for key in (key for key in live if key in saved):
         shapes = [_shape(saved[key]), _shape(live[key])]
         if None in shapes or shapes[0] == shapes[1] or key in resizable:
@@ -67,7 +67,7 @@ def compare(
     return fit
 
 
-def check(fit: Fit, source: str, purpose: str, strict: bool | None, logger: logging.Logger) -> None:
+def check(fit: WeightFit, source: str, purpose: str, strict: bool | None, logger: logging.Logger) -> None:
     """Refuse or report a partial fit. `purpose` is "resume", "evaluate" or "finetune"."""
     if not fit.matched and fit.table():
         raise CheckpointError(f"{source} has no weights that fit this model:\n{fit.table()}")

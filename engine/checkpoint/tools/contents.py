@@ -14,8 +14,8 @@ from ..foreign import read_foreign
 from ..format.manifest import MODEL_SUFFIX, STATE_SUFFIX, Manifest
 from ..format.pth_writer import identity
 from ..format.shards import Scattered, whole
-from ..history.catalog import Stored, locate
-from ..loading import Loaded, open_snapshot, read_found
+from ..history.catalog import CheckpointRef, locate
+from ..loading import LoadedCheckpoint, open_snapshot, read_found
 from ..processor import CheckpointProcessor
 
 COUNTERS = ("epoch", "iter", "inner_iter", "updates")
@@ -24,18 +24,20 @@ _OWN_SUFFIX = re.compile(rf"(_rank\d+)?({re.escape(MODEL_SUFFIX)}|{re.escape(STA
 
 def open_checkpoint(
     name: str, processor: CheckpointProcessor | None, *, load_all_state: bool = True, verify: bool = True
-) -> Loaded:
+) -> LoadedCheckpoint:
     """Without `verify`, local tensors are mapped and not read."""
     found = locate(Location.parse(name))
-    if isinstance(found, Stored) and processor is None and (reason := needs_processor(found.manifest())):
+    if isinstance(found, CheckpointRef) and processor is None and (reason := needs_processor(found.manifest())):
         raise CheckpointError(f"{found} {reason}. Name its class with --processor my_module.MyProcessor.")
     processor = processor or CheckpointProcessor()
-    location = found.prefix if isinstance(found, Stored) else found
+    location = found.prefix if isinstance(found, CheckpointRef) else found
     if verify or location.scheme:
         return read_found(found, processor, load_all_state)
-    if isinstance(found, Stored):
-        return Loaded(open_snapshot(location.local, found.manifest(), processor, load_all_state), location, found)
-    return Loaded(read_foreign(location.local, load_all_state, str(location), verify=False), location)
+    if isinstance(found, CheckpointRef):
+        return LoadedCheckpoint(
+            open_snapshot(location.local, found.manifest(), processor, load_all_state), location, found
+        )
+    return LoadedCheckpoint(read_foreign(location.local, load_all_state, str(location), verify=False), location)
 
 
 def needs_processor(manifest: Manifest) -> str | None:

@@ -19,10 +19,10 @@ from ..foreign.keys import without_wrappers
 from ..format.encoding import encode
 from ..format.manifest import MODEL_SUFFIX, STATE_SUFFIX, SUFFIX, Manifest, parse_manifest
 from ..history import commit, naming
-from ..history.catalog import Stored
+from ..history.catalog import CheckpointRef
 from ..history.folders import RunFolders
 from ..history.request import SaveRequest
-from ..loading import CONVERTED, Loaded
+from ..loading import CONVERTED, LoadedCheckpoint
 from ..processor import CheckpointProcessor
 from ..snapshot import Snapshot
 from . import output
@@ -62,7 +62,7 @@ def convert(
     }
 
 
-def _name_like(loaded: Loaded) -> str:
+def _name_like(loaded: LoadedCheckpoint) -> str:
     if loaded.stored is not None:
         return loaded.location.name
     name = Path(loaded.snapshot.meta["paths"][0]).name.removesuffix(".index.json")
@@ -70,7 +70,7 @@ def _name_like(loaded: Loaded) -> str:
     return f"converted_{stem}" if stem in ("latest", "best") else stem
 
 
-def _converted(loaded: Loaded, name: str) -> tuple[Snapshot, Manifest]:
+def _converted(loaded: LoadedCheckpoint, name: str) -> tuple[Snapshot, Manifest]:
     meta, model = loaded.snapshot.meta, loaded.snapshot.model
     if loaded.stored is None:
         model, prefix = without_wrappers(model)
@@ -110,7 +110,7 @@ def _commit(snapshot: Snapshot, manifest: Manifest, folder: Path) -> None:
         staged = commit.staging_prefix(folder, manifest.name)
         manifest.files = commit.record_files(staged, CheckpointProcessor().save_checkpoints(snapshot, str(staged)))
         if _suffixes_at(Location(str(folder / manifest.name))):
-            commit.delete(Stored(Location(str(folder)), manifest.name, manifest))
+            commit.delete(CheckpointRef(Location(str(folder)), manifest.name, manifest))
         for suffix in (SUFFIX, MODEL_SUFFIX, STATE_SUFFIX):
             if os.path.lexists(file := folder / (manifest.name + suffix)):
                 file.unlink()

@@ -13,7 +13,7 @@ from ...trees import dotted, leaves
 from ..foreign.keys import without_wrappers
 from ..format.encoding import decode
 from ..format.shards import whole
-from ..loading import CONVERTED, Loaded
+from ..loading import CONVERTED, LoadedCheckpoint
 from ..processor import CheckpointProcessor
 from .contents import COUNTERS, is_tensor, open_checkpoint
 
@@ -32,7 +32,7 @@ def diff(a: str, b: str, processor: CheckpointProcessor | None = None) -> dict[s
     return {"a": str(both[0].location), "b": str(both[1].location), "same": not any(found.values()), **found}
 
 
-def _sections(loaded: Loaded) -> dict[str, dict[str, Any]]:
+def _sections(loaded: LoadedCheckpoint) -> dict[str, dict[str, Any]]:
     snapshot, meta = loaded.snapshot, loaded.snapshot.meta
     config = meta.get("config", {})
     # A manifest has 0 for a counter that a converted file lacked.

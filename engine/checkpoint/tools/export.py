@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 
-from ...errors import CheckpointError, some
+from ...errors import CheckpointError, first_few
 from ...storage import disk
 from ...storage.location import Location
 from ..foreign.keys import without_wrappers
 from ..format.shards import whole
-from ..history.catalog import Stored, locate
-from ..loading import Loaded
+from ..history.catalog import CheckpointRef, locate
+from ..loading import LoadedCheckpoint
 from ..processor import CheckpointProcessor
 from ..state.frozen_base import check_base
 from . import output
@@ -49,7 +49,7 @@ def export(
         if fingerprint := inputs[0].snapshot.meta.get("base"):
             notes.append(f"It lacks the {fingerprint['tensors']} frozen tensors of its base. --base CKPT adds them.")
     if others := [key for key, value in states[0].items() if not is_tensor(value)]:
-        notes.append(f"safetensors holds only tensors, so it lacks {some(others)}.")
+        notes.append(f"safetensors holds only tensors, so it lacks {first_few(others)}.")
 
     tensors: dict[str, torch.Tensor] = {}
     tied: dict[str, str] = {}
@@ -65,7 +65,7 @@ def export(
     return {"file": str(target), "sources": shown, "tensors": len(tensors), "tied": tied, "notes": notes}
 
 
-def _target(out: str, inputs: list[Loaded], force: bool) -> Location:
+def _target(out: str, inputs: list[LoadedCheckpoint], force: bool) -> Location:
     """If OUT was forgotten, the last checkpoint takes its place, and must not be offered for `--force`."""
     named = Location.parse(out)
     target = named / "model.safetensors" if output.names_folder(out, named) else named
@@ -73,7 +73,7 @@ def _target(out: str, inputs: list[Loaded], force: bool) -> Location:
     found = None
     with contextlib.suppress(CheckpointError):
         found = locate(named)
-    if isinstance(found, Stored):
+    if isinstance(found, CheckpointRef):
         raise CheckpointError(
             f"The output {named} names the checkpoint {found}. End with a file to write, such as model.safetensors."
         )
@@ -85,7 +85,7 @@ def _target(out: str, inputs: list[Loaded], force: bool) -> Location:
     return target
 
 
-def _weights(loaded: Loaded, raw: bool) -> dict[str, Any]:
+def _weights(loaded: LoadedCheckpoint, raw: bool) -> dict[str, Any]:
     snapshot = loaded.snapshot
     if raw and snapshot.trainer_state is None:
         raise CheckpointError(f"{loaded.location} has no trainer state, which is where the raw weights would be.")
@@ -93,17 +93,19 @@ def _weights(loaded: Loaded, raw: bool) -> dict[str, Any]:
     return state if loaded.stored else without_wrappers(state)[0]
 
 
-def _check_alike(first: Loaded, expected: dict[str, Any], other: Loaded, state: dict[str, Any]) -> None:
+def _check_alike(
+    first: LoadedCheckpoint, expected: dict[str, Any], other: LoadedCheckpoint, state: dict[str, Any]
+) -> None:
     start = f"Can't average {first.location} and {other.location}:"
     if keys := sorted(expected.keys() ^ state.keys()):
-        raise CheckpointError(f"{start} only one of them has {some(keys)}.")
+        raise CheckpointError(f"{start} only one of them has {first_few(keys)}.")
     if keys := [key for key in state if getattr(state[key], "shape", None) != getattr(expected[key], "shape", None)]:
-        raise CheckpointError(f"{start} they differ in the shape of {some(keys)}.")
+        raise CheckpointError(f"{start} they differ in the shape of {first_few(keys)}.")
     if first.snapshot.meta.get("base") != other.snapshot.meta.get("base"):
         raise CheckpointError(f"{start} they were trained on different frozen bases.")
 
 
-def _frozen(partial: Loaded, trained: dict[str, Any], base: Loaded) -> dict[str, Any]:
+def _frozen(partial: LoadedCheckpoint, trained: dict[str, Any], base: LoadedCheckpoint) -> dict[str, Any]:
     if not (expected := partial.snapshot.meta.get("base")):
         raise CheckpointError(f"{partial.location} has all its weights, so it takes no --base.")
     state = gathered(_weights(base, raw=False))

@@ -10,7 +10,7 @@ from ...storage.location import Location
 from ..format.encoding import decode
 from ..format.manifest import Manifest
 from ..history import catalog
-from ..history.catalog import Stored
+from ..history.catalog import CheckpointRef
 from ..loading import CONVERTED
 from ..processor import CheckpointProcessor
 from ..snapshot import Snapshot
@@ -20,7 +20,7 @@ from .contents import COUNTERS, is_tensor, memory_of, needs_processor, open_chec
 def inspect(name: str, processor: CheckpointProcessor | None = None) -> dict[str, Any]:
     """What a checkpoint holds. Local tensors are mapped, and their values are never read."""
     found = catalog.locate(Location.parse(name))
-    if isinstance(found, Stored):
+    if isinstance(found, CheckpointRef):
         manifest = found.manifest()
         report = {"checkpoint": str(found), **_from_manifest(manifest)}
         if processor is None and (reason := needs_processor(manifest)):

@@ -10,10 +10,10 @@ from pathlib import Path
 from ...errors import CheckpointError
 from ...storage.location import Location
 from ..format.manifest import SUFFIX
-from ..loading import Loaded
+from ..loading import LoadedCheckpoint
 
 
-def check_targets(targets: Iterable[Location], inputs: Iterable[Loaded], force: bool) -> None:
+def check_targets(targets: Iterable[Location], inputs: Iterable[LoadedCheckpoint], force: bool) -> None:
     sources = {file.absolute() for loaded in inputs for file in _files_of(loaded)}
     present = [file for file in targets if file.is_file() or (not file.scheme and os.path.lexists(file.path))]
     for file in present:
@@ -43,7 +43,7 @@ def writing(target: Location) -> Iterator[None]:
         raise CheckpointError(f"Can't write {target}: {error.strerror or error}.") from None
 
 
-def _files_of(loaded: Loaded) -> list[Location]:
+def _files_of(loaded: LoadedCheckpoint) -> list[Location]:
     location = loaded.location
     if loaded.stored is not None:
         return [location + suffix for suffix in (SUFFIX, *loaded.stored.manifest().suffixes())]

@@ -8,7 +8,7 @@ from ...errors import CheckpointError, DamagedCheckpointError
 from ...storage.location import Location
 from ..format.manifest import ALL, SUFFIX
 from ..history import catalog, retention
-from ..history.catalog import Stored
+from ..history.catalog import CheckpointRef
 from .contents import COUNTERS
 
 
@@ -41,7 +41,7 @@ def list_run(name: str) -> dict[str, Any]:
     return {"run": str(folder), "checkpoints": rows, "damaged": damaged}
 
 
-def _reasons(stored: list[Stored]) -> dict[Stored, str]:
+def _reasons(stored: list[CheckpointRef]) -> dict[CheckpointRef, str]:
     """Why each is kept. Each run in the folder has its own retention."""
     reasons = {}
     for run_id in {entry.summary.run_id for entry in stored}:

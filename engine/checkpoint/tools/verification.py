@@ -12,7 +12,7 @@ from ...storage.location import Location
 from ..foreign.unpickling import unpickle
 from ..format.manifest import SUFFIX
 from ..history import catalog, commit
-from ..history.catalog import Listing, Stored
+from ..history.catalog import CheckpointRef, Listing
 from .contents import open_checkpoint
 
 
@@ -26,7 +26,7 @@ def verify(name: str) -> dict[str, Any]:
     stored = sorted(listing.stored, key=lambda entry: entry.progress)
     if not stored and not results:
         try:
-            if isinstance(found := catalog.locate(target), Stored):
+            if isinstance(found := catalog.locate(target), CheckpointRef):
                 stored = [found]
             else:
                 kind = open_checkpoint(name, None).snapshot.meta["format"]
@@ -45,7 +45,7 @@ def _result(location: Location, problems: list[str]) -> dict[str, Any]:
     return {"checkpoint": str(location), "ok": not problems, "problems": problems}
 
 
-def _problems(entry: Stored) -> list[str]:
+def _problems(entry: CheckpointRef) -> list[str]:
     try:
         records = entry.manifest().suffixes()
     except DamagedCheckpointError as error:

@@ -52,7 +52,7 @@ def test_on_a_slow_disk_each_file_holds_one_iterations_state(tmp_path, monkeypat
         return make(folder, *hooks, options={"model": {"type": Restless}}, hooks=["EMAHook"], checkpoint=checkpoint)
 
     build(tmp_path / "a", False).train()
-    forward_done, finish = threading.Event(), host_copy.Copy.finish
+    forward_done, finish = threading.Event(), host_copy.HostCopy.finish
 
     def copy_late(self):
         if self._late and disk.iteration < 30:
@@ -60,7 +60,7 @@ def test_on_a_slow_disk_each_file_holds_one_iterations_state(tmp_path, monkeypat
             forward_done.wait(0.2)
         finish(self)
 
-    monkeypatch.setattr(host_copy.Copy, "finish", copy_late)
+    monkeypatch.setattr(host_copy.HostCopy, "finish", copy_late)
     trainer = build(tmp_path / "b", mode, disk := SlowDisk())
     trainer.model.register_forward_hook(lambda *_: forward_done.set())
     trainer.set_processor(disk)
@@ -72,7 +72,7 @@ def test_on_a_slow_disk_each_file_holds_one_iterations_state(tmp_path, monkeypat
 
 
 def test_buffers_are_used_again():
-    stager, snapshot = host_copy.Stager(), host_copy.Snapshot({"big": torch.ones(2**20), "small": torch.ones(3)})
+    stager, snapshot = host_copy.HostBuffers(), host_copy.Snapshot({"big": torch.ones(2**20), "small": torch.ones(3)})
     first, second = (stager.stage([snapshot], ()).snapshots[0].model for _ in range(2))
     assert_same(second, snapshot.model)
     assert all(first[key] is second[key] is not snapshot.model[key] for key in first)

@@ -1,4 +1,4 @@
-"""What is released must keep working. `python tests/test_public_interface.py` records what has been added."""
+"""What is released must keep working. Running this file with `python` records what has been added."""
 
 import dataclasses
 import inspect
@@ -13,7 +13,7 @@ from engine.cli import app
 from engine.config.schema import Section, Settings
 from engine.run.result import TrainResult
 
-PINNED = Path(__file__).with_name("data") / "public_interface.txt"
+PINNED = Path(__file__).parents[1] / "data" / "public_interface.txt"
 TRAINER_ATTRIBUTES = """cfg data_batch device epoch eval_outputs evaluation_counts inner_iter iter log_buffer logger
 max_epochs metric_values mode replaying stored_cfg train_outputs updates work_dir world"""
 # The processor's other methods are not for users.

@@ -5,11 +5,11 @@ import subprocess
 import sys
 
 import pytest
-from jobs import TESTS, environment
+from jobs import SUPPORT, environment
 
 
 def lives(*arguments):
-    command = [sys.executable, TESTS / "lives.py", *map(str, arguments)]
+    command = [sys.executable, SUPPORT / "lives.py", *map(str, arguments)]
     done = subprocess.run(command, env=environment(), capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)

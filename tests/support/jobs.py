@@ -16,7 +16,8 @@ from torch.utils.data import Dataset, IterableDataset, get_worker_info
 from engine import EpochBasedTrainer, Hook, Priority
 from engine.trees import dotted, leaves
 
-TESTS = Path(__file__).parent
+SUPPORT = Path(__file__).parent
+TESTS = SUPPORT.parent
 ROOT = TESTS.parent
 
 
@@ -195,8 +196,9 @@ def contents(folder):
 
 
 def environment(**extra):
-    """For a child process that can import this module."""
-    return {**os.environ, "PYTHONPATH": os.pathsep.join([str(TESTS), str(ROOT)]), "OMP_NUM_THREADS": "1", **extra}
+    """For a child process that can import this module and the test modules."""
+    folders = [SUPPORT, ROOT, *sorted({path.parent for path in TESTS.rglob("test_*.py")})]
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, folders)), "OMP_NUM_THREADS": "1", **extra}
 
 
 def write_config(path, content):

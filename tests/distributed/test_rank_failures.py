@@ -11,7 +11,7 @@ import pytest
 import rank_faults
 import rank_jobs
 import torch
-from jobs import ROOT, TESTS, assert_same, config, contents, manifest, saved, write_config
+from jobs import ROOT, SUPPORT, assert_same, config, contents, manifest, saved, write_config
 from rank_jobs import Start
 
 from engine.distributed.launch import launch_variables
@@ -34,7 +34,7 @@ TORCHRUN = ROOT / "tools" / "torchrun.sh"
 @pytest.fixture(scope="module")
 def struck(tmp_path_factory):
     def fill(folder):
-        command = [sys.executable, TESTS / "rank_faults.py", folder, *FAULTS, "SIGTERM:fsdp"]
+        command = [sys.executable, SUPPORT / "rank_faults.py", folder, *FAULTS, "SIGTERM:fsdp"]
         launching.run(command, folder / "log")
 
     folder = launching.once(tmp_path_factory, "faults", fill)

@@ -7,7 +7,7 @@ import launching
 import pytest
 import rank_jobs
 import torch
-from jobs import TESTS, Points, assert_same, contents, manifest, rows, saved
+from jobs import SUPPORT, Points, assert_same, contents, manifest, rows, saved
 from rank_jobs import FEATURES, SAMPLES, Seen, Stack, finish
 from safetensors.torch import load_model
 from typer.testing import CliRunner
@@ -82,7 +82,7 @@ def played(tmp_path_factory):
         torch.save({"result": alone}, folder / "1" / "leave-ddp.0.pt")
         for number, (ranks, scenarios) in enumerate(LAUNCHES):
             torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
-            launching.run([*torchrun, TESTS / "rank_scenarios.py", folder, *scenarios], folder / f"{number}.log")
+            launching.run([*torchrun, SUPPORT / "rank_scenarios.py", folder, *scenarios], folder / f"{number}.log")
 
     return Played(launching.once(tmp_path_factory, "ranks", fill))
 

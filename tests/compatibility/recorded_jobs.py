@@ -24,7 +24,7 @@ from torch.utils.data import Dataset, IterableDataset, Sampler, get_worker_info
 
 from engine import EpochBasedTrainer, Hook, Priority
 
-RECORDED = Path(__file__).with_name("data") / "recorded"
+RECORDED = Path(__file__).parents[1] / "data" / "recorded"
 ALONE = ["workers", "sampler", "stream", "two_optimizers", "early_stop"]
 ON_TWO_RANKS = ["ddp", "fsdp"]
 STOPPED_AT = 8  # An epoch has six iterations.

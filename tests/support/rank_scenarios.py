@@ -226,7 +226,7 @@ def short_of_memory(here):
     """Rank 1 has no room for a copy of its state, and so saves in the foreground."""
     with pytest.MonkeyPatch.context() as patch:
         if RANK == 1:
-            patch.setattr("engine.checkpoint.saving.host_copy.Stager.stage", lambda *_: None)
+            patch.setattr("engine.checkpoint.saving.host_copy.HostBuffers.stage", lambda *_: None)
         return finish(stack(here, "fsdp", 8, options={"train.checkpoint.async_save": "overlap"}))
 
 
