@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import os
 import threading
 import time
 import uuid
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 
 from ..config.schema import MirrorSettings
 from ..distributed.world import World
 from ..errors import CheckpointError
+from ..storage import disk
 from ..wrappers import is_sharded, named_parameters
 from .format import shards
 from .history import commit, retention
@@ -127,7 +127,7 @@ class Checkpointer:
             if not wanted:
                 return []
             self._join()
-            with _writing(self.work_dir):
+            with disk.writing(self.work_dir, CheckpointError, verb="write to"):
                 self.take_over()
                 return self.history.plan(wanted, point, self.world.size if is_sharded else 0)
 
@@ -235,7 +235,7 @@ class Checkpointer:
 
         def on_main() -> None:
             self._join()
-            with _writing(self.work_dir):
+            with disk.writing(self.work_dir, CheckpointError, verb="write to"):
                 if self._has_taken_over or (finished and (has_trained or not self.history.supersedes)):
                     self.take_over()
                     self.history.prune(finished=finished)
@@ -275,11 +275,3 @@ class Checkpointer:
 def _is_always_mirrored(entry: CheckpointRef) -> bool:
     policy = entry.policy
     return policy.score is not None or policy.permanent or policy.series.startswith(retention.NAMED)
-
-
-@contextlib.contextmanager
-def _writing(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise CheckpointError(f"Can't write to {error.filename or folder}: {error.strerror or error}.") from error

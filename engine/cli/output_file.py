@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ..errors import EngineError
+from ..storage import disk
 
 
 @contextlib.contextmanager
@@ -23,23 +24,18 @@ def output_file(path: Path, *, replace: bool) -> Iterator[BinaryIO]:
             raise EngineError(f"{path} exists. Choose another name, or pass --force to replace it.")
 
     check()
-    draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        file = draft.open("wb")
-    except OSError as error:
-        raise EngineError(f"Can't write {path}: {error.strerror}.") from None
-    try:
-        with file:
+    with contextlib.ExitStack() as stack:
+        with disk.writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            file = stack.enter_context(stack.enter_context(disk.replacing(path)).open("wb"))
+        try:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
+        except OSError as error:
+            # Any other may be from the user's code, which runs meanwhile and keeps its traceback.
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT) or error.filename:
+                raise
+            with disk.writing(path), stack:
+                raise
         check()
-        os.replace(draft, path)
-    except OSError as error:
-        # Any other may be from the user's code, which runs meanwhile and keeps its traceback.
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT) or error.filename:
-            raise
-        raise EngineError(f"Can't write {path}: {error.strerror}.") from None
-    finally:
-        draft.unlink(missing_ok=True)
+        with disk.writing(path):
+            stack.close()

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..builder import HOOKS
-from ..errors import ConfigError, EngineError, first_few
+from ..errors import ConfigError, first_few
 from ..reporting.source_files import git_state, project_root, source_files
 from ..storage import disk
 from .hook import Hook
@@ -66,10 +66,8 @@ class CodeSnapshotHook(Hook):
         environment = {"git": git_state(root), "python": platform.python_version(), "packages": packages}
         members[_ENVIRONMENT] = json.dumps(environment, indent=1, sort_keys=True).encode(), 0o644
         archive = Path(trainer.work_dir, "code.tar.gz")
-        try:
+        with disk.writing(archive):
             _update(archive, members, trainer)
-        except OSError as error:
-            raise EngineError(f"Can't write {archive}: {error.strerror}.") from None
 
     def _collect(self, trainer: EpochBasedTrainer, root: Path) -> Members:
         names, withheld = source_files(root, self.include or (), self.exclude or ())

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 from .. import rng
 from ..builder import HOOKS
-from ..errors import EngineError, import_extra
+from ..errors import import_extra
 from ..reporting.scalars import scalars
+from ..storage import disk
 from .logger import LoggerHook
 
 if TYPE_CHECKING:
@@ -46,15 +47,13 @@ class TensorboardHook(LoggerHook):
         folder = Path(trainer.work_dir, "tensorboard")
         written = self._points if iteration == self._step else {}
         points = {tag: value for tag, value in scalars(mode, values).items() if tag not in written}
-        try:
+        with disk.writing(folder, verb="write to"):
             if self._file is None:
                 self._file = _new_file(folder)
                 self._add(0, file_version="brain.Event:2")
                 self._add(self._step or iteration, session_log={"status": "START"})
                 self._add_points(self._step, self._points)
             self._add_points(iteration, points)
-        except OSError as error:
-            raise EngineError(f"Can't write to {folder}: {error.strerror}.") from None
         self._step, self._points = iteration, written | points
 
     def _add_points(self, step: int, points: dict[str, float]) -> None:

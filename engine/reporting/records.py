@@ -7,7 +7,7 @@ import json
 import logging
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -57,7 +57,7 @@ class RunRecords:
     def open(self, work_dir: Path, config: Mapping[str, Any], history: bytes | None) -> None:
         """Go on with the logs in `work_dir`, or with the rows in `history`, from where the run is."""
         self._path = work_dir / METRICS
-        with self._writing():
+        with disk.writing(work_dir, verb="write to"):
             if CONFIG in own_records(work_dir):
                 disk.replace_file(
                     work_dir / CONFIG, CONFIG_HEADER + b". Each start rewrites it.\n" + to_yaml(config).encode()
@@ -72,7 +72,7 @@ class RunRecords:
     def add_row(self, row: dict[str, Any]) -> None:
         iteration, count = self.last_rows
         self.last_rows = (row["iter"], count + 1 if row["iter"] == iteration else 1)
-        with self._writing():
+        with disk.writing(self._path):
             if self._rows is None:
                 self._rows = self._path.open("ab")
             self._rows.write(json_line(row).encode())
@@ -93,13 +93,6 @@ class RunRecords:
         for file in filter(None, files):
             with contextlib.suppress(OSError):
                 file.close()
-
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise EngineError(f"Can't write {error.filename or self._path}: {error.strerror}.") from None
 
 
 def _drop_later_rows(path: Path, iteration: int, count: int) -> None:

@@ -1,104 +1,55 @@
-"""File operations that hold through a power cut."""
+"""File operations that hold through a power cut, and the one way in which a failed write is reported."""
 
 from __future__ import annotations
 
 import contextlib
 import errno
-import mmap
 import os
 import shutil
-import sys
+import uuid
+from collections.abc import Iterator
 from pathlib import Path
-from types import TracebackType
-from typing import Any
 
-import numpy as np
+from ..errors import EngineError
 
-_BLOCK = 2**23
-_MADV_WIPEONFORK = 18
+_DRAFT = ".draft"
 
 
-def own_pages(size: int) -> mmap.mmap:
-    """Memory that forked loader workers don't share. If they did, each page would fault at its next write."""
-    if sys.platform != "linux":
-        return mmap.mmap(-1, size)
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    for advice in (_MADV_WIPEONFORK, mmap.MADV_HUGEPAGE):
-        with contextlib.suppress(OSError):
-            memory.madvise(advice)
-    return memory
+@contextlib.contextmanager
+def writing(
+    target: object, kind: type[EngineError] = EngineError, *, verb: str = "write", advice: str = ""
+) -> Iterator[None]:
+    """Turn an OSError into "Can't write `target`: the cause", with the file's name if that says more."""
+    try:
+        yield
+    except OSError as error:
+        name = os.path.basename(error.filename) if isinstance(error.filename, str) else ""
+        file = f" ({name})" if name not in str(target) and not name.endswith(_DRAFT) else ""
+        raise kind(f"Can't {verb} {target}{file}: {error.strerror or error}. {advice}".rstrip()) from error
 
 
-class DurableFile:
-    """A new file that is on the disk once the `with` block ends.
+@contextlib.contextmanager
+def replacing(path: Path, *, is_locked: bool = False) -> Iterator[Path]:
+    """Gives a draft to write, which durably becomes `path`. Readers find the old content or the new, never a part.
 
-    Whole blocks go round the page cache where the file system allows it. That takes half the processor
-    time, and does not push the training data out of memory.
+    Where a lock keeps other writers out, the draft's name is always the same, so that crashes leave no pile of them.
     """
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._file = path.open("wb", buffering=0)
-        self._block = np.frombuffer(own_pages(_BLOCK), np.uint8)  # Aligned to a page, as O_DIRECT needs.
-        self._filled = self._written = 0
-        self._is_direct = False
-
-    def write(self, data: Any) -> None:
-        rest = np.frombuffer(data, np.uint8)
-        while len(rest):
-            part, rest = rest[: _BLOCK - self._filled], rest[_BLOCK - self._filled :]
-            self._block[self._filled : self._filled + len(part)] = part  # NumPy lets go of the GIL for this.
-            self._filled += len(part)
-            if self._filled == _BLOCK:
-                if not self._written:
-                    self._set_direct(True)
-                self._flush()
-
-    def _flush(self) -> None:
-        done = 0
-        while done < self._filled:
-            try:
-                done += self._file.write(self._block[done : self._filled].data)
-            except OSError as error:
-                if error.errno != errno.EINVAL or not self._is_direct:
-                    raise
-                self._set_direct(False)
-        self._written, self._filled = self._written + done, 0
-
-    def _set_direct(self, is_direct: bool) -> None:
-        if sys.platform == "linux" and is_direct != self._is_direct:
-            import fcntl
-
-            with contextlib.suppress(OSError):
-                fcntl.fcntl(self._file, fcntl.F_SETFL, os.O_DIRECT if is_direct else 0)
-                self._is_direct = is_direct
-
-    def __enter__(self) -> DurableFile:
-        return self
-
-    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
-        try:
-            with self._file:
-                if error is not None:
-                    raise error
-                self._set_direct(False)
-                self._flush()
-                os.fsync(self._file.fileno())
-        except OSError as failure:
-            failure.filename = failure.filename or str(self._path)
-            raise
-
-
-def write_file(path: Path, data: bytes) -> None:
-    with DurableFile(path) as file:
-        file.write(data)
+    draft = path.with_name(f".{path.name if is_locked else uuid.uuid4().hex}{_DRAFT}")
+    try:
+        yield draft
+        sync(draft)
+        os.replace(draft, path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        raise
+    sync(path.parent)
 
 
 def replace_file(path: Path, data: bytes) -> None:
-    """Readers find the old content or the new, never a part."""
-    draft = path.with_name(f".{path.name}.draft")
-    write_file(draft, data)
-    os.replace(draft, path)
+    """Set the content of a small file that is one run's own."""
+    with replacing(path, is_locked=True) as draft:
+        draft.write_bytes(data)
 
 
 def sync(path: Path) -> None:

@@ -155,7 +155,7 @@ class Location:
             else:
                 shutil.copyfile(content, file)
                 disk.sync(file)
-            disk.sync(file.parent)
+                disk.sync(file.parent)
 
     def copy_to(self, target: Location) -> None:
         """Copy a file within its file system, before it is removed or replaced."""

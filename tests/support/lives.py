@@ -19,7 +19,7 @@ import torch
 from jobs import Net, Points, Probe, assert_same, contents, make, manifest, noise, saved
 
 from engine import CheckpointManager, set_seed
-from engine.storage.disk import DurableFile
+from engine.storage.durable_file import DurableFile
 
 
 def trainer_job(folder, limit, started, fresh=False):

@@ -18,7 +18,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ...storage.checksum import Digest, digest_file, raw_bytes
-from ...storage.disk import DurableFile, sync
+from ...storage.disk import sync
+from ...storage.durable_file import DurableFile
 
 _STORAGES = {
     torch.float64: "DoubleStorage",

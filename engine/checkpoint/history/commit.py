@@ -15,6 +15,7 @@ from pathlib import Path
 from ...errors import CheckpointError, DamagedCheckpointError
 from ...storage import disk
 from ...storage.checksum import Digest, digest_file
+from ...storage.durable_file import write_file
 from ...storage.location import Location
 from ..format.manifest import MODEL_SUFFIX, STATE_SUFFIX, SUFFIX, FileRecord, Manifest, is_own_suffix, parse_manifest
 from ..processor import WrittenFile
@@ -62,7 +63,7 @@ def commit(folder: Path, manifest: Manifest) -> CheckpointRef:
         if os.path.lexists(folder / name):
             raise CheckpointError(f"{folder / name} is in the way of a checkpoint. Move it elsewhere.")
     draft = staging_prefix(folder, manifest.name + SUFFIX)
-    disk.write_file(draft, manifest.to_bytes())
+    write_file(draft, manifest.to_bytes())
     for record in manifest.files:
         disk.move(folder / STAGING / record.name, folder / record.name)
     for parent in {(folder / record.name).parent for record in manifest.files} | {folder}:

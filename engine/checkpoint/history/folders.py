@@ -143,7 +143,6 @@ class RunFolders:
         self._pending.mkdir(parents=True, exist_ok=True)
         plan = {"number": self._free_number(), "files": [[self.name_of(folder), name] for folder, name in files]}
         disk.replace_file(self._pending / _PLAN, json.dumps(plan).encode())
-        disk.sync(self._pending)
         self._heal()
 
     def _heal(self) -> None:

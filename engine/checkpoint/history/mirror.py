@@ -94,11 +94,9 @@ class Mirror:
         if _version(entry) in self._submitted:
             return
         outbox = entry.folder.local / OUTBOX / uuid.uuid4().hex
-        try:
+        with disk.writing(entry, CheckpointError, verb="upload"):
             for suffix in [*entry.manifest().suffixes(), SUFFIX]:
                 disk.link_or_copy((entry.prefix + suffix).local, outbox / (entry.name + suffix))
-        except OSError as error:
-            raise CheckpointError(f"Can't upload {entry}: {error.strerror} ({error.filename}).") from None
         with self._changed:
             self._submitted.add(_version(entry))
             self._queue.append(CheckpointRef(Location(str(outbox)), entry.name, entry.summary))

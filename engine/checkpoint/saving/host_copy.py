@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ...errors import CheckpointError
-from ...storage.disk import own_pages
+from ...storage.durable_file import own_pages
 from ...trees import dotted, leaves, map_tensors
 from ..format.pth_writer import identity
 from ..format.shards import version_of

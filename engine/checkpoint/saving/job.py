@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 from ...distributed.world import World
 from ...errors import CheckpointError
+from ...storage import disk
 from ...storage.threads import give_way, side_by_side
 from ..format.manifest import STATE_SUFFIX, FileRecord
 from ..format.shards import shard_suffix
@@ -113,12 +113,5 @@ class SaveJob:
                 commit.commit_links(twin.prefix, target.folder, target.manifest)
 
 
-@contextlib.contextmanager
-def _saving(target: PlannedCheckpoint) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        file = f" ({Path(error.filename).name})" if isinstance(error.filename, str) else ""
-        raise CheckpointError(
-            f"Can't save {target.prefix}{file}: {error.strerror or error}. Earlier checkpoints are whole."
-        ) from error
+def _saving(target: PlannedCheckpoint) -> contextlib.AbstractContextManager[None]:
+    return disk.writing(target.prefix, CheckpointError, verb="save", advice="Earlier checkpoints are whole.")

@@ -13,7 +13,8 @@ from typing import Any
 
 import torch
 
-from ...errors import DamagedCheckpointError
+from ...errors import CheckpointError, DamagedCheckpointError
+from ...storage import disk
 from ...storage.location import Location
 from ..foreign.keys import without_wrappers
 from ..format.encoding import encode
@@ -41,7 +42,7 @@ def convert(
     snapshot, manifest = _converted(loaded, target.name)
     suffixes = dict.fromkeys([SUFFIX, MODEL_SUFFIX, STATE_SUFFIX, *_suffixes_at(target)])
     output.check_targets([target + suffix for suffix in suffixes], [loaded], force)
-    with output.writing(target):
+    with disk.writing(target, CheckpointError):
         if not target.scheme:
             _commit(snapshot, manifest, target.parent.local)
         else:

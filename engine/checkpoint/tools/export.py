@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import os
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -135,23 +132,12 @@ def _write(tensors: dict[str, torch.Tensor], tied: dict[str, str], target: Locat
     from safetensors import SafetensorError
     from safetensors.torch import save_file
 
-    with output.writing(target):
-        folder = None if target.scheme else target.parent.local
-        if folder is not None:
-            folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".engine-", dir=folder) as scratch:
-            draft = Path(scratch) / "draft"
-            draft.touch()
-            mode = draft.stat().st_mode  # What the user's umask gives. safetensors makes the file private.
-            try:
-                # transformers wants `format`. Other names of tied tensors are noted as `save_model` does.
-                save_file(tensors, draft, metadata={**tied, "format": "pt"})
-            except (SafetensorError, KeyError) as error:
-                raise CheckpointError(f"Can't write {target}: {error}.") from None
-            if folder is None:
-                output.upload(draft, target)
-                return
-            draft.chmod(mode)
-            disk.sync(draft)
-            os.replace(draft, target.local)
-            disk.sync(folder)
+    with disk.writing(target, CheckpointError), output.draft_of(target) as draft:
+        draft.touch()
+        mode = draft.stat().st_mode  # What the user's umask gives. safetensors makes the file private.
+        try:
+            # transformers wants `format`. Other names of tied tensors are noted as `save_model` does.
+            save_file(tensors, draft, metadata={**tied, "format": "pt"})
+        except (SafetensorError, KeyError) as error:
+            raise CheckpointError(f"Can't write {target}: {error}.") from None
+        draft.chmod(mode)

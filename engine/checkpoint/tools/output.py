@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
+import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ...errors import CheckpointError
+from ...storage import disk
 from ...storage.location import Location
 from ..format.manifest import SUFFIX
 from ..loading import LoadedCheckpoint
@@ -36,11 +38,16 @@ def upload(file: Path, target: Location) -> None:
 
 
 @contextlib.contextmanager
-def writing(target: Location) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise CheckpointError(f"Can't write {target}: {error.strerror or error}.") from None
+def draft_of(target: Location) -> Iterator[Path]:
+    """A local file to write, which becomes `target` once it is whole."""
+    if target.scheme:
+        with tempfile.TemporaryDirectory(prefix="engine-") as scratch:
+            yield (draft := Path(scratch, "draft"))
+            upload(draft, target)
+    else:
+        target.parent.local.mkdir(parents=True, exist_ok=True)
+        with disk.replacing(target.local) as draft:
+            yield draft
 
 
 def _files_of(loaded: LoadedCheckpoint) -> list[Location]:
