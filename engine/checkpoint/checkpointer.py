@@ -1,277 +1,311 @@
-"""Saves a run's checkpoints, at most one point at a time. Every method is called on all ranks."""
+"""A run's checkpoints, as a trainer or a manager deals with them."""
 
 from __future__ import annotations
 
 import logging
 import os
-import threading
-import time
 import uuid
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from ..config.schema import MirrorSettings
 from ..distributed.world import World
-from ..errors import CheckpointError
+from ..errors import CheckpointError, DamagedCheckpointError
 from ..storage import disk
-from ..wrappers import is_sharded, named_parameters
-from .format import shards
-from .history import commit, retention
-from .history.catalog import CheckpointRef
-from .history.folders import RunFolders
-from .history.mirror import Mirror
+from ..storage.location import Location
+from .codecs import writer_for
+from .format.manifest import MODEL_SUFFIX
+from .history import catalog, commit
+from .history.catalog import CheckpointIdentity, CheckpointRef
 from .history.request import SaveRequest, merge
-from .history.run_history import PlannedCheckpoint, RunHistory, SavePoint
-from .processor import Checkpointable, CheckpointProcessor
-from .saving.host_copy import HostBuffers
-from .saving.job import SaveJob
-from .snapshot import Snapshot
+from .history.run_history import Origin, PlannedCheckpoint, RunIdentity, SavePoint
+from .history.run_storage import RunStorage, rows_of
+from .loading import LoadedCheckpoint, read_named, read_on_each
+from .processor import CheckpointProcessor
+from .saving.saver import AsyncSave, Saver
+from .state.checkpointable import Checkpointable
 
-# On the way out after an error, other ranks may never finish their shards.
-_SHARDED_GRACE = 20.0
+Name = str | os.PathLike[str]
+
+
+class Outcome(NamedTuple):
+    """What a run has left in its folder."""
+
+    best_score: float | None
+    best_checkpoint: str | None
+    last_checkpoint: str | None
 
 
 class Checkpointer:
-    """`history`, `folders` and `mirror` are in use on rank 0 alone."""
+    """Owns the locks, the run's history and identity, the save in flight and the mirror.
 
-    history: RunHistory
+    Rank 0 holds the storage and decides, and the other ranks hear from it: so every method is called on all ranks.
+    Reading a named checkpoint works at any time, and the rest between `open` and `close`. The identity outlives
+    `close`, so that a later save belongs to the same run.
+    """
 
     def __init__(
         self,
-        work_dir: Path,
         subject: Checkpointable,
         world: World,
+        logger: logging.Logger,
         processor: CheckpointProcessor,
-        async_save: bool | str,
+        async_save: AsyncSave,
         mirror: MirrorSettings | None = None,
+        before_commit: Callable[[], None] = lambda: None,
     ) -> None:
-        self.work_dir, self.subject, self.world, self.processor = work_dir, subject, world, processor
-        self.logger: logging.Logger = subject.logger
-        self.async_save = async_save
-        self.folders = RunFolders(work_dir, self.logger)
-        self.mirror: Mirror | None = None
-        self.job: SaveJob | None = None
-        self.cost = 0.0  # Seconds that the last save took from training.
-        self.before_commit: Callable[[], None] = lambda: None
-        self._mirror_settings = mirror
-        self._host_buffers = HostBuffers()
-        self._durable: list[Path] = []
-        self._has_taken_over = False
-        self._warned_of_memory = False
+        self.processor = processor
+        self._subject, self._world, self._logger, self._mirror = subject, world, logger, mirror
+        self._new_saver = partial(Saver, subject, world, async_save, logger, before_commit)
+        self._saver = self._new_saver()
+        self._work_dir: Path | None = None
+        self._opened: RunStorage | None = None
+        self._closed_run: RunIdentity | None = None
 
-    def open(self, save_dirs: Iterable[str] = ()) -> None:
+    # Holding the folders
+
+    @property
+    def is_open(self) -> bool:
+        return self._work_dir is not None
+
+    @property
+    def work_dir(self) -> Path:
+        assert self._work_dir is not None
+        return self._work_dir
+
+    @property
+    def _storage(self) -> RunStorage:
+        assert self._opened is not None
+        return self._opened
+
+    @property
+    def _run(self) -> RunIdentity | None:
+        history = self._opened and self._opened.history
+        return history.identity if history and history.is_started else self._closed_run
+
+    @property
+    def run_id(self) -> str | None:
+        """Known on rank 0, once the run has begun."""
+        return self._run.run_id if self._run else None
+
+    def open(self, work_dir: Path, save_dirs: Iterable[str] = (), *, mirrored: bool = True) -> None:
         """Take the locks, clear what a crash left, and list the checkpoints."""
 
         def on_main() -> None:
-            self.folders.open(save_dirs)
-            self.history = RunHistory(self.folders, self.logger)
-            if self._mirror_settings is not None:
-                self.mirror = Mirror(self._mirror_settings, self.work_dir, self.logger)
-                self.mirror.open()
+            self._opened = RunStorage(work_dir, save_dirs, self._mirror if mirrored else None, self._logger)
 
+        self._work_dir, self._saver = work_dir, self._new_saver()
         try:
-            self.world.on_main(on_main)
-            if self.world.size > 1 and self._is_sharded():
+            self._world.on_main(on_main)
+            if self._world.size > 1 and self._subject.weights.is_sharded:
                 self._check_shared_folder()
         except BaseException:
-            self.folders.close()
+            self.close()
             raise
 
     def _check_shared_folder(self) -> None:
-        token = self.work_dir / commit.STAGING / self.world.broadcast(uuid.uuid4().hex)
-        self.world.on_main(token.touch)
-        if not all(seen := self.world.gather(token.exists())):
+        token = self.work_dir / commit.STAGING / self._world.broadcast(uuid.uuid4().hex)
+        self._world.on_main(token.touch)
+        if not all(seen := self._world.gather(token.exists())):
             raise CheckpointError(
                 f"Rank {seen.index(False)} does not see the folder {self.work_dir} that rank 0 writes. "
                 "A sharded model needs a work_dir on a file system that all machines share."
             )
 
-    def _is_sharded(self) -> bool:
-        return any(map(is_sharded, named_parameters(self.subject.model, aliases=True).values()))
+    def close(self, *, wait: bool = True) -> None:
+        """Let a save in flight commit if it can, and give up the locks. No collective, as this follows errors too."""
+        try:
+            self._saver.close(wait=wait)
+        finally:
+            storage, self._closed_run = self._opened, self._run
+            self._opened = self._work_dir = None
+            if storage is not None:
+                storage.close(wait=wait, is_idle=not self._saver.in_flight)
 
-    def started(self) -> None:
-        """The run's start is decided anew, so its first save has to clear the way again."""
-        self._has_taken_over = False
+    # Reading
 
-    def take_over(self) -> None:
-        if self._has_taken_over:
-            return
-        self._has_taken_over = True
-        if self.mirror is not None:
-            self.mirror.follow(self.history.run_id, self.history.serial)
-        self.history.take_over()
-        if self.mirror is not None:  # What an earlier start had no time to upload, or this one has brought along.
-            for entry in filter(_is_always_mirrored, self.history.entries):
-                self.mirror.submit(entry)
+    def location(self, name: Name) -> Location:
+        """A URL in the mirror's bucket, or on its host, is reached with the mirror's options."""
+        if name == "":
+            raise CheckpointError("The checkpoint's name is empty. For the current folder, write a dot.")
+        if self._mirror is not None and os.fspath(name).split("/")[:3] == self._mirror.url.split("/")[:3]:
+            return Location.parse(name, self._mirror.storage_options)
+        return Location.parse(name)
+
+    def read(self, name: Location, load_all_state: bool) -> LoadedCheckpoint:
+        """Verify and open a checkpoint, with its weights under the model's keys. Nothing changes."""
+        return self._fitted(read_named(name, self.processor, load_all_state, self._world))
+
+    def read_furthest(self) -> LoadedCheckpoint | None:
+        """The furthest whole checkpoint of the folder or its mirror; None only if there never was one."""
+        world = self._world
+        waiting, faults = (self._storage.candidates(), self._storage.faults()) if world.is_main else ([], [])
+        furthest = waiting[0].summary.iter if waiting else 0
+        trying: list[CheckpointRef] = []
+
+        def next_candidate() -> tuple[str, CheckpointIdentity] | None:
+            while waiting:
+                entry = waiting.pop(0)
+                try:
+                    trying[:] = [self._storage.download(entry) if entry.folder.scheme else entry]
+                except DamagedCheckpointError as error:
+                    faults.append(str(error))
+                    continue
+                return trying[0].prefix.path, trying[0].identity
+            self._storage.refuse_if_lost(faults)
+            return None
+
+        while candidate := world.on_main(next_candidate):
+            try:
+                loaded = read_on_each(Location(candidate[0]), candidate[1], self.processor, True, world)
+            except DamagedCheckpointError as error:
+                faults.append(str(error))
+                if world.is_main:
+                    self._storage.history.damaged += trying
+                continue
+            if faults:
+                repeated = furthest - loaded.snapshot.meta["iter"]
+                cost = f"; {repeated} iterations will be repeated" if repeated > 0 else ""
+                self._logger.warning(f"{' '.join(faults)} Resuming from {loaded.location.name}{cost}.")
+            return self._fitted(loaded)
+        self._refuse_if_elsewhere()
+        return None
+
+    def _refuse_if_elsewhere(self) -> None:
+        """After a restart, rank 0 may be on another machine than the one that has the run's folder."""
+        folder = Location(str(self.work_dir))
+        stored = [] if self._world.is_main else catalog.scan_run(folder).stored
+        if any(seen := self._world.gather(any(entry.resumable for entry in stored))):
+            raise CheckpointError(
+                f"Rank {seen.index(True)} sees checkpoints in {folder}, and rank 0 sees none. "
+                "Use a file system that all machines share, or copy that folder to each."
+            )
+
+    def _fitted(self, loaded: LoadedCheckpoint) -> LoadedCheckpoint:
+        loaded.fit_to(self._subject.weights.model, self._subject.weights.name)
+        for warning in loaded.snapshot.meta.get("warnings", ()):
+            self._logger.warning(warning)
+        return loaded
+
+    def can_resume(self) -> bool:
+        """Whether the folder or its mirror lists a checkpoint with trainer state."""
+        return self._world.on_main(lambda: bool(self._storage.candidates()))
+
+    def was_started_from(self, name: Location, load_all_state: bool) -> bool:
+        return self._world.on_main(lambda: self._storage.was_started_from(name, load_all_state))
+
+    # Starting
+
+    def rescan(self) -> None:
+        """List the folders again, for a run that starts anew while it holds them."""
+        self.wait()
+        self._world.on_main(lambda: self._storage.history.rescan())
+
+    def begin(
+        self, start: CheckpointRef | None, origin: Origin | None, *, refusal: str | None, joins_own: bool = False
+    ) -> bool:
+        """See `RunStorage.begin`. With `joins_own`, what was saved before the last `close` is part of the new run."""
+        own_run = self._closed_run if joins_own else None
+        return self._world.on_main(lambda: self._storage.begin(start, origin, refusal=refusal, own_run=own_run))
+
+    def hand_over_records(self, start: CheckpointRef | None, in_place: bool) -> bytes | None:
+        """For a run that writes logs, after `begin`. Returns on rank 0 the rows that it inherits, if any."""
+        if not self._world.is_main:
+            return None
+        self._storage.hand_over_records(start, keep_copy=in_place)
+        return None if start is None or in_place else rows_of(start)
+
+    def keep_going(self, refusal: str | None) -> None:
+        """Go on with the run that is in memory. With `refusal`, it is an error if another has taken the folder."""
+        self._world.on_main(lambda: self._storage.keep_going(self._run or self._storage.history.identity, refusal))
+
+    # Saving
 
     def save(
-        self,
-        requests: list[SaveRequest],
-        point: SavePoint,
-        *,
-        unless_saved: Sequence[SaveRequest] = (),
-        stable_tensors: Callable[[], Collection[int]] = tuple,
+        self, requests: list[SaveRequest], point: SavePoint, *, unless_saved: Sequence[SaveRequest] = ()
     ) -> list[Path]:
-        """Start saving those of `requests` that would be kept, and those of `unless_saved` that are not there yet.
-
-        `stable_tensors` gives the addresses of the tensors that may be copied late.
-        """
-        is_sharded = self._is_sharded()
+        """Start saving those of `requests` that would be kept, and those of `unless_saved` that are not there yet."""
+        shards = self._world.size if self._subject.weights.is_sharded else 0
 
         def plan() -> list[PlannedCheckpoint]:
-            in_flight = self.job.targets if self.job else []
-            if unless_saved or any(target.manifest.policy.score is not None for target in in_flight):
-                self._join()  # The history must know of it to decide.
-            asked = [*requests, *(request for request in unless_saved if not self.history.covers(request, point))]
-            wanted = merge(request for request in asked if self.history.earns_place(request))
+            history = self._storage.history
+            if unless_saved or any(target.manifest.policy.score is not None for target in self._saver.in_flight):
+                self.wait()  # The history must know of it to decide.
+            asked = [*requests, *(request for request in unless_saved if not history.covers(request, point))]
+            wanted = merge(request for request in asked if history.earns_place(request))
             if not wanted:
                 return []
-            self._join()
+            self.wait()
             with disk.writing(self.work_dir, CheckpointError, verb="write to"):
-                self.take_over()
-                return self.history.plan(wanted, point, self.world.size if is_sharded else 0)
+                self._storage.take_over()
+                return history.plan(wanted, point, shards)
 
         self.wait_for_copy()
-        targets = self.world.on_main(plan)
-        if not targets:
-            return []
-        self._join()
-        started = time.perf_counter()
-        snapshots = self._capture(targets, is_sharded)
-        if self.world.is_main or is_sharded:
-            self._launch(targets, snapshots, is_sharded, stable_tensors)
-        self.cost = time.perf_counter() - started
+        if targets := self._world.on_main(plan):
+            storage = self._opened  # A job that was cancelled may outlive `close`.
+            self._saver.start(targets, writer_for(self.processor), storage.record if storage else lambda _: None)
         return [target.prefix for target in targets]
 
-    def _capture(self, targets: list[PlannedCheckpoint], is_sharded: bool) -> dict[bool, Snapshot]:
-        subject = self.subject
-        whole = self.processor.capture(subject, trainer_state=any(target.manifest.resumable for target in targets))
-        frozen = [name for name in subject.base.names() if name in whole.model]
-        if whole.trainer_state is not None:
-            whole.trainer_state["trained"] = sorted(subject.base.trained)
-        snapshots: dict[bool, Snapshot] = {}
-        for target in targets:
-            snapshots.setdefault(target.trainable_only, whole)
-            if target.trainable_only and frozen:
-                target.manifest.base = subject.base.fingerprint(whole.model, frozen)
-                left_out = set(frozen)
-                model = {key: value for key, value in whole.model.items() if key not in left_out}
-                snapshots[True] = Snapshot(model, whole.trainer_state)
-        if is_sharded:
-            return {kind: shards.own_part(snapshot, self.world.rank) for kind, snapshot in snapshots.items()}
-        return snapshots
+    def wait_for_copy(self) -> float:
+        """Call before the weights or the optimizers change. Returns the seconds that it took."""
+        return self._saver.wait_for_copy()
 
-    def _launch(
-        self,
-        targets: list[PlannedCheckpoint],
-        snapshots: dict[bool, Snapshot],
-        is_sharded: bool,
-        stable_tensors: Callable[[], Collection[int]],
-    ) -> None:
-        copy = None
-        if self.async_save:
-            sharers = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if is_sharded else 1
-            copy = self._host_buffers.stage(
-                list(snapshots.values()), stable_tensors() if self.async_save == "overlap" else (), sharers
-            )
-            if copy is None and not self._warned_of_memory:
-                self._warned_of_memory = True
-                self.logger.warning("Memory is too short for a copy of the state, so saving pauses training.")
-        if copy is not None:
-            snapshots = dict(zip(snapshots, copy.snapshots, strict=True))
-        parameters = set(named_parameters(self.subject.model, aliases=True))
-        writers = self.world.background if is_sharded else World()
-        self.job = SaveJob(
-            targets, snapshots, parameters, self.processor, writers, self.before_commit, self._record, copy
-        )
-        # A rank that writes in the foreground waits for the others' shards, which must not wait for its next step.
-        is_awaited = is_sharded and self.async_save == "overlap" and self.world.any(copy is None)
-        if copy is None:
-            self.job.run()
-            self._join()
-        else:
-            threading.Thread(target=self.job.run, name="engine-save", daemon=True).start()
-            if is_awaited:
-                self.wait_for_copy()
+    def wait(self) -> None:
+        """Block until the save in flight is durable. One that failed raises here."""
+        self._saver.join()
 
-    def _record(self, targets: list[PlannedCheckpoint]) -> None:
-        entries = self.history.record(targets)
-        for target, entry in zip(targets, entries, strict=True):
-            target.manifest = target.manifest.renamed(entry.name)  # A chosen name may have moved to it.
-        if self.mirror is not None:
-            for entry in (entry for entry in entries if entry in self.history.entries):
-                if _is_always_mirrored(entry) or entry.serial % self.mirror.settings.interval == 0:
-                    self.mirror.submit(entry)
-
-    def wait_for_copy(self) -> None:
-        """Call before the weights or the optimizers change: waits for a copy that overlaps the step."""
-        if self.job is not None and self.job.copy is not None:
-            self.job.copy.wait_for_copy()
-
-    def _join(self) -> None:
-        if (job := self.job) is None:
-            return
-        self.wait_for_copy()
-        job.done.wait()
-        self.job = None
-        if job.error is not None:
-            raise job.error
-        if self.world.is_main:
-            self._durable += [target.prefix for target in job.targets]
-
-    def poll(self, *, wait: bool = False) -> list[Path]:
-        """The checkpoints that have become durable since the last call. A save that failed raises here."""
-        if self.job is not None and (wait or self.job.done.is_set()):
-            self._join()
-        durable, self._durable = self._durable, []
-        return durable
+    def poll(self) -> list[str]:
+        """On rank 0, the checkpoints that have become durable since the last call. A save that failed raises here."""
+        return [_file_of(prefix) for prefix in self._saver.poll()]
 
     @property
     def has_finished_save(self) -> bool:
-        return bool(self._durable) or (self.job is not None and self.job.done.is_set())
+        return self._saver.has_finished_save
+
+    @property
+    def is_saving(self) -> bool:
+        return bool(self._saver.in_flight)
+
+    @property
+    def cost(self) -> float:
+        """Seconds that the last save took from training."""
+        return self._saver.cost
+
+    # Ending
 
     def finish(self, *, finished: bool, has_trained: bool = False) -> None:
         """Wait until everything is durable. A `finished` run also prunes what it kept for a resume."""
 
         def on_main() -> None:
-            self._join()
+            self.wait()
             with disk.writing(self.work_dir, CheckpointError, verb="write to"):
-                if self._has_taken_over or (finished and (has_trained or not self.history.supersedes)):
-                    self.take_over()
-                    self.history.prune(finished=finished)
+                self._storage.finish(finished=finished, has_trained=has_trained)
 
         self.wait_for_copy()
-        self.world.on_main(on_main)
-        self._join()
+        self._world.on_main(on_main)
+        self.wait()
 
     def upload_rest(self) -> None:
-        """The best and the last always go to the mirror. No other rank waits for this."""
-        if self.mirror is not None and self._has_taken_over:
-            newest = max(self.history.entries, key=lambda entry: entry.progress, default=None)
-            for entry in filter(None, [self.history.best, self.history.latest, newest]):
-                self.mirror.submit(entry)
-            self.mirror.finish()
+        """Wait for the mirror to have the best and the last. No other rank waits for this."""
+        if self._world.is_main:
+            self._storage.upload_rest()
 
-    def close(self, *, wait: bool = True) -> None:
-        """Let a save in flight commit if it can, and give up the locks. No collective, as this follows errors too."""
-        job = self.job
-        try:
-            if job is not None:
-                self.wait_for_copy()
-                if wait and job.done.wait(_SHARDED_GRACE if job.writers.size > 1 else None) and job.error:
-                    self.logger.error(str(job.error))
-        finally:
-            self.job = None
-            self._host_buffers.release()
-            if self.mirror is not None:
-                self.mirror.close(wait=wait)
-            if job is not None and not job.done.is_set():
-                job.cancelled = True
-                self.folders.release()
-            elif self.folders.paths:
-                self.folders.close()
+    def best_of(self, series: str) -> str | None:
+        return self._world.on_main(
+            lambda: best.prefix.path if (best := self._storage.history.best_of(series)) else None
+        )
+
+    def outcome(self) -> Outcome:
+        def on_main() -> Outcome:
+            best, last = self._storage.history.best, self._storage.history.newest
+            best_file, last_file = (_file_of(entry.prefix.local) if entry else None for entry in (best, last))
+            return Outcome(best.policy.score if best else None, best_file, last_file)
+
+        return self._world.on_main(on_main)
 
 
-def _is_always_mirrored(entry: CheckpointRef) -> bool:
-    policy = entry.policy
-    return policy.score is not None or policy.permanent or policy.series.startswith(retention.NAMED)
+def _file_of(prefix: Path) -> str:
+    """The model file, which both names the checkpoint and opens with `torch.load`; else the prefix."""
+    return f"{prefix}{MODEL_SUFFIX}" if Path(f"{prefix}{MODEL_SUFFIX}").exists() else str(prefix)

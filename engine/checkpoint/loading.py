@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,12 +12,16 @@ from torch import nn
 from ..distributed.world import World
 from ..errors import CheckpointError
 from ..storage.location import Location
+from .codecs import reader_for
 from .foreign import keys, read_foreign
+from .foreign.completion import RunShape as RunShape
+from .foreign.completion import complete
 from .foreign.layout import is_weights
 from .format import shards
 from .format.manifest import STATE_SUFFIX, Manifest
 from .history import commit
-from .history.catalog import CheckpointRef, locate
+from .history.catalog import CheckpointIdentity, CheckpointRef, locate
+from .history.run_history import Origin
 from .processor import CheckpointProcessor
 from .snapshot import Snapshot
 from .state import weights
@@ -26,6 +31,8 @@ CONVERTED = "converted"  # In a manifest's config: what `convert` knows of the f
 
 @dataclass
 class LoadedCheckpoint:
+    """A checkpoint that has been read. This is where another trainer's file becomes a snapshot like any other."""
+
     snapshot: Snapshot
     location: Location
     stored: CheckpointRef | None = None  # None for a file without a manifest.
@@ -47,6 +54,18 @@ class LoadedCheckpoint:
         modules = {source.get("model_name") or "": own} | {k: each for k, each in objects.items() if is_weights(each)}
         keys.fit(snapshot, weights.state_of(model), modules, name)
 
+    def for_trainer(self, shape: Callable[[], RunShape]) -> Snapshot:
+        """The snapshot, with a trainer's layout even if a manager or another trainer has saved it."""
+        state = self.snapshot.trainer_state
+        if state is None or "run" in state:
+            return self.snapshot
+        return Snapshot(self.snapshot.model, complete(state, shape()), self.snapshot.meta)
+
+    def as_origin(self, name: Location, load_all_state: bool) -> Origin:
+        """How a run remembers that it was started from this checkpoint, which the user called `name`."""
+        names = [str(name), str(name.parent.absolute() / name.name), str(self.location.absolute())]
+        return {"names": names, "load_all_state": load_all_state}
+
     def describe(self) -> str:
         meta = self.snapshot.meta
         if self.stored is None:
@@ -59,7 +78,7 @@ def read_named(
 ) -> LoadedCheckpoint:
     """Rank 0 says which checkpoint a name means, and every rank reads that one."""
 
-    def find() -> tuple[str, tuple[str, int, str] | None]:
+    def find() -> tuple[str, CheckpointIdentity | None]:
         found = locate(target)
         return (found.prefix.path, found.identity) if isinstance(found, CheckpointRef) else (found.path, None)
 
@@ -71,7 +90,7 @@ def read_named(
 
 def read_on_each(
     location: Location,
-    identity: tuple[str, int, str] | None,
+    identity: CheckpointIdentity | None,
     processor: CheckpointProcessor,
     load_all_state: bool,
     world: World,
@@ -107,10 +126,7 @@ def read_found(
             _download_relatives(location, local)
         return LoadedCheckpoint(read_foreign(local, load_all_state, shown=str(location)), location, None, scratch)
     manifest = found.manifest()
-    needs_all = load_all_state or processor.overrides("load_checkpoints")
-    records = {
-        end: record for end, record in manifest.suffixes().items() if needs_all or not end.endswith(STATE_SUFFIX)
-    }
+    records = reader_for(processor).files_to_read(manifest, load_all_state)
     if scratch:
         commit.fetch(location, local, records)
     else:
@@ -124,18 +140,13 @@ def open_snapshot(
     prefix: Path, manifest: Manifest, processor: CheckpointProcessor, load_all_state: bool, rank: int = 0
 ) -> Snapshot:
     """The content, without verifying it. Tensors are read when they are used."""
-    with_state = load_all_state and manifest.resumable
-
-    def load(suffix: str) -> Snapshot:
-        snapshot = processor.load_checkpoints(f"{prefix}{suffix}", with_state)
-        if not isinstance(snapshot, Snapshot):
-            raise CheckpointError(f"{type(processor).__name__}.load_checkpoints must return a Snapshot.")
-        return snapshot
-
+    reader, with_state = reader_for(processor), load_all_state and manifest.resumable
     if manifest.shards:
-        snapshot = shards.join_parts(lambda part: load(shards.shard_suffix(part)), manifest.shards, rank)
+        snapshot = shards.join_parts(
+            lambda part: reader.read(f"{prefix}{shards.shard_suffix(part)}", with_state), manifest.shards, rank
+        )
     else:
-        snapshot = load("")
+        snapshot = reader.read(str(prefix), with_state)
     meta = {**snapshot.meta, **manifest.model_dump()}
     if manifest.is_from_newer_engine():
         meta["warnings"] = [f"{manifest.name} is from the newer version {manifest.engine_version}."]

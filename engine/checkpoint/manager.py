@@ -14,13 +14,12 @@ from ..distributed.world import World
 from ..errors import CheckpointError, ConfigError
 from ..logs import make_logger
 from ..storage.location import Location
-from . import start
 from .checkpointer import Checkpointer
 from .format.manifest import ALL
 from .history.catalog import CheckpointRef
 from .history.request import SaveRequest, check_keep
-from .history.run_history import SavePoint
-from .loading import LoadedCheckpoint, read_named
+from .history.run_history import Origin, SavePoint
+from .loading import LoadedCheckpoint
 from .processor import CheckpointProcessor
 from .state.named_objects import NamedObjects
 
@@ -68,39 +67,35 @@ class CheckpointManager:
         if "://" in os.fspath(directory):
             raise ConfigError("A CheckpointManager saves to a local folder, not to a URL.")
         self.directory = Location.parse(directory).local
-        self._interval, self._keep_best, self._rule, self._fresh, self._async_save = (
-            interval,
-            keep_best,
-            rule,
-            fresh,
-            async_save,
-        )
-        self._processor = processor or CheckpointProcessor()
+        self._interval, self._keep_best, self._rule, self._fresh = interval, keep_best, rule, fresh
         self._world = World.current()
-        self._objects = NamedObjects({**(objects or {}), **named}, self._world, make_logger(self._world.is_main))
-        self._store: Checkpointer | None = None
+        self._logger = make_logger(self._world.is_main)
+        self._objects = NamedObjects({**(objects or {}), **named}, self._world, self._logger)
+        self._position = self._objects.position
+        self._checkpointer = Checkpointer(
+            self._objects, self._world, self._logger, processor or CheckpointProcessor(), async_save
+        )
         self._is_scoped = self._has_begun = False
         self._stepped: int | None = None
-        self._run: start.Run | None = None
-        self._loaded: tuple[CheckpointRef | None, dict[str, Any] | None] | None = None
+        # What `load` has restored. The run goes on from there at its next save.
+        self._loaded: tuple[CheckpointRef | None, Origin] | None = None
 
     def resume(self) -> int:
         """Restore the folder's furthest whole checkpoint and return its iteration, or 0 if there never was one."""
         if self._fresh and not self._has_begun:
             return 0
-        store = self._opened()
-        self.wait()
-        self._world.on_main(lambda: store.history.rescan())
-        loaded = start.read_furthest(store)
-        start.begin(store, loaded.stored if loaded else None, None, supersede=True, advice=_ADVICE)
+        checkpointer = self._opened()
+        checkpointer.rescan()
+        loaded = checkpointer.read_furthest()
+        checkpointer.begin(loaded.stored if loaded else None, None, refusal=None)
         self._has_begun, self._loaded = True, None
         if loaded is None:
             return 0
-        iteration, state = self._restore(loaded, None), loaded.snapshot.trainer_state or {}
+        iteration = self._restore(loaded, None)
         # A crash may have come between the commits of one step's checkpoints.
-        self._objects.serving = state.get("served", [])
-        served = [SaveRequest(**fields) for fields in self._objects.serving]
-        store.save([], SavePoint(epoch=0, iter=iteration, metrics=loaded.snapshot.meta["metrics"]), unless_saved=served)
+        served = [SaveRequest(**fields) for fields in self._position.served]
+        point = SavePoint(epoch=0, iter=iteration, metrics=loaded.snapshot.meta["metrics"])
+        checkpointer.save([], point, unless_saved=served)
         return iteration
 
     def load(self, checkpoint: str | os.PathLike[str], *, strict: bool | None = None) -> int:
@@ -108,11 +103,11 @@ class CheckpointManager:
         for manager in {self, *_unclosed.values()}:
             manager.wait()
         name = Location.parse(checkpoint)
-        loaded = read_named(name, self._processor, True, self._world)
+        loaded = self._checkpointer.read(name, True)
         iteration = self._restore(loaded, strict)
         if loaded.snapshot.trainer_state is not None:
             # Saving on from here abandons what came later. Until then, nothing in the folder changes.
-            self._loaded = loaded.stored, start.origin_of(name, loaded, True)
+            self._loaded = loaded.stored, loaded.as_origin(name, True)
         return iteration
 
     def step(self, iteration: int, metric: Any = None) -> None:
@@ -120,7 +115,7 @@ class CheckpointManager:
         if isinstance(iteration, bool) or not hasattr(iteration, "__index__"):
             raise ConfigError(f"step() takes the number of the iteration, found {iteration!r}.")
         is_repeat, self._stepped = self._stepped == iteration, int(iteration)  # A second call may bring the metric.
-        self._objects.iteration = int(iteration)
+        self._position.iteration = int(iteration)
         requests = []
         if iteration % self._interval == 0 and not is_repeat:
             requests.append(SaveRequest(series="checkpoint", unit="checkpoint", keep=self._keep_recent))
@@ -130,8 +125,8 @@ class CheckpointManager:
             requests.append(SaveRequest(series="best", unit="iter", keep=self._keep_best, **best))  # type: ignore[arg-type]
         if requests:
             self._save(requests, {} if metric is None else {"metric": score})
-        elif self._store is not None and self._store.has_finished_save:
-            self._store.poll()
+        elif self._checkpointer.has_finished_save:
+            self._checkpointer.poll()
 
     def save(self, name: str) -> None:
         """Save now, under a name that is never pruned."""
@@ -139,16 +134,16 @@ class CheckpointManager:
 
     def wait(self) -> None:
         """Block until every save is durable. A save that failed raises here."""
-        if self._store is not None:
-            self._store.poll(wait=True)
+        if self._checkpointer.is_open:
+            self._checkpointer.wait()
 
     def close(self) -> None:
         """Wait, and give up the folder's lock. A later call takes it again."""
-        if self._store is not None:
+        if self._checkpointer.is_open:
             try:
                 self.wait()
                 if self._has_begun and self._loaded is None:
-                    self._store.finish(finished=True)
+                    self._checkpointer.finish(finished=True)
             finally:
                 self._release()
 
@@ -165,62 +160,53 @@ class CheckpointManager:
             self._release()
 
     def _opened(self) -> Checkpointer:
-        if self._store is None:
+        checkpointer = self._checkpointer
+        if not checkpointer.is_open:
             if (earlier := _unclosed.get(self.directory.resolve())) is not None:
                 earlier.close()
-            store = Checkpointer(self.directory, self._objects, self._world, self._processor, self._async_save)
-            store.open()
-            self._store = store
+            checkpointer.open(self.directory)
             # Without `with`, a save in flight still commits when the manager is dropped or the process ends.
-            self._finalizer = weakref.finalize(self, _close_in_owner, store, os.getpid())
+            self._finalizer = weakref.finalize(self, _close_in_owner, checkpointer, os.getpid())
             if not self._is_scoped:
                 _unclosed[self.directory.resolve()] = self
             if self._has_begun:
-                start.keep_going(store, self._run, None if self._loaded else _ADVICE)
-        return self._store
+                checkpointer.keep_going(None if self._loaded else _ADVICE)
+        return checkpointer
 
     def _release(self) -> None:
-        if self._store is not None:
+        if self._checkpointer.is_open:
             self._finalizer()
-            if self._world.is_main and self._has_begun:
-                self._run = self._store.history.run_id, self._store.history.serial, self._store.history.origin
-            self._store = None
             _unclosed.pop(self.directory.resolve(), None)
 
     def _save(self, requests: list[SaveRequest], metrics: dict[str, Any]) -> None:
-        store = self._opened()
+        checkpointer = self._opened()
         is_named = requests[0].name is not None
         if (self._loaded is not None and not is_named) or not self._has_begun:
-            self.wait()
-            self._world.on_main(lambda: store.history.rescan())
+            checkpointer.rescan()
             if is_named and self._loaded is not None:
-                start.keep_going(store, None, None)
+                checkpointer.keep_going(None)
             else:
-                stored, origin = self._loaded or (None, None)
-                start.begin(store, stored, origin, supersede=self._fresh, advice=_ADVICE)
+                start, origin = self._loaded or (None, None)
+                checkpointer.begin(start, origin, refusal=None if self._fresh else _ADVICE)
                 self._has_begun, self._loaded = True, None
-        self._objects.serving = [dataclasses.asdict(request) for request in requests]
-        store.save(requests, SavePoint(epoch=0, iter=self._objects.iteration, metrics=metrics))
-        store.poll()
+        self._position.served = [dataclasses.asdict(request) for request in requests]
+        checkpointer.save(requests, SavePoint(epoch=0, iter=self._position.iteration, metrics=metrics))
+        checkpointer.poll()
 
     def _restore(self, loaded: LoadedCheckpoint, strict: bool | None) -> int:
-        objects, self._stepped = self._objects, None
-        loaded.fit_to(objects.model, objects.model_name)
-        snapshot = loaded.snapshot
-        for warning in snapshot.meta.get("warnings", ()):
-            objects.logger.warning(warning)
-        if not snapshot.model and any(True for _ in objects.model.parameters()):
+        weights, snapshot, self._stepped = self._objects.weights, loaded.snapshot, None
+        if not snapshot.model and any(True for _ in weights.model.parameters()):
             raise CheckpointError(f"{loaded.location} has no weights.")
-        if objects.model_name is not None:
-            purpose = "evaluate" if snapshot.trainer_state is None else "resume"
-            self._processor.check_weights(objects, snapshot, str(loaded.location), purpose, strict)
-            self._processor.restore_weights(objects, snapshot)
-        for remark in objects.load_state_dict(snapshot.trainer_state or {}):
-            objects.logger.warning(remark)
-        objects.logger.info(f"Loaded {loaded.describe()}, at iteration {objects.iteration}.")
-        return objects.iteration
+        if weights.name is not None:
+            weights.check(
+                snapshot, str(loaded.location), "evaluate" if snapshot.trainer_state is None else "resume", strict
+            )
+        for line in self._objects.restore(snapshot).lines():
+            self._logger.warning(line)
+        self._logger.info(f"Loaded {loaded.describe()}, at iteration {self._position.iteration}.")
+        return self._position.iteration
 
 
-def _close_in_owner(store: Checkpointer, owner: int) -> None:
+def _close_in_owner(checkpointer: Checkpointer, owner: int) -> None:
     if os.getpid() == owner:  # A forked loader worker has the object too, but not its thread or lock.
-        store.close()
+        checkpointer.close()

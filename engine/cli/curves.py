@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..checkpoint.history import catalog, retention
+from ..checkpoint.history.folders import METRICS
 from ..errors import EngineError
-from ..reporting.records import METRICS
 from ..storage.location import Location
 
 _NOT_CURVES = {"mode", "epoch", "iter", "time"}

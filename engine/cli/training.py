@@ -70,6 +70,7 @@ def show_config(config: ConfigFile, overrides: Overrides = None) -> None:
     from ..builder.imports import import_custom
     from ..config.loading import load_config, parse_overrides
     from ..config.reader import to_yaml
+    from ..reporting.stopwatch import Stopwatch
     from ..setup.components import check_components
     from ..setup.datasets import dataset_specs
     from ..setup.default_hooks import add_configured_hooks
@@ -79,7 +80,7 @@ def show_config(config: ConfigFile, overrides: Overrides = None) -> None:
         loaded = load_config(config, options=parse_overrides(overrides or []))
         import_custom(loaded.settings.custom_imports, loaded.place / "custom_imports")
         check_components(loaded, passed={})
-        hooks, has_scheduler = HookRunner(None, {}), loaded.settings.train.lr_scheduler is not None
+        hooks, has_scheduler = HookRunner(None, Stopwatch()), loaded.settings.train.lr_scheduler is not None
         add_configured_hooks(
             hooks, loaded, has_validation=bool(dataset_specs(loaded, "val")), has_scheduler=has_scheduler
         )

@@ -11,25 +11,26 @@ import numpy as np
 from torch.utils.data import DistributedSampler
 
 from .. import rng
+from ..distributed.world import Share
 from .generators import find_generators, seed_generators, set_epoch
 from .source import DataSource
 
 # A batch's indices; a key that differs for each batch of an epoch, and seeds it; and the samples that all
 # ranks together have consumed after it.
-Step = tuple[list[Any], int, int]
+PlannedBatch = tuple[list[Any], int, int]
 
 
 class BatchPlan:
     """An epoch's batches for one rank, from a position on. Building it reads no sample."""
 
     def __init__(
-        self, source: DataSource, seed: int, epoch: int, rank: int, ranks: int, position: int, limit: int | None
+        self, source: DataSource, seed: int, epoch: int, share: Share, position: int, limit: int | None
     ) -> None:
-        self._rank, self._ranks = rank, ranks
+        self._rank, self._ranks = share
         sampler = source.own_sampler
         # A sampler that is split already gives this rank's share alone.
-        self._scale = ranks if is_split(sampler) else 1
-        self._sharing = ranks // self._scale
+        self._scale = share.among if is_split(sampler) else 1
+        self._sharing = share.among // self._scale
         self._size = (source.batch_size or 1) * self._sharing
         self._offset = position // self._scale
         self._ends: list[int] | None = None
@@ -64,7 +65,7 @@ class BatchPlan:
                 ahead += samples > self._offset
         return batches
 
-    def __iter__(self) -> Iterator[Step]:
+    def __iter__(self) -> Iterator[PlannedBatch]:
         mine, is_array = self._rank % self._sharing, isinstance(self._items, np.ndarray)
         for first in range(self._offset, self._offset + self.steps * self._size, self._size):
             taken: Any = self._items[first : first + self._size]

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Sized
-from typing import TYPE_CHECKING, Any
+from collections.abc import Generator, Mapping, Sized
+from typing import Any, Protocol
 
+from ..distributed.world import World
 from .source import DataSource
-
-if TYPE_CHECKING:
-    from ..distributed.world import World
 
 # A batch, and how many follow it in the epoch: None where only "at least one" is known.
 Item = tuple[Any, int | None]
 
 
 class Feed(ABC):
-    """Its state is always that just after the last batch that it handed out."""
+    """Turns a position into batches. It owns that position, which is just after the last batch that it handed out."""
 
     def __init__(self, source: DataSource, seed: int, world: World, logger: logging.Logger) -> None:
         self.source = source
@@ -51,10 +49,32 @@ class Feed(ABC):
 
     @property
     def samples_per_step(self) -> int:
-        return (self.source.batch_size or 1) * self.world.size
+        return (self.source.batch_size or 1) * self.world.share.among
 
     def settings(self) -> dict[str, Any]:
         """What a resume compares with the saved run."""
         dataset = self.source.dataset
         size = len(dataset) if isinstance(dataset, Sized) and not self.source.is_stream else None
         return {"batch size": self.source.batch_size, "training samples": size}
+
+
+class Feeds(Protocol):
+    """A run's data. A feed is built when it is first asked for, so an evaluation needs no training data."""
+
+    has_validation: bool
+    epoch_cap: int | None  # `train_iters_per_epoch`
+
+    @property
+    def train(self) -> Feed: ...
+    @property
+    def has_built_train(self) -> bool: ...
+    @property
+    def epoch_length(self) -> int | None:
+        """Batches in an epoch, under the cap. None for a stream without one."""
+
+    @property
+    def validation(self) -> Mapping[str, Feed]: ...
+    def feed(self, data: Any, split: str) -> Feed:
+        """A feed for other data, with the settings of `split`."""
+
+    def close(self) -> None: ...

@@ -5,21 +5,19 @@ from __future__ import annotations
 import dataclasses
 import logging
 from collections.abc import Generator, Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from .. import rng
+from ..distributed.world import WHOLE, World
 from . import workers
 from .batch_plan import BatchPlan, is_split, steps_per_epoch
 from .feed import Feed, Item
 from .generators import find_generators, seed_generators, set_epoch
 from .sampler_state import SamplerState
 from .source import DataSource, has_state, stack_tuples
-
-if TYPE_CHECKING:
-    from ..distributed.world import World
 
 # The epoch (None in evaluation, which may share its dataset with training), the batch's seed and its samples.
 Key = tuple[int | None, int, list[Any]]
@@ -65,6 +63,8 @@ class _Keys:
 
 
 class IndexedFeed(Feed):
+    """Owns the epoch, the count of samples consumed in it, and the workers. A `BatchPlan` says what comes next."""
+
     def __init__(self, source: DataSource, seed: int, world: World, logger: logging.Logger) -> None:
         super().__init__(source, seed, world, logger)
         self._position, self._is_over = 0, False
@@ -73,7 +73,7 @@ class IndexedFeed(Feed):
 
     @property
     def length(self) -> int | None:
-        return steps_per_epoch(self.source, self.world.size)
+        return steps_per_epoch(self.source, self.world.share.among)
 
     def train(self, epoch: int, limit: int | None, budget: int | None) -> Generator[Item, None, None]:
         if epoch != self._epoch:
@@ -82,13 +82,13 @@ class IndexedFeed(Feed):
             limit = budget + 1  # The sampler may be endless.
         set_epoch(self.source.dataset, epoch)
         with self._sampler_state.during_pass():
-            order = BatchPlan(self.source, self.seed, epoch, self.world.rank, self.world.size, self._position, limit)
+            plan = BatchPlan(self.source, self.seed, epoch, self.world.share, self._position, limit)
         base = rng.derive(self.seed, "batch", epoch)
-        left = order.steps
+        left = plan.steps
         if self.source.workers:
-            fetched = self._from_workers((epoch, base + key, indices) for indices, key, _ in order)
+            fetched = self._from_workers((epoch, base + key, indices) for indices, key, _ in plan)
         fetcher = _Fetcher(self.source)
-        for indices, key, position in order:
+        for indices, key, position in plan:
             # Also with workers, so that the training streams don't depend on how many there are.
             bookmark = rng.leave()
             batch = next(fetched) if self.source.workers else fetcher[epoch, base + key, indices]
@@ -99,14 +99,13 @@ class IndexedFeed(Feed):
             yield batch, left
 
     def evaluate(self, limit: int | None) -> Generator[tuple[Any, int | None], None, None]:
-        source, rank, ranks = self.source, self.world.rank, self.world.size
+        source = self.source
         if type(source.sampler) is DistributedSampler:  # It pads with repeats, which would be scored twice.
             source = dataclasses.replace(source, sampler=None, shuffle=False)
-        if is_split(source.own_sampler):
-            rank, ranks = 0, 1
+        turn, among = WHOLE if is_split(source.own_sampler) else self.world.share
         # The ranks take turns at the batches that one process would make, so all score the same.
         base = rng.derive(self.seed, "evaluation")
-        steps = list(BatchPlan(source, self.seed, 0, 0, 1, 0, limit))[rank::ranks]
+        steps = list(BatchPlan(source, self.seed, 0, WHOLE, 0, limit))[turn::among]
         keys: list[Key] = [(None, base + key, indices) for indices, key, _ in steps]
         fetcher = _Fetcher(source)
         fetched = self._from_workers(keys) if source.workers else map(fetcher.__getitem__, keys)

@@ -8,12 +8,13 @@ import time
 import zlib
 from collections.abc import Generator, Iterator
 from itertools import chain, islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 
 from .. import rng
+from ..distributed.world import WHOLE, Share, World
 from ..errors import ConfigError
 from ..trees import leaves
 from . import workers
@@ -24,11 +25,10 @@ from .sampler_state import SamplerState
 from .source import DataSource, has_state
 from .stream_reader import Cursor, StreamBatch, StreamReader
 
-if TYPE_CHECKING:
-    from ..distributed.world import World
-
 
 class StreamFeed(Feed):
+    """Owns the epoch, and a cursor for each lane: a worker's copy of the stream, or the only copy."""
+
     def __init__(self, source: DataSource, seed: int, world: World, logger: logging.Logger) -> None:
         super().__init__(source, seed, world, logger)
         if source.resume == "seek" and not has_state(source.dataset):
@@ -53,6 +53,11 @@ class StreamFeed(Feed):
         is_counted = self.source.batch_size is None and not self.source.workers and self.world.size == 1
         return length_of(self.source.dataset) if is_counted else None
 
+    @property
+    def _share(self) -> Share:
+        """This rank's share of what its own copy of the stream gives."""
+        return WHOLE if self._is_split else self.world.share
+
     def train(self, epoch: int, limit: int | None, budget: int | None) -> Generator[Item, None, None]:
         if epoch != self._epoch:
             self._begin(epoch)
@@ -72,8 +77,8 @@ class StreamFeed(Feed):
         # One bookmark for each batch, however many reads it takes: a resumed run starts with two.
         bookmark = rng.leave()
         reads = self._compare_ranks(self._read(self._reader(), self._workers))
-        sharing = 1 if self._is_split else self.world.size
-        step = self._next_step(reads, sharing)
+        turn, among = self._share
+        step = self._next_step(reads, among)
         if replayed := sum(cursor.samples - cursor.state_at for cursor in self._cursors):
             self.logger.info(
                 f"Replayed {replayed} items of the stream to reach the saved position, "
@@ -82,12 +87,12 @@ class StreamFeed(Feed):
         count = 0
         while step:
             count += 1
-            following = [] if count == limit else self._next_step(reads, sharing)
+            following = [] if count == limit else self._next_step(reads, among)
             if not following:
                 self._end = "cut" if count == limit else "exhausted"
             self._consume(step)
             rng.come_back(bookmark)
-            yield step[self.world.rank % sharing % len(step)].batch, None if following else 0
+            yield step[turn % len(step)].batch, None if following else 0
             if step := following:
                 bookmark = rng.leave()
 
@@ -95,8 +100,7 @@ class StreamFeed(Feed):
         cursors = [Cursor() for _ in range(max(self.source.workers, 1))]
         reader = StreamReader(self.source, rng.derive(self.seed, "evaluation"), cursors, seeks=False)
         reads = self._compare_ranks(self._read(reader, self.source.workers))
-        rank, ranks = (0, 1) if self._is_split else (self.world.rank, self.world.size)
-        for read in islice(reads, rank, limit, ranks):
+        for read in islice(reads, self._share.turn, limit, self._share.among):
             yield read.batch, read.size if self.source.batch_size else None
 
     def _reader(self) -> StreamReader:

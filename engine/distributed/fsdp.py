@@ -17,13 +17,11 @@ from ..wrappers import is_sharded
 _M_MMAP_THRESHOLD = -3
 
 
-def shard(model: nn.Module, wrap: list[str] | None, device: torch.device, size: int) -> None:
-    from torch.distributed.device_mesh import init_device_mesh
+def shard(model: nn.Module, wrap: list[str] | None, mesh: Any) -> None:
     from torch.distributed.fsdp import fully_shard
 
     if scalars := [name for name, parameter in model.named_parameters() if not parameter.ndim]:
         raise ConfigError(f"FSDP can't shard a parameter without axes: {first_few(scalars)}. Give it the shape (1,).")
-    mesh = init_device_mesh(device.type, (size,))
     for module in [*_blocks(model, wrap), model]:
         module.register_forward_hook(_without_views)
         # Between steps the parameters must be the shards, which is what optimizers and checkpoints hold.

@@ -8,7 +8,7 @@ import pickle
 import weakref
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -42,8 +42,21 @@ def _packed(value: Any) -> bytes:
     return stream.getvalue()
 
 
+class Share(NamedTuple):
+    """The data is dealt out among `among` readers, and this rank is the `turn`-th of them, from 0."""
+
+    turn: int
+    among: int
+
+
+WHOLE = Share(0, 1)
+
+
 class World:
-    """Talks over a gloo group of its own, so that it never waits for a GPU or gets between its collectives."""
+    """Owns the ranks, their mesh, and this rank's share of the data.
+
+    It talks over a gloo group of its own, so that it never waits for a GPU or gets between its collectives.
+    """
 
     def __init__(self, group: Any = None, *, background: World | None = None, store: Any = None) -> None:
         self._group = group
@@ -51,6 +64,7 @@ class World:
         self.rank: int = 0 if group is None else dist.get_rank()
         self.size: int = 1 if group is None else dist.get_world_size()
         self.is_main = self.rank == 0
+        self.share = Share(self.rank, self.size)
         self.has_failed = False
         # Two threads can't share a group, so the checkpoint writer has another.
         self.background = background or self
@@ -64,6 +78,12 @@ class World:
             groups = [dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout)) for _ in range(2)]
             _WORLDS[dist.group.WORLD] = cls(groups[0], background=cls(groups[1]), store=store)
         return _WORLDS[dist.group.WORLD]
+
+    def mesh(self, device: torch.device) -> Any:
+        """The ranks as FSDP shards over them."""
+        from torch.distributed.device_mesh import init_device_mesh
+
+        return init_device_mesh(device.type, (self.size,))
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""

@@ -5,7 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from ..errors import ConfigError
+from .parts import parts_of
 from .priority import Priority, as_number
+from .traits import Traits
 
 if TYPE_CHECKING:
     from ..trainer import EpochBasedTrainer
@@ -68,6 +70,14 @@ class Hook:
         if not isinstance(value, str) or not value:
             raise ConfigError(f"A hook's name must be text, found {value!r}.")
         self._given_name = value
+
+    def _engine_has_own_name(self) -> bool:
+        return "_given_name" in vars(self)
+
+    def _engine_traits(self) -> Traits:
+        """A save hook of the user's states its folder in an attribute. Built-in hooks override this."""
+        folder = getattr(self, "save_dir", None)
+        return Traits(folder if isinstance(folder, str) else None, bool(getattr(self, "trainable_only", False)))
 
     def state_dict(self) -> dict[str, Any]:
         return {}
@@ -153,7 +163,7 @@ class Hook:
     @staticmethod
     def end_of_epoch(trainer: EpochBasedTrainer) -> bool:
         """Whether the current batch is the epoch's last. Works for streams too."""
-        return trainer.batches_left == 0
+        return parts_of(trainer).progress.batches_left == 0
 
     @staticmethod
     def is_last_epoch(trainer: EpochBasedTrainer) -> bool:
@@ -161,4 +171,5 @@ class Hook:
 
     @staticmethod
     def is_last_iter(trainer: EpochBasedTrainer) -> bool:
-        return trainer.iter + 1 == trainer.iter_limit or (Hook.is_last_epoch(trainer) and Hook.end_of_epoch(trainer))
+        limit = parts_of(trainer).progress.iter_limit
+        return trainer.iter + 1 == limit or (Hook.is_last_epoch(trainer) and Hook.end_of_epoch(trainer))

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from .hook import Hook
 from .intervals import check_count
+from .parts import parts_of
 from .priority import Priority
+from .traits import Traits
 
 if TYPE_CHECKING:
     from ..trainer import EpochBasedTrainer
@@ -26,6 +28,9 @@ class LoggerHook(Hook, ABC):
         check_count(self.interval, "interval")
         self._rates: dict[str, float] = {}
 
+    def _engine_traits(self) -> Traits:
+        return replace(super()._engine_traits(), needs_own_name=True)
+
     @abstractmethod
     def write(self, trainer: EpochBasedTrainer, mode: str, iteration: int, values: dict[str, Any]) -> None:
         """`mode` is "train" or "val", and `iteration` counts the batches that are done."""
@@ -35,7 +40,7 @@ class LoggerHook(Hook, ABC):
 
     def before_train_iter(self, trainer: EpochBasedTrainer) -> None:
         if (trainer.iter + 1) % self.interval == 0:  # By `after_train_iter`, the rate is the next batch's.
-            schedules = trainer.optimization.schedules
+            schedules = parts_of(trainer).optimization.schedules
             self._rates = {
                 "lr" if len(schedules) == 1 else f"lr/{name}": each.rates[0] for name, each in schedules.items()
             }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from ..builder import HOOKS
@@ -13,8 +13,11 @@ from ..errors import ConfigError, suggest
 from ..metrics.ranking import direction
 from ..optim.schedule import Schedule
 from ..optim.warmup import Warmup
+from .accumulation import GradientAccumulationHook
 from .intervals import strategy_of
+from .parts import parts_of
 from .priority import Priority
+from .traits import Traits
 from .watcher import MetricWatcher
 
 if TYPE_CHECKING:
@@ -43,12 +46,15 @@ class LrSchedulerHook(MetricWatcher):
         self._schedules: dict[str, Schedule] = {}
         self._stepped: set[str] = set()
 
+    def _engine_traits(self) -> Traits:
+        return replace(super()._engine_traits(), optimizer=self.optimizer)
+
     @property
     def watched(self) -> str | None:
         return (self.metric_key or "val_loss") if any(each.is_plateau for each in self._schedules.values()) else None
 
     def after_init(self, trainer: EpochBasedTrainer) -> None:
-        schedules = trainer.optimization.schedules
+        schedules = parts_of(trainer).optimization.schedules
         if self.optimizer is not None and self.optimizer not in schedules:
             raise ConfigError(
                 f"LrSchedulerHook: there is no optimizer {self.optimizer!r}.{suggest(self.optimizer, schedules)}"
@@ -93,20 +99,22 @@ class LrSchedulerHook(MetricWatcher):
 
     def _planned_steps(self, trainer: EpochBasedTrainer) -> int | None:
         iterations, length = trainer.max_iters, trainer.iters_per_epoch
-        factor = trainer.optimization.cumulative_iters
+        factor = parts_of(trainer).optimization.cumulative_iters
         if self._strategy == "by_epoch":
-            return iterations // length if iterations and length else None if trainer.iter_limit else trainer.max_epochs
+            if iterations and length:
+                return iterations // length
+            return None if parts_of(trainer).progress.iter_limit else trainer.max_epochs
         if iterations is None or (self._strategy == "by_update" and not length):
             return None
         if self._strategy == "by_step":
             return iterations - min(factor, length or factor) + 1
-        if any(hasattr(hook, "scheduling") for hook in trainer.hooks):
+        if trainer.get_hook(GradientAccumulationHook):
             return None
         assert length
         return iterations // length * -(-length // factor) + -(-(iterations % length) // factor)
 
     def after_optimizer_step(self, trainer: EpochBasedTrainer) -> None:
-        self._stepped.add(trainer.optimization.stepping)
+        self._stepped.add(parts_of(trainer).optimization.stepping)
 
     def after_train_iter(self, trainer: EpochBasedTrainer) -> None:
         for name, schedule in self._schedules.items():

@@ -20,6 +20,7 @@ from ..storage import disk
 from ..storage.location import Location
 from ..trees import dotted, leaves
 from .logger import LoggerHook
+from .parts import parts_of
 
 if TYPE_CHECKING:
     from ..trainer import EpochBasedTrainer
@@ -128,7 +129,7 @@ class MLflowHook(LoggerHook):
             self._end(trainer, "FINISHED")
 
     def on_exception(self, trainer: EpochBasedTrainer, error: BaseException) -> None:
-        if self._run is not None and not trainer.interrupts.is_forced:
+        if self._run is not None and not parts_of(trainer).interrupts.is_forced:
             self._end(trainer, "FAILED" if isinstance(error, Exception) else "KILLED")
 
     def _end(self, trainer: EpochBasedTrainer, status: str) -> None:

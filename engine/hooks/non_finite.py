@@ -11,6 +11,7 @@ from ..builder import HOOKS
 from ..errors import ConfigError, EngineError
 from ..wrappers import local
 from .hook import Hook
+from .parts import parts_of
 from .priority import Priority
 
 if TYPE_CHECKING:
@@ -38,11 +39,11 @@ class NonFiniteHook(Hook):
         is_idle = self.action == "raise" and type(self) is NonFiniteHook
         self._idle_stages = ("before_train_iter", "before_optimizer_step") if is_idle else ()
         trainer.log_buffer.on_non_finite = _raise if self.action == "raise" else _leave_out
-        for updater in trainer.optimization.updaters.values():
+        for updater in parts_of(trainer).optimization.updaters.values():
             updater.tracks_loss = self.action == "skip"
 
     def before_train_iter(self, trainer: EpochBasedTrainer) -> None:
-        if self.action == "skip" and not trainer.optimization.filled:
+        if self.action == "skip" and not parts_of(trainer).optimization.filled:
             self._buffers = [
                 (module, name, buffer.clone())
                 for module in trainer.model.modules()
@@ -52,7 +53,7 @@ class NonFiniteHook(Hook):
     def before_optimizer_step(self, trainer: EpochBasedTrainer) -> None:
         if self.action != "skip":
             return
-        updater = trainer.optimization.updaters[trainer.optimization.stepping]
+        updater = parts_of(trainer).optimization.stepping_updater
         checked = [updater.loss]
         if updater.scaler is None:  # Under fp16, gradients that overflow are the scaler's business.
             checked += [parameter.grad for parameter in updater.parameters]
@@ -61,7 +62,7 @@ class NonFiniteHook(Hook):
             trainer.logger.warning(
                 f"Skipped the update at iteration {trainer.iter + 1}: its loss or gradients are not finite."
             )
-            trainer.optimization.skips_step = True
+            parts_of(trainer).optimization.skips_step = True
             for module, name, saved in self._buffers:
                 if getattr(module, name).shape == saved.shape:
                     getattr(module, name).copy_(saved)

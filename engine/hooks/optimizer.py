@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,7 +14,9 @@ from ..errors import ConfigError
 from ..optim.updater import GradClip
 from .hook import Hook
 from .intervals import check_count
+from .parts import parts_of
 from .priority import Priority
+from .traits import Traits
 
 if TYPE_CHECKING:
     from ..trainer import EpochBasedTrainer
@@ -40,13 +42,14 @@ class OptimizerHook(Hook):
         if not self.keys:
             raise ConfigError("loss_keys is empty.")
 
+    def _engine_traits(self) -> Traits:
+        return replace(super()._engine_traits(), is_timed=False, loss_keys=tuple(self.keys))
+
     def before_run(self, trainer: EpochBasedTrainer) -> None:
-        trainer.optimization.cumulative_iters = self.cumulative_iters
-        for updater in trainer.optimization.updaters.values():
-            updater.clip = updater.own_clip or self.clip
+        parts_of(trainer).optimization.configure(self.cumulative_iters, self.clip)
 
     def after_train_iter(self, trainer: EpochBasedTrainer) -> None:
-        optimization, outputs = trainer.optimization, trainer.train_outputs
+        optimization, outputs = parts_of(trainer).optimization, trainer.train_outputs
         if optimization.was_updated:
             return
         if len(optimization.updaters) > 1 and self.keys[0] not in outputs:
@@ -64,8 +67,3 @@ class OptimizerHook(Hook):
                 "loss, or a mapping with `loss`, or name a loss function in the config, as in `loss: CrossEntropyLoss`."
             )
         return loss
-
-
-def loss_keys_of(trainer: EpochBasedTrainer) -> list[str]:
-    """The outputs whose sum is trained."""
-    return next((hook.keys for hook in trainer.get_hook(OptimizerHook)), ["loss"])

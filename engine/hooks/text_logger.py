@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..builder import HOOKS
 from .logger import LoggerHook
+from .parts import parts_of
 
 if TYPE_CHECKING:
     from ..trainer import EpochBasedTrainer
@@ -22,11 +23,11 @@ class TextLoggerHook(LoggerHook):
         self._total: int | None = None
 
     def write(self, trainer: EpochBasedTrainer, mode: str, iteration: int, values: dict[str, Any]) -> None:
-        epoch = trainer.epoch + 1
-        times = trainer.stopwatch.report() if trainer.stopwatch.is_reported else {}
-        trainer.records.add_row({"mode": mode, "epoch": epoch, "iter": iteration, **values, **times})
+        parts, epoch = parts_of(trainer), trainer.epoch + 1
+        times = parts.stopwatch.report() if parts.stopwatch.is_reported else {}
+        parts.records.add_row({"mode": mode, "epoch": epoch, "iter": iteration, **values, **times})
         shown = {**values, "iter_time": times["iter_time"]} if mode == "train" and "iter_time" in times else values
-        if self._limits != (limits := (trainer.epoch, trainer.max_epochs, trainer.iter_limit)):
+        if self._limits != (limits := (trainer.epoch, trainer.max_epochs, parts.progress.iter_limit)):
             self._limits, self._total = limits, trainer.max_iters
         position = f"epoch {_of(epoch, trainer.max_epochs)}  iter {_of(iteration, self._total)}"
         trainer.logger.info(f"{mode:<5} {position}  {_as_text(shown)}")

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from ..builder import HOOKS
 from .hook import Hook
+from .parts import parts_of
 from .priority import Priority
 
 if TYPE_CHECKING:
@@ -21,10 +22,10 @@ class IterTimerHook(Hook):
     PRIORITY = Priority.LOW
 
     def before_run(self, trainer: EpochBasedTrainer) -> None:
-        trainer.stopwatch.is_reported = True
+        parts_of(trainer).stopwatch.is_reported = True
 
     def after_run(self, trainer: EpochBasedTrainer) -> None:
-        totals = trainer.stopwatch.totals()
+        totals = parts_of(trainer).stopwatch.totals()
         whole, hooks = totals.pop("total"), totals.pop("hooks")
 
         def shares(parts: dict[str, float]) -> str:

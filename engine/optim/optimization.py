@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
+from ..distributed.parallel import Parallel
 from ..errors import ConfigError, suggest
 from .schedule import Schedule
-from .updater import Updater
-
-if TYPE_CHECKING:
-    from ..distributed.parallel import Parallel
+from .updater import GradClip, Updater
 
 DEFAULT = "default"
 
 
 class Optimization:
+    """Owns the open window, and a schedule and an updater for each optimizer, by its name."""
+
     def __init__(
         self, pairs: Mapping[str, tuple[Optimizer, Any]], parallel: Parallel, make_scaler: Callable[[], Any]
     ) -> None:
@@ -39,6 +39,28 @@ class Optimization:
     @property
     def first(self) -> Schedule | None:
         return self.schedules.get(DEFAULT) or next(iter(self.schedules.values()), None)
+
+    @property
+    def optimizers(self) -> dict[str, Optimizer]:
+        return {name: schedule.optimizer for name, schedule in self.schedules.items()}
+
+    @property
+    def stepping_updater(self) -> Updater:
+        return self.updaters[self.stepping]
+
+    def configure(self, cumulative_iters: int, clip: GradClip | None) -> None:
+        """`clip` is for the optimizers that have none of their own."""
+        self.cumulative_iters = cumulative_iters
+        for updater in self.updaters.values():
+            updater.clip = updater.own_clip or clip
+
+    def group_counts(self) -> dict[str, int]:
+        return {name: len(optimizer.param_groups) for name, optimizer in self.optimizers.items()}
+
+    def drop_later_groups(self, counts: Mapping[str, int]) -> None:
+        """Take away the parameter groups that were added since `group_counts` gave `counts`."""
+        for name in self.updaters.keys() & counts.keys():
+            self.updaters[name].keep_groups(counts[name])
 
     def next_batch(self, left: int | None) -> None:
         """`left` batches follow this one at most, before the epoch or the run ends."""

@@ -108,20 +108,9 @@ class Schedule:
         return {"steps": self.steps, "regular": self._regular, "given": self.given()}
 
     def restore(
-        self,
-        state: Mapping[str, Any] | None,
-        scheduler_state: Mapping[str, Any] | None,
-        counters: Mapping[str, int],
-        *,
-        keeps_rate: bool,
+        self, state: Mapping[str, Any], scheduler_state: Mapping[str, Any] | None, counters: Mapping[str, int]
     ) -> list[str]:
-        """Go on from a checkpoint whose optimizer was just loaded. Returns a line for each changed setting.
-
-        Another trainer's file has no `state`, and `keeps_rate` if it had the optimizer.
-        """
-        if state is None:
-            self._adopt(scheduler_state, counters, keeps_rate)
-            return []
+        """Go on from a checkpoint whose optimizer was just loaded. Returns a line for each changed setting."""
         old, new = state["given"], self.given()
         self.steps, self._regular = state["steps"], state["regular"]
         self._lift_warmup()
@@ -194,7 +183,10 @@ class Schedule:
             except ValueError as error:
                 raise ConfigError(f"The schedule does not reach the checkpoint's step {self.steps}: {error}") from None
 
-    def _adopt(self, scheduler_state: Mapping[str, Any] | None, counters: Mapping[str, int], keeps_rate: bool) -> None:
+    def catch_up(
+        self, scheduler_state: Mapping[str, Any] | None, counters: Mapping[str, int], *, keeps_rate: bool
+    ) -> None:
+        """In place of `restore`, where no schedule was saved. With `keeps_rate`, the loaded optimizer has the rate."""
         saved, self._regular = self._groups(), None
         self.steps = counters[self.unit] if self.unit else 0
         if scheduler_state and "last_epoch" in scheduler_state and not self.is_plateau:

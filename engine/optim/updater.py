@@ -5,20 +5,20 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from ..distributed.parallel import Parallel
 from ..errors import ConfigError
-
-if TYPE_CHECKING:
-    from ..distributed.parallel import Parallel
 
 
 @dataclass(frozen=True)
 class GradClip:
+    """How gradients are clipped: by their norm, or each by its value."""
+
     max_norm: float | None = None
     norm_type: float | Literal["inf"] = 2.0
     clip_value: float | None = None
@@ -59,6 +59,10 @@ class Updater:
     @property
     def parameters(self) -> list[nn.Parameter]:
         return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+
+    def keep_groups(self, count: int) -> None:
+        del self.optimizer.param_groups[count:]
+        self._groups = 0
 
     def backward(self, loss: torch.Tensor, weight: Any, window: int) -> None:
         """Add a batch to the window, which is expected to have `window` of them."""

@@ -12,13 +12,12 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from ..checkpoint.format.manifest import json_line
-from ..checkpoint.history.folders import CONFIG, CONFIG_HEADER, own_records
+from ..checkpoint.history.folders import CONFIG, CONFIG_HEADER, LOG, METRICS, own_records
 from ..config.reader import to_yaml
+from ..distributed.world import World
 from ..errors import EngineError
 from ..logs import make_logger
 from ..storage import disk
-
-METRICS = "metrics.jsonl"
 
 
 class _LogFile(logging.Handler):
@@ -43,8 +42,11 @@ class _LogFile(logging.Handler):
 
 
 class RunRecords:
-    def __init__(self, is_main: bool) -> None:
-        self.logger = make_logger(is_main)
+    """Owns those files, which rank 0 writes, and the position in `metrics.jsonl` that a checkpoint stores."""
+
+    def __init__(self, world: World, config: Mapping[str, Any]) -> None:
+        self._world, self._config = world, config
+        self.logger = make_logger(world.is_main)
         self._log = _LogFile()
         self.logger.addHandler(self._log)
         self._rows: BinaryIO | None = None
@@ -54,19 +56,22 @@ class RunRecords:
     def hold(self) -> None:
         self._log.lines = []
 
-    def open(self, work_dir: Path, config: Mapping[str, Any], history: bytes | None) -> None:
-        """Go on with the logs in `work_dir`, or with the rows in `history`, from where the run is."""
+    def open(self, work_dir: Path, rows: bytes | None) -> None:
+        """Go on from where the run is, with the logs in `work_dir` or with inherited `rows`. A collective."""
+        self._world.on_main(lambda: self._open(work_dir, rows))
+
+    def _open(self, work_dir: Path, rows: bytes | None) -> None:
         self._path = work_dir / METRICS
         with disk.writing(work_dir, verb="write to"):
             if CONFIG in own_records(work_dir):
                 disk.replace_file(
-                    work_dir / CONFIG, CONFIG_HEADER + b". Each start rewrites it.\n" + to_yaml(config).encode()
+                    work_dir / CONFIG, CONFIG_HEADER + b". Each start rewrites it.\n" + to_yaml(self._config).encode()
                 )
-            if history is not None:
-                self._path.write_bytes(history)
+            if rows is not None:
+                self._path.write_bytes(rows)
             if self._path.exists():
                 _drop_later_rows(self._path, *self.last_rows)
-            self._log.file = (work_dir / "train.log").open("ab", buffering=0)
+            self._log.file = (work_dir / LOG).open("ab", buffering=0)
             self._log.file.write("".join(self._log.lines or []).encode(errors="replace"))
 
     def add_row(self, row: dict[str, Any]) -> None:
@@ -77,6 +82,12 @@ class RunRecords:
                 self._rows = self._path.open("ab")
             self._rows.write(json_line(row).encode())
             self._rows.flush()
+
+    def state_dict(self) -> tuple[int, int]:
+        return self.last_rows
+
+    def load_state_dict(self, state: tuple[int, int]) -> None:
+        self.last_rows = state
 
     def note_failure(self, error: Exception | str) -> None:
         """For `train.log` alone. The console gets it from whoever catches the exception."""

@@ -9,9 +9,11 @@ _SLOW_SHARE = 0.05
 
 
 class Stopwatch:
+    """Owns the seconds by kind of work. Whoever does the work adds its time."""
+
     def __init__(self) -> None:
         self.is_reported = False
-        self.hooks: dict[str, list[float]] = {}  # One-element lists, which the dispatcher adds to.
+        self._hooks: dict[str, list[float]] = {}
         self.restart()
 
     def restart(self) -> None:
@@ -19,14 +21,18 @@ class Stopwatch:
         self.data = self.step = self.evaluation = self.checkpoint = 0.0
         self.iterations = 0
         self._reported = (0, 0.0, 0.0)
-        for cell in self.hooks.values():
+        for cell in self._hooks.values():
             cell[0] = 0.0
+
+    def of_hook(self, name: str) -> list[float]:
+        """A hook's seconds, in a list of one, which the caller adds to without a look-up."""
+        return self._hooks.setdefault(name, [0.0])
 
     def totals(self) -> dict[str, Any]:
         """Seconds so far. A hook's time is also part of the step or evaluation in which it ran."""
         total = time.perf_counter() - self._started
         parts = {"data": self.data, "step": self.step, "evaluation": self.evaluation, "checkpoint": self.checkpoint}
-        slow = {name: cell[0] for name, cell in self.hooks.items() if cell[0] > _SLOW_SHARE * total}
+        slow = {name: cell[0] for name, cell in self._hooks.items() if cell[0] > _SLOW_SHARE * total}
         return {"total": total, **parts, "hooks": slow}
 
     def report(self) -> dict[str, Any]:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import logging
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
@@ -26,9 +27,6 @@ from ..optim.optimization import DEFAULT, Optimization
 from ..wrappers import named_parameters, unwrap
 from .datasets import dataset_specs
 from .default_hooks import options_of
-
-if TYPE_CHECKING:
-    from ..trainer import EpochBasedTrainer
 
 Pairs = dict[str, tuple[Optimizer | None, Any]]
 
@@ -117,7 +115,7 @@ def place_model(
         if world.size > 1 and train.parallel.type == "fsdp":
             before = named_parameters(model)
             share_parameters(model)
-            fsdp.shard(unwrap(model), train.parallel.wrap, device, world.size)
+            fsdp.shard(unwrap(model), train.parallel.wrap, world.mesh(device))
             fsdp.repoint((optimizer for optimizer, _ in given.values() if optimizer), before, named_parameters(model))
         else:
             model.to(device)
@@ -162,8 +160,16 @@ def build_optimization(
     return optimization
 
 
-def check_optimizers(trainer: EpochBasedTrainer, loss: Any, place: ConfigPath, *, custom_step: bool) -> None:
-    updaters = trainer.optimization.updaters.values()
+def check_optimizers(
+    optimization: Optimization,
+    model: nn.Module,
+    loss: Any,
+    place: ConfigPath,
+    logger: logging.Logger,
+    *,
+    custom_step: bool,
+) -> None:
+    updaters = optimization.updaters.values()
     if not updaters:
         raise place.error("there is no optimizer. Set train.optimizer, or pass optimizers=(optimizer, scheduler).")
     if len(updaters) > 1 and not custom_step:
@@ -171,12 +177,10 @@ def check_optimizers(trainer: EpochBasedTrainer, loss: Any, place: ConfigPath, *
     if any(isinstance(updater.optimizer, torch.optim.LBFGS) for updater in updaters):
         raise place.error("LBFGS needs a closure, which the trainer does not support.")
     trained = {parameter for updater in updaters for parameter in updater.parameters}
-    if trained.isdisjoint(own := list(trainer.model.parameters())) and any(each.requires_grad for each in own):
+    if trained.isdisjoint(own := list(model.parameters())) and any(each.requires_grad for each in own):
         raise ConfigError("The optimizer has none of this model's parameters. Build it from the model that you pass.")
     if isinstance(loss, nn.Module) and not trained.issuperset(loss.parameters()):
-        trainer.logger.warning(
-            "No optimizer has the loss's parameters. To train them, make the loss part of the model."
-        )
+        logger.warning("No optimizer has the loss's parameters. To train them, make the loss part of the model.")
 
 
 def _submodule(model: nn.Module, module: str | None, name: str, place: ConfigPath) -> nn.Module:

@@ -42,6 +42,8 @@ def dataset_specs(config: LoadedConfig, split: str) -> dict[str, tuple[Any, Conf
 
 
 class Datasets:
+    """Owns a run's feeds, of the data that was passed or else of the config's."""
+
     def __init__(
         self,
         config: LoadedConfig,
@@ -56,6 +58,15 @@ class Datasets:
         self._collators = _by_split(collator, "data_collator", shared=True)
         self._samplers = _by_split(samplers, "samplers", shared=False)
         self.has_validation = given["val"] is not None or bool(dataset_specs(config, "val"))
+        self.epoch_cap = config.settings.train.train_iters_per_epoch
+
+    @property
+    def has_built_train(self) -> bool:
+        return "train" in vars(self)
+
+    @property
+    def epoch_length(self) -> int | None:
+        return min(filter(None, [self.train.length, self.epoch_cap]), default=None)
 
     @functools.cached_property
     def train(self) -> Feed:

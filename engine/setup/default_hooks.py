@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,8 @@ from ..training.hook_runner import HookRunner
 
 @dataclass
 class _Entry:
+    """A default hook, before it is built."""
+
     kind: str
     arguments: Any  # A mapping, or the shorthand's None, True or False.
     place: ConfigPath
@@ -39,16 +41,21 @@ def add_configured_hooks(hooks: HookRunner, config: LoadedConfig, *, has_validat
                 raise place.error(f"{entry.kind} is listed twice. To have two, give one a `name`.")
             configured.add(position)
             spec = {**_arguments(entry), **spec}
-        _add(hooks, hook := build_hook(spec, place=place), place)
-        stored = config.stored["train"]["hooks"][index]
-        hooks.arguments[id(hook)] = (
-            {key: stored[key] for key in given if key != "type"} if isinstance(stored, dict) else {}
-        )
+        hook, stored = build_hook(spec, place=place), config.stored["train"]["hooks"][index]
+        listed = {key: stored[key] for key in given if key != "type"} if isinstance(stored, dict) else {}
+        _add(hooks, hook, place, arguments=listed)
 
 
-def _add(hooks: HookRunner, hook: Hook, place: ConfigPath, *, is_default: bool = False) -> None:
+def _add(
+    hooks: HookRunner,
+    hook: Hook,
+    place: ConfigPath,
+    *,
+    is_default: bool = False,
+    arguments: Mapping[str, Any] | None = None,
+) -> None:
     try:
-        hooks.add(hook, is_default=is_default)
+        hooks.add(hook, is_default=is_default, arguments=arguments)
     except ConfigError as error:
         raise place.error(str(error)) from None
 

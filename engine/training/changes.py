@@ -3,30 +3,101 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+import inspect
+from collections.abc import Mapping
 from typing import Any
 
+import torch
+
+from ..checkpoint.format.encoding import decode
+from ..checkpoint.format.shards import owned
+from ..checkpoint.state.parts import CapturedState, Part, Remarks, SavedState
+from ..config.loading import LoadedConfig
 from ..config.secrets import storable
+from ..data.feed import Feeds
 from ..hooks import Hook
 from ..trees import dotted, leaves
-from .hook_runner import is_built_in
+from .attributes import Progress
+from .hook_runner import HookRunner, is_built_in
 
 # These say where a run lives and how it starts, not what it computes.
 _NOT_SETTINGS = ("train.work_dir", "train.resume", "custom_imports", "train.hooks")
 _ABSENT = "(not set)"
 
 
-def hook_settings(hooks: Iterable[Hook], listed: Mapping[int, Any]) -> dict[str, Any]:
-    """Each hook's arguments: as the config stores them, since they may be secrets, or else its plain fields."""
-    settings = {}
-    for hook in hooks:
-        fields: Any = dataclasses.fields(hook) if dataclasses.is_dataclass(hook) else ()
-        own = {field.name: getattr(hook, field.name) for field in fields if field.init} if is_built_in(hook) else {}
-        settings[hook.name] = storable(own, {}) | listed.get(id(hook), {})
-    return settings
+@dataclasses.dataclass
+class GivenSettings(Part):
+    """The config, the hooks' arguments, the limits and the conditions. A restore only compares them."""
+
+    config: LoadedConfig
+    progress: Progress
+    hooks: HookRunner
+    feeds: Feeds
+    ranks: int
+    device: torch.device
+
+    def capture(self, state: CapturedState) -> None:
+        state.shared["run"]["given"] = self._given()
+
+    def restore(self, saved: SavedState, remarks: Remarks) -> None:
+        if "given" in saved.shared["run"]:
+            old, new = decode(saved.shared["run"]["given"], owned), self._given()
+            old["hooks"] = {name: self._with_new_fields(name, settings) for name, settings in old["hooks"].items()}
+            remarks.changed += _changed_settings(old, new)
+            remarks.inexact += _differences(old["conditions"], new["conditions"])
+        remarks.inexact += saved.shared.get("inexact", [])
+        if self.device.type == "cuda" and not self.config.settings.train.deterministic:
+            remarks.inexact.append("train.deterministic is off, and some GPU kernels differ from call to call")
+
+    def stop_terms(self, hook: Hook) -> dict[str, Any]:
+        """What a stop that `hook` makes final depends on."""
+        return {"by": hook.name, "limits": self.progress.limits(), "settings": self._hook_settings().get(hook.name)}
+
+    def stop_holds(self, stop: Mapping[str, Any]) -> bool:
+        """Such a stop holds until that hook's settings change, or a limit is raised."""
+        limits = ((stop["limits"].get(key), limit) for key, limit in self.progress.limits().items())
+        is_raised = any(before is not None and (after is None or after > before) for before, after in limits)
+        before = None if stop["settings"] is None else self._with_new_fields(stop["by"], stop["settings"])
+        return not is_raised and before == self._hook_settings().get(stop["by"])
+
+    def _given(self) -> dict[str, Any]:
+        conditions = {"ranks": self.ranks, "threads": torch.get_num_threads(), "device": self.device.type}
+        conditions |= {"torch": str(torch.__version__), "seed": self.config.settings.seed}
+        return {
+            "config": self.config.stored,
+            "hooks": self._hook_settings(),
+            "limits": self.progress.limits(),
+            "conditions": conditions | (self.feeds.train.settings() if self.progress.iter else {}),
+        }
+
+    def _hook_settings(self) -> dict[str, dict[str, Any]]:
+        """Each hook's arguments: as the config stores them, since they may be secrets, or else its plain fields."""
+        return {
+            hook.name: {**storable(_fields(hook), {}), **self.hooks.arguments_of(hook)} for hook in self.hooks.hooks
+        }
+
+    def _with_new_fields(self, name: str, saved: Mapping[str, Any]) -> dict[str, Any]:
+        """A hook's saved settings, with the default for each that they lack. It is what the hook did back then."""
+        hook = next((hook for hook in reversed(self.hooks.hooks) if hook.name == name), None)
+        added = {*_fields(hook), *self.hooks.arguments_of(hook)} - saved.keys() if hook is not None else set()
+        defaults = _defaults(type(hook)) if added else {}
+        return {**{key: storable(defaults[key], {}) for key in added if key in defaults}, **saved}
 
 
-def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+def _fields(hook: Hook) -> dict[str, Any]:
+    fields: Any = dataclasses.fields(hook) if dataclasses.is_dataclass(hook) and is_built_in(hook) else ()
+    return {field.name: getattr(hook, field.name) for field in fields if field.init}
+
+
+def _defaults(kind: type) -> dict[str, Any]:
+    arguments = inspect.signature(kind).parameters.values()
+    made = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
+    return {each.name: each.default for each in arguments if each.default is not each.empty} | {
+        field.name: field.default_factory() for field in made if field.default_factory is not dataclasses.MISSING
+    }
+
+
+def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     before, after = ({dotted(path): value for path, value in leaves(tree)} for tree in (old, new))
     return [
         f"{key}: {before.get(key, _ABSENT)} -> {after.get(key, _ABSENT)}"
@@ -35,26 +106,10 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def changed_settings(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    changes = differences(old["config"], new["config"])
+def _changed_settings(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    changes = _differences(old["config"], new["config"])
     changes += [f"{name} was added" for name in new["hooks"] if name not in old["hooks"]]
     changes += [f"{name} was removed" for name in old["hooks"] if name not in new["hooks"]]
     shared = [name for name in new["hooks"] if name in old["hooks"]]
-    others = differences(*({name: given["hooks"][name] for name in shared} for given in (old, new)))
-    return without_repeats(changes + others + differences(old["limits"], new["limits"]))
-
-
-def without_repeats(changes: list[str]) -> list[str]:
-    """A change in the config shows again in what was built from it."""
-    unique: dict[str, str] = {}
-    for change in changes:
-        key, _, values = change.partition(": ")
-        unique.setdefault(f"{key.rpartition('.')[2]}: {values}", change)
-    return list(unique.values())
-
-
-def stop_holds(stop: Mapping[str, Any], given: Mapping[str, Any]) -> bool:
-    """A stop that a hook made final holds until that hook's settings change, or a limit is raised."""
-    limits = ((stop["limits"][key], limit) for key, limit in given["limits"].items())
-    is_raised = any(before is not None and (after is None or after > before) for before, after in limits)
-    return not is_raised and stop["settings"] == given["hooks"].get(stop["by"])
+    others = _differences(*({name: given["hooks"][name] for name in shared} for given in (old, new)))
+    return changes + others + _differences(old["limits"], new["limits"])

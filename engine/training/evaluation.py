@@ -3,196 +3,142 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
-import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from .. import rng
-from ..builder import METRICS
-from ..builder.arguments import parameters
-from ..builder.build import construct, split_spec
-from ..config.loading import LoadedConfig
-from ..data.feed import Feed
+from ..checkpoint.format.encoding import decode, encode
+from ..checkpoint.format.shards import owned
+from ..data.feed import Feeds
 from ..distributed.parallel import Parallel
-from ..errors import ConfigError
-from ..hooks.optimizer import loss_keys_of
-from ..metrics.builtin import TorchMetric
-from ..trees import leaves, map_leaves, to_device
-from ..wrappers import local, named_parameters
-from .forward import as_outputs
+from ..hooks.hook import STAGES
+from ..hooks.watcher import TRAIN_LOSS
+from ..optim.averages import Averages
+from ..reporting.log_buffer import LogBuffer
+from .attributes import Batch, Mode, Scores
+from .hook_runner import HookRunner
+from .precision import Precision
+from .validation import AbandonedError, Validation
 
-if TYPE_CHECKING:
-    from ..trainer import EpochBasedTrainer
-
-
-class AbandonedError(Exception):
-    """A signal came during an evaluation."""
+_DURING_EVALUATION = [stage for stage in STAGES if "_val" in stage and stage != "after_val"]
 
 
+@dataclass
 class Evaluator:
-    def __init__(self, trainer: EpochBasedTrainer, config: LoadedConfig, parallel: Parallel) -> None:
-        self._trainer, self._config, self._parallel, self._world = trainer, config, parallel, parallel.world
+    """Owns the scores: it alone sets `mode` and `metric_values`."""
 
-    def build_metrics(self) -> list[Any]:
-        metrics = []
-        for index, spec in enumerate(self._config.settings.evaluation.metrics):
-            place = self._config.place / "evaluation" / "metrics" / index
-            factory, given = split_spec(spec, METRICS, place)
-            name = None if "name" in parameters(factory)[0] else given.pop("name", None)
-            metric = construct(factory, given, place)
-            if not hasattr(metric, "add") and hasattr(metric, "update") and hasattr(metric, "compute"):
-                metric = TorchMetric(metric, name, self._trainer.device)
-            elif name is not None:
-                raise (place / "name").error("only a torchmetrics class takes a name; ours name their own results.")
-            needed = [
-                "add",
-                "evaluate",
-                *(["merge"] if self._world.size > 1 and not isinstance(metric, TorchMetric) else []),
-            ]
-            if lacking := [method for method in needed if not hasattr(metric, method)]:
-                raise place.error(
-                    f"{type(metric).__name__} has no method {lacking[0]}. A metric needs {', '.join(needed)}."
-                )
-            metrics.append(metric)
-        return metrics
+    scores: Scores
+    batch: Batch
+    validation: Validation
+    feeds: Feeds
+    hooks: HookRunner
+    parallel: Parallel
+    averages: Averages
+    precision: Precision
+    log_buffer: LogBuffer
+    seed: int
 
-    def evaluate(
-        self, feeds: Mapping[str, Feed], extra: Mapping[str, Any], should_stop: Callable[[], bool]
-    ) -> dict[str, Any]:
-        """Score each validation set. Hooks see `extra` among the metrics too."""
-        trainer, values = self._trainer, {}
-        with rng.preserved(rng.derive(self._config.settings.seed, "evaluation")):
-            with self._evaluating():
-                trainer.invoke_hook("before_val")
-                for name, feed in feeds.items():
-                    trainer.invoke_hook("before_val_epoch")
-                    scores = self._score(feed, should_stop)
-                    values.update({f"{name}/{key}" if name else key: value for key, value in scores.items()})
-                    trainer.invoke_hook("after_val_epoch")
-            trainer.metric_values = {**values, **extra}
-            trainer.invoke_hook("after_val")
+    def __post_init__(self) -> None:
+        self.log_buffer.add_reader(TRAIN_LOSS)
+
+    # The run's own
+
+    def evaluate_for_run(self, should_stop: Callable[[], bool]) -> bool:
+        """An evaluation that hooks act on. If `should_stop` says so, it leaves no trace and returns False."""
+        holders: list[Any] = [self.log_buffer, *self.hooks.stateful(_DURING_EVALUATION).values()]
+        found = [(each, decode(encode(each.state_dict()), owned)) for each in holders]
+        try:
+            extra = self._train_loss()
+            with self.inferring("eval", counts=True):
+                self._evaluate(extra, should_stop)
+        except AbandonedError:
+            for each, state in found:
+                each.load_state_dict(state)
+            return False
+        return True
+
+    def score_epoch(self) -> None:
+        """Without validation data, the hooks that watch a metric look at the training loss."""
+        if not self.feeds.has_validation:
+            self.scores.metric_values = self._train_loss()
+
+    def final_metrics(self) -> dict[str, Any]:
+        left_out = TRAIN_LOSS if self.feeds.has_validation else None
+        return {key: value for key, value in self.scores.metric_values.items() if key != left_out}
+
+    def _train_loss(self) -> dict[str, Any]:
+        means = self.log_buffer.read(TRAIN_LOSS)
+        trained = [means[key] for key in self.hooks.loss_keys() if key in means]
+        losses = trained or [value for key, value in means.items() if "loss" in key]
+        return {TRAIN_LOSS: sum(losses)} if losses else {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.scores.metric_values
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.scores.metric_values = state
+
+    # Direct calls, inside `inferring`
+
+    def evaluate(self, *, keeps_result: bool) -> dict[str, Any]:
+        """Unless `keeps_result`, `metric_values` is the run's again afterwards."""
+        found, values = self.scores.metric_values, self._evaluate({}, lambda: False)
+        if not keeps_result:
+            self.scores.metric_values = found
         return values
 
-    def predict(self, feed: Feed, step: Callable[[Any], Any], saving_fn: Callable[[Any, Any], Any]) -> None:
-        with rng.preserved(rng.derive(self._config.settings.seed, "evaluation")), self._evaluating():
-            for batch, _ in self._batches(feed, None, step, lambda: False):
-                with self._trainer.autocast():
-                    outputs = step(batch)
-                saving_fn(batch, outputs)
-
-    def _score(self, feed: Feed, should_stop: Callable[[], bool]) -> dict[str, Any]:
-        trainer, metrics = self._trainer, self.build_metrics()
-        losses: list[tuple[Any, Any]] = []
-        trained = loss_keys_of(trainer)
-        batches, limit = 0, self._config.settings.evaluation.val_iters_per_epoch
-        for batch, size in self._batches(feed, limit, trainer.evaluation_step, should_stop):
-            batches += 1
-            trainer.data_batch = batch
-            trainer.invoke_hook("before_val_iter")
-            with trainer.autocast():
-                trainer.eval_outputs = outputs = as_outputs(trainer.evaluation_step(trainer.data_batch))
-            keys = trained if all(key in outputs for key in trained) else ["loss"]
-            if outputs.get(keys[0]) is not None:
-                loss = sum(torch.as_tensor(outputs[key]).mean() for key in keys)
-                weight = outputs.get("loss_weight")
-                losses.append((loss, size or _size_of(batch) if weight is None else weight))
-            for metric in metrics:
-                metric.add(outputs, trainer.data_batch)
-            trainer.invoke_hook("after_val_iter")
-        ours: list[Any] = [None if isinstance(metric, TorchMetric) else metric for metric in metrics]
-        parts = self._world.gather(
-            (should_stop(), batches, [(float(loss), float(weight)) for loss, weight in losses], ours)
-        )
-        if any(part[0] for part in parts):
-            raise AbandonedError
-        if not any(part[1] for part in parts):
-            raise ConfigError("The validation data gives no batch: it is empty.")
-        values = _mean_loss([pair for part in parts for pair in part[2]])
-        for index, metric in enumerate(metrics):
-            if ours[index] is not None:
-                metric, *others = (part[3][index] for part in parts if part[1])
-                for other in others:
-                    metric.merge(other)
-            if not isinstance(result := metric.evaluate(), Mapping):
-                raise ConfigError(f"{type(metric).__name__}.evaluate must return a dict of names and values.")
-            if clash := values.keys() & result.keys():
-                raise ConfigError(f"Two metrics are named {clash.pop()!r}. Give one another name.")
-            values.update(map_leaves(_plain, dict(result)))
-        return values
-
-    def _batches(
-        self, feed: Feed, limit: int | None, step: Callable[[Any], Any], should_stop: Callable[[], bool]
-    ) -> Iterator[tuple[Any, int | None]]:
-        device, world = self._trainer.device, self._world
-        with contextlib.closing(feed.evaluate(limit)) as batches:
-            spare = None
-            for count in itertools.count():
-                # Ranks compare a stream's first batch, so each must read it, also one that has had a signal.
-                item = None if count and should_stop() else next(batches, None)
-                if not self._parallel.sharded:
-                    if item is None:
-                        return
-                elif not any(busy := world.gather(item is not None)):
-                    return
-                elif not all(busy):
-                    # A sharded forward pass needs every rank, so one that has run out repeats a batch unscored.
-                    if spare is None:
-                        spare = world.broadcast(item, source=busy.index(True))
-                    if item is None:
-                        assert spare is not None
-                        with self._trainer.autocast():
-                            step(to_device(spare[0], device))
-                        continue
-                assert item is not None
-                yield (item[0] if device.type == "cpu" else to_device(item[0], device)), item[1]
+    def predict(self, dataset: Any, saving_fn: Callable[[Any, Any], Any]) -> None:
+        feed = self.feeds.feed(dataset, "val")
+        with self._own_streams(), self._in_eval_mode():
+            self.validation.predict(feed, saving_fn)
 
     @contextlib.contextmanager
-    def _evaluating(self) -> Iterator[None]:
-        trainer = self._trainer
-        modes = [(module, module.training) for module in trainer.model.modules()]
-        batch = trainer.data_batch
-        self._parallel.share_buffers()
-        self._swap_averages()
+    def inferring(self, mode: Mode, *, counts: bool = False) -> Iterator[None]:
+        scores = self.scores
+        found = scores.mode, scores.evaluation_counts
+        scores.mode, scores.evaluation_counts = mode, counts
         try:
-            trainer.model.eval()
+            with self.precision.kernels():
+                yield
+        finally:
+            scores.mode, scores.evaluation_counts = found
+
+    def _evaluate(self, extra: Mapping[str, Any], should_stop: Callable[[], bool]) -> dict[str, Any]:
+        """Score each validation set. Hooks see `extra` among the metrics too."""
+        feeds, invoke, values = self.feeds.validation, self.hooks.invoke, {}
+        with self._own_streams():
+            with self._in_eval_mode():
+                invoke("before_val")
+                for name, feed in feeds.items():
+                    invoke("before_val_epoch")
+                    scores = self.validation.score(feed, should_stop)
+                    values.update({f"{name}/{key}" if name else key: value for key, value in scores.items()})
+                    invoke("after_val_epoch")
+            self.scores.metric_values = {**values, **extra}
+            invoke("after_val")
+        return values
+
+    def _own_streams(self) -> contextlib.AbstractContextManager[None]:
+        return rng.preserved(rng.derive(self.seed, "evaluation"))
+
+    @contextlib.contextmanager
+    def _in_eval_mode(self) -> Iterator[None]:
+        """With the averaged weights, if there are any, and without gradients."""
+        model, batch = self.parallel.model, self.batch.data_batch
+        modes = [(module, module.training) for module in model.modules()]
+        self.parallel.share_buffers()
+        self.averages.swap(model)
+        try:
+            model.eval()
             with torch.no_grad():
                 yield
         finally:
-            self._parallel.after_evaluation()
-            self._swap_averages()
+            self.parallel.after_evaluation()
+            self.averages.swap(model)
             for module, training in modes:  # Outermost first, and `train` may be the user's own.
                 if module.training != training:
                     module.train(training)
-            trainer.data_batch, trainer.eval_outputs = batch, {}
-
-    def _swap_averages(self) -> None:
-        if not (averages := self._trainer.evaluation_weights):
-            return
-        with torch.no_grad():
-            for name, parameter in named_parameters(self._trainer.model).items():
-                if name in averages:
-                    live, average = local(parameter), local(averages[name])
-                    kept = live.clone()
-                    live.copy_(average)
-                    average.copy_(kept)
-
-
-def _mean_loss(pairs: list[tuple[float, float]]) -> dict[str, Any]:
-    """The sum is exact, so it is the same however the batches were shared among ranks."""
-    counted = [(loss, weight) for loss, weight in pairs if weight]
-    if not counted:
-        return {}
-    terms = [loss * weight for loss, weight in counted]
-    total = math.fsum(terms) if all(map(math.isfinite, terms)) else sum(terms)
-    return {"val_loss": total / math.fsum(weight for _, weight in counted)}
-
-
-def _size_of(batch: Any) -> int:
-    return next((len(leaf) for _, leaf in leaves(batch) if getattr(leaf, "ndim", 0)), 1)
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else value
+            self.batch.data_batch, self.scores.eval_outputs = batch, {}

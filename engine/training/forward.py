@@ -18,6 +18,8 @@ _HINT = "Return the loss from forward, or name a loss function in the config, as
 
 
 class Forward:
+    """The default step: calls the model as its signature asks, and then the config's loss function."""
+
     def __init__(self, model: nn.Module, loss: Any) -> None:
         self.loss = loss
         self._name = type(unwrap(model)).__name__

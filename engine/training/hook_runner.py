@@ -1,37 +1,45 @@
-"""A trainer's hooks, in order, and the calls to them."""
+"""A trainer's hooks, in order, and every call from the core into the user's code."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from time import perf_counter
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
+from torch import nn
+
+from ..checkpoint.checkpointer import Name
 from ..errors import ConfigError
-from ..hooks import Hook, LoadCheckpointHook, OptimizerHook
-from ..hooks.checkpoint.saver import SaveHook
+from ..hooks import Hook, LoadCheckpointHook
 from ..hooks.hook import STAGES
-from ..hooks.logger import LoggerHook
+from ..hooks.traits import Traits
+from ..reporting.stopwatch import Stopwatch
 
-# What these spend is the step and the start, not a slow hook.
-_NEVER_SLOW = (OptimizerHook, LoadCheckpointHook)
+if TYPE_CHECKING:
+    from ..trainer import EpochBasedTrainer
 
 
 class HookRunner:
-    def __init__(self, trainer: Any, seconds: dict[str, list[float]]) -> None:
+    """Owns the hooks, and the core's only reference to the trainer. Without a trainer, it can only list hooks."""
+
+    def __init__(self, trainer: EpochBasedTrainer | None, stopwatch: Stopwatch) -> None:
         self.hooks: list[Hook] = []
-        self.calls: dict[str, list[tuple[Callable[..., None], list[float]]]] = {stage: [] for stage in STAGES}
-        self.arguments: dict[int, dict[str, Any]] = {}  # By id, for the hooks that the config lists.
-        self._trainer = trainer
-        self._seconds = seconds
+        self._stopwatch = stopwatch
+        self._trainer = cast("EpochBasedTrainer", trainer)
+        self._calls: dict[str, list[tuple[Callable[..., None], list[float]]]] = {stage: [] for stage in STAGES}
+        self._arguments: dict[int, Mapping[str, Any]] = {}  # By id, for the hooks that the config lists.
         self._defaults: list[Hook] = []
 
-    def add(self, hook: Hook, *, is_default: bool = False) -> None:
+    # The list
+
+    def add(self, hook: Hook, *, is_default: bool = False, arguments: Mapping[str, Any] | None = None) -> None:
         """A hook of a default's class takes its place, unless it has a name of its own."""
         if not isinstance(hook, Hook):
             raise ConfigError(f"A hook must be an instance of a subclass of Hook, found {hook!r}.")
         if any(other is hook for other in self.hooks):
             raise ConfigError(f"This {hook.name} is registered already.")
-        replaced = [] if is_default else [default for default in self._defaults if replaces(hook, default)]
+        replaced = [] if is_default else [default for default in self._defaults if _replaces(hook, default)]
         others = [other for other in self.hooks if not any(other is default for default in replaced)]
         for other in others:
             if other.name == hook.name and _needs_own_name(hook) and _needs_own_name(other):
@@ -40,30 +48,22 @@ class HookRunner:
                 )
         if is_default:
             self._defaults.append(hook)
-        self.hooks = sorted([*others, hook], key=lambda each: each.priority)
+        self._arguments[id(hook)] = arguments or {}
+        self.hooks = [*others, hook]
         self.refresh()
 
     def refresh(self) -> None:
         """List for each stage only the hooks that implement it, so that the others cost nothing."""
         self.hooks.sort(key=lambda hook: hook.priority)
+        clocks = [
+            self._stopwatch.of_hook(hook.name) if hook._engine_traits().is_timed else [0.0] for hook in self.hooks
+        ]
         for stage in STAGES:
-            self.calls[stage] = [
-                (
-                    getattr(hook, stage),
-                    [0.0] if isinstance(hook, _NEVER_SLOW) else self._seconds.setdefault(hook.name, [0.0]),
-                )
-                for hook in self.hooks
+            self._calls[stage] = [
+                (getattr(hook, stage), seconds)
+                for hook, seconds in zip(self.hooks, clocks, strict=True)
                 if implements(hook, stage) and stage not in hook._idle_stages
             ]
-
-    def invoke(self, stage: str, *arguments: Any) -> None:
-        for method, seconds in self.calls[stage]:
-            started = perf_counter()
-            method(self._trainer, *arguments)
-            seconds[0] += perf_counter() - started
-
-    def stateful(self) -> dict[str, Hook]:
-        return {hook.name: hook for hook in self.hooks if is_stateful(hook)}
 
     def describe(self) -> str:
         rows = ((stage, [hook for hook in self.hooks if implements(hook, stage)]) for stage in STAGES[1:])
@@ -72,6 +72,83 @@ class HookRunner:
             for stage, hooks in rows
             if hooks
         )
+
+    # What the hooks say of themselves
+
+    def stateful(self, stages: Iterable[str] = ("state_dict",)) -> dict[str, Hook]:
+        """By name, the hooks whose state is saved, and that implement one of `stages`."""
+        return {
+            hook.name: hook
+            for hook in self.hooks
+            if is_stateful(hook) and any(implements(hook, stage) for stage in stages)
+        }
+
+    def arguments_of(self, hook: Hook) -> Mapping[str, Any]:
+        """What the config lists for a hook, as it is stored."""
+        return self._arguments[id(hook)]
+
+    def traits(self) -> list[Traits]:
+        return [hook._engine_traits() for hook in self.hooks]
+
+    def loss_keys(self) -> tuple[str, ...]:
+        """The outputs whose sum is trained."""
+        return next((traits.loss_keys for traits in self.traits() if traits.loss_keys), ("loss",))
+
+    def has_stage(self, stage: str) -> bool:
+        return bool(self._calls[stage])
+
+    def has_users_stage(self, stage: str) -> bool:
+        return any(implements(hook, stage) and not is_built_in(hook) for hook in self.hooks)
+
+    @property
+    def load_hook(self) -> LoadCheckpointHook:
+        return next(hook for hook in self.hooks if isinstance(hook, LoadCheckpointHook))
+
+    # Calls to the hooks
+
+    def invoke(self, stage: str, *arguments: Any) -> None:
+        for method, seconds in self._calls[stage]:
+            started = perf_counter()
+            method(self._trainer, *arguments)
+            seconds[0] += perf_counter() - started
+
+    def invoke_any(self, stage: str, *arguments: Any) -> None:
+        """Also a stage that the user has made up, on the hooks that have it."""
+        if stage in self._calls:
+            self.invoke(stage, *arguments)
+            return
+        for hook in list(self.hooks):
+            if hasattr(hook, stage):
+                getattr(hook, stage)(self._trainer, *arguments)
+
+    def tell_of_error(self, error: BaseException, on_failure: Callable[[], None]) -> None:
+        """Call `on_exception` on every hook, also after one of them has failed."""
+        for method, _ in self._calls["on_exception"]:
+            try:
+                method(self._trainer, error)
+            except Exception:
+                on_failure()
+
+    def load_through(self, hook: LoadCheckpointHook, name: Name, load_all_state: bool, strict: bool | None) -> None:
+        """Every load of ours goes by way of the hook's `load_checkpoint`, which a subclass may override."""
+        hook.load_checkpoint(name, self._trainer, load_all_state, strict)
+
+    # Calls to the trainer's methods that a subclass may override
+
+    def train_step(self, model: nn.Module, batch: Any) -> Any:
+        return self._trainer.train_step(model, batch)
+
+    def evaluation_step(self, batch: Any) -> Any:
+        return self._trainer.evaluation_step(batch)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return self._trainer.autocast()
+
+    def stop_reason(self) -> str | None:
+        return self._trainer.stop_reason
+
+    def is_finished(self) -> bool:
+        return self._trainer.is_finished
 
 
 def implements(hook: Hook, stage: str) -> bool:
@@ -87,10 +164,10 @@ def is_stateful(hook: Hook) -> bool:
     return hook._should_save and implements(hook, "state_dict")
 
 
-def replaces(hook: Hook, default: Hook) -> bool:
-    is_for_same_optimizer = getattr(hook, "optimizer", None) in (None, getattr(default, "optimizer", None))
-    return isinstance(hook, type(default)) and "_given_name" not in vars(hook) and is_for_same_optimizer
+def _replaces(hook: Hook, default: Hook) -> bool:
+    is_for_same_optimizer = hook._engine_traits().optimizer in (None, default._engine_traits().optimizer)
+    return isinstance(hook, type(default)) and not hook._engine_has_own_name() and is_for_same_optimizer
 
 
 def _needs_own_name(hook: Hook) -> bool:
-    return is_stateful(hook) or isinstance(hook, (SaveHook, LoggerHook))
+    return is_stateful(hook) or hook._engine_traits().needs_own_name

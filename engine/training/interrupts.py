@@ -16,6 +16,8 @@ _SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") i
 
 
 class Interrupts:
+    """Owns the signal handlers and the deadline during `train()`."""
+
     def __init__(self) -> None:
         self._status: int | None = None
         self._deadline: float | None = None

@@ -13,6 +13,8 @@ Flags = dict[str, dict[str, bool]]
 
 
 class ModelModes:
+    """Owns the flags as they were before the first start, and what `before_run` has changed of them."""
+
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._usual = self._flags()

@@ -3,36 +3,52 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Literal
 
+from ..checkpoint.format.encoding import decode
+from ..checkpoint.format.shards import owned
 from ..checkpoint.history.request import SaveRequest
 from ..checkpoint.history.retention import RECOVERY
+from ..checkpoint.state.parts import CapturedState, Part, Remarks, SavedState
 from ..distributed.world import World
 
-Message = tuple[str, Any]
+Kind = Literal["evaluation", "save", "at_end", "stop", "interrupt"]
+Message = tuple[Kind, Any]
 
 
-class Requests:
-    """A request from one rank is posted when its window ends, and acts on all when the next one does.
+class Requests(Part):
+    """Owns the pending requests. Hooks add them, and the loop takes them at a boundary.
 
-    In between it travels by an asynchronous all-reduce, so no step waits for it.
+    A request from one rank is posted when its window ends, and acts on all when the next one does. In between it
+    travels by an asynchronous all-reduce, so no step waits for it.
     """
 
-    def __init__(self, world: World) -> None:
-        self._world = world
+    def __init__(self, world: World, can_evaluate: bool, stop_holds: Callable[[Mapping[str, Any]], bool]) -> None:
+        self._world, self._can_evaluate, self._stop_holds = world, can_evaluate, stop_holds
         self.evaluation = False
         self.saves: list[SaveRequest] = []
         # Asked for at the checkpoint that the run resumed from. A crash may have come between their commits.
         self.served: list[SaveRequest] = []
         self.at_end: dict[str, SaveRequest] = {}
+        self.best_at_end: str | None = None  # The series whose best weights the run ends with.
         self.stop: dict[str, Any] | None = None
-        self.interrupt: int | None = None
+        self.interrupt: int | None = None  # The exit status that a signal or the clock asks for.
+        self._serving: list[SaveRequest] = []
         self._outbox: list[Message] = []
         self._posted: list[Message] = []
         self._answer: Callable[[], bool] | None = None
 
-    def add(self, kind: str, content: Any, all_ranks: bool) -> None:
+    def begin_run(self) -> None:
+        self.at_end = {}
+        self.best_at_end = self.interrupt = self._answer = None
+
+    def end_run(self) -> None:
+        """A stop that names no hook has been served."""
+        self.stop = self._lasting_stop()
+
+    def add(self, kind: Kind, content: Any, all_ranks: bool) -> None:
         if not all_ranks and self._world.size > 1:
             self._outbox.append((kind, content))
         elif kind == "evaluation":
@@ -42,12 +58,37 @@ class Requests:
         elif kind == "at_end":
             self.at_end[SaveRequest(**content).policy.series] = SaveRequest(**content)
         elif kind == "stop":
-            self.stop = self.stop if self.stop and self.stop["by"] else content
+            self.stop = self._lasting_stop() or content
         else:
             self.interrupt = self.interrupt or content
 
+    def restore_best_at_end(self, series: str) -> None:
+        """Load the best weights of `series` once the last save is durable. The first to ask wins."""
+        self.best_at_end = self.best_at_end or series
+
+    def take_saves(self) -> list[SaveRequest]:
+        saves, self.saves = self.saves, []
+        return saves
+
+    def take_served(self) -> list[SaveRequest]:
+        served, self.served = self.served, []
+        return served
+
+    @contextmanager
+    def serving(self, saves: list[SaveRequest]) -> Iterator[None]:
+        """Around a save, whose checkpoints record all that was asked for at their point."""
+        self._serving = saves
+        try:
+            yield
+        finally:
+            self._serving = []
+
+    # Among the ranks
+
     def post(self, interrupt: int | None) -> None:
-        self._posted, self._outbox = self._outbox + ([("interrupt", interrupt)] if interrupt else []), []
+        self._posted, self._outbox = self._outbox, []
+        if interrupt:
+            self._posted.append(("interrupt", interrupt))
         self._answer = self._world.any_later(bool(self._posted))
 
     def collect(self) -> None:
@@ -57,21 +98,30 @@ class Requests:
                 for kind, content in messages:
                     self.add(kind, content, all_ranks=True)
 
-    def begin_run(self) -> None:
-        self.at_end, self.interrupt, self._answer = {}, None, None
+    # In a checkpoint
 
-    def state_dict(self, serving: list[SaveRequest]) -> dict[str, Any]:
+    def capture(self, state: CapturedState) -> None:
         def lasting(requests: list[SaveRequest]) -> list[dict[str, Any]]:
             return [dataclasses.asdict(request) for request in requests if request.series != RECOVERY]
 
-        # Only a stop that names its hook holds after a resume. Any other is served by this very save.
-        stop = self.stop if self.stop and self.stop["by"] else None
-        return {"evaluation": self.evaluation, "saves": lasting(self.saves), "served": lasting(serving), "stop": stop}
+        state.shared["run"]["requests"] = {
+            "evaluation": self.evaluation,
+            "saves": lasting(self.saves),
+            "served": lasting(self._serving),
+            "stop": self._lasting_stop(),  # Any other is served by this very save.
+        }
+        state.own["outbox"] = [each for each in self._outbox if each[0] != "save" or each[1]["series"] != RECOVERY]
 
-    def outbox_state(self) -> list[Message]:
-        return [(kind, content) for kind, content in self._outbox if kind != "save" or content["series"] != RECOVERY]
-
-    def load_state_dict(self, state: Mapping[str, Any], outbox: list[Message]) -> None:
-        self.evaluation, self.stop, self._outbox = state["evaluation"], state["stop"], list(outbox)
+    def restore(self, saved: SavedState, remarks: Remarks) -> None:
+        if "requests" not in saved.shared["run"]:
+            return
+        state = decode(saved.shared["run"]["requests"], owned)
+        self.evaluation = state["evaluation"] and self._can_evaluate
         self.saves = [SaveRequest(**fields) for fields in state["saves"]]
         self.served = [SaveRequest(**fields) for fields in state["served"]]
+        self.stop = state["stop"] if state["stop"] and self._stop_holds(state["stop"]) else None
+        self._outbox = [] if saved.is_new_rank else list(saved.own["outbox"])
+
+    def _lasting_stop(self) -> dict[str, Any] | None:
+        """Only a stop that names its hook holds after a resume."""
+        return self.stop if self.stop and self.stop["by"] else None

@@ -3,7 +3,7 @@ import os
 import random
 
 import pytest
-from jobs import ROOT, Net, Points, config, engine, write_config
+from jobs import ROOT, SUPPORT, Net, Points, config, engine, write_config
 
 from engine import EngineError, Hook
 from engine.diagnosis import check, trial
@@ -112,7 +112,7 @@ def test_the_command_passes_the_digits_job():
 
 
 def test_a_job_that_fails_shows_its_traceback(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
+    monkeypatch.setenv("PYTHONPATH", str(SUPPORT))
     job = write_config("job.json", config("run", hooks=[{"type": "jobs.Probe", "at": 2}]))
     with pytest.raises(EngineError, match=r"(?s)Traceback.*Crash"):
         check.check_resume(job, {}, None, None, print)

@@ -75,9 +75,9 @@ def test_minutes_saves_into_one_rolling_slot(tmp_path, monkeypatch):
 
 
 def test_auto_saves_as_often_as_its_share_of_the_time_allows(tmp_path, monkeypatch):
-    from engine.training.saving import Saver
+    from engine.training.saves import Saves
 
-    monkeypatch.setattr(Saver, "cost", property(lambda saver: 1.7 if saver.last_resumable else 0))
+    monkeypatch.setattr(Saves, "cost", property(lambda saver: 1.7 if saver.last_resumable else 0))
     checkpoint = {"period": {"interval": "auto"}, "async_save": False}
     make(tmp_path, clock := Clock(monkeypatch), max_epochs=1, checkpoint=checkpoint).train()
     assert clock.saves == ["recovery_1", "recovery_4", "recovery_7", "epoch_1"]

@@ -40,7 +40,7 @@ class _Pauses(Hook):
             self._samples.append(self._between + now() - self._since)
 
     def after_train_iter(self, trainer: EpochBasedTrainer) -> None:
-        trainer.checkpoints.saver.store.poll(wait=True)
+        trainer.checkpoints.wait()
         if not self.is_last_iter(trainer):
             self._rounds.run_one()
         self._since = now()

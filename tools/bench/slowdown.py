@@ -32,7 +32,7 @@ class _Blocks(Hook):
         if trainer.iter % _INTERVAL:
             return
         if self._turn is not None:
-            trainer.checkpoints.saver.store.poll(wait=True)
+            trainer.checkpoints.wait()
             if saver := self._savers.get(self._turn):
                 saver.wait()
                 saver.clear()  # On the clock, as our pruning is.

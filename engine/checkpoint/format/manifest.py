@@ -21,6 +21,7 @@ FORMAT = 1
 SUFFIX = ".manifest.json"
 MODEL_SUFFIX = ".pth"
 STATE_SUFFIX = "_trainer_state.pth"
+COUNTERS = ("epoch", "iter", "inner_iter", "updates")
 ALL = -1  # As the number of checkpoints to keep.
 
 _STRICT = json.JSONEncoder(allow_nan=False, check_circular=False)

@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...errors import CheckpointError, DamagedCheckpointError, first_few
 from ...storage.location import Location
@@ -27,9 +27,17 @@ RUN_FILE = "run.json"
 ALIASES = ("latest", "best")
 
 
+class CheckpointIdentity(NamedTuple):
+    """What a checkpoint has in common with its copies."""
+
+    run_id: str
+    serial: int
+    series: str
+
+
 @dataclass(eq=False)
 class CheckpointRef:
-    """A committed checkpoint."""
+    """Where a committed checkpoint is, and what its manifest says of its place in the run."""
 
     folder: Location
     name: str
@@ -58,9 +66,13 @@ class CheckpointRef:
         return self.summary.iter, self.summary.epoch, self.serial, is_periodic, self.policy.score is None
 
     @property
-    def identity(self) -> tuple[str, int, str]:
-        """The same for a checkpoint and its copies."""
-        return self.summary.run_id, self.serial, self.policy.series
+    def identity(self) -> CheckpointIdentity:
+        return CheckpointIdentity(self.summary.run_id, self.serial, self.policy.series)
+
+    @property
+    def root(self) -> Location:
+        """The work folder of the run that saved it."""
+        return self.folder if self.folder.scheme else self.folder / self.manifest().root
 
     def manifest(self) -> Manifest:
         file = self.prefix + SUFFIX
@@ -75,6 +87,8 @@ class CheckpointRef:
 
 @dataclass
 class Listing:
+    """What a look at some folders has found."""
+
     stored: list[CheckpointRef] = field(default_factory=list)
     broken: dict[Location, DamagedCheckpointError] = field(default_factory=dict)  # By prefix.
     orphans: list[Location] = field(default_factory=list)  # Trainer state without a manifest.

@@ -9,16 +9,14 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
-from collections.abc import Iterable
 from pathlib import Path
 
 from ...errors import CheckpointError, DamagedCheckpointError
 from ...storage import disk
-from ...storage.checksum import Digest, digest_file
+from ...storage.checksum import digest_file
 from ...storage.durable_file import write_file
 from ...storage.location import Location
-from ..format.manifest import MODEL_SUFFIX, STATE_SUFFIX, SUFFIX, FileRecord, Manifest, is_own_suffix, parse_manifest
-from ..processor import WrittenFile
+from ..format.manifest import MODEL_SUFFIX, STATE_SUFFIX, SUFFIX, FileRecord, Manifest, parse_manifest
 from .catalog import CheckpointRef
 
 STAGING = ".staging"
@@ -31,30 +29,6 @@ def staging_prefix(folder: Path, name: str) -> Path:
 
 def is_taken(folder: Path, name: str) -> bool:
     return any(os.path.lexists(folder / (name + suffix)) for suffix in (SUFFIX, MODEL_SUFFIX, STATE_SUFFIX))
-
-
-def record_files(prefix: Path, written: Iterable[str | os.PathLike[str]] | None) -> list[FileRecord]:
-    """Make what a processor wrote durable, and list it with checksums."""
-    records: dict[str, FileRecord] = {}
-    for item in [written] if isinstance(written, (str, os.PathLike)) else written or ():
-        path = Path(os.path.abspath(item))
-        if not str(path).startswith(os.path.abspath(prefix)) or not path.exists() or path.name.endswith(SUFFIX):
-            raise CheckpointError(f"save_checkpoints returned {path}, but must write files that start with its prefix.")
-        for file in sorted(inner for inner in path.rglob("*") if inner.is_file()) if path.is_dir() else [path]:
-            name = file.relative_to(os.path.abspath(prefix.parent)).as_posix()
-            if not is_own_suffix(name):
-                raise CheckpointError(f"save_checkpoints wrote {file}, whose name is not portable.")
-            records[name] = FileRecord.of(name, _durable_digest(item, file))
-    if not records:
-        raise CheckpointError("save_checkpoints must return the files that it wrote, and returned none.")
-    return list(records.values())
-
-
-def _durable_digest(item: object, file: Path) -> Digest:
-    if isinstance(item, WrittenFile):
-        return item.digest
-    disk.sync(file)
-    return digest_file(file)
 
 
 def commit(folder: Path, manifest: Manifest) -> CheckpointRef:

@@ -21,9 +21,11 @@ from .catalog import RUN_FILE, read_run_file
 
 SUPERSEDED = "superseded"
 CONFIG = "config.yaml"
+LOG = "train.log"
+METRICS = "metrics.jsonl"
 CONFIG_HEADER = b"# Written by trainer-engine"
 # Logs and other records that belong to one run.
-RECORDS = (CONFIG, "train.log", "metrics.jsonl", "code.tar.gz", "tensorboard")
+RECORDS = (CONFIG, LOG, METRICS, "code.tar.gz", "tensorboard")
 OUTBOX = ".outbox"
 _PENDING = ".pending"
 _PLAN = ".plan.json"
@@ -77,6 +79,10 @@ class RunFolders:
             self._run["save_dirs"].append(name)
             self._write_run_file()
         return known or folder
+
+    def holds(self, folder: Location) -> bool:
+        """Whether `folder` is one of the run's, however it is spelled."""
+        return not folder.scheme and any(path.samefile(folder.path) for path in self.paths)
 
     def name_of(self, folder: Path) -> str:
         inner, outer = folder.resolve(), self.work_dir.resolve()

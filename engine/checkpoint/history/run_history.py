@@ -14,7 +14,7 @@ import uuid
 from collections.abc import Iterable
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -25,6 +25,16 @@ from . import catalog, commit, naming, retention
 from .catalog import CheckpointRef
 from .folders import RunFolders
 from .request import SaveRequest
+
+Origin = dict[str, Any]  # The names of the checkpoint that a run was started from, and `load_all_state`.
+
+
+class RunIdentity(NamedTuple):
+    """What makes a later save part of the same run."""
+
+    run_id: str
+    serial: int  # That of its last save.
+    origin: Origin | None
 
 
 @dataclasses.dataclass
@@ -68,6 +78,11 @@ class PlannedCheckpoint:
 
 
 class RunHistory:
+    """Owns the run's identity and the list of its local checkpoints.
+
+    A save's job calls `record` on its own thread. The training thread joins that job before it changes anything here.
+    """
+
     def __init__(self, folders: RunFolders, logger: logging.Logger) -> None:
         self.folders = folders
         self.logger = logger
@@ -75,7 +90,16 @@ class RunHistory:
         self.start_run(None)
         self.is_started = False
 
-    def start_run(self, origin: dict[str, Any] | None, serial: int = 0) -> None:
+    @property
+    def identity(self) -> RunIdentity:
+        return RunIdentity(self.run_id, self.serial, self.origin)
+
+    @property
+    def newest(self) -> CheckpointRef | None:
+        """The furthest checkpoint, resumable or not."""
+        return max(self.entries, key=lambda entry: entry.progress, default=None)
+
+    def start_run(self, origin: Origin | None, serial: int = 0) -> None:
         """Begin a run that owns nothing yet."""
         self.run_id, self.serial, self.origin = uuid.uuid4().hex, serial, origin
         self.abandoned: list[CheckpointRef] = []
@@ -86,7 +110,7 @@ class RunHistory:
     def abandon_all(self) -> None:
         self.abandoned, self.supersedes = list(self.listing.stored), True
 
-    def continue_run(self, start: CheckpointRef, origin: dict[str, Any] | None) -> None:
+    def continue_run(self, start: CheckpointRef, origin: Origin | None) -> None:
         """Go on from one of this folder's checkpoints. What came after it is abandoned."""
         self.run_id, self.serial, self.origin = start.summary.run_id, start.serial, origin
         own, self.abandoned, self.inherited = [], list(self.damaged), []
@@ -101,11 +125,11 @@ class RunHistory:
         self.supersedes = bool(self.abandoned or self.listing.broken)
         self._own(own)
 
-    def keep_going(self, run_id: str, serial: int, origin: dict[str, Any] | None) -> None:
+    def keep_going(self, run: RunIdentity) -> None:
         """Go on with a run that is in memory, and leave all that is here in place."""
-        own = [entry for entry in self.listing.stored if entry.summary.run_id == run_id]
-        self.start_run(origin, max([serial, *(entry.serial for entry in own)]))
-        self.run_id = run_id
+        own = [entry for entry in self.listing.stored if entry.summary.run_id == run.run_id]
+        self.start_run(run.origin, max([run.serial, *(entry.serial for entry in own)]))
+        self.run_id = run.run_id
         self._own(own)
         self._has_links = len(own) == len(self.listing.stored)  # Else they are the folder's own run's.
 

@@ -11,12 +11,12 @@ from functools import partial
 from ...distributed.world import World
 from ...errors import CheckpointError
 from ...storage import disk
-from ...storage.threads import give_way, side_by_side
-from ..format.manifest import STATE_SUFFIX, FileRecord
+from ...storage.threads import give_way
+from ..codecs import SnapshotWriter
+from ..format.manifest import FileRecord
 from ..format.shards import shard_suffix
 from ..history import commit
 from ..history.run_history import PlannedCheckpoint
-from ..processor import CheckpointProcessor
 from ..snapshot import Snapshot
 from .divergence import find_divergence
 from .host_copy import HostCopy
@@ -24,11 +24,13 @@ from .host_copy import HostCopy
 
 @dataclass
 class SaveJob:
+    """Writes and commits `targets`. It owns the snapshots until `done` is set, and leaves a failure in `error`."""
+
     targets: list[PlannedCheckpoint]
     snapshots: dict[bool, Snapshot]  # By `trainable_only`.
     parameters: Collection[str]
-    processor: CheckpointProcessor
-    writers: World  # All ranks if the model is sharded, else this process alone.
+    writer: SnapshotWriter
+    ranks: World  # All ranks if the model is sharded, else this process alone.
     before_commit: Callable[[], None]
     on_commit: Callable[[list[PlannedCheckpoint]], None]
     copy: HostCopy | None = None
@@ -43,7 +45,7 @@ class SaveJob:
             self._save()
         except BaseException as error:
             self.error = error
-            if self.writers.is_main and not self.cancelled:
+            if self.ranks.is_main and not self.cancelled:
                 with contextlib.suppress(OSError):
                     for target in self.targets:
                         commit.clear_leftovers(target.folder)
@@ -57,49 +59,39 @@ class SaveJob:
             give_way()
         # Resumable ones first: their files can serve the others, and they know what else was asked for.
         for target in sorted(self.targets, key=lambda target: not target.manifest.resumable):
-            twin = self._twin_of(target)
+            twin, files = self._twin_of(target)
             if twin is None:
-                files = [file for part in self.writers.on_each(partial(self._write, target)) for file in part]
-            else:
-                files = twin.manifest.renamed(target.manifest.name).files
-                files = [file for file in files if target.manifest.resumable or not file.name.endswith(STATE_SUFFIX)]
+                files = [file for part in self.ranks.on_each(partial(self._write, target)) for file in part]
             target.manifest = target.manifest.model_copy(update={"files": files})
             if self.cancelled:
                 return
-            self.writers.on_main(partial(self._commit, target, twin))
+            self.ranks.on_main(partial(self._commit, target, twin))
         with _saving(self.targets[0]):
-            self.writers.on_main(lambda: self.on_commit(self.targets))
+            self.ranks.on_main(lambda: self.on_commit(self.targets))
 
-    def _twin_of(self, target: PlannedCheckpoint) -> PlannedCheckpoint | None:
-        """A checkpoint of this point that has the same files already."""
-        can_split = not self.processor.overrides("save_checkpoints")
+    def _twin_of(self, target: PlannedCheckpoint) -> tuple[PlannedCheckpoint | None, list[FileRecord]]:
+        """A checkpoint of this point that has the files of `target` already, and those files."""
         for other in self.targets:
-            has_parts = other.manifest.resumable == target.manifest.resumable or can_split
-            if other.manifest.files and other.trainable_only == target.trainable_only and has_parts:
-                return other
-        return None
+            is_alike = other.trainable_only == target.trainable_only
+            if is_alike and (files := self.writer.files_to_share(other.manifest, target.manifest)):
+                return other, files
+        return None, []
 
     def _write(self, target: PlannedCheckpoint) -> list[FileRecord]:
         snapshot = self.snapshots[target.trainable_only]
         state = snapshot.trainer_state if target.manifest.resumable else None
-        suffix = shard_suffix(self.writers.rank) if target.manifest.shards else ""
+        suffix = shard_suffix(self.ranks.rank) if target.manifest.shards else ""
 
-        def write() -> list[FileRecord]:
-            with _saving(target):
-                prefix = commit.staging_prefix(target.folder, target.manifest.name + suffix)
-                own = Snapshot(snapshot.model, state, target.manifest.model_dump())
-                return commit.record_files(prefix, self.processor.save_checkpoints(own, str(prefix)))
-
-        def check() -> list[FileRecord]:
+        def check() -> None:
             if fault := find_divergence(snapshot, self.parameters):
                 raise CheckpointError(
                     f"Training has diverged: {fault} at iteration {target.manifest.iter}. "
                     f"{target.prefix} was not saved, and earlier checkpoints are whole."
                 )
-            return []
 
-        # The check runs while the disk is busy, unless a processor of the user's may change the snapshot.
-        files = check() + write() if self.processor.overrides("save_checkpoints") else side_by_side([write, check])[0]
+        with _saving(target):
+            prefix = commit.staging_prefix(target.folder, target.manifest.name + suffix)
+            files = self.writer.write(Snapshot(snapshot.model, state, target.manifest.model_dump()), prefix, check)
         if self.copy is not None:
             self.copy.confirm()
         return files

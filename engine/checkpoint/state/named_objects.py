@@ -4,27 +4,30 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from ... import rng
 from ...distributed.world import World
 from ...errors import CheckpointError, ConfigError
+from ...optim.averages import Averages
 from ...wrappers import named_parameters
-from ..format.encoding import decode, encode
+from ..format.encoding import decode
 from ..format.shards import owned
 from . import weights
-from .frozen_base import FrozenBase
+from .checkpointable import Checkpointable
+from .model_state import ModelState
 from .optimizers import load_optimizer_state, optimizer_state
+from .parts import CapturedState, Part, Remarks, RngPart, SavedState
 
 _KINDS = ("optimizers", "schedulers", "scalers", "objects")
 
 
-class NamedObjects:
-    evaluation_weights = None
+class NamedObjects(Checkpointable):
+    """The state of a hand-written loop: the first module as the model, the other objects, a position and the RNG."""
 
     def __init__(self, objects: Mapping[str, Any], world: World, logger: logging.Logger) -> None:
         for name, value in objects.items():
@@ -35,57 +38,71 @@ class NamedObjects:
         if not objects:
             raise ConfigError("CheckpointManager has nothing to save. Pass objects by name, as in model=model.")
         first = next((name for name, value in objects.items() if isinstance(value, nn.Module)), None)
-        self.model_name = first
-        self.model: nn.Module = nn.Module() if first is None else objects[first]
-        self.base = FrozenBase(self.model)
-        self.logger = logger
-        self.iteration = 0
-        self.serving: list[dict[str, Any]] = []  # The requests of the save that is being captured.
-        self._world = world
-        self._others = {name: value for name, value in objects.items() if name != first}
+        model = nn.Module() if first is None else objects[first]
+        others = {name: value for name, value in objects.items() if name != first}
+        self.position = Position()
+        parts = {"position": self.position, "objects": _Others(model, others, world), "rng": RngPart()}
+        super().__init__(ModelState(model, Averages(), logger, first), parts, world)
 
-    def state_dict(self) -> dict[str, Any]:
-        state: dict[str, Any] = {kind: {} for kind in _KINDS}
-        parameters = self._parameters()
+
+@dataclass
+class Position(Part):
+    """The loop's iteration, and the requests that are served there."""
+
+    iteration: int = 0
+    served: list[dict[str, Any]] = field(default_factory=list)
+
+    def capture(self, state: CapturedState) -> None:
+        state.shared |= {"counters": {"iter": self.iteration}, "served": self.served}
+
+    def restore(self, saved: SavedState, remarks: Remarks) -> None:
+        counters = saved.shared.get("counters", {})
+        self.iteration = counters.get("iter") or counters.get("updates") or 0
+        self.served = saved.shared.get("served", [])
+
+
+class _Others(Part):
+    """The objects beside the model, each under the key of its kind."""
+
+    def __init__(self, model: nn.Module, others: Mapping[str, Any], world: World) -> None:
+        self._model, self._others, self._world = model, others, world
+
+    def capture(self, state: CapturedState) -> None:
+        state.shared |= {kind: {} for kind in _KINDS}
+        state.own["objects"], parameters = {}, self._parameters()
         for name, value in self._others.items():
             if isinstance(value, Optimizer):
                 saved = optimizer_state(value, parameters)
             else:
                 saved = weights.state_of(value) if isinstance(value, nn.Module) else value.state_dict()
-            state[_kind_of(value)][name] = saved
-        # A plain object, such as a loader, may be each rank's own.
-        plain = [name for name in state["objects"] if not isinstance(self._others[name], nn.Module)]
-        own = {"rng": rng.capture(), "objects": {name: state["objects"][name] for name in plain if self._world.rank}}
-        state["served"] = self.serving
-        return {**state, "counters": {"iter": self.iteration}, "ranks": self._world.gather_on_main(encode(own))}
+            state.shared[kind := _kind_of(value)][name] = saved
+            # A plain object, such as a loader, may be each rank's own.
+            if self._world.rank and kind == "objects" and not isinstance(value, nn.Module):
+                state.own["objects"][name] = saved
 
-    def load_state_dict(self, state: dict[str, Any]) -> list[str]:
-        ranks = state.get("ranks") or [{}]
-        own = decode(ranks[self._world.rank], owned) if self._world.rank < len(ranks) else {}
-        unused = [(kind, name) for kind in _KINDS for name in state.get(kind, {})]
-        parameters, remarks, lacking = self._parameters(), [], []
+    def restore(self, saved: SavedState, remarks: Remarks) -> None:
+        own = {} if saved.is_new_rank else saved.own.get("objects", {})
+        unused = [(kind, name) for kind in _KINDS for name in saved.shared.get(kind, {})]
+        parameters, lacking = self._parameters(), []
         for name, value in self._others.items():
             if (match := self._match(name, value, unused)) is None:
                 lacking.append(name)
                 continue
             unused.remove(match)
             kind, key = match
-            saved = state[kind][key]
+            state = saved.shared[kind][key]
             if isinstance(value, Optimizer):
-                remarks += [f"{name}: {line}." for line in load_optimizer_state(value, saved, parameters)]
+                remarks.notes += [f"{name}: {line}." for line in load_optimizer_state(value, state, parameters)]
             elif isinstance(value, nn.Module):
-                if table := weights.compare(weights.state_of(value), saved).table():
+                if table := weights.compare(weights.state_of(value), state).table():
                     raise CheckpointError(f"The checkpoint's {key!r} does not fit the module {name!r}:\n{table}")
-                weights.load(value, saved)
+                weights.load(value, state)
             else:
-                value.load_state_dict(own["objects"][key] if key in own.get("objects", {}) else decode(saved, owned))
+                value.load_state_dict(own[key] if key in own else decode(state, owned))
         if unused:
-            remarks.append(f"Only the checkpoint has: {', '.join(dict.fromkeys(name for _, name in unused))}.")
+            remarks.notes.append(f"Only the checkpoint has: {', '.join(dict.fromkeys(name for _, name in unused))}.")
         if lacking:
-            remarks.append(f"Only the manager has, and leaves as they are: {', '.join(lacking)}.")
-        counters = state.get("counters", {})
-        self.iteration = counters.get("iter") or counters.get("updates") or 0
-        return remarks + list(filter(None, [rng.restore(own["rng"]) if "rng" in own else None]))
+            remarks.notes.append(f"Only the manager has, and leaves as they are: {', '.join(lacking)}.")
 
     def _match(self, name: str, value: Any, unused: list[tuple[str, str]]) -> tuple[str, str] | None:
         """Where each side has one optimizer, scheduler or scaler, its name does not matter."""
@@ -99,7 +116,7 @@ class NamedObjects:
         return ("objects", name) if ("objects", name) in unused else None
 
     def _parameters(self) -> dict[str, nn.Parameter]:
-        parameters = named_parameters(self.model)
+        parameters = named_parameters(self._model)
         known = set(parameters.values())
         for prefix, value in self._others.items():
             if isinstance(value, nn.Module):

@@ -42,7 +42,7 @@ def load_optimizer_state(optimizer: Optimizer, saved: Mapping[str, Any], paramet
         return [f"the optimizer is now {kind}, not {saved['type']}, so it starts without state"]
     # Another trainer's file names no type. Switches are left out, as each version of torch adds some.
     settings = {key for key, value in optimizer.defaults.items() if not isinstance(value, (bool, type(None)))}
-    if "type" not in saved and (lacking := sorted(settings - groups[0].keys())):
+    if "type" not in saved and (lacking := sorted(settings - groups[0].keys() - {"lr"})):
         raise CheckpointError(
             f"The checkpoint's optimizer is no {kind}: it has no {first_few(lacking)}. "
             "Configure the kind that it was saved with, or pass load_all_state=False."

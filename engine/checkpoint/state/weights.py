@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -17,6 +17,9 @@ from ...wrappers import is_sharded, local, named_parameters, unwrapped
 from ..format.encoding import decode
 from ..format.pth_writer import identity
 from ..format.shards import Scattered, copy_into, owned
+
+# What weights are loaded for, which decides how closely they must fit.
+Purpose = Literal["resume", "evaluate", "finetune"]
 
 
 @dataclass
@@ -67,8 +70,8 @@ def compare(
     return fit
 
 
-def check(fit: WeightFit, source: str, purpose: str, strict: bool | None, logger: logging.Logger) -> None:
-    """Refuse or report a partial fit. `purpose` is "resume", "evaluate" or "finetune"."""
+def check(fit: WeightFit, source: str, purpose: Purpose, strict: bool | None, logger: logging.Logger) -> None:
+    """Refuse or report a partial fit."""
     if not fit.matched and fit.table():
         raise CheckpointError(f"{source} has no weights that fit this model:\n{fit.table()}")
     needs_all = purpose != "finetune" if strict is None else strict

@@ -18,7 +18,6 @@ from ..history.catalog import CheckpointRef, locate
 from ..loading import LoadedCheckpoint, open_snapshot, read_found
 from ..processor import CheckpointProcessor
 
-COUNTERS = ("epoch", "iter", "inner_iter", "updates")
 _OWN_SUFFIX = re.compile(rf"(_rank\d+)?({re.escape(MODEL_SUFFIX)}|{re.escape(STATE_SUFFIX)})")
 
 

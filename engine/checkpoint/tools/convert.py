@@ -16,9 +16,10 @@ import torch
 from ...errors import CheckpointError, DamagedCheckpointError
 from ...storage import disk
 from ...storage.location import Location
+from ..codecs import StandardWriter
 from ..foreign.keys import without_wrappers
 from ..format.encoding import encode
-from ..format.manifest import MODEL_SUFFIX, STATE_SUFFIX, SUFFIX, Manifest, parse_manifest
+from ..format.manifest import COUNTERS, MODEL_SUFFIX, STATE_SUFFIX, SUFFIX, Manifest, parse_manifest
 from ..history import commit, naming
 from ..history.catalog import CheckpointRef
 from ..history.folders import RunFolders
@@ -27,7 +28,7 @@ from ..loading import CONVERTED, LoadedCheckpoint
 from ..processor import CheckpointProcessor
 from ..snapshot import Snapshot
 from . import output
-from .contents import COUNTERS, gathered, open_checkpoint
+from .contents import gathered, open_checkpoint
 
 
 def convert(
@@ -109,7 +110,7 @@ def _commit(snapshot: Snapshot, manifest: Manifest, folder: Path) -> None:
     folders.open([])
     try:
         staged = commit.staging_prefix(folder, manifest.name)
-        manifest.files = commit.record_files(staged, CheckpointProcessor().save_checkpoints(snapshot, str(staged)))
+        manifest.files = StandardWriter().write(snapshot, staged, check=lambda: None)
         if _suffixes_at(Location(str(folder / manifest.name))):
             commit.delete(CheckpointRef(Location(str(folder)), manifest.name, manifest))
         for suffix in (SUFFIX, MODEL_SUFFIX, STATE_SUFFIX):

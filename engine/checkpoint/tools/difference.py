@@ -12,10 +12,11 @@ from ...storage.checksum import raw_bytes
 from ...trees import dotted, leaves
 from ..foreign.keys import without_wrappers
 from ..format.encoding import decode
+from ..format.manifest import COUNTERS
 from ..format.shards import whole
 from ..loading import CONVERTED, LoadedCheckpoint
 from ..processor import CheckpointProcessor
-from .contents import COUNTERS, is_tensor, open_checkpoint
+from .contents import is_tensor, open_checkpoint
 
 # The rest of a trainer's state holds times, or repeats the config.
 _STATE = ("optimizers", "schedulers", "scalers", "hooks", "objects", "raw_weights")

@@ -8,13 +8,13 @@ from typing import Any
 
 from ...storage.location import Location
 from ..format.encoding import decode
-from ..format.manifest import Manifest
+from ..format.manifest import COUNTERS, Manifest
 from ..history import catalog
 from ..history.catalog import CheckpointRef
 from ..loading import CONVERTED
 from ..processor import CheckpointProcessor
 from ..snapshot import Snapshot
-from .contents import COUNTERS, is_tensor, memory_of, needs_processor, open_checkpoint
+from .contents import is_tensor, memory_of, needs_processor, open_checkpoint
 
 
 def inspect(name: str, processor: CheckpointProcessor | None = None) -> dict[str, Any]:

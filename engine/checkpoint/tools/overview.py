@@ -6,10 +6,9 @@ from typing import Any
 
 from ...errors import CheckpointError, DamagedCheckpointError
 from ...storage.location import Location
-from ..format.manifest import ALL, SUFFIX
+from ..format.manifest import ALL, COUNTERS, SUFFIX
 from ..history import catalog, retention
 from ..history.catalog import CheckpointRef
-from .contents import COUNTERS
 
 
 def list_run(name: str) -> dict[str, Any]:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from ...builder import HOOKS
 from ..hook import Hook
+from ..parts import parts_of
 from ..priority import Priority
+from ..traits import Traits
 
 if TYPE_CHECKING:
     from ...trainer import EpochBasedTrainer
@@ -25,8 +27,11 @@ class LoadCheckpointHook(Hook):
     load_all_state: bool = True
     strict: bool | None = None
 
+    def _engine_traits(self) -> Traits:
+        return replace(super()._engine_traits(), is_timed=False)
+
     def before_run(self, trainer: EpochBasedTrainer) -> None:
-        trainer.checkpoints.begin(self)
+        parts_of(trainer).restorer.begin(self)
 
     @classmethod
     def load_checkpoint(
@@ -37,4 +42,4 @@ class LoadCheckpointHook(Hook):
         strict: bool | None = None,
     ) -> dict[str, Any]:
         """Restore a checkpoint through the trainer's processor, and return its metadata."""
-        return trainer.checkpoints.load(filename, load_all_state, strict)
+        return parts_of(trainer).restorer.load(filename, load_all_state, strict)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
 from ...builder import HOOKS
 from ...checkpoint.history.retention import RECOVERY
 from ...errors import ConfigError
 from ..intervals import Strategy, check_count, occasion, strategy_of
+from ..parts import parts_of
+from ..traits import Traits
 from .saver import SaveHook
 
 if TYPE_CHECKING:
@@ -50,6 +52,9 @@ class CheckpointHook(SaveHook):
         self._unit = "iter" if self._strategy == "by_step" else None
         self._asked = 0.0
 
+    def _engine_traits(self) -> Traits:
+        return replace(super()._engine_traits(), hosts_recovery=True)
+
     def before_run(self, trainer: EpochBasedTrainer) -> None:
         self.check_filename(trainer)
         self._asked = time.monotonic()
@@ -64,9 +69,9 @@ class CheckpointHook(SaveHook):
             trainer.request_checkpoint(series=RECOVERY, save_dir=self.save_dir, trainable_only=self.trainable_only)
 
     def _is_time(self, trainer: EpochBasedTrainer) -> bool:
-        saver = trainer.checkpoints.saver
-        waited = time.monotonic() - max(self._asked, saver.last_resumable)
+        saves = parts_of(trainer).saves
+        waited = time.monotonic() - max(self._asked, saves.last_resumable)
         if self.minutes is not None and waited >= 60 * self.minutes:
             return True
         # Until a save has been measured its cost counts as 0, so the first comes at once.
-        return self.interval == "auto" and not saver.is_saving and waited >= saver.cost / self.time_share
+        return self.interval == "auto" and not saves.is_saving and waited >= saves.cost / self.time_share

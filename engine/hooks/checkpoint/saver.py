@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from ...checkpoint.history.naming import check_template, metrics_in
@@ -10,6 +10,7 @@ from ...checkpoint.history.request import check_keep, local_folder
 from ...errors import ConfigError
 from ..hook import Hook
 from ..priority import Priority
+from ..traits import Traits
 from ..watcher import TRAIN_LOSS
 
 if TYPE_CHECKING:
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 
 @dataclass(kw_only=True)
 class SaveHook(Hook):
+    """Owns the options of one series of checkpoints. A subclass decides when to ask for one."""
+
     PRIORITY = Priority.LOW
 
     max_checkpoint_num: int = -1
@@ -32,6 +35,9 @@ class SaveHook(Hook):
             check_template(self.filename)
         if self.save_dir is not None:
             self.save_dir = local_folder(self.save_dir, "save_dir")
+
+    def _engine_traits(self) -> Traits:
+        return replace(super()._engine_traits(), needs_own_name=True)
 
     def check_filename(self, trainer: EpochBasedTrainer) -> None:
         absent = [] if trainer.has_validation else [key for key in metrics_in(self.filename or "") if key != TRAIN_LOSS]

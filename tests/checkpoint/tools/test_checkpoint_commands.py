@@ -14,6 +14,7 @@ from torch import nn
 from typer.testing import CliRunner
 
 from engine import CheckpointManager, CheckpointProcessor, Snapshot
+from engine.checkpoint.codecs import record_files
 from engine.checkpoint.format.encoding import TAG
 from engine.checkpoint.format.manifest import Manifest
 from engine.checkpoint.history import commit
@@ -279,7 +280,7 @@ def test_a_sharded_checkpoint_opens_on_one_process():
         snapshot = Snapshot({"weight": piece, "twin": piece})
         written += CheckpointProcessor().save_checkpoints(snapshot, f"{staged}_rank{rank}")
     fields = {"name": "a", "run_id": "r", "serial": 1, "time": "", "resumable": False, "policy": {"series": "s"}}
-    commit.commit(Path("run"), Manifest(**fields, shards=2, files=commit.record_files(staged, written)))
+    commit.commit(Path("run"), Manifest(**fields, shards=2, files=record_files(staged, written)))
     assert report("inspect", "run")["tensors"]["twin"] == {"shape": [4, 3], "dtype": "float32", "tied_to": "weight"}
     text("export", "run", "whole.safetensors")
     text("convert", "run", "whole")

@@ -1,0 +1,231 @@
+"""A run's folders and its mirror together: what a start finds there, and what it makes of them."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Iterable
+from pathlib import Path
+
+from ...config.schema import MirrorSettings
+from ...errors import CheckpointError, DamagedCheckpointError
+from ...storage.location import Location
+from . import catalog, lineage, retention
+from .catalog import CheckpointRef, Listing
+from .folders import METRICS, RunFolders
+from .mirror import Mirror
+from .run_history import Origin, PlannedCheckpoint, RunHistory, RunIdentity
+
+
+class RunStorage:
+    """Owns the locks, the history and the mirror from its creation to `close`. It exists on rank 0 alone.
+
+    A start only decides what is abandoned. Nothing moves until `take_over`, so a run that ends before its first save
+    leaves the old one as it was.
+    """
+
+    def __init__(
+        self, work_dir: Path, save_dirs: Iterable[str], mirror: MirrorSettings | None, logger: logging.Logger
+    ) -> None:
+        self._work_dir, self._logger = work_dir, logger
+        self._folders = RunFolders(work_dir, logger)
+        self._mirror: Mirror | None = None
+        self._has_taken_over = False
+        self._folders.open(save_dirs)
+        try:
+            self.history = RunHistory(self._folders, logger)
+            if mirror is not None:
+                self._mirror = Mirror(mirror, work_dir, logger)
+                self._mirror.open()
+        except BaseException:
+            self._folders.close()
+            raise
+
+    def close(self, *, wait: bool, is_idle: bool) -> None:
+        """Give up the locks. Unless `is_idle`, a job is still writing, and its files are left for the next start."""
+        try:
+            if self._mirror is not None:
+                self._mirror.close(wait=wait)
+        finally:
+            if is_idle:
+                self._folders.close()
+            else:
+                self._folders.release()
+
+    # What a start finds
+
+    def candidates(self) -> list[CheckpointRef]:
+        """The checkpoints to resume from, furthest first."""
+        return lineage.resumable_first(self.history.listing.stored, self._mirror.listing.stored if self._mirror else [])
+
+    def faults(self) -> list[str]:
+        """What is wrong with the manifests that can't be read."""
+        return [str(error) for _, listing in self._listings() for error in listing.broken.values()]
+
+    def was_started_from(self, name: Location, load_all_state: bool) -> bool:
+        """Whether the run here has made progress of its own since it was started from `name`."""
+        for entry in self.candidates():
+            try:
+                origin = entry.manifest().origin
+            except DamagedCheckpointError:
+                continue
+            if origin is None or origin["load_all_state"] != load_all_state:
+                return False
+            # As it was typed too, since the next machine may mount the folders elsewhere.
+            if {str(name), str(name.parent.absolute() / name.name)} & set(origin["names"]):
+                return True
+            found = catalog.locate(name)
+            return str((found.prefix if isinstance(found, CheckpointRef) else found).absolute()) in origin["names"]
+        return False
+
+    def refuse_if_lost(self, faults: list[str]) -> None:
+        """Called when nothing can be resumed. Only a run that never had a checkpoint may start from zero."""
+        listing = self.history.listing
+        if not faults and listing.orphans:
+            faults = [f"{listing.orphans[0]} has no manifest. If another trainer wrote it, name it as the checkpoint."]
+        if faults:
+            raise CheckpointError(
+                f"{' '.join(faults)} {self._work_dir} has no whole checkpoint to resume from. "
+                "To start from zero, use fresh (--fresh), which keeps these files."
+            )
+        if listing.stored:
+            self._logger.warning(
+                f"{self._work_dir} has weights alone, and no checkpoint to resume from. Starting from zero."
+            )
+
+    def download(self, entry: CheckpointRef) -> CheckpointRef:
+        """Fetch a checkpoint from the mirror, with the ranked best and the logs."""
+        history = self.history
+        assert self._mirror is not None
+        if _has_other_run(history.listing, entry.summary.run_id) or history.damaged or history.listing.broken:
+            # What is here is damaged or belongs to an older run, and has the names that we need.
+            history.clear_for(entry.summary.run_id)
+        # First, so that a run that is killed here does not find a checkpoint without them.
+        self._mirror.fetch_records()
+        return self._copy_from(self._mirror, self._mirror.listing, entry)
+
+    def _copy_from(self, mirror: Mirror, listing: Listing, entry: CheckpointRef) -> CheckpointRef:
+        present = {other.identity for other in self.history.listing.stored} | {entry.identity}
+        ranked = [best for best in lineage.best_as_of(entry, listing.stored) if best.identity not in present]
+        for other in [*ranked, entry]:
+            try:
+                copy = self.history.copy_in(other, as_own=False)
+            except DamagedCheckpointError as error:
+                mirror.forget(other)
+                if other is entry:
+                    raise
+                self._logger.warning(f"Could not copy {other}: {error}")
+        return copy
+
+    # What it makes of them
+
+    def begin(
+        self, start: CheckpointRef | None, origin: Origin | None, *, refusal: str | None, own_run: RunIdentity | None
+    ) -> bool:
+        """Start a run at `start`, or at zero. Returns whether it goes on in the folder that it was saved in.
+
+        With the advice in `refusal`, checkpoints of another run are an error; without, they are abandoned. `own_run`
+        is one that has only saved under chosen names so far, which is not in the way.
+        """
+        history, self._has_taken_over = self.history, False
+        if start and self._folders.holds(start.folder):
+            history.continue_run(start, origin or start.manifest().origin)
+            return True
+        if start and self._mirror and self._mirror.holds(start.folder):
+            if refusal and _has_other_run(history.listing, start.summary.run_id):
+                raise CheckpointError(f"{self._work_dir} already has checkpoints. {refusal}")
+            history.continue_run(self._local_copy_of(start) or self.download(start), origin)
+            return True
+        if own_run and history.listing.stored and not self._place_of_others(own_run.run_id):
+            history.keep_going(own_run._replace(origin=origin))
+            return False
+        if refusal and (place := self._place_of_others(None)):
+            raise CheckpointError(f"{place} already has checkpoints. {refusal}")
+        self._branch_from(start, origin)
+        return False
+
+    def _branch_from(self, start: CheckpointRef | None, origin: Origin | None) -> None:
+        """Abandon all that is here for a run that starts elsewhere, and inherits the best from there."""
+        self.history.start_run(origin, start.serial if start else 0)
+        self.history.abandon_all()
+        if start:
+            self.history.inherited = lineage.best_as_of(start, catalog.scan_run(start.root).stored)
+
+    def keep_going(self, run: RunIdentity, refusal: str | None) -> None:
+        """Go on with a run that is in memory. With `refusal`, it is an error if another has taken the folder since."""
+        stored = self.history.listing.stored
+        own = [entry for entry in stored if entry.summary.run_id == run.run_id]
+        if refusal and (any(entry.serial > run.serial for entry in own) or (stored and not own)):
+            raise CheckpointError(f"Another run has saved checkpoints in {self._work_dir} since. {refusal}")
+        self.history.keep_going(run)
+
+    def hand_over_records(self, start: CheckpointRef | None, *, keep_copy: bool) -> None:
+        """After `begin`: set the logs aside if their run is abandoned, and note where this one starts."""
+        history = self.history
+        if history.supersedes:
+            self._folders.set_records_aside(keep_copy=keep_copy)
+            if not history.listing.stored and not history.listing.broken:
+                self._folders.supersede([])  # Without checkpoints, the old run could not come back anyway.
+        self._folders.note_start(start.summary.iter if start else None)
+
+    def take_over(self) -> None:
+        """Before the first save: move what was abandoned, and bring the mirror in line."""
+        if self._has_taken_over:
+            return
+        self._has_taken_over = True
+        if self._mirror is not None:
+            self._mirror.follow(self.history.run_id, self.history.serial)
+        self.history.take_over()
+        if self._mirror is not None:  # What an earlier start had no time to upload, or this one has brought along.
+            for entry in filter(_is_always_mirrored, self.history.entries):
+                self._mirror.submit(entry)
+
+    def record(self, targets: list[PlannedCheckpoint]) -> None:
+        """On the job's thread: enter checkpoints that have committed, prune, and upload."""
+        entries = self.history.record(targets)
+        for target, entry in zip(targets, entries, strict=True):
+            target.manifest = target.manifest.renamed(entry.name)  # A chosen name may have moved to it.
+        if self._mirror is not None:
+            for entry in (entry for entry in entries if entry in self.history.entries):
+                if _is_always_mirrored(entry) or entry.serial % self._mirror.settings.interval == 0:
+                    self._mirror.submit(entry)
+
+    def finish(self, *, finished: bool, has_trained: bool) -> None:
+        """Prune at a run's end. One that has neither saved nor trained leaves an abandoned run in place."""
+        if self._has_taken_over or (finished and (has_trained or not self.history.supersedes)):
+            self.take_over()
+            self.history.prune(finished=finished)
+
+    def upload_rest(self) -> None:
+        """The best and the last always go to the mirror."""
+        if self._mirror is not None and self._has_taken_over:
+            for entry in filter(None, [self.history.best, self.history.latest, self.history.newest]):
+                self._mirror.submit(entry)
+            self._mirror.finish()
+
+    def _listings(self) -> list[tuple[object, Listing]]:
+        mirrored = [(self._mirror.root, self._mirror.listing)] if self._mirror else []
+        return [(self._work_dir, self.history.listing), *mirrored]
+
+    def _place_of_others(self, run_id: str | None) -> object:
+        """The folder or the mirror, if it has checkpoints that are not of `run_id`."""
+        return next((place for place, found in self._listings() if found.broken or _has_other_run(found, run_id)), None)
+
+    def _local_copy_of(self, mirrored: CheckpointRef) -> CheckpointRef | None:
+        return next((entry for entry in self.history.listing.stored if entry.identity == mirrored.identity), None)
+
+
+def rows_of(start: CheckpointRef) -> bytes | None:
+    """The `metrics.jsonl` of the run that saved a checkpoint, if it can be had."""
+    with contextlib.suppress(FileNotFoundError, CheckpointError):
+        return (start.root / METRICS).read()
+    return None
+
+
+def _has_other_run(listing: Listing, run_id: str | None) -> bool:
+    return any(entry.summary.run_id != run_id for entry in listing.stored)
+
+
+def _is_always_mirrored(entry: CheckpointRef) -> bool:
+    policy = entry.policy
+    return policy.score is not None or policy.permanent or policy.series.startswith(retention.NAMED)

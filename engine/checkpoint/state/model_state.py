@@ -1,0 +1,70 @@
+"""The model's half of a snapshot."""
+
+from __future__ import annotations
+
+import copy
+import logging
+from typing import Any
+
+from torch import nn
+
+from ...optim.averages import Averages
+from ...wrappers import is_sharded, local, named_parameters
+from ..format.encoding import encode
+from ..snapshot import Snapshot
+from . import weights
+from .frozen_base import FrozenBase, check_base
+from .weights import Purpose
+
+
+class ModelState:
+    """Captures and restores a model's weights and their averages, and owns the record of which were ever trained.
+
+    `name` is what the user calls the model, where a file may hold several.
+    """
+
+    def __init__(self, model: nn.Module, averages: Averages, logger: logging.Logger, name: str | None = None) -> None:
+        self.model, self.name = model, name
+        self.base = FrozenBase(model)
+        self._averages, self._logger = averages, logger
+
+    @property
+    def is_sharded(self) -> bool:
+        return any(map(is_sharded, named_parameters(self.model, aliases=True).values()))
+
+    def capture(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The model file's content, and the trained weights that averages have replaced in it."""
+        model = encode(weights.state_of(self.model), ("model",))
+        averages = {key: value for key, value in (self._averages.evaluation_weights or {}).items() if key in model}
+        raw = {key: model[key] for key in averages}
+        model.update(averages)
+        return model, raw
+
+    def check(self, snapshot: Snapshot, source: str, purpose: Purpose, strict: bool | None) -> None:
+        """Refuse a snapshot that does not fit. Nothing changes."""
+        live = weights.state_of(self.model)
+        base = snapshot.meta.get("base")
+        left_out = check_base(live, snapshot.model, base, source) if base else []
+        fit = weights.compare(live, snapshot.model, set(left_out), weights.resizable_buffers(self.model))
+        weights.check(fit, source, purpose, strict, self._logger)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        state = snapshot.trainer_state or {}
+        raw = state.get("raw_weights") or {}
+        live = copy.copy(snapshot.model)
+        live.update(raw)
+        weights.load(self.model, live)
+        if self._averages.evaluation_weights is not None:
+            self.drop_averages()  # First, so that there are never two sets in memory.
+            self._averages.replace(weights.like_parameters(self.model, {key: snapshot.model[key] for key in raw}))
+        self.base.reset(state.get("trained") or (snapshot.model if snapshot.meta.get("base") else ()))
+
+    def drop_averages(self) -> None:
+        self._averages.replace({})
+
+    def stable_tensors(self) -> set[int]:
+        """The addresses of the weights that only an optimizer's step changes. Buffers change in the forward pass."""
+        embeddings = (each for each in self.model.modules() if isinstance(each, (nn.Embedding, nn.EmbeddingBag)))
+        renormed = {local(module.weight).data_ptr() for module in embeddings if module.max_norm is not None}
+        tensors = [*self.model.parameters(), *(self._averages.evaluation_weights or {}).values()]
+        return {local(tensor).data_ptr() for tensor in tensors} - renormed

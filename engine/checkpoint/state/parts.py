@@ -1,0 +1,93 @@
+"""The layout of a trainer state: named parts, each with values that all ranks share and values of each rank's own."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ... import rng
+from ...errors import CheckpointError
+from ..format.encoding import decode
+from ..format.shards import owned
+
+
+@dataclass
+class CapturedState:
+    """What the parts fill in. A checkpoint has rank 0's `shared`, and under `ranks` every rank's `own`."""
+
+    shared: dict[str, Any] = field(default_factory=dict)
+    own: dict[str, Any] = field(default_factory=dict)
+
+
+class SavedState:
+    """A checkpoint's trainer state, as one rank sees it.
+
+    `shared` is still encoded, and its tensors are the file's. `own` is decoded and belongs to the reader. A rank
+    that the saved run did not have borrows another's.
+    """
+
+    def __init__(self, state: Mapping[str, Any], rank: int) -> None:
+        ranks = state.get("ranks") or [{}]
+        self.shared, self.ranks = state, len(ranks)
+        self.is_new_rank = rank >= len(ranks)
+        self.own: dict[str, Any] = decode(ranks[rank % len(ranks)], owned)
+
+
+@dataclass
+class Remarks:
+    """What a restore has to say in the log."""
+
+    notes: list[str] = field(default_factory=list)  # Whole sentences.
+    changed: list[str] = field(default_factory=list)  # Settings that differ from the checkpoint's.
+    inexact: list[str] = field(default_factory=list)  # Why the run can't go on with the same bits.
+
+    def lines(self) -> list[str]:
+        unique: dict[str, str] = {}
+        for change in self.changed:  # A change in the config shows again in what was built from it.
+            key, _, values = change.partition(": ")
+            unique.setdefault(f"{key.rpartition('.')[2]}: {values}", change)
+        changed = "\n  ".join(["Changed since the checkpoint, and now in force:", *unique.values()])
+        inexact = f"The resume is not exact: {'; '.join(self.inexact)}."
+        return [*self.notes, *([changed] if unique else []), *([inexact] if self.inexact else [])]
+
+
+class Part(ABC):
+    """One piece of the state beside the model. Its keys are stored, so they never change."""
+
+    @abstractmethod
+    def capture(self, state: CapturedState) -> None:
+        """Add the live values, not copies."""
+
+    @abstractmethod
+    def restore(self, saved: SavedState, remarks: Remarks) -> None:
+        """Take back what `saved` has of this part, and leave the rest as it is."""
+
+    def rewind(self, blank: SavedState, saved: SavedState) -> None:
+        """Before `saved` is restored into a run that has trained on: undo whatever that would not overwrite.
+
+        `blank` is the state from before any training, which is what a new process would have.
+        """
+        self.restore(blank, Remarks())
+
+
+class RngPart(Part):
+    """Each rank's random streams. It comes last, since restoring the other parts may draw numbers."""
+
+    def __init__(self, start_new_rank: Callable[[], None] = lambda: None) -> None:
+        self._start_new_rank = start_new_rank
+
+    def capture(self, state: CapturedState) -> None:
+        state.own["rng"] = rng.capture()
+
+    def restore(self, saved: SavedState, remarks: Remarks) -> None:
+        if "rng" not in saved.own:
+            return
+        if saved.is_new_rank:  # It must not repeat another rank's stream.
+            self._start_new_rank()
+            return
+        try:
+            remarks.notes += filter(None, [rng.restore(saved.own["rng"])])
+        except (RuntimeError, ValueError, TypeError) as error:
+            raise CheckpointError(f"The checkpoint's RNG state does not fit this machine: {error}") from None

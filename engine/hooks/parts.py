@@ -1,0 +1,79 @@
+"""What the built-in hooks may ask of a trainer beyond its documented attributes. Users' hooks have no need of it."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Any, Protocol
+
+from ..optim.averages import Averages
+from ..optim.optimization import Optimization
+from ..reporting.records import RunRecords
+from ..reporting.stopwatch import Stopwatch
+
+if TYPE_CHECKING:
+    from ..trainer import EpochBasedTrainer
+    from .checkpoint.load import LoadCheckpointHook
+
+
+class Position(Protocol):
+    """What ends the epoch and the run."""
+
+    batches_left: int | None
+    iter_limit: int | None
+
+
+class Saves(Protocol):
+    """What saving by the clock goes by."""
+
+    last_resumable: float
+
+    @property
+    def is_saving(self) -> bool: ...
+    @property
+    def cost(self) -> float: ...
+
+
+class Loads(Protocol):
+    """What the load hook delegates to."""
+
+    def begin(self, hook: LoadCheckpointHook) -> None: ...
+    def load(self, filename: str | os.PathLike[str], load_all_state: bool, strict: bool | None) -> dict[str, Any]: ...
+
+
+class Requests(Protocol):
+    """The requests that have no public method."""
+
+    def restore_best_at_end(self, series: str) -> None: ...
+
+
+class Signals(Protocol):
+    """Whether a second Ctrl-C has asked to wait for nothing."""
+
+    is_forced: bool
+
+
+class Parts(Protocol):
+    """The parts of the core, as far as hooks may use them."""
+
+    @property
+    def progress(self) -> Position: ...
+    @property
+    def optimization(self) -> Optimization: ...
+    @property
+    def averages(self) -> Averages: ...
+    @property
+    def records(self) -> RunRecords: ...
+    @property
+    def stopwatch(self) -> Stopwatch: ...
+    @property
+    def saves(self) -> Saves: ...
+    @property
+    def restorer(self) -> Loads: ...
+    @property
+    def requests(self) -> Requests: ...
+    @property
+    def interrupts(self) -> Signals: ...
+
+
+def parts_of(trainer: EpochBasedTrainer) -> Parts:
+    return trainer._engine_parts

@@ -1,0 +1,18 @@
+"""What the core needs to know of a hook beside its stages."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Traits:
+    """A hook states these in `_engine_traits`, so that the core need not look at its class or its attributes."""
+
+    save_dir: str | None = None  # A folder that it saves to, which a run locks and lists at its start.
+    trainable_only: bool = False  # Its checkpoints leave out the frozen base, which must then be watched.
+    hosts_recovery: bool = False  # Recovery saves take its `save_dir` and `trainable_only`.
+    needs_own_name: bool = False  # Something is kept under its name, even if it has no state.
+    is_timed: bool = True  # False where its time is really the step's or the start's.
+    optimizer: str | None = None  # The one that it serves. It replaces no default that serves another.
+    loss_keys: tuple[str, ...] = ()  # The outputs whose sum it trains.

@@ -1,0 +1,35 @@
+"""Weights that stand in for the trained ones in an evaluation and in the model file."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from ..wrappers import local, named_parameters
+
+
+@dataclass
+class Averages:
+    """Owns the averaged parameters, by name. They are None unless a hook, such as EMAHook, keeps them up to date."""
+
+    evaluation_weights: dict[str, torch.Tensor] | None = None
+
+    def swap(self, model: nn.Module) -> None:
+        """Exchange the averages with the model's parameters. A second call undoes it."""
+        if not (averages := self.evaluation_weights):
+            return
+        with torch.no_grad():
+            for name, parameter in named_parameters(model).items():
+                if name in averages:
+                    live, average = local(parameter), local(averages[name])
+                    kept = live.clone()
+                    live.copy_(average)
+                    average.copy_(kept)
+
+    def replace(self, weights: dict[str, torch.Tensor]) -> None:
+        """Take other averages, if the run keeps any."""
+        if self.evaluation_weights is not None:
+            self.evaluation_weights.clear()
+            self.evaluation_weights.update(weights)

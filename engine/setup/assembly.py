@@ -1,0 +1,247 @@
+"""Builds the parts of a trainer's core, and gives each the others that it needs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import rng
+from ..builder.imports import import_custom
+from ..checkpoint.checkpointer import Checkpointer
+from ..checkpoint.state.model_state import ModelState
+from ..checkpoint.state.parts import RngPart
+from ..config.loading import LoadedConfig
+from ..distributed import launch
+from ..errors import EngineError
+from ..hooks import Hook
+from ..optim.averages import Averages
+from ..reporting.log_buffer import LogBuffer
+from ..reporting.records import RunRecords
+from ..reporting.stopwatch import Stopwatch
+from ..training import precision
+from ..training.attributes import Batch, Progress, Replay, Scores
+from ..training.calls import Calls
+from ..training.changes import GivenSettings
+from ..training.epoch import EpochPhase
+from ..training.evaluation import Evaluator
+from ..training.forward import Forward
+from ..training.hook_runner import HookRunner
+from ..training.interrupts import Interrupts
+from ..training.loop import Loop
+from ..training.memory import Memory
+from ..training.modes import ModelModes
+from ..training.optimizers_part import OptimizersPart
+from ..training.reader import CheckpointReader
+from ..training.requests import Requests
+from ..training.restorer import Restorer
+from ..training.saves import Saves
+from ..training.state import TrainState
+from ..training.state_parts import DataPart, HooksPart, PerRank, ProgressPart, Shared
+from ..training.step import Step
+from ..training.validation import Validation
+from . import components
+from .datasets import Datasets
+from .default_hooks import add_configured_hooks
+from .metrics import build_metrics
+
+
+@dataclass
+class Passed:
+    """What the user gave the trainer as objects. The rest is built from the config."""
+
+    model: nn.Module | None
+    train_dataset: Any
+    eval_dataset: Any
+    data_collator: Any
+    samplers: Any
+    optimizers: Any
+    callbacks: Iterable[Hook] | Hook | None
+    device: str | torch.device | None
+    has_own_step: bool  # Whether `train_step` is overridden.
+
+
+class Assembly:
+    """Holds the parts for the trainer and the built-in hooks. No part is given the assembly."""
+
+    def __init__(self, config: LoadedConfig, passed: Passed, hooks: HookRunner, stopwatch: Stopwatch) -> None:
+        self.config, self.hooks, self.stopwatch = config, hooks, stopwatch
+        self._has_own_step = passed.has_own_step
+        train = config.settings.train
+        self.progress, self._phase = Progress(train.max_epochs, train.max_iters), EpochPhase()
+        self.batch, self.scores, self.replay, self.averages = Batch(), Scores(), Replay(), Averages()
+        self.memory, self.interrupts = Memory(), Interrupts()
+        self._build_components(passed)
+        self._build_evaluator()
+        self._build_state()
+        self._build_run()
+        if self.world.rank:
+            rng.set_seed(rng.derive(config.settings.seed, self.world.rank))  # Each rank has its own dropout.
+
+    def _build_components(self, passed: Passed) -> None:
+        """The user's objects. Their order decides what each draws from the seed, so it must stay."""
+        config, train = self.config, self.config.settings.train
+        import_custom(config.settings.custom_imports, config.place / "custom_imports")
+        pairs = components.given_pairs(passed.optimizers)
+        data = {"train": passed.train_dataset, "val": passed.eval_dataset}
+        components.check_components(config, passed={"model": passed.model, **data})
+        precision.prepare(train)
+        device = self.device = launch.choose_device(passed.device)
+        world = self.world = launch.join(device, train.parallel.timeout)
+        self.precision = precision.Precision(train, device)
+        self.records, self.log_buffer = RunRecords(world, config.stored), LogBuffer(world)
+        self.logger = self.records.logger
+
+        rng.set_seed(config.settings.seed)
+        model = components.build_model(passed.model, config)
+        self.parallel = components.place_model(model, config, device, world, pairs, passed.has_own_step)
+        self.forward = Forward(model, components.build_loss(config, device))
+        self.optimization = components.build_optimization(model, config, pairs, self.parallel, device)
+        self.feeds = Datasets(config, data, passed.data_collator, passed.samplers, world, device, self.logger)
+        has_scheduler = any(schedule.scheduler is not None for schedule in self.optimization.schedules.values())
+        add_configured_hooks(self.hooks, config, has_validation=self.feeds.has_validation, has_scheduler=has_scheduler)
+        for hook in [passed.callbacks] if isinstance(passed.callbacks, Hook) else passed.callbacks or ():
+            self.hooks.add(hook)
+
+    def _build_evaluator(self) -> None:
+        self._build_metrics = partial(build_metrics, self.config, self.device, self.world.size)
+        max_batches = self.config.settings.evaluation.val_iters_per_epoch
+        self.evaluator = Evaluator(
+            scores=self.scores,
+            batch=self.batch,
+            validation=Validation(
+                self._build_metrics, max_batches, self.scores, self.batch, self.hooks, self.parallel, self.device
+            ),
+            feeds=self.feeds,
+            hooks=self.hooks,
+            parallel=self.parallel,
+            averages=self.averages,
+            precision=self.precision,
+            log_buffer=self.log_buffer,
+            seed=self.config.settings.seed,
+        )
+
+    def _build_state(self) -> None:
+        """Everything that a checkpoint holds, in the order in which it is restored. New state is a new part here."""
+        model, loss, progress, world = self.parallel.model, self.forward.loss, self.progress, self.world
+        seed = self.config.settings.seed
+        self.settings = GivenSettings(self.config, progress, self.hooks, self.feeds, world.size, self.device)
+        self.requests = Requests(world, self.feeds.has_validation, self.settings.stop_holds)
+        self._modes = ModelModes(model)
+        parts = {
+            "settings": self.settings,
+            "optimizers": OptimizersPart(
+                self.optimization, model, loss if isinstance(loss, nn.Module) and loss.state_dict() else None
+            ),
+            "hooks": HooksPart(self.hooks, world),
+            "metrics": Shared("metrics", self.evaluator),
+            "rows": Shared("rows", self.records),
+            "log_buffer": PerRank("log_buffer", self.log_buffer),
+            "data": DataPart(self.feeds, progress),
+            "modes": Shared("modes", self._modes),
+            "rng": RngPart(lambda: rng.set_seed(rng.derive(seed, world.rank, progress.iter))),
+        }
+        weights, position = (
+            ModelState(model, self.averages, self.logger),
+            ProgressPart(progress, self._phase, self.batch),
+        )
+        self.state = TrainState(weights, position, self.requests, parts, self.optimization, world)
+
+    def _build_run(self) -> None:
+        """What acts on that state: saving, restoring, the step and the loop."""
+        train, state, hooks = self.config.settings.train, self.state, self.hooks
+        checkpointer = self.checkpointer = Checkpointer(
+            state,
+            self.world,
+            self.logger,
+            components.build_processor(self.config),
+            train.checkpoint.async_save,
+            train.checkpoint.mirror,
+            before_commit=self.records.sync,
+        )
+        saves = self.saves = Saves(
+            checkpointer, state, self.scores, self.config.stored, hooks, self.log_buffer, self.stopwatch
+        )
+        self.restorer = Restorer(
+            state=state,
+            memory=self.memory,
+            replay=self.replay,
+            scores=self.scores,
+            modes=self._modes,
+            reader=CheckpointReader(checkpointer, state.weights, train.load_from, self.feeds, self.optimization, hooks),
+            checkpointer=checkpointer,
+            saves=saves,
+            records=self.records,
+            hooks=hooks,
+            logger=self.logger,
+        )
+        self.step = Step(
+            progress=self.progress,
+            batch=self.batch,
+            optimization=self.optimization,
+            parallel=self.parallel,
+            precision=self.precision,
+            hooks=hooks,
+            log_buffer=self.log_buffer,
+            before_update=saves.wait_for_copy,
+        )
+        loop = Loop(
+            progress=self.progress,
+            phase=self._phase,
+            requests=self.requests,
+            feeds=self.feeds,
+            step=self.step,
+            optimization=self.optimization,
+            evaluator=self.evaluator,
+            saves=saves,
+            checkpointer=checkpointer,
+            hooks=hooks,
+            interrupts=self.interrupts,
+            stopwatch=self.stopwatch,
+            world=self.world,
+            device=self.device,
+        )
+        self.calls = Calls(
+            settings=train,
+            progress=self.progress,
+            requests=self.requests,
+            memory=self.memory,
+            restorer=self.restorer,
+            loop=loop,
+            evaluator=self.evaluator,
+            saves=saves,
+            checkpointer=checkpointer,
+            feeds=self.feeds,
+            optimization=self.optimization,
+            precision=self.precision,
+            hooks=hooks,
+            interrupts=self.interrupts,
+            records=self.records,
+            log_buffer=self.log_buffer,
+            stopwatch=self.stopwatch,
+            world=self.world,
+            logger=self.logger,
+        )
+
+    def check_can_train(self) -> None:
+        """Refuse whatever can be known to be wrong before the folder is touched."""
+        place = self.config.place
+        if self.calls.is_training:
+            raise EngineError("train() is running already.")
+        if self.progress.max_epochs is None and self.progress.iter_limit is None:
+            raise place.error("the run has no end. Set train.max_epochs or train.max_iters.")
+        components.check_optimizers(
+            self.optimization,
+            self.parallel.model,
+            self.forward.loss,
+            place,
+            self.logger,
+            custom_step=self._has_own_step,
+        )
+        if self.feeds.train and self.feeds.validation:
+            with rng.preserved():
+                self._build_metrics()

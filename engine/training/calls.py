@@ -1,0 +1,207 @@
+"""The trainer's long calls from beginning to end: `train`, `evaluate`, `predict` and `save_checkpoint`."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .. import rng
+from ..checkpoint.checkpointer import Checkpointer, Name
+from ..checkpoint.history.request import SaveRequest
+from ..config.schema import TrainSettings
+from ..data.feed import Feeds
+from ..distributed.world import World
+from ..errors import CheckpointError, ConfigError, DamagedCheckpointError, EngineError
+from ..optim.optimization import Optimization
+from ..reporting.log_buffer import LogBuffer
+from ..reporting.records import RunRecords
+from ..reporting.stopwatch import Stopwatch
+from ..run.result import TrainResult
+from . import interrupts
+from .attributes import Mode, Progress
+from .evaluation import Evaluator
+from .hook_runner import HookRunner
+from .interrupts import Interrupts
+from .loop import Loop
+from .memory import Memory
+from .precision import Precision
+from .requests import Requests
+from .restorer import Restorer
+from .saves import Saves
+from .start import Held, StartOptions
+
+
+@dataclass
+class Calls:
+    """Takes what a call needs, such as locks, signals and workers, and gives it back however the call ends."""
+
+    settings: TrainSettings
+    progress: Progress
+    requests: Requests
+    memory: Memory
+    restorer: Restorer
+    loop: Loop
+    evaluator: Evaluator
+    saves: Saves
+    checkpointer: Checkpointer
+    feeds: Feeds
+    optimization: Optimization
+    precision: Precision
+    hooks: HookRunner
+    interrupts: Interrupts
+    records: RunRecords
+    log_buffer: LogBuffer
+    stopwatch: Stopwatch
+    world: World
+    logger: logging.Logger
+    is_training: bool = field(default=False, init=False)  # For all of `train()`, `after_run` included.
+
+    def train(self, options: StartOptions, work_dir: Path) -> TrainResult:
+        settings = self.settings
+        options = replace(options, resume_by_default=settings.resume, load_from=settings.load_from)
+        signals = self.interrupts.watching(
+            settings.checkpoint.on_signal, settings.max_minutes, relayed=self.world.size > 1
+        )
+        with self._training(), signals, self._holding(work_dir), self._reporting_errors():
+            with self.memory.running():
+                self._start(options)
+                self._run_loop()
+                self.saves.finish(finished=True)
+            self._restore_best()
+            self.hooks.invoke("after_run")
+            return self._conclude()
+
+    def _start(self, options: StartOptions) -> None:
+        if options.fresh and options.resume:
+            raise ConfigError("resume and fresh contradict each other. Choose one.")
+        self.requests.begin_run()
+        self.memory.resume_streams()
+        self.records.hold()
+        self.logger.info(f"Hooks, by stage and priority:\n{self.hooks.describe()}")
+        if self.memory.is_new:
+            self.evaluator.load_state_dict({})  # A baseline that the user took is not the run's result.
+        self.restorer.start(options)
+        self.hooks.refresh()
+        self.stopwatch.restart()
+
+    def _run_loop(self) -> None:
+        with self.memory.training(is_finished=self.hooks.is_finished()):
+            self.loop.run()
+            self.log_buffer.flush()
+        if status := self.requests.interrupt:
+            cause, done = interrupts.describe(status), self.progress.iter
+            self.logger.warning(f"Stopped by {cause} after iteration {done}. A resume goes on from there.")
+            self.checkpointer.upload_rest()
+            raise interrupts.as_exception(status)
+
+    def _restore_best(self) -> None:
+        if self.requests.best_at_end is None:
+            return
+        try:
+            if not (best := self.checkpointer.best_of(self.requests.best_at_end)):
+                raise DamagedCheckpointError("There is no best checkpoint.")
+            self.hooks.load_through(self.hooks.load_hook, best, False, True)
+        except DamagedCheckpointError as error:
+            self.logger.warning(f"{error} The best is not restored, and the last weights stay.")
+
+    def _conclude(self) -> TrainResult:
+        self.loop.collect_last_requests()
+        # From `after_run`. After `restore_best`, the state is not these weights'.
+        if late := self.requests.take_saves():
+            is_own = self.memory.held is Held.PAUSED
+            self.saves.save([replace(each, save_trainer_state=each.save_trainer_state and is_own) for each in late])
+            self.saves.finish(finished=True)
+        result = TrainResult(
+            self.evaluator.final_metrics(), *self.checkpointer.outcome(), self.hooks.stop_reason() or ""
+        )
+        best = f" The best is {result.best_checkpoint}." if result.best_checkpoint else ""
+        self.logger.info(f"Finished after {self.progress.iter} iterations ({result.stop_reason}).{best}")
+        self.requests.end_run()
+        self.checkpointer.upload_rest()
+        # A signal that came during the last save still ends the script.
+        if (status := self.interrupts.pending()) not in (None, interrupts.OUT_OF_TIME):
+            raise interrupts.as_exception(status)
+        return result
+
+    @contextlib.contextmanager
+    def _training(self) -> Iterator[None]:
+        self.is_training = True
+        self.hooks.refresh()
+        self.optimization.discard()
+        try:
+            with self.precision.kernels(), torch.enable_grad():
+                yield
+        finally:
+            self.is_training = False
+            self.feeds.close()
+
+    @contextlib.contextmanager
+    def _holding(self, work_dir: Path, *, mirrored: bool = True) -> Iterator[None]:
+        save_dirs = [traits.save_dir for traits in self.hooks.traits() if traits.save_dir is not None]
+        self.checkpointer.open(work_dir, save_dirs, mirrored=mirrored)
+        try:
+            yield
+        finally:
+            try:
+                self.checkpointer.close(wait=not self.interrupts.is_forced)
+            finally:
+                self.records.close()
+
+    @contextlib.contextmanager
+    def _reporting_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            earlier = self.world.first_failure(error) if isinstance(error, Exception) else None
+            self.hooks.tell_of_error(error, lambda: self.logger.exception("A hook's on_exception failed too."))
+            if isinstance(error, Exception):
+                self.records.note_failure(earlier or error)
+            if earlier and not isinstance(error, EngineError):
+                raise EngineError(earlier) from None
+            raise
+
+    def save(self, name: str, work_dir: Path) -> str:
+        """Save outside the loop. Weights that are not the run's own are saved without its state."""
+        request = SaveRequest(name=name, save_trainer_state=self.memory.held in (Held.NEW, Held.PAUSED))
+        with self._holding(work_dir, mirrored=not self.memory.is_new), rng.preserved():
+            self.memory.resume_streams()
+            self.checkpointer.keep_going(None)
+            self.saves.save([request])
+            saved = self.saves.finish(finished=True)
+            self.checkpointer.upload_rest()
+        return self.world.broadcast(saved)[0]
+
+    def evaluate(self, checkpoint: Name | None, strict: bool | None) -> dict[str, Any]:
+        with self._inferring("eval", checkpoint, strict):
+            return self.evaluator.evaluate(keeps_result=self.memory.is_new and not self.is_training)
+
+    def predict(self, dataset: Any, saving_fn: Callable[[Any, Any], Any], checkpoint: Name | None) -> None:
+        with self._inferring("predict", checkpoint, None):
+            self.evaluator.predict(dataset, saving_fn)
+
+    @contextlib.contextmanager
+    def _inferring(self, mode: Mode, checkpoint: Name | None, strict: bool | None) -> Iterator[None]:
+        """With the weights of `checkpoint`. Without one, a trainer that has none yet takes those in its config."""
+        hook, memory = self.hooks.load_hook, self.memory
+        if memory.is_running and checkpoint is not None:
+            raise CheckpointError(
+                "Loading a checkpoint now would replace the weights that are being trained. "
+                "Use another trainer for it, or do it in after_run."
+            )
+        if checkpoint is None and memory.is_new and not memory.has_weights and not memory.is_running:
+            checkpoint = hook.checkpoint_file or self.settings.load_from
+        self.saves.wait_for_copy()
+        try:
+            with self.evaluator.inferring(mode):
+                if checkpoint is not None:
+                    self.hooks.load_through(hook, checkpoint, False, hook.strict if strict is None else strict)
+                yield
+        finally:
+            if not self.is_training:
+                self.feeds.close()

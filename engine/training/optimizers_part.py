@@ -1,0 +1,74 @@
+"""The optimizers' part of a trainer's state."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from ..checkpoint.format.encoding import decode
+from ..checkpoint.format.shards import owned
+from ..checkpoint.state.optimizers import load_optimizer_state, optimizer_state
+from ..checkpoint.state.parts import CapturedState, Part, Remarks, SavedState
+from ..optim.optimization import Optimization
+from ..wrappers import named_parameters
+
+
+@dataclass
+class OptimizersPart(Part):
+    """Each optimizer with its scheduler, schedule and scaler, and the state of the config's loss."""
+
+    optimization: Optimization
+    model: nn.Module
+    loss: nn.Module | None  # None unless it has state.
+
+    def capture(self, state: CapturedState) -> None:
+        schedules, updaters = self.optimization.schedules, self.optimization.updaters
+        parameters = named_parameters(self.model)
+        state.shared |= {
+            "optimizers": {name: optimizer_state(each.optimizer, parameters) for name, each in schedules.items()},
+            "schedulers": {
+                name: each.scheduler_state() for name, each in schedules.items() if each.scheduler is not None
+            },
+            "schedules": {name: each.state_dict() for name, each in schedules.items()},
+            "scalers": {name: each.scaler.state_dict() for name, each in updaters.items() if each.scaler is not None},
+            "objects": {} if self.loss is None else {"loss": self.loss.state_dict()},
+        }
+
+    def restore(self, saved: SavedState, remarks: Remarks) -> None:
+        state = saved.shared
+        if "optimizers" not in state:
+            return
+        names = self._saved_names(state)
+        for name, key in names.items():
+            remarks.changed += [line if len(names) == 1 else f"{name}.{line}" for line in self._load(name, key, state)]
+        if self.loss is not None and "loss" in state.get("objects", {}):
+            self.loss.load_state_dict(decode(state["objects"]["loss"], owned), strict=False)
+        self.optimization.discard()
+
+    def _saved_names(self, state: Mapping[str, Any]) -> dict[str, str]:
+        """What each optimizer is called in the checkpoint. Where no name is shared, the order decides."""
+        ours, theirs = list(self.optimization.schedules), list(state["optimizers"])
+        by_order = len(ours) == len(theirs) and set(ours).isdisjoint(theirs)
+        return dict(zip(ours, theirs if by_order else ours, strict=True))
+
+    def _load(self, name: str, key: str, state: Mapping[str, Any]) -> list[str]:
+        """Returns a line for each setting that has changed."""
+        schedule, optimizer = self.optimization.schedules[name], state["optimizers"].get(key)
+        if optimizer is None:
+            lines = [f"the checkpoint has no state for the optimizer {name!r}"]
+        else:
+            lines = load_optimizer_state(schedule.optimizer, optimizer, named_parameters(self.model))
+        history, scheduler, scaler_state = (
+            decode(state.get(part, {}).get(key), owned) for part in ("schedules", "schedulers", "scalers")
+        )
+        if history is not None:
+            lines += schedule.restore(history, scheduler, state["counters"])
+        else:
+            has_rate = optimizer is not None and "lr" in decode(optimizer["param_groups"][0])
+            schedule.catch_up(scheduler, state["counters"], keeps_rate=has_rate)
+        if scaler_state and (scaler := self.optimization.updaters[name].scaler) is not None:
+            scaler.load_state_dict(scaler_state)
+        return lines

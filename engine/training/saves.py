@@ -1,0 +1,91 @@
+"""A trainer's saves: what it tells the checkpointer of its position, and what it tells the hooks afterwards."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from .. import rng
+from ..checkpoint.checkpointer import Checkpointer
+from ..checkpoint.history.request import SaveRequest
+from ..checkpoint.history.retention import RECOVERY
+from ..checkpoint.history.run_history import SavePoint
+from ..config.secrets import storable
+from ..reporting.log_buffer import LogBuffer
+from ..reporting.stopwatch import Stopwatch
+from .attributes import Scores
+from .hook_runner import HookRunner
+from .state import TrainState
+
+
+@dataclass
+class Saves:
+    """Serves requests to save. It owns the time of the last resumable one, and the watch on the frozen base."""
+
+    checkpointer: Checkpointer
+    state: TrainState
+    scores: Scores
+    config: dict[str, Any]
+    hooks: HookRunner
+    log_buffer: LogBuffer
+    stopwatch: Stopwatch
+    last_resumable: float = field(default=0.0, init=False)  # When that save began, by `time.monotonic`.
+    _updates_at_start: int | None = field(default=None, init=False)
+
+    @property
+    def is_saving(self) -> bool:
+        return self.checkpointer.is_saving
+
+    @property
+    def cost(self) -> float:
+        return self.checkpointer.cost
+
+    def begin_run(self) -> None:
+        """Once the state is restored. The first save after an update looks for frozen weights that have changed."""
+        self.last_resumable, self._updates_at_start = 0.0, None
+        if any(traits.trainable_only for traits in self.hooks.traits()):
+            self.state.weights.base.note_contents()
+            self._updates_at_start = self.state.progress.updates
+
+    def recovery(self) -> SaveRequest:
+        """The request for a recovery save. It takes the periodic hook's folder and `trainable_only`."""
+        for traits in self.hooks.traits():
+            if traits.hosts_recovery:
+                return SaveRequest(series=RECOVERY, save_dir=traits.save_dir, trainable_only=traits.trainable_only)
+        return SaveRequest(series=RECOVERY)
+
+    def save(self, requests: list[SaveRequest], unless_saved: Sequence[SaveRequest] = ()) -> None:
+        state, started = self.state, time.perf_counter()
+        self.log_buffer.flush()  # A loss that is not finite stops the run here.
+        if self._updates_at_start is not None and state.progress.updates > self._updates_at_start:
+            state.weights.base.find_changed()
+            self._updates_at_start = None
+        metrics, is_between = storable(self.scores.metric_values, {}), not state.phase.in_epoch
+        point = SavePoint(**state.progress.counters(), metrics=metrics, config=self.config, between_epochs=is_between)
+        with state.requests.serving([*requests, *unless_saved]):
+            saved = self.checkpointer.save(requests, point, unless_saved=unless_saved)
+        if saved and any(request.save_trainer_state for request in requests):
+            self.last_resumable = time.monotonic()
+        self.stopwatch.checkpoint += time.perf_counter() - started
+
+    def wait_for_copy(self) -> None:
+        """Call before anything may change the weights or the optimizers."""
+        self.stopwatch.checkpoint += self.checkpointer.wait_for_copy()
+
+    def announce(self) -> list[str]:
+        """Call `after_save` for what has become durable."""
+        paths = self.checkpointer.poll()
+        if paths and self.hooks.has_stage("after_save"):
+            with rng.preserved():  # When this happens depends on the disk.
+                for path in paths:
+                    self.hooks.invoke("after_save", path)
+        return paths
+
+    def finish(self, *, finished: bool) -> list[str]:
+        """Wait until every save is durable, and announce it."""
+        started = time.perf_counter()
+        self.checkpointer.finish(finished=finished, has_trained=self.stopwatch.iterations > 0)
+        self.stopwatch.checkpoint += time.perf_counter() - started
+        return self.announce()

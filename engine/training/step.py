@@ -1,0 +1,93 @@
+"""From a batch to an update. Nothing here reads or writes a file."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..distributed.parallel import Parallel
+from ..errors import ConfigError
+from ..optim.optimization import Optimization
+from ..optim.updater import Updater
+from ..reporting.log_buffer import LogBuffer
+from .attributes import Batch, Progress
+from .forward import as_outputs
+from .hook_runner import HookRunner
+from .precision import Precision
+
+
+@dataclass
+class Step:
+    """Owns a window: its forward and backward passes, the sum of their gradients, and the update."""
+
+    progress: Progress
+    batch: Batch
+    optimization: Optimization
+    parallel: Parallel
+    precision: Precision
+    hooks: HookRunner
+    log_buffer: LogBuffer
+    before_update: Callable[[], None]  # The last moment at which the weights hold still.
+
+    def run(self, data: Any) -> bool:
+        """Train on one batch, with the iteration's stages. Returns whether that has closed the window."""
+        progress, batch, optimization, hooks = self.progress, self.batch, self.optimization, self.hooks
+        batch.data_batch = data
+        self.log_buffer.iteration = progress.iter + 1
+        hooks.invoke("before_train_iter")
+        left = progress.batches_left
+        if progress.iter_limit is not None and (left is None or left >= progress.iter_limit - progress.iter):
+            left = progress.iter_limit - progress.iter - 1
+        optimization.next_batch(left)
+        self.parallel.before_step(optimization.filled == 1, optimization.closes)
+        batch.train_outputs = {}
+        if self.precision.is_mixed:
+            with hooks.autocast():
+                outputs = hooks.train_step(self.parallel.model, batch.data_batch)
+        else:
+            outputs = hooks.train_step(self.parallel.model, batch.data_batch)
+        batch.train_outputs = as_outputs(batch.train_outputs if outputs is None else outputs)
+        self.log_buffer.add_outputs(batch.train_outputs)
+        hooks.invoke("after_train_iter")
+        if optimization.closes:
+            for updater in optimization.updaters.values():
+                if updater.batches:  # A custom step gave it gradients earlier in the window, but not now.
+                    self._update(updater)
+            optimization.filled = 0
+        return optimization.closes
+
+    def add_loss(self, loss: torch.Tensor, name: str, weight: Any) -> None:
+        """Add the gradients of `loss` to the window, for the optimizer `name`, and update if the window closes."""
+        updater = self.optimization.updater(name)
+        if loss.numel() != 1:
+            raise ConfigError(f"The loss must be one number with a gradient, but it has the shape {list(loss.shape)}.")
+        if not loss.requires_grad:
+            raise ConfigError(
+                "The loss must be one number with a gradient, but it does not depend on a trainable parameter."
+            )
+        self.optimization.was_updated = True
+        if self.precision.is_mixed:
+            with self.precision.suspended():
+                self._backward(updater, loss, weight)
+        else:
+            self._backward(updater, loss, weight)
+
+    def _backward(self, updater: Updater, loss: torch.Tensor, weight: Any) -> None:
+        updater.backward(loss, weight, self.optimization.window)
+        if self.optimization.closes:
+            self._update(updater)
+
+    def _update(self, updater: Updater) -> None:
+        optimization = self.optimization
+        if (norm := updater.finish_gradients()) is not None:
+            self.log_buffer.add("grad_norm" if len(optimization.updaters) == 1 else f"grad_norm/{updater.name}", norm)
+        self.before_update()
+        optimization.stepping, optimization.skips_step = updater.name, False
+        self.hooks.invoke("before_optimizer_step")
+        if not optimization.skips_step and updater.step():
+            self.progress.updates += 1
+            self.hooks.invoke("after_optimizer_step")
+        updater.close_window()

@@ -1,0 +1,126 @@
+"""One pass over a validation set, on every rank, and the scores that come of it."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..data.feed import Feed
+from ..distributed.parallel import Parallel
+from ..errors import ConfigError
+from ..metrics.builtin import TorchMetric
+from ..trees import leaves, map_leaves, to_device
+from .attributes import Batch, Scores
+from .forward import as_outputs
+from .hook_runner import HookRunner
+
+
+class AbandonedError(Exception):
+    """A signal came during an evaluation."""
+
+
+@dataclass
+class Validation:
+    """Feeds batches to `evaluation_step` for the evaluator. It keeps nothing: metrics are built for each pass."""
+
+    build_metrics: Callable[[], list[Any]]
+    max_batches: int | None
+    scores: Scores
+    batch: Batch
+    hooks: HookRunner
+    parallel: Parallel
+    device: torch.device
+
+    def predict(self, feed: Feed, saving_fn: Callable[[Any, Any], Any]) -> None:
+        for batch, _ in self._batches(feed, None, lambda: False):
+            saving_fn(batch, self._step(batch))
+
+    def score(self, feed: Feed, should_stop: Callable[[], bool]) -> dict[str, Any]:
+        metrics, trained, batches = self.build_metrics(), self.hooks.loss_keys(), 0
+        losses: list[tuple[Any, Any]] = []
+        for batch, size in self._batches(feed, self.max_batches, should_stop):
+            batches += 1
+            self.batch.data_batch = batch
+            self.hooks.invoke("before_val_iter")
+            self.scores.eval_outputs = outputs = as_outputs(self._step(self.batch.data_batch))
+            keys = trained if all(key in outputs for key in trained) else ("loss",)
+            if outputs.get(keys[0]) is not None:
+                loss = sum(torch.as_tensor(outputs[key]).mean() for key in keys)
+                weight = outputs.get("loss_weight")
+                losses.append((loss, size or _size_of(batch) if weight is None else weight))
+            for metric in metrics:
+                metric.add(outputs, self.batch.data_batch)
+            self.hooks.invoke("after_val_iter")
+        ours: list[Any] = [None if isinstance(metric, TorchMetric) else metric for metric in metrics]
+        parts = self.parallel.world.gather(
+            (should_stop(), batches, [(float(loss), float(weight)) for loss, weight in losses], ours)
+        )
+        if any(part[0] for part in parts):
+            raise AbandonedError
+        if not any(part[1] for part in parts):
+            raise ConfigError("The validation data gives no batch: it is empty.")
+        values = _mean_loss([pair for part in parts for pair in part[2]])
+        for index, metric in enumerate(metrics):
+            if ours[index] is not None:
+                metric, *others = (part[3][index] for part in parts if part[1])
+                for other in others:
+                    metric.merge(other)
+            if not isinstance(result := metric.evaluate(), Mapping):
+                raise ConfigError(f"{type(metric).__name__}.evaluate must return a dict of names and values.")
+            if clash := values.keys() & result.keys():
+                raise ConfigError(f"Two metrics are named {clash.pop()!r}. Give one another name.")
+            values.update(map_leaves(_plain, dict(result)))
+        return values
+
+    def _step(self, batch: Any) -> Any:
+        with self.hooks.autocast():
+            return self.hooks.evaluation_step(batch)
+
+    def _batches(
+        self, feed: Feed, limit: int | None, should_stop: Callable[[], bool]
+    ) -> Iterator[tuple[Any, int | None]]:
+        device, world = self.device, self.parallel.world
+        with contextlib.closing(feed.evaluate(limit)) as batches:
+            spare = None
+            for count in itertools.count():
+                # Ranks compare a stream's first batch, so each must read it, also one that has had a signal.
+                item = None if count and should_stop() else next(batches, None)
+                if not self.parallel.sharded:
+                    if item is None:
+                        return
+                elif not any(busy := world.gather(item is not None)):
+                    return
+                elif not all(busy):
+                    # A sharded forward pass needs every rank, so one that has run out repeats a batch unscored.
+                    if spare is None:
+                        spare = world.broadcast(item, source=busy.index(True))
+                    if item is None:
+                        assert spare is not None
+                        self._step(to_device(spare[0], device))
+                        continue
+                assert item is not None
+                yield (item[0] if device.type == "cpu" else to_device(item[0], device)), item[1]
+
+
+def _mean_loss(pairs: list[tuple[float, float]]) -> dict[str, Any]:
+    """The sum is exact, so it is the same however the batches were shared among ranks."""
+    counted = [(loss, weight) for loss, weight in pairs if weight]
+    if not counted:
+        return {}
+    terms = [loss * weight for loss, weight in counted]
+    total = math.fsum(terms) if all(map(math.isfinite, terms)) else sum(terms)
+    return {"val_loss": total / math.fsum(weight for _, weight in counted)}
+
+
+def _size_of(batch: Any) -> int:
+    return next((len(leaf) for _, leaf in leaves(batch) if getattr(leaf, "ndim", 0)), 1)
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value

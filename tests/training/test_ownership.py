@@ -1,0 +1,140 @@
+"""The core's parts own their state, and the trainer is only a view of it."""
+
+import gc
+from dataclasses import dataclass, field
+from types import FunctionType, ModuleType
+from unittest import mock
+
+import pytest
+from jobs import Probe, assert_same, config, make, state_of
+
+from engine import EpochBasedTrainer, Hook
+from engine.hooks import EarlyStopHook
+from engine.training.hook_runner import HookRunner
+from engine.training.start import Held, History, Source, Start, StartOptions, choose_start
+
+UNDOCUMENTED = ["iter_limit", "batches_left", "evaluation_weights", "records"]
+UNDOCUMENTED += ["stopwatch", "interrupts", "optimization", "checkpoints"]
+
+
+def test_of_all_that_a_trainer_holds_only_the_hook_runner_refers_back_to_it(tmp_path):
+    trainer = make(tmp_path, hooks=["EMAHook", "EarlyStopHook"])
+    trainer.train()
+    holders, seen, waiting = [], set(), list(vars(trainer).values())
+    while waiting:
+        if id(value := waiting.pop()) in seen or isinstance(value, (type, ModuleType)):
+            continue
+        seen.add(id(value))
+        # A function's globals would lead to everything.
+        inside = value.__closure__ or () if isinstance(value, FunctionType) else gc.get_referents(value)
+        if any(each is trainer for each in inside):
+            holders.append(value)
+        waiting += [each for each in inside if each is not trainer]
+    [holder] = holders
+    [runner] = [each for each in [holder, *gc.get_referrers(holder)] if isinstance(each, HookRunner)]
+    assert runner.hooks == trainer.hooks
+
+
+def test_the_undocumented_attributes_can_be_read(tmp_path):
+    seen = []
+
+    class Look(Hook):
+        def after_train_iter(self, trainer):
+            seen.append((trainer.iter_limit, trainer.batches_left, trainer.optimization.filled))
+
+    trainer = make(tmp_path, Look(), max_iters=2, hooks=["EMAHook"])
+    trainer.train()
+    assert seen == [(2, 9, 1), (2, 8, 1)]
+    assert trainer.evaluation_weights.keys() == dict(trainer.model.named_parameters()).keys()
+    assert (trainer.stopwatch.iterations, trainer.interrupts.pending(), trainer.records.last_rows) == (2, None, (2, 1))
+    assert trainer.checkpoints.run_id == trainer.run_id is not None
+
+
+def test_nothing_of_ours_reaches_through_them(tmp_path):
+    def forbidden(name):
+        return property(lambda self: pytest.fail(f"trainer.{name} was read"), lambda self, value: None)
+
+    kind = type("Guarded", (EpochBasedTrainer,), {name: forbidden(name) for name in UNDOCUMENTED})
+    hooks = ["EMAHook", "EarlyStopHook", "TensorboardHook", {"type": "NonFiniteHook", "action": "skip"}]
+    hooks += [{"type": "GradientAccumulationHook", "scheduling": {2: 2}}]
+    checkpoint = {"period": {"minutes": 99}, "best": {"restore_best": True}, "async_save": "overlap"}
+    cfg = config(tmp_path, hooks=hooks, checkpoint=checkpoint, lr_scheduler={"type": "StepLR", "step_size": 1})
+    kind(cfg=cfg, cfg_options={"train.max_iters": 15}, device="cpu").train()
+    resumed = kind(cfg=cfg, callbacks=(probe := Probe()), device="cpu")
+    resumed.train(resume=True)
+    assert (probe.started_at, resumed.iter) == (15, 30)
+
+
+def test_the_documented_attributes_are_plain_ones(tmp_path):
+    class Early(EpochBasedTrainer):
+        max_epochs = 99
+
+        def __init__(self, **arguments):
+            self.iter, self._step, self._loop = -1, "mine", "mine"
+            super().__init__(**arguments)
+
+    trainer = Early(cfg=config(tmp_path), device="cpu")
+    with mock.patch.object(trainer, "max_epochs", 1):
+        trainer.train()
+    assert (vars(trainer)["iter"], trainer.max_epochs, trainer._step, trainer._loop) == (10, 3, "mine", "mine")
+
+
+def test_a_subclass_can_say_when_the_run_ends(tmp_path):
+    class Impatient(EpochBasedTrainer):
+        @property
+        def stop_reason(self):
+            return "enough" if self.iter >= 4 else super().stop_reason
+
+    trainer = Impatient(cfg=config(tmp_path / "a"), device="cpu")
+    assert trainer.train().stop_reason == "enough"
+    (expected := make(tmp_path / "b", max_iters=4)).train()
+    assert_same(state_of(trainer), state_of(expected))
+
+
+def later_release():
+    """EarlyStopHook as a later release might have it."""
+
+    @dataclass
+    class Later(EarlyStopHook):
+        cooldown: int = 0
+        ignored: list = field(default_factory=list)
+
+    Later.__name__, Later.__module__ = EarlyStopHook.__name__, EarlyStopHook.__module__
+    return Later
+
+
+@pytest.mark.parametrize(("added", "goes_on"), [({}, False), ({"cooldown": 0}, False), ({"cooldown": 2}, True)])
+def test_a_new_field_on_a_hook_is_a_changed_setting_only_if_it_is_not_the_default(tmp_path, caplog, added, goes_on):
+    settings = {"max_epochs": 9, "resume": True}
+    stopping = {"patience": 1, "min_delta": 100}
+    assert make(tmp_path, EarlyStopHook(**stopping), **settings).train().stop_reason == "early_stop"
+    make(tmp_path, later_release()(**stopping, **added), probe := Probe(), **settings).train()
+    assert (probe.started_at, bool(probe.iterations)) == (20, goes_on)
+    assert ("cooldown: 0 -> 2" in caplog.text, "(not set)" in caplog.text) == (goes_on, False)
+
+
+NAMED, RESUME, USUALLY = {"checkpoint": "a"}, {"resume": True}, {"resume_by_default": True}
+EMPTY, FULL, GROWN = History(), History(can_resume=True), History(can_resume=True, grew_from_checkpoint=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "held", "history", "expected"),
+    [
+        ({}, Held.NEW, FULL, Start(Source.ZERO)),
+        ({"load_from": "b"}, Held.NEW, EMPTY, Start(Source.LOAD_FROM)),
+        ({"load_from": "b", **RESUME}, Held.NEW, EMPTY, Start(Source.LOAD_FROM, found_nothing=True)),
+        ({"load_from": "b", **USUALLY}, Held.NEW, FULL, Start(Source.FURTHEST)),
+        ({"resume": False, **USUALLY}, Held.NEW, FULL, Start(Source.ZERO)),
+        ({"fresh": True, **USUALLY}, Held.PAUSED, FULL, Start(Source.ZERO)),
+        (NAMED | RESUME, Held.NEW, FULL, Start(Source.NAMED)),
+        (NAMED | RESUME, Held.NEW, GROWN, Start(Source.FURTHEST)),
+        (NAMED, Held.PAUSED, GROWN, Start(Source.NAMED)),
+        (USUALLY, Held.PAUSED, FULL, Start(Source.MEMORY)),
+        (RESUME, Held.PAUSED, FULL, Start(Source.FURTHEST)),
+        (RESUME, Held.PAUSED, EMPTY, Start(Source.MEMORY, found_nothing=True)),
+        (USUALLY, Held.TORN, FULL, Start(Source.FURTHEST)),
+        ({}, Held.TORN, FULL, Start(Source.MEMORY)),
+    ],
+)
+def test_where_a_run_starts(options, held, history, expected):
+    assert choose_start(StartOptions(**options), held, False, history) == expected
