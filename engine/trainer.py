@@ -27,6 +27,7 @@ from .setup.assembly import Assembly, Passed
 from .storage.location import Location
 from .training.attributes import expose
 from .training.hook_runner import HookRunner
+from .training.requests import RollbackRequest
 from .training.start import StartOptions
 from .trees import map_leaves
 from .wrappers import unwrap
@@ -200,6 +201,16 @@ class EpochBasedTrainer:
             SaveRequest, {"name": name, **map_leaves(_as_plain, options)}, ConfigPath(("request_checkpoint",))
         )
         self._engine_parts.requests.add("at_end" if at_end else "save", dataclasses.asdict(request), all_ranks)
+
+    def request_rollback(self, checkpoint: PathLike, *, all_ranks: bool = False) -> None:
+        """Go back to `checkpoint` when the window closes, as `train(checkpoint)` in a new process would.
+
+        A bare name, such as `latest`, `best` or `epoch_2`, means one of this run's. What came after it moves to
+        `superseded/` at once. Hooks get their saved state back, but no second `before_run`.
+        """
+        if not isinstance(checkpoint, (str, os.PathLike)):
+            raise ConfigError(f"request_rollback takes a checkpoint's name or path, found {checkpoint!r}.")
+        self._engine_parts.rollbacks.request(RollbackRequest(os.fspath(checkpoint)), all_ranks)
 
     def request_stop(self, reason: str = "requested", *, by: Hook | None = None, all_ranks: bool = False) -> None:
         """End the run when the window closes. A resume goes on from there, unless the stop names its hook.

@@ -8,11 +8,11 @@ import uuid
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from ..config.schema import MirrorSettings
 from ..distributed.world import World
-from ..errors import CheckpointError, DamagedCheckpointError
+from ..errors import CheckpointError, DamagedCheckpointError, EngineError
 from ..storage import disk
 from ..storage.location import Location
 from .codecs import writer_for
@@ -21,13 +21,14 @@ from .history import catalog, commit
 from .history.catalog import CheckpointIdentity, CheckpointRef
 from .history.request import SaveRequest, merge
 from .history.run_history import Origin, PlannedCheckpoint, RunIdentity, SavePoint
-from .history.run_storage import RunStorage, rows_of
+from .history.run_storage import Landing, RunStorage, rows_of
 from .loading import LoadedCheckpoint, read_named, read_on_each
 from .processor import CheckpointProcessor
 from .saving.saver import AsyncSave, Saver
 from .state.checkpointable import Checkpointable
 
 Name = str | os.PathLike[str]
+T = TypeVar("T")
 
 
 class Outcome(NamedTuple):
@@ -36,6 +37,13 @@ class Outcome(NamedTuple):
     best_score: float | None
     best_checkpoint: str | None
     last_checkpoint: str | None
+
+
+class Lookup(NamedTuple):
+    """What a name that a hook gave means, as a name that `read` takes."""
+
+    name: str
+    exists: bool
 
 
 class Checkpointer:
@@ -221,12 +229,54 @@ class Checkpointer:
         """Go on with the run that is in memory. With `refusal`, it is an error if another has taken the folder."""
         self._world.on_main(lambda: self._storage.keep_going(self._run or self._storage.history.identity, refusal))
 
+    # Going back
+
+    def find(self, name: Name) -> Lookup:
+        """Look a name up once the save in flight is durable. The run's own checkpoints come first."""
+        text = os.fspath(name)
+
+        def on_main() -> Lookup:
+            try:
+                location = self.location(text)
+            except EngineError:  # A load hook of the user's may know what it means, and else `read` says what is wrong.
+                return Lookup(text, exists=True)
+            is_bare = location.name == text and text not in (os.curdir, os.pardir)
+            places = [Location(str(self.work_dir)) / text, location] if is_bare else [location]
+            if own := self._storage.history.named(places[0]):
+                return Lookup(str(own.prefix), exists=True)
+            found = next(filter(catalog.exists, places), None)
+            return Lookup(text if (found or places[0]) is location else str(places[0]), found is not None)
+
+        return self._once_durable(on_main)
+
+    def is_left_over(self, checkpoint: CheckpointRef | None) -> bool:
+        """Whether a checkpoint lies in the run's folders or its mirror, but is not on the way that led here."""
+        return self._world.on_main(lambda: checkpoint is not None and self._storage.is_left_over(checkpoint))
+
+    def go_back(self, checkpoint: CheckpointRef | None) -> Landing:
+        """See `RunStorage.go_back`. Rank 0 alone gets the rows."""
+        landing = self._once_durable(lambda: self._storage.go_back(checkpoint))
+        inherits = self._world.is_main and not landing.in_place
+        return landing._replace(rows=rows_of(checkpoint)) if checkpoint and inherits else landing
+
+    def settle(self) -> None:
+        """Move what a rollback has abandoned now, and not at the next save."""
+        self._once_durable(lambda: self._storage.settle())
+
     # Saving
 
     def save(
-        self, requests: list[SaveRequest], point: SavePoint, *, unless_saved: Sequence[SaveRequest] = ()
+        self,
+        requests: list[SaveRequest],
+        point: SavePoint,
+        *,
+        unless_saved: Sequence[SaveRequest] = (),
+        is_abandoned: bool = False,
     ) -> list[Path]:
-        """Start saving those of `requests` that would be kept, and those of `unless_saved` that are not there yet."""
+        """Start saving those of `requests` that would be kept, and those of `unless_saved` that are not there yet.
+
+        What `is_abandoned` is on its way to `superseded/`, so it prunes nothing and is not uploaded.
+        """
         shards = self._world.size if self._subject.weights.is_sharded else 0
 
         def plan() -> list[PlannedCheckpoint]:
@@ -244,8 +294,9 @@ class Checkpointer:
 
         self.wait_for_copy()
         if targets := self._world.on_main(plan):
-            storage = self._opened  # A job that was cancelled may outlive `close`.
-            self._saver.start(targets, writer_for(self.processor), storage.record if storage else lambda _: None)
+            # A job that was cancelled may outlive `close`, so it gets the storage itself.
+            record = self._opened.record if self._opened and not is_abandoned else lambda _: None
+            self._saver.start(targets, writer_for(self.processor), record)
         return [target.prefix for target in targets]
 
     def wait_for_copy(self) -> float:
@@ -277,15 +328,20 @@ class Checkpointer:
 
     def finish(self, *, finished: bool, has_trained: bool = False) -> None:
         """Wait until everything is durable. A `finished` run also prunes what it kept for a resume."""
+        self._once_durable(lambda: self._storage.finish(finished=finished, has_trained=has_trained))
 
-        def on_main() -> None:
+    def _once_durable(self, action: Callable[[], T]) -> T:
+        """Wait on every rank for the save in flight, and let rank 0 act on the storage."""
+
+        def on_main() -> T:
             self.wait()
             with disk.writing(self.work_dir, CheckpointError, verb="write to"):
-                self._storage.finish(finished=finished, has_trained=has_trained)
+                return action()
 
         self.wait_for_copy()
-        self._world.on_main(on_main)
+        result = self._world.on_main(on_main)
         self.wait()
+        return result
 
     def upload_rest(self) -> None:
         """Wait for the mirror to have the best and the last. No other rank waits for this."""

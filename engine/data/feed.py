@@ -44,6 +44,14 @@ class Feed(ABC):
     @abstractmethod
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
+    @property
+    def can_rewind(self) -> bool:
+        return True
+
+    @abstractmethod
+    def rewind(self, state: dict[str, Any] | None) -> None:
+        """Be as a new process would have it, before `state` is loaded. None is the state before the first batch."""
+
     def close(self) -> None:  # noqa: B027
         """Stop persistent workers."""
 

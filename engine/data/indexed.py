@@ -16,6 +16,7 @@ from . import workers
 from .batch_plan import BatchPlan, is_split, steps_per_epoch
 from .feed import Feed, Item
 from .generators import find_generators, seed_generators, set_epoch
+from .initial_state import InitialState
 from .sampler_state import SamplerState
 from .source import DataSource, has_state, stack_tuples
 
@@ -69,7 +70,9 @@ class IndexedFeed(Feed):
         super().__init__(source, seed, world, logger)
         self._position, self._is_over = 0, False
         self._loader: DataLoader[Any] | None = None
-        self._sampler_state = SamplerState(source.own_sampler, getattr(source.own_sampler, "sampler", None))
+        samplers = [source.own_sampler, getattr(source.own_sampler, "sampler", None)]
+        self._sampler_state = SamplerState(*samplers)
+        self._initial = InitialState(counting=samplers, stateful=[*samplers, source.dataset])
 
     @property
     def length(self) -> int | None:
@@ -80,8 +83,9 @@ class IndexedFeed(Feed):
             self._epoch, self._position = epoch, 0
         if limit is None and budget is not None and self.length is None:
             limit = budget + 1  # The sampler may be endless.
+        self._initial.note()
         set_epoch(self.source.dataset, epoch)
-        with self._sampler_state.during_pass():
+        with self._initial.during_pass(), self._sampler_state.during_pass():
             plan = BatchPlan(self.source, self.seed, epoch, self.world.share, self._position, limit)
         base = rng.derive(self.seed, "batch", epoch)
         left = plan.steps
@@ -121,6 +125,10 @@ class IndexedFeed(Feed):
         self._loader.sampler.keys = keys  # type: ignore[attr-defined]
         return workers.start(self._loader)
 
+    def rewind(self, state: dict[str, Any] | None) -> None:
+        self.close()  # Persistent workers have the dataset as it was when they started.
+        self._initial.put_back()
+
     def close(self) -> None:
         self._loader = None
 
@@ -132,6 +140,7 @@ class IndexedFeed(Feed):
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._initial.note()
         self._epoch, self._position = state["epoch"], state["position"]
         if self._epoch is not None:  # An evaluation that is still to come may share the dataset.
             set_epoch(self.source.dataset, self._epoch)

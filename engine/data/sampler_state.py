@@ -63,12 +63,11 @@ class SamplerState:
                 vars(owner).update(state)
 
     def _now(self) -> list[Any]:
-        return [
-            copy.deepcopy(owner.state_dict())
-            if has_state(owner)
-            else {k: v for k, v in vars(owner).items() if _is_number(v)}
-            for owner in self._owners
-        ]
+        return [copy.deepcopy(owner.state_dict()) if has_state(owner) else numbers_of(owner) for owner in self._owners]
+
+
+def numbers_of(owner: Any) -> dict[str, Any]:
+    return {key: value for key, value in vars(owner).items() if _is_number(value)}
 
 
 def _is_number(value: Any) -> bool:

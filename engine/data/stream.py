@@ -21,6 +21,7 @@ from . import workers
 from .batch_plan import length_of
 from .feed import Feed, Item
 from .generators import set_epoch
+from .initial_state import InitialState
 from .sampler_state import SamplerState
 from .source import DataSource, has_state
 from .stream_reader import Cursor, StreamBatch, StreamReader
@@ -38,6 +39,8 @@ class StreamFeed(Feed):
         # Whether the stream itself gives each rank its own share. None until the ranks have compared.
         self._is_split: bool | None = None
         self._sampler_state = SamplerState(None if has_state(source.dataset) else source.dataset)
+        # Asked for its state before the first pass, a stream may begin one.
+        self._initial = InitialState(counting=[source.dataset], stateful=[])
         self._begin(None)
 
     def _begin(self, epoch: int | None) -> None:
@@ -63,8 +66,9 @@ class StreamFeed(Feed):
             self._begin(epoch)
         if self._end or (limit is not None and limit <= 0):
             return
+        self._initial.note()
         set_epoch(self.source.dataset, epoch)
-        with self._sampler_state.during_pass():
+        with self._initial.during_pass(), self._sampler_state.during_pass():
             yield from self._rest_of_epoch(limit)
         if str(self._end) == "cut" and epoch == 0 and not isinstance(self.source.dataset, Iterator):
             self.logger.warning(
@@ -139,6 +143,20 @@ class StreamFeed(Feed):
                 cursor.state, cursor.state_at = read.state, read.samples
             self._next_lane = (read.lane + 1) % len(self._cursors)
 
+    @property
+    def can_rewind(self) -> bool:
+        """Not a generator or the like. An iterator of the user's own class may start again in `__iter__`."""
+        return not isinstance(self.source.dataset, Iterator) or hasattr(self.source.dataset, "__dict__")
+
+    def rewind(self, state: dict[str, Any] | None) -> None:
+        self._initial.put_back()
+        has_mark = any(cursor["state"] is not None for cursor in (state or {}).get("cursors", ()))
+        if self._seeks and not self.source.workers and not has_mark:
+            self.logger.warning(
+                f"The checkpoint has no state of {type(self.source.dataset).__name__}, so the rollback is exact only "
+                "if a new pass starts it from its beginning."
+            )
+
     def state_dict(self) -> dict[str, Any]:
         return {
             "epoch": self._epoch,
@@ -154,6 +172,7 @@ class StreamFeed(Feed):
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._initial.note()
         self._begin(state["epoch"])
         if "cursors" not in state:
             self._workers, self._cursors = 0, [Cursor(state["position"])]

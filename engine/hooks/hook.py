@@ -31,7 +31,7 @@ class Hook:
                 train_step
                 after_train_iter        # OptimizerHook: before_optimizer_step, after_optimizer_step
                 if the accumulation window is closed:
-                    the evaluation, saves and stop that were requested
+                    the evaluation, saves, rollback and stop that were requested
             after_train_epoch
         after_run                       # or on_exception
 
@@ -78,6 +78,9 @@ class Hook:
         """A save hook of the user's states its folder in an attribute. Built-in hooks override this."""
         folder = getattr(self, "save_dir", None)
         return Traits(folder if isinstance(folder, str) else None, bool(getattr(self, "trainable_only", False)))
+
+    def _engine_after_rollback(self, trainer: EpochBasedTrainer) -> None:
+        """For a built-in hook that writes somewhere: the run has gone back, and its records may have moved."""
 
     def state_dict(self) -> dict[str, Any]:
         return {}

@@ -79,17 +79,30 @@ class MLflowHook(LoggerHook):
             name = self.run_name or Path(trainer.work_dir).resolve().name
             run = client.create_run(experiment, run_name=name, tags={**(self.tags or {}), _RUN_TAG: run_id})
         self._run = run.info.run_id
-        history = (point for key in run.data.metrics for point in client.get_metric_history(self._run, key))
-        self._present: dict[int, set[str]] = {}  # By step, from the one that was written last.
         self._step = trainer.iter
-        for point in history:
-            if point.step >= self._step:
-                self._present.setdefault(point.step, set()).add(point.key)
+        self._present = self._points_from(client, self._step)  # By step, from the one that was written last.
+        self._back_at: int | None = None  # Where a rollback went to, until the store has been asked what it has.
         # MLflow refuses to change a parameter, so each keeps its first value.
         settings = {_as_key(dotted(path)): str(value)[:_MAX_VALUE] for path, value in leaves(trainer.stored_cfg)}
         params = [self._store.entities.Param(*item) for item in settings.items() if item[0] not in run.data.params]
         for start in range(0, len(params), _MAX_PARAMS):
             client.log_batch(self._run, params=params[start : start + _MAX_PARAMS], synchronous=True)
+
+    def _points_from(self, client: Any, step: int) -> dict[int, set[str]]:
+        """The keys that the store has, at each step from `step` on."""
+        present: dict[int, set[str]] = {}
+        for key in client.get_run(self._run).data.metrics:
+            for point in client.get_metric_history(self._run, key):
+                if point.step >= step:
+                    present.setdefault(point.step, set()).add(point.key)
+        return present
+
+    def _engine_after_rollback(self, trainer: EpochBasedTrainer) -> None:
+        if self._run is not None:
+            self._waiting = [point for point in self._waiting if point.step <= trainer.iter]
+            self._present = {trainer.iter: {point.key for point in self._waiting if point.step == trainer.iter}}
+            self._step = trainer.iter
+            self._back_at = trainer.iter if self._back_at is None else min(self._back_at, trainer.iter)
 
     def write(self, trainer: EpochBasedTrainer, mode: str, iteration: int, values: dict[str, Any]) -> None:
         now = int(time.time() * 1000)
@@ -105,6 +118,11 @@ class MLflowHook(LoggerHook):
                 self._send(client)
 
     def _send(self, client: Any) -> None:
+        if self._back_at is not None:
+            stored, self._back_at = self._points_from(client, self._back_at), None
+            self._waiting = [point for point in self._waiting if point.key not in stored.get(point.step, ())]
+            for step, keys in stored.items():
+                self._present.setdefault(step, set()).update(keys)
         # At once, so that a checkpoint does not outlive the points before it.
         while self._waiting:
             client.log_batch(self._run, metrics=self._waiting[:_MAX_METRICS], synchronous=True)

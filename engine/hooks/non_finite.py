@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
@@ -11,7 +12,7 @@ from ..builder import HOOKS
 from ..errors import ConfigError, EngineError
 from ..wrappers import local
 from .hook import Hook
-from .parts import parts_of
+from .parts import Requests, parts_of
 from .priority import Priority
 
 if TYPE_CHECKING:
@@ -38,7 +39,9 @@ class NonFiniteHook(Hook):
     def before_run(self, trainer: EpochBasedTrainer) -> None:
         is_idle = self.action == "raise" and type(self) is NonFiniteHook
         self._idle_stages = ("before_train_iter", "before_optimizer_step") if is_idle else ()
-        trainer.log_buffer.on_non_finite = _raise if self.action == "raise" else _leave_out
+        trainer.log_buffer.on_non_finite = (
+            partial(_raise, parts_of(trainer).requests) if self.action == "raise" else _leave_out
+        )
         for updater in parts_of(trainer).optimization.updaters.values():
             updater.tracks_loss = self.action == "skip"
 
@@ -70,7 +73,9 @@ class NonFiniteHook(Hook):
                     setattr(module, name, saved)
 
 
-def _raise(key: str, value: float, iteration: int) -> None:
+def _raise(requests: Requests, key: str, value: float, iteration: int) -> None:
+    if requests.is_going_back:  # A hook is dealing with it.
+        return
     raise EngineError(
         f"Training has diverged: {key} was {value} at iteration {iteration}. Lower the rate or clip the gradients; "
         "to drop such batches, list NonFiniteHook with `action: skip`."

@@ -33,16 +33,23 @@ class Saves(Protocol):
     def cost(self) -> float: ...
 
 
-class Loads(Protocol):
-    """What the load hook delegates to."""
+class Starts(Protocol):
+    """What the load hook's `before_run` delegates to."""
 
     def begin(self, hook: LoadCheckpointHook) -> None: ...
+
+
+class Loads(Protocol):
+    """What its `load_checkpoint` delegates to."""
+
     def load(self, filename: str | os.PathLike[str], load_all_state: bool, strict: bool | None) -> dict[str, Any]: ...
 
 
 class Requests(Protocol):
-    """The requests that have no public method."""
+    """What no public method asks for or tells."""
 
+    @property
+    def is_going_back(self) -> bool: ...
     def restore_best_at_end(self, series: str) -> None: ...
 
 
@@ -68,7 +75,9 @@ class Parts(Protocol):
     @property
     def saves(self) -> Saves: ...
     @property
-    def restorer(self) -> Loads: ...
+    def starter(self) -> Starts: ...
+    @property
+    def calls(self) -> Loads: ...
     @property
     def requests(self) -> Requests: ...
     @property

@@ -38,6 +38,9 @@ class ProgressHook(Hook):
         elif trainer.world.is_main and is_terminal(sys.stderr):
             self._display = _Terminal(trainer.logger)
 
+    def _engine_after_rollback(self, trainer: EpochBasedTrainer) -> None:
+        self._started, self._first = time.monotonic(), trainer.iter
+
     def after_train_iter(self, trainer: EpochBasedTrainer) -> None:
         if self._display is None:
             return

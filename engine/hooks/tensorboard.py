@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 class TensorboardHook(LoggerHook):
     """Writes curves to `work_dir/tensorboard`. Across resumes they show each step once.
 
-    Each `train()` writes a file that begins with a restart mark, at which TensorBoard forgets that step and
+    Each start and rollback begins a file with a restart mark, at which TensorBoard forgets that step and
     all later ones. A checkpoint may lie between two writes of one step, so the mark is at the last step
     before the checkpoint, whose points are the hook's state and are written again.
     """
@@ -64,7 +64,13 @@ class TensorboardHook(LoggerHook):
         event = self._events.Event(wall_time=time.time(), step=step, **content)
         self._records.RecordWriter(self._file).write(event.SerializeToString())
 
+    def _engine_after_rollback(self, trainer: EpochBasedTrainer) -> None:
+        self._close()  # The next write begins a new file, with its restart mark.
+
     def after_run(self, trainer: EpochBasedTrainer) -> None:
+        self._close()
+
+    def _close(self) -> None:
         file, self._file = self._file, None
         if file is not None:
             with contextlib.suppress(OSError):

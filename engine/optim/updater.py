@@ -61,6 +61,10 @@ class Updater:
         return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
 
     def keep_groups(self, count: int) -> None:
+        """Take the later groups out of the optimizer, with their state."""
+        for group in self.optimizer.param_groups[count:]:
+            for parameter in group["params"]:
+                self.optimizer.state.pop(parameter, None)
         del self.optimizer.param_groups[count:]
         self._groups = 0
 

@@ -7,7 +7,7 @@ import json
 import logging
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -62,6 +62,7 @@ class RunRecords:
 
     def _open(self, work_dir: Path, rows: bytes | None) -> None:
         self._path = work_dir / METRICS
+        self._close_files()
         with disk.writing(work_dir, verb="write to"):
             if CONFIG in own_records(work_dir):
                 disk.replace_file(
@@ -71,8 +72,23 @@ class RunRecords:
                 self._path.write_bytes(rows)
             if self._path.exists():
                 _drop_later_rows(self._path, *self.last_rows)
-            self._log.file = (work_dir / LOG).open("ab", buffering=0)
-            self._log.file.write("".join(self._log.lines or []).encode(errors="replace"))
+            self._open_log()
+
+    def _open_log(self) -> None:
+        self._log.file = self._path.with_name(LOG).open("ab", buffering=0)
+        lines, self._log.lines = self._log.lines, []
+        self._log.file.write("".join(lines or []).encode(errors="replace"))
+
+    @contextlib.contextmanager
+    def let_go(self) -> Iterator[None]:
+        """Around a move of the files. The log goes on in whichever file then has its name."""
+        self._close_files()
+        try:
+            yield
+        finally:
+            if self._world.is_main:
+                with contextlib.suppress(OSError):  # For `open` to report.
+                    self._open_log()
 
     def add_row(self, row: dict[str, Any]) -> None:
         iteration, count = self.last_rows
@@ -100,7 +116,11 @@ class RunRecords:
             os.fsync(self._rows.fileno())
 
     def close(self) -> None:
-        files, self._rows, self._log.file, self._log.lines = [self._rows, self._log.file], None, None, None
+        self._close_files()
+        self._log.lines = None
+
+    def _close_files(self) -> None:
+        files, self._rows, self._log.file = [self._rows, self._log.file], None, None
         for file in filter(None, files):
             with contextlib.suppress(OSError):
                 file.close()

@@ -39,7 +39,9 @@ from ..training.optimizers_part import OptimizersPart
 from ..training.reader import CheckpointReader
 from ..training.requests import Requests
 from ..training.restorer import Restorer
+from ..training.rollback import Rollbacks
 from ..training.saves import Saves
+from ..training.starter import Starter
 from ..training.state import TrainState
 from ..training.state_parts import DataPart, HooksPart, PerRank, ProgressPart, Shared
 from ..training.step import Step
@@ -166,15 +168,23 @@ class Assembly:
         saves = self.saves = Saves(
             checkpointer, state, self.scores, self.config.stored, hooks, self.log_buffer, self.stopwatch
         )
-        self.restorer = Restorer(
+        reader = CheckpointReader(
+            checkpointer, state.weights, self.memory, self.scores, train.load_from, self.feeds, self.optimization, hooks
+        )
+        restorer = Restorer(
+            state, self.memory, self.replay, reader, checkpointer, saves, self.records, hooks, self.logger
+        )
+        self.starter = Starter(restorer, state, self.memory, self._modes, reader, checkpointer, hooks, self.logger)
+        self.rollbacks = Rollbacks(
+            restorer=restorer,
             state=state,
+            requests=self.requests,
             memory=self.memory,
             replay=self.replay,
-            scores=self.scores,
-            modes=self._modes,
-            reader=CheckpointReader(checkpointer, state.weights, train.load_from, self.feeds, self.optimization, hooks),
+            reader=reader,
             checkpointer=checkpointer,
             saves=saves,
+            feeds=self.feeds,
             records=self.records,
             hooks=hooks,
             logger=self.logger,
@@ -210,7 +220,9 @@ class Assembly:
             progress=self.progress,
             requests=self.requests,
             memory=self.memory,
-            restorer=self.restorer,
+            restorer=restorer,
+            starter=self.starter,
+            rollbacks=self.rollbacks,
             loop=loop,
             evaluator=self.evaluator,
             saves=saves,

@@ -1,4 +1,4 @@
-"""The trainer's long calls from beginning to end: `train`, `evaluate`, `predict` and `save_checkpoint`."""
+"""The trainer's long calls from beginning to end: `train`, `evaluate`, `predict`, and a save or a load by hand."""
 
 from __future__ import annotations
 
@@ -33,8 +33,10 @@ from .memory import Memory
 from .precision import Precision
 from .requests import Requests
 from .restorer import Restorer
+from .rollback import Rollbacks
 from .saves import Saves
 from .start import Held, StartOptions
+from .starter import Starter
 
 
 @dataclass
@@ -46,6 +48,8 @@ class Calls:
     requests: Requests
     memory: Memory
     restorer: Restorer
+    starter: Starter
+    rollbacks: Rollbacks
     loop: Loop
     evaluator: Evaluator
     saves: Saves
@@ -72,7 +76,7 @@ class Calls:
             with self.memory.running():
                 self._start(options)
                 self._run_loop()
-                self.saves.finish(finished=True)
+            self.saves.finish(finished=True)
             self._restore_best()
             self.hooks.invoke("after_run")
             return self._conclude()
@@ -81,19 +85,25 @@ class Calls:
         if options.fresh and options.resume:
             raise ConfigError("resume and fresh contradict each other. Choose one.")
         self.requests.begin_run()
+        self.rollbacks.begin_run()
         self.memory.resume_streams()
         self.records.hold()
         self.logger.info(f"Hooks, by stage and priority:\n{self.hooks.describe()}")
         if self.memory.is_new:
             self.evaluator.load_state_dict({})  # A baseline that the user took is not the run's result.
-        self.restorer.start(options)
+        self.starter.start(options)
         self.hooks.refresh()
         self.stopwatch.restart()
 
     def _run_loop(self) -> None:
-        with self.memory.training(is_finished=self.hooks.is_finished()):
-            self.loop.run()
-            self.log_buffer.flush()
+        while True:
+            with self.memory.training(is_finished=self.hooks.is_finished()):
+                self.loop.run()
+                self.requests.share_rollback()
+                self.log_buffer.flush()
+            if self.requests.rollback is None:
+                break
+            self.rollbacks.serve(self.requests.rollback)
         if status := self.requests.interrupt:
             cause, done = interrupts.describe(status), self.progress.iter
             self.logger.warning(f"Stopped by {cause} after iteration {done}. A resume goes on from there.")
@@ -176,6 +186,12 @@ class Calls:
             saved = self.saves.finish(finished=True)
             self.checkpointer.upload_rest()
         return self.world.broadcast(saved)[0]
+
+    def load(self, filename: Name, load_all_state: bool, strict: bool | None) -> dict[str, Any]:
+        """What the load hook's `load_checkpoint` does. A running loop can take all state only at a boundary."""
+        if load_all_state and self.memory.is_running and not self.restorer.is_in_first_stage:
+            return self.rollbacks.request_by_load(filename, strict)
+        return self.restorer.load(filename, load_all_state, strict)
 
     def evaluate(self, checkpoint: Name | None, strict: bool | None) -> dict[str, Any]:
         with self._inferring("eval", checkpoint, strict):

@@ -129,6 +129,10 @@ class HookRunner:
             except Exception:
                 on_failure()
 
+    def tell_of_rollback(self) -> None:
+        for hook in self.hooks:
+            hook._engine_after_rollback(self._trainer)
+
     def load_through(self, hook: LoadCheckpointHook, name: Name, load_all_state: bool, strict: bool | None) -> None:
         """Every load of ours goes by way of the hook's `load_checkpoint`, which a subclass may override."""
         hook.load_checkpoint(name, self._trainer, load_all_state, strict)

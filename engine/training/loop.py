@@ -32,7 +32,7 @@ class Loop:
     """Owns the data iterator, the counters and the epoch's phase.
 
     A boundary is where an accumulation window has closed. No gradients are pending there and no stage is half done,
-    so the state says exactly what comes next. Evaluations, saves and stops happen there and nowhere else.
+    so the state says exactly what comes next. Evaluations, saves, rollbacks and stops happen there alone.
     """
 
     progress: Progress
@@ -51,7 +51,7 @@ class Loop:
     device: torch.device
 
     def run(self) -> None:
-        """Train until the run is finished, or `requests` holds an interrupt. It always leaves at a boundary."""
+        """Train until the run is finished, or `requests` holds an interrupt or a rollback. It leaves at a boundary."""
         progress, phase, stopwatch = self.progress, self.phase, self.stopwatch
         while not self.at_boundary():  # The first serves what was still pending at the checkpoint.
             if not phase.in_epoch:
@@ -108,18 +108,21 @@ class Loop:
         requests, is_alone = self.requests, self.world.size == 1
         if is_alone:
             requests.interrupt = self.interrupts.pending()
-            is_asked = requests.evaluation or requests.saves or requests.served or requests.interrupt
-            if not (is_asked or self.checkpointer.has_finished_save or self.hooks.stop_reason()):
+            if not (requests.is_due or self.checkpointer.has_finished_save or self.hooks.stop_reason()):
                 return False
         else:
             requests.collect()
             self.collect_last_requests()
+        if self._goes_back():
+            return True
         if requests.evaluation:
             if not self._evaluate():
                 self.saves.save([], unless_saved=[self.saves.recovery()])
                 self.saves.finish(finished=False)
                 return True
             self.collect_last_requests()
+            if self._goes_back():
+                return True
         if self.phase.epoch_is_read:  # Saves and a stop come after the epoch's end.
             return False
         is_finished = self.hooks.is_finished()
@@ -133,9 +136,21 @@ class Loop:
             return True
         if self.checkpointer.has_finished_save:
             self.saves.announce()
+        if requests.rollback is not None:
+            return True
         if not is_alone and not is_finished:
             requests.post(self.interrupts.pending())
         return self.hooks.is_finished()
+
+    def _goes_back(self) -> bool:
+        """Whether to leave for a rollback before evaluating or saving a state that it would abandon.
+
+        If its checkpoint is not there, the saves that are due may yet make it.
+        """
+        requests = self.requests
+        if requests.is_due:
+            requests.share_rollback()
+        return requests.rollback is not None and self.checkpointer.find(requests.rollback.checkpoint).exists
 
     def collect_last_requests(self) -> None:
         """At the end of a run, no later window will bring what one rank has asked for."""

@@ -48,6 +48,14 @@ class OptimizersPart(Part):
             self.loss.load_state_dict(decode(state["objects"]["loss"], owned), strict=False)
         self.optimization.discard()
 
+    def rewind(self, blank: SavedState, saved: SavedState) -> None:
+        """Drop the groups that hooks have added since, and the state of an optimizer that `saved` lacks."""
+        for name, key in self._saved_names(saved.shared).items():
+            states = [blank.shared["optimizers"][name], *filter(None, [saved.shared["optimizers"].get(key)])]
+            self.optimization.drop_later_groups({name: max(len(state["param_groups"]) for state in states)})
+            if key not in saved.shared["optimizers"]:
+                self._load(name, name, blank.shared)
+
     def _saved_names(self, state: Mapping[str, Any]) -> dict[str, str]:
         """What each optimizer is called in the checkpoint. Where no name is shared, the order decides."""
         ours, theirs = list(self.optimization.schedules), list(state["optimizers"])

@@ -12,7 +12,9 @@ from ..checkpoint.state.weights import Purpose
 from ..data.feed import Feeds
 from ..errors import CheckpointError
 from ..optim.optimization import Optimization
+from .attributes import Scores
 from .hook_runner import HookRunner
+from .memory import Memory
 
 
 @dataclass
@@ -21,21 +23,38 @@ class CheckpointReader:
 
     checkpointer: Checkpointer
     weights: ModelState
+    memory: Memory
+    scores: Scores
     load_from: str | None
     feeds: Feeds
     optimization: Optimization
     hooks: HookRunner
 
-    def check(self, loaded: LoadedCheckpoint, purpose: Purpose, strict: bool | None, *, has_weights: bool) -> None:
-        """Refuse a checkpoint that does not serve `purpose`. A model without weights first gets its frozen base."""
-        if purpose == "resume" and loaded.snapshot.trainer_state is None:
+    def check(self, loaded: LoadedCheckpoint, load_all_state: bool, strict: bool | None) -> None:
+        """Refuse a checkpoint that the trainer can't take. A model without weights first gets its frozen base."""
+        if load_all_state and loaded.snapshot.trainer_state is None:
             raise CheckpointError(
                 f"{loaded.location} has weights alone, and no trainer state with a manifest to resume from. "
                 "To start a new run from these weights, pass load_all_state=False (--weights-only)."
             )
-        if not has_weights and (base := self._base_of(loaded)):
+        if not self.memory.has_weights and (base := self._base_of(loaded)):
             self.weights.restore(base.snapshot)
+        purpose: Purpose = "resume" if load_all_state else "finetune" if self.scores.mode == "train" else "evaluate"
         self.weights.check(loaded.snapshot, str(loaded.location), purpose, strict)
+
+    def check_in_run(self, loaded: LoadedCheckpoint, strict: bool | None) -> Snapshot | None:
+        """The same for a run that goes back, and nothing changes. Returns a frozen base that must be restored first."""
+        snapshot, base = loaded.snapshot, None
+        if not self.weights.has_base_of(snapshot):
+            base = found.snapshot if (found := self._base_of(loaded)) else None
+            if base is None or not self.weights.has_base_of(snapshot, base):
+                raise CheckpointError(
+                    f"Can't go back to {loaded.location}: it was saved with trainable_only, and leaves out weights "
+                    "that the model no longer has as they were. Set train.load_from to a file that has them, or "
+                    "resume from it in a new process."
+                )
+        self.weights.check(snapshot, str(loaded.location), "resume", strict, base)
+        return base
 
     def _base_of(self, partial: LoadedCheckpoint) -> LoadedCheckpoint | None:
         """For a `trainable_only` checkpoint, the weights that its run was started from."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from ..checkpoint.format.encoding import decode
 from ..checkpoint.format.shards import owned
@@ -16,6 +16,14 @@ from ..distributed.world import World
 
 Kind = Literal["evaluation", "save", "at_end", "stop", "interrupt"]
 Message = tuple[Kind, Any]
+
+
+class RollbackRequest(NamedTuple):
+    """With `has_passed_hook`, it came through `load_checkpoint`, whose override must not run a second time."""
+
+    checkpoint: str
+    strict: bool | None = None
+    has_passed_hook: bool = False
 
 
 class Requests(Part):
@@ -35,6 +43,9 @@ class Requests(Part):
         self.best_at_end: str | None = None  # The series whose best weights the run ends with.
         self.stop: dict[str, Any] | None = None
         self.interrupt: int | None = None  # The exit status that a signal or the clock asks for.
+        self.rollback: RollbackRequest | None = None
+        # Not in the outbox, since a checkpoint that held it would send every resume back again.
+        self._own_rollback: RollbackRequest | None = None
         self._serving: list[SaveRequest] = []
         self._outbox: list[Message] = []
         self._posted: list[Message] = []
@@ -42,7 +53,7 @@ class Requests(Part):
 
     def begin_run(self) -> None:
         self.at_end = {}
-        self.best_at_end = self.interrupt = self._answer = None
+        self.best_at_end = self.interrupt = self.rollback = self._own_rollback = self._answer = None
 
     def end_run(self) -> None:
         """A stop that names no hook has been served."""
@@ -61,6 +72,35 @@ class Requests(Part):
             self.stop = self._lasting_stop() or content
         else:
             self.interrupt = self.interrupt or content
+
+    def add_rollback(self, request: RollbackRequest, all_ranks: bool) -> None:
+        """The first to ask wins."""
+        if all_ranks or self._world.size == 1:
+            self.rollback = self.rollback or request
+        else:
+            self._own_rollback = self._own_rollback or request
+
+    @property
+    def is_due(self) -> bool:
+        """Whether all ranks have something to do at the next boundary."""
+        return bool(self.evaluation or self.saves or self.served or self.interrupt or self.rollback)
+
+    @property
+    def is_going_back(self) -> bool:
+        """As far as this rank knows."""
+        return self.rollback is not None or self._own_rollback is not None
+
+    @contextmanager
+    def going_back(self) -> Iterator[None]:
+        """Around a rollback. A stop that names no hook is no part of the state, so it outlives the restore."""
+        stop = None if self._lasting_stop() else self.stop
+        unsent = [(kind, content) for kind, content in self._outbox if kind == "stop" and not content["by"]]
+        try:
+            yield
+        finally:
+            self.rollback = self._own_rollback = None
+        self.stop = self.stop or stop
+        self._outbox += unsent
 
     def restore_best_at_end(self, series: str) -> None:
         """Load the best weights of `series` once the last save is durable. The first to ask wins."""
@@ -89,7 +129,7 @@ class Requests(Part):
         self._posted, self._outbox = self._outbox, []
         if interrupt:
             self._posted.append(("interrupt", interrupt))
-        self._answer = self._world.any_later(bool(self._posted))
+        self._answer = self._world.any_later(bool(self._posted) or self._own_rollback is not None)
 
     def collect(self) -> None:
         answer, self._answer = self._answer, None
@@ -97,6 +137,13 @@ class Requests(Part):
             for messages in self._world.gather(self._posted):
                 for kind, content in messages:
                     self.add(kind, content, all_ranks=True)
+            self.share_rollback()
+
+    def share_rollback(self) -> None:
+        """Learn at once of a rollback that one rank has asked for. The lowest rank's wins."""
+        if self._world.any(self._own_rollback is not None):
+            self.rollback = self.rollback or next(filter(None, self._world.gather(self._own_rollback)))
+            self._own_rollback = None
 
     # In a checkpoint
 

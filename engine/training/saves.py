@@ -56,7 +56,10 @@ class Saves:
                 return SaveRequest(series=RECOVERY, save_dir=traits.save_dir, trainable_only=traits.trainable_only)
         return SaveRequest(series=RECOVERY)
 
-    def save(self, requests: list[SaveRequest], unless_saved: Sequence[SaveRequest] = ()) -> None:
+    def save(
+        self, requests: list[SaveRequest], unless_saved: Sequence[SaveRequest] = (), *, is_abandoned: bool = False
+    ) -> None:
+        """See `Checkpointer.save`."""
         state, started = self.state, time.perf_counter()
         self.log_buffer.flush()  # A loss that is not finite stops the run here.
         if self._updates_at_start is not None and state.progress.updates > self._updates_at_start:
@@ -65,7 +68,7 @@ class Saves:
         metrics, is_between = storable(self.scores.metric_values, {}), not state.phase.in_epoch
         point = SavePoint(**state.progress.counters(), metrics=metrics, config=self.config, between_epochs=is_between)
         with state.requests.serving([*requests, *unless_saved]):
-            saved = self.checkpointer.save(requests, point, unless_saved=unless_saved)
+            saved = self.checkpointer.save(requests, point, unless_saved=unless_saved, is_abandoned=is_abandoned)
         if saved and any(request.save_trainer_state for request in requests):
             self.last_resumable = time.monotonic()
         self.stopwatch.checkpoint += time.perf_counter() - started

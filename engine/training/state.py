@@ -9,7 +9,7 @@ import torch
 
 from ..checkpoint.state.checkpointable import Checkpointable
 from ..checkpoint.state.model_state import ModelState
-from ..checkpoint.state.parts import Part
+from ..checkpoint.state.parts import Part, SavedState
 from ..distributed.world import World
 from ..optim.optimization import Optimization
 from ..trees import map_tensors
@@ -38,6 +38,12 @@ class TrainState(Checkpointable):
     def restore_counters(self, state: Mapping[str, Any]) -> None:
         """The first of a trainer state that hooks get to see."""
         self._progress_part.restore_counters(state)
+
+    def rewind(self, blank: Mapping[str, Any], state: Mapping[str, Any]) -> None:
+        """Before `state` is restored in mid-run: undo what the run has done and `state` would not overwrite."""
+        saved = SavedState(state, self._world.rank)
+        for part in self._parts.values():
+            part.rewind(SavedState(blank, self._world.rank), saved)
 
     def undo_epoch_start(self) -> None:
         """Before `before_train_epoch` is replayed: drop the parameter groups that it is going to add again."""

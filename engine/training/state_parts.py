@@ -109,6 +109,12 @@ class HooksPart(Part):
                     f"The file's state for {name} is not of this hook's kind ({error!r}), so it starts anew."
                 )
 
+    def rewind(self, blank: SavedState, saved: SavedState) -> None:
+        for name, hook in self.hooks.stateful().items():
+            is_saved = name in saved.shared["hooks"] and name not in saved.shared.get("guessed_hooks", ())
+            if not is_saved and name in blank.shared.get("hooks", {}):
+                hook.load_state_dict(self._state_for(name, blank))
+
     def _state_for(self, name: str, saved: SavedState) -> Any:
         own = saved.own.get("hooks", {}) if saved.ranks == self.world.size else {}
         return own[name] if name in own else decode(saved.shared["hooks"][name], owned)
@@ -127,6 +133,9 @@ class DataPart(Part):
     def restore(self, saved: SavedState, remarks: Remarks) -> None:
         if saved.own["data"] is not None or self.progress.iter or self.feeds.has_built_train:
             self.feeds.train.load_state_dict(saved.own["data"] or {"epoch": None, "position": 0})
+
+    def rewind(self, blank: SavedState, saved: SavedState) -> None:
+        self.feeds.train.rewind(saved.own["data"])
 
 
 def _is_small(state: Any) -> bool:

@@ -30,6 +30,8 @@ MOVES = [
 ]
 REQUESTS = ["stop", "save", "evaluate", "signal", "signal_in_evaluation", "save_at_the_end"]
 DATA = ["stream", "split_stream", "uneven_stream", "sampler", "split_sampler"]
+# Who asks and after which iteration, and the iteration after which it acts: a window later, unless a save is due.
+ROLLBACKS = {"all:9": 10, "all:6": 6, "one:7": 8, "one:9": 12, "one:12": 12, "one:5": 6}
 
 
 def on_both(*patterns):
@@ -49,6 +51,7 @@ LAUNCHES = [
             *on_both("unbroken:{}", "crash:{}", "resume:{}", "leave:{}", "manager:{}", "apart:{}", "prediction:{}"),
             *on_both(*(f"feature:{{}}:{name}" for name in FEATURES), *(f"request:{{}}:{what}" for what in REQUESTS)),
             *on_both("evaluation:{}:2", "evaluation:{}:5"),
+            *on_both(*(f"rollback:{{}}:{case}" for case in ROLLBACKS), "refused_rollback:{}"),
             *moves(3, 4, to=2),
             *(f"data:{kind}" for kind in DATA),
             *["again:fsdp", "pending", "unseen", "reductions", "writers", "swapped", "damaged"],
@@ -56,7 +59,10 @@ LAUNCHES = [
             *["refused:wrap", "refused:scalar", "short_of_memory", *on_both("torn:{}")],
         ],
     ),
-    (3, [*on_both("resume:{}", "evaluation:{}:2", "evaluation:{}:5"), *moves(2, to=3), "unseen:2"]),
+    (
+        3,
+        [*on_both("resume:{}", "evaluation:{}:2", "evaluation:{}:5", "rollback:{}:one:9"), *moves(2, to=3), "unseen:2"],
+    ),
 ]
 
 
@@ -115,6 +121,25 @@ def test_each_feature_resumes_exactly_and_keeps_the_ranks_equal(played, parallel
         assert result["resumed"]["start"] == 4
         assert_same(result["resumed"]["state"], results[0]["unbroken"]["state"])
         assert_same(result["unbroken"]["state"], results[0]["unbroken"]["state"])
+
+
+@pytest.mark.parametrize(("ranks", "case"), [*((2, case) for case in ROLLBACKS), (3, "one:9")])
+@pytest.mark.parametrize("parallel", BOTH)
+def test_a_rollback_takes_all_ranks_back_and_ends_as_the_unbroken_run(played, parallel, ranks, case):
+    scenario, unbroken = f"rollback:{parallel}:{case}", f"unbroken:{parallel}"
+    for actual, expected in zip(played(ranks, scenario), played(ranks, unbroken), strict=True):
+        assert actual["iterations"] == [*range(ROLLBACKS[case]), *range(4, 12)]
+        assert_same([actual["state"], actual["metrics"]], [expected["state"], expected["metrics"]])
+    assert_same(contents(played.folder(ranks, scenario)), contents(played.folder(ranks, unbroken)))
+
+
+@pytest.mark.parametrize("parallel", BOTH)
+def test_a_rollback_that_is_refused_is_refused_on_all_ranks_and_changes_nothing(played, parallel):
+    for actual, expected in zip(
+        played(2, f"refused_rollback:{parallel}"), played(2, f"unbroken:{parallel}"), strict=True
+    ):
+        assert ".pth is damaged" in actual["message"]
+        assert_same(actual["state"], expected["state"])
 
 
 def test_a_sharded_trainer_saves_outside_the_loop_and_goes_on_from_memory(played):

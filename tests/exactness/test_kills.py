@@ -29,6 +29,12 @@ def test_a_crash_while_fresh_moves_the_old_run_loses_none_of_it(tmp_path):
     assert {started for _, started in lives("supersede", "trainer", tmp_path)} == {0, 1, 4}
 
 
+def test_a_crash_at_any_point_of_a_rollback_leaves_it_done_or_not_begun(tmp_path):
+    starts = [started for _, started in lives("rollback", "trainer", tmp_path)]
+    print(f"\nrollback: {len(starts)} crashes")
+    assert (starts, set(starts)) == (sorted(starts, reverse=True), {3, 1})
+
+
 @pytest.mark.parametrize("kind", ["trainer", "manager"])
 def test_sigkills_at_random_moments_change_nothing(tmp_path, kind, request):
     seen = lives("kill", kind, tmp_path, kills := request.config.getoption("--kills"))

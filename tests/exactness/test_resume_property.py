@@ -1,9 +1,13 @@
-"""Whatever the job and wherever it stops, the resumed run ends as the unbroken one does."""
+"""Whatever the job and wherever it stops, the resumed run ends as the unbroken one does.
+
+And wherever it goes back to, it ends as a new trainer that resumes from there does.
+"""
 
 import contextlib
 import os
 import random
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -24,7 +28,8 @@ from jobs import (
 )
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, WeightedRandomSampler
 
-from engine import Hook
+from engine import Hook, Priority
+from engine.hooks import LoadCheckpointHook
 
 
 def pytest_generate_tests(metafunc):
@@ -214,11 +219,119 @@ def test_a_run_that_is_stopped_and_resumed_ends_as_the_unbroken_one(draw, tmp_pa
     resumed = build(folder, probe := Probe())
     result = resumed.train()
     assert probe.iterations == list(range(goes_on_at, unbroken.iter))
-    assert_same(state_of(resumed), state_of(unbroken))
-    assert saved(folder) == saved(tmp_path / "unbroken")
-    assert_same(contents(folder), contents(tmp_path / "unbroken"))
+    assert_same_ending((resumed, result), (unbroken, expected))
+
+
+def assert_same_ending(actual, expected):
+    """Each is a trainer and its result."""
+    (ours, result), (theirs, other) = actual, expected
+    assert_same(state_of(ours), state_of(theirs))
+    assert saved(ours.work_dir) == saved(theirs.work_dir)
+    assert_same(contents(ours.work_dir), contents(theirs.work_dir))
     assert (result.metrics, result.best_score, result.stop_reason) == (
-        expected.metrics,
-        expected.best_score,
-        expected.stop_reason,
+        other.metrics,
+        other.best_score,
+        other.stop_reason,
     )
+
+
+class Detour(Hook):
+    """Calls `leave` at each of `turns`, a stage and an iteration. The run differs after each, so nothing repeats."""
+
+    PRIORITY = Priority.LOWEST
+
+    def __init__(self, turns, leave):
+        self.turns, self.leave, self.taken = turns, leave, []
+        self.is_leaving = False
+
+    def visit(self, trainer, stage):
+        if self.is_leaving or trainer.replaying or len(self.taken) == len(self.turns):
+            return
+        its_stage, its_iteration = self.turns[len(self.taken)]
+        is_last_chance = trainer.is_finished or (stage == "after_train_iter" and self.is_last_iter(trainer))
+        if (stage == its_stage and trainer.iter >= its_iteration) or (is_last_chance and not self.taken):
+            trainer.checkpoints.wait()
+            if targets := [name for name in saved(trainer.work_dir) if is_behind(trainer, name)]:
+                self.is_leaving = True
+                self.leave(self, trainer, targets)
+
+    def before_train_epoch(self, trainer):
+        self.visit(trainer, "before_train_epoch")
+
+    def after_train_iter(self, trainer):
+        if not trainer.iter:
+            trainer.request_checkpoint("first")
+        self.visit(trainer, "after_train_iter")
+
+    def after_val(self, trainer):
+        self.visit(trainer, "after_val")
+
+    def after_train_epoch(self, trainer):
+        self.visit(trainer, "after_train_epoch")
+
+    def after_optimizer_step(self, trainer):
+        trainer.model.head.bias.data.add_(torch.tensor([0.01, 0, -0.01]) * len(self.taken))
+
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        self.is_leaving = False
+
+
+def is_behind(trainer, name):
+    found = manifest(Path(trainer.work_dir, name))
+    return found["resumable"] and found["iter"] <= trainer.iter
+
+
+STAGES = ["after_train_iter", "after_train_iter", "before_train_epoch", "after_val", "after_train_epoch"]
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+def test_a_run_that_goes_back_ends_as_a_new_trainer_that_resumes_from_there(draw, tmp_path):
+    dice = random.Random(f"rollback {draw}")
+    build = draw_job(dice)
+    turns = [(dice.choice(STAGES), dice.randint(1, 12)) for _ in range(dice.randint(1, 3))]
+    dies_after = dice.choice([None, 1, 2])
+
+    def request(detour, trainer, targets):
+        detour.taken.append(target := dice.choice(targets))
+        landings.append(manifest(Path(trainer.work_dir, target))["iter"])
+        if dice.random() < 0.3:
+            LoadCheckpointHook.load_checkpoint(Path(trainer.work_dir, target), trainer)
+        else:
+            trainer.request_rollback(target)
+
+    class Landed(Hook):
+        """Notes the first iteration after each rollback. A crash there must find the rollback durable."""
+
+        def before_train_iter(self, trainer):
+            if not detour.is_leaving and len(went_on_at) < len(landings):
+                went_on_at.extend([None] * (len(landings) - len(went_on_at) - 1) + [trainer.iter])
+                if len(landings) == dies_after:
+                    raise Crash
+
+    landings, went_on_at, detour = [], [], Detour(turns, request)
+    trainer = build(tmp_path / "back", detour, Landed())
+    try:
+        result = trainer.train()
+    except Crash:
+        trainer = build(tmp_path / "back", detour, Landed(), probe := Probe())
+        result = trainer.train()
+        assert probe.started_at == went_on_at[dies_after - 1]
+    assert all(at in (None, landing) for at, landing in zip(went_on_at, landings, strict=False))
+
+    def crash(other, trainer, targets):
+        if len(other.taken) < len(detour.taken):
+            other.taken.append(detour.taken[len(other.taken)])
+            raise Crash
+
+    other, start = Detour(turns, crash), None
+    while True:
+        with contextlib.suppress(Crash):
+            restarted = build(tmp_path / "restarted", other)
+            expected = restarted.train(start, resume=False)
+            break
+        start = tmp_path / "restarted" / other.taken[-1]
+    assert other.taken == detour.taken != []
+    assert_same_ending((trainer, result), (restarted, expected))

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from jobs import Crash, Probe, assert_same, environment, make, rows, state_of
+from jobs import Crash, GoBack, Probe, assert_same, environment, make, rows, state_of
 from tensorboard.backend.event_processing import event_accumulator, plugin_event_multiplexer
 
 from engine import ConfigError, EngineError, Hook
@@ -175,6 +175,24 @@ def test_tensorboard_forgets_the_steps_that_a_return_to_an_earlier_checkpoint_ab
     assert probe.started_at == 10
     assert curves_in("run")["train/lr"][-1] == (20, 0.5)
     assert_tensorboard_shows(tmp_path / "run", curves_in("run"))
+
+
+@pytest.mark.parametrize(("at", "target"), [(25, "epoch_1"), (27, "epoch_2")])
+def test_after_a_rollback_each_curve_has_each_step_once(run, unbroken, at, target):
+    make(run, *loggers(), GoBack(at, target), probe := Probe(), **EVERY).train()
+    assert len(probe.iterations) > 30
+    assert_both_show(run, unbroken[0])
+
+
+def test_tensorboard_forgets_the_steps_that_a_rollback_abandons():
+    class Shorten(GoBack):
+        def ask(self, trainer):
+            super().ask(trainer)
+            trainer.max_iters = 16
+
+    make("run", TensorboardHook(interval=2), Shorten(25, "epoch_1"), **EVERY).train()
+    assert curves_in("run")["train/loss"][-1][0] == 16
+    assert_tensorboard_shows(Path("run"), curves_in("run"))
 
 
 def test_mlflow_gets_the_config_without_its_secrets_and_any_name_of_a_value(run, monkeypatch):

@@ -120,6 +120,24 @@ class Probe(Hook):
             os.kill(os.getpid(), getattr(signal, self.how))
 
 
+class GoBack(Hook):
+    """After `at` iterations it spoils the weights, and asks for a rollback to `target`. It does so once."""
+
+    def __init__(self, at, target, rank=None, **options):
+        self.at, self.target, self.rank, self.options = at, target, rank, options
+
+    def after_train_iter(self, trainer):
+        if trainer.iter + 1 == self.at:
+            self.at = None
+            for parameter in trainer.model.parameters():
+                parameter.detach().mul_(3)
+            if self.rank in (None, trainer.world.rank):
+                self.ask(trainer)
+
+    def ask(self, trainer):
+        trainer.request_rollback(self.target, **self.options)
+
+
 def config(work_dir, **train):
     """A whole job of 10 batches an epoch. Types are dotted paths, so it works in other processes too."""
     return {

@@ -1,8 +1,9 @@
 """Runs a job in forked children that die suddenly. A new interpreter for each life would take seconds.
 
-Usage: lives.py crash|supersede|kill trainer|manager FOLDER [KILLS]. It prints what it saw as JSON.
+Usage: lives.py crash|supersede|rollback|kill trainer|manager FOLDER [KILLS]. It prints what it saw as JSON.
 """
 
+import contextlib
 import json
 import logging
 import os
@@ -16,22 +17,22 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from jobs import Net, Points, Probe, assert_same, contents, make, manifest, noise, saved
+from jobs import GoBack, Net, Points, Probe, assert_same, contents, make, manifest, noise, saved
 
 from engine import CheckpointManager, set_seed
 from engine.storage.durable_file import DurableFile
 
 
-def trainer_job(folder, limit, started, fresh=False):
+def trainer_job(folder, limit, started, fresh=False, hooks=(), keep=1):
     class Started(Probe):
         def before_run(self, trainer):
             started(trainer.iter)
 
-    checkpoint = {"period": {"by_epoch": False, "max_checkpoint_num": 1}, "best": {"metric_key": "val_loss"}}
+    checkpoint = {"period": {"by_epoch": False, "max_checkpoint_num": keep}, "best": {"metric_key": "val_loss"}}
     options = {"dataset.train.size": 8, "dataset.val.size": 4, "train.logging.interval": 1}
     scheduler = {"type": "ExponentialLR", "gamma": 0.999}
     settings = {"max_epochs": None, "max_iters": limit, "resume": True, "lr_scheduler": scheduler, "hooks": ["EMAHook"]}
-    make(folder, Started(), options=options, checkpoint=checkpoint, **settings).train(fresh=fresh)
+    make(folder, Started(), *hooks, options=options, checkpoint=checkpoint, **settings).train(fresh=fresh)
 
 
 def manager_job(folder, limit, started):
@@ -141,6 +142,32 @@ def supersede(job, root):
     raise AssertionError("the run never got through")
 
 
+def quietly(job, started):
+    with contextlib.suppress(SystemExit):
+        job(started)
+
+
+def rollback(job, root):
+    """The same, in a run that goes back from iteration 4 to 1. Whichever side a kill leaves it on, the end is one."""
+    assert live(lambda started: job(root / "unbroken", 4, started, keep=-1)) == (0, 0)
+    stopped = partial(job, root / "old", 4, hooks=[Probe(3, "SIGTERM")], keep=-1)
+    assert live(partial(quietly, stopped)) == (0, 0)
+    seen, folder = [], root / "run"
+    for number in range(1, 10_000):
+        shutil.rmtree(folder, ignore_errors=True)
+        shutil.copytree(root / "old", folder, symlinks=True)
+        hooks = [GoBack(4, "iter_1"), Probe(2, "SIGUSR2")]  # This signal ends the process once it has landed.
+        status, _ = live(partial(doomed, number, root / "note", partial(job, folder, 4, hooks=hooks, keep=-1)))
+        if status == -signal.SIGUSR2:
+            return seen
+        assert status == -signal.SIGKILL
+        status, started_at = live(lambda started: job(folder, 4, started, keep=-1))
+        assert status == 0
+        assert_same(contents(folder), contents(root / "unbroken"))
+        seen.append([(root / "note").read_text(), started_at])
+    raise AssertionError("the run never got through")
+
+
 def kill(job, root, kills):
     dice, starts, folder = random.Random(0), [], root / "run"
     for _ in range(int(kills)):
@@ -167,4 +194,5 @@ if __name__ == "__main__":
     how, kind, folder, *rest = sys.argv[1:]
     job = {"trainer": trainer_job, "manager": manager_job}[kind]
     job(Path(folder, "warm-up"), 2, lambda at: None)  # So that the children inherit what is loaded on first use.
-    print(json.dumps({"crash": crash, "supersede": supersede, "kill": kill}[how](job, Path(folder), *rest)))
+    ways = {"crash": crash, "supersede": supersede, "rollback": rollback, "kill": kill}
+    print(json.dumps(ways[how](job, Path(folder), *rest)))

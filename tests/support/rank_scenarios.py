@@ -16,7 +16,7 @@ import pytest
 import rank_jobs
 import torch
 import torch.distributed as dist
-from jobs import Crash, Points, Probe, config, flip_byte, make
+from jobs import Crash, GoBack, Points, Probe, config, flip_byte, make
 from rank_jobs import SAMPLES, Counting, Seen, Stack, finish, gathered, stack
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
@@ -40,6 +40,30 @@ def crash(here, parallel):
 
 def resume(here, parallel):
     return finish(rank_jobs.noisy(here.with_name(f"crash-{parallel}"), parallel, RANKS))
+
+
+def rollback(here, parallel, who, at):
+    """All ranks ask to go back to iteration 4, or the last alone does."""
+    options = {"all_ranks": True} if who == "all" else {"rank": RANKS - 1}
+    trainer = rank_jobs.noisy(here, parallel, RANKS, GoBack(int(at), "iter_4", **options), probe := Probe())
+    return {**finish(trainer), "iterations": probe.iterations}
+
+
+def refused_rollback(here, parallel):
+    """One rank's file is damaged. The run then goes on from memory."""
+
+    class Ask(Hook):
+        def after_train_iter(self, trainer):
+            if trainer.iter == 8:
+                trainer.checkpoints.wait()
+                if not RANK:
+                    flip_byte(here / ("iter_4_rank1.pth" if parallel == "fsdp" else "iter_4.pth"))
+                    trainer.request_rollback("iter_4")
+
+    trainer = rank_jobs.noisy(here, parallel, RANKS, Ask())
+    with pytest.raises(EngineError) as caught:
+        trainer.train()
+    return {"message": str(caught.value), **finish(trainer)}
 
 
 def feature(here, parallel, name):

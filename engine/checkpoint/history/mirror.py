@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import shutil
 import threading
 import time
@@ -17,14 +18,19 @@ from ...storage import disk
 from ...storage.location import Location
 from ..format.manifest import MODEL_SUFFIX, STATE_SUFFIX, SUFFIX, parse_manifest
 from . import catalog, naming, retention
-from .catalog import CheckpointRef
+from .catalog import CheckpointIdentity, CheckpointRef
 from .commit import STAGING
 from .folders import OUTBOX, RECORDS, SUPERSEDED, own_records
 
 _LONGEST_PAUSE = 30.0
 
+# A checkpoint and the time of its save. A run that goes back counts the same serials again.
+Version = tuple[CheckpointIdentity, str]
+
 
 class Mirror:
+    """Owns what is at the URL. Once its thread runs, others only change the queue or leave notes, under the lock."""
+
     listing: catalog.Listing  # What it held when it was opened.
 
     def __init__(self, settings: MirrorSettings, work_dir: Path, logger: logging.Logger) -> None:
@@ -43,10 +49,13 @@ class Mirror:
         self._logger = logger
         self._changed = threading.Condition()
         self._queue: list[CheckpointRef] = []  # Hard links in an outbox, which local pruning does not touch.
-        self._submitted: set[tuple[object, str]] = set()
+        self._submitted: set[Version] = set()
         self._own: list[CheckpointRef] = []
         self._abandoned: list[Location] = []  # Prefixes.
         self._archive: Location | None = None  # Where those are going.
+        self._cut: int | None = None  # A note: the run has gone back to this serial.
+        self._dropped: list[CheckpointRef] = []  # Taken from the queue, though perhaps on their way up.
+        self._is_urgent = False  # A note: supersede now, and not with the next upload.
         self._unfinished: set[str] = set()  # Names that have a marker.
         self._sent: dict[str, tuple[int, int]] = {}  # The size and time of each record at its last upload.
         self._records_due = self._is_following = self._is_finishing = self._is_closed = False
@@ -74,12 +83,38 @@ class Mirror:
     def follow(self, run_id: str, serial: int) -> None:
         """From now on mirror this run, which has got to `serial`. Whatever else is there is superseded."""
         with self._changed:
+            if self._is_following:
+                self._cut = serial if self._cut is None else min(self._cut, serial)
+                self._dropped += [entry for entry in self._queue if entry.serial > serial]
+                self._queue = [entry for entry in self._queue if entry.serial <= serial]
+                self._submitted = {version for version in self._submitted if version[0].serial <= serial}
+                return
             own = {entry for entry in self.listing.stored if entry.summary.run_id == run_id and entry.serial <= serial}
             self._own = [entry for entry in self.listing.stored if entry in own]
             self._submitted = {_version(entry) for entry in own}
             self._abandoned = [entry.prefix for entry in self.listing.stored if entry not in own]
             self._abandoned += self.listing.broken
             self._is_following = True
+
+    def has_abandoned(self, entry: CheckpointRef) -> bool:
+        with self._changed:
+            is_cut = self._cut is not None and entry.serial > self._cut
+            return is_cut or any(prefix.name == entry.name for prefix in self._abandoned)
+
+    @property
+    def can_resume(self) -> bool:
+        return any(entry.resumable for entry in self._own)
+
+    def catch_up(self) -> bool:
+        """Supersede what is abandoned, and wait for that and the uploads. A store that fails holds nothing up."""
+        with self._changed:
+            self._is_urgent = True
+        if not (is_done := self._drain(0, limit=self.settings.timeout)):
+            self._logger.warning(
+                f"{self.root} may still have the abandoned checkpoints, which a resume would go on from until the "
+                f"run has saved again. {self._failure or 'It is slow to answer.'}"
+            )
+        return is_done
 
     def forget(self, entry: CheckpointRef) -> None:
         """A damaged checkpoint is superseded, whichever run it belongs to."""
@@ -121,18 +156,22 @@ class Mirror:
                 self._is_closed = True
                 self._changed.notify_all()
 
-    def _drain(self, patience: float) -> bool:
-        """False if uploads have failed for `patience` seconds."""
+    def _drain(self, patience: float, limit: float = math.inf) -> bool:
+        """False if uploads have failed for `patience` seconds, or are not done after `limit`."""
+        deadline = time.monotonic() + limit
         with self._changed:
             self._records_due = True
             self._wake()
             failing_since = None
-            while self._queue or self._records_due:
+            while self._has_work():
                 failing_since = (failing_since or time.monotonic()) if self._failure else None
-                if failing_since and time.monotonic() - failing_since >= patience:
+                if time.monotonic() >= min(deadline, failing_since + patience if failing_since else math.inf):
                     return False
                 self._changed.wait(0.1)
         return True
+
+    def _has_work(self) -> bool:
+        return bool(self._queue) or self._records_due or self._is_urgent
 
     def _wake(self) -> None:
         if self._thread is None:
@@ -145,9 +184,10 @@ class Mirror:
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._is_closed, pause)
-                self._changed.wait_for(lambda: self._is_closed or self._queue or self._records_due)
+                self._changed.wait_for(lambda: self._is_closed or self._has_work())
                 if self._is_closed:
                     return
+                self._apply_cut()
                 # After an outage, or on a slow link, don't upload what would be deleted at once.
                 for entry in retention.prunable([*self._own, *self._queue]):
                     if entry in self._queue:
@@ -165,6 +205,14 @@ class Mirror:
             else:
                 pause, self._failure = 0.0, None
 
+    def _apply_cut(self) -> None:
+        """Between two uploads, so that the one that was under way at a rollback is abandoned too."""
+        if (cut := self._cut) is not None:
+            self._abandoned += [entry.prefix for entry in self._own if entry.serial > cut]
+            self._own, self._cut = [entry for entry in self._own if entry.serial <= cut], None
+        while self._dropped:
+            shutil.rmtree(self._dropped.pop().folder.path, ignore_errors=True)
+
     def _work(self, entry: CheckpointRef | None) -> None:
         """Upload one checkpoint, or with None the records alone. After a failure it is simply called again."""
         for name in list(self._unfinished):
@@ -176,6 +224,7 @@ class Mirror:
             ]:
                 self._own.remove(old)
                 self._abandoned.append(old.prefix)
+        if entry is not None or self._is_urgent:
             self._supersede()
         if not self._abandoned:
             self._send_records()  # Before the manifest, so that the logs reach at least as far as any checkpoint.
@@ -185,9 +234,10 @@ class Mirror:
         for old in retention.surplus(self._own) if is_over else retention.prunable(self._own):
             self._delete(old)
         with self._changed:
+            self._is_urgent &= self._cut is not None or bool(self._abandoned)
             if entry is None:
                 self._records_due = False
-            else:
+            elif entry in self._queue:
                 self._dequeue(entry)
             self._changed.notify_all()
 
@@ -274,5 +324,5 @@ class Mirror:
                 (self.root / name).copy_to(archive / name)
 
 
-def _version(entry: CheckpointRef) -> tuple[object, str]:
+def _version(entry: CheckpointRef) -> Version:
     return entry.identity, entry.summary.time

@@ -158,6 +158,22 @@ class RunHistory:
         self.listing = catalog.scan(Location(str(path)) for path in self.folders.paths)
         self.damaged: list[CheckpointRef] = []
 
+    def named(self, location: Location) -> CheckpointRef | None:
+        """The run's own checkpoint that a name in the work folder means, whichever `save_dir` it lies in.
+
+        The folder itself may still hold those of an abandoned run, which `latest` and `best` must not mean.
+        """
+        home = Location(str(self.folders.work_dir)).absolute()
+        if location.absolute() == home:
+            return self.latest
+        if location.parent.absolute() != home:
+            return None
+        name = location.name.removesuffix(MODEL_SUFFIX)
+        if name in catalog.ALIASES:
+            return self.latest if name == "latest" else self.best
+        namesakes = [entry for entry in self.entries if entry.name == name]
+        return min(namesakes, key=lambda entry: entry.folder.absolute() != home, default=None)
+
     def covers(self, request: SaveRequest, point: SavePoint) -> bool:
         """Whether the run already has what `request` would save at `point`."""
         series = request.policy.series

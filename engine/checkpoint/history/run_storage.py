@@ -6,6 +6,7 @@ import contextlib
 import logging
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 from ...config.schema import MirrorSettings
 from ...errors import CheckpointError, DamagedCheckpointError
@@ -15,6 +16,14 @@ from .catalog import CheckpointRef, Listing
 from .folders import METRICS, RunFolders
 from .mirror import Mirror
 from .run_history import Origin, PlannedCheckpoint, RunHistory, RunIdentity
+
+
+class Landing(NamedTuple):
+    """Where a rollback has come down."""
+
+    in_place: bool  # On a checkpoint that the run's folder has.
+    needs_save: bool  # That checkpoint is older than the run's origin, by which a requeued command knows its run.
+    rows: bytes | None = None  # The `metrics.jsonl` of another folder, to go on with.
 
 
 class RunStorage:
@@ -31,6 +40,7 @@ class RunStorage:
         self._folders = RunFolders(work_dir, logger)
         self._mirror: Mirror | None = None
         self._has_taken_over = False
+        self._keeps_nothing = False  # The run keeps its id, but has left all of its checkpoints behind.
         self._folders.open(save_dirs)
         try:
             self.history = RunHistory(self._folders, logger)
@@ -174,11 +184,45 @@ class RunStorage:
             return
         self._has_taken_over = True
         if self._mirror is not None:
-            self._mirror.follow(self.history.run_id, self.history.serial)
+            self._mirror.follow(self.history.run_id, -1 if self._keeps_nothing else self.history.serial)
         self.history.take_over()
         if self._mirror is not None:  # What an earlier start had no time to upload, or this one has brought along.
             for entry in filter(_is_always_mirrored, self.history.entries):
                 self._mirror.submit(entry)
+
+    def is_left_over(self, checkpoint: CheckpointRef) -> bool:
+        history, mirror = self.history, self._mirror
+        if self._folders.holds(checkpoint.folder):
+            return all(entry.identity != checkpoint.identity for entry in history.entries)
+        if mirror is None or not mirror.holds(checkpoint.folder):
+            return False
+        is_earlier = checkpoint.summary.run_id == history.run_id and checkpoint.serial <= history.serial
+        return not is_earlier or mirror.has_abandoned(checkpoint)
+
+    def go_back(self, start: CheckpointRef | None) -> Landing:
+        """Abandon what came after `start`, or everything if it lies elsewhere. The run keeps its id and its origin."""
+        history, run, mirror = self.history, self.history.identity, self._mirror
+        history.rescan()
+        if start and mirror and mirror.holds(start.folder):
+            start = self._local_copy_of(start) or self._copy_from(mirror, catalog.scan([mirror.root]), start)
+        if start and self._folders.holds(start.folder):
+            history.continue_run(start, run.origin)
+            is_origin = run.origin is not None and str(start.prefix.absolute()) in run.origin["names"]
+            landing = Landing(in_place=True, needs_save=start.manifest().origin != run.origin and not is_origin)
+        else:
+            self._branch_from(start, run.origin)
+            history.run_id, landing = run.run_id, Landing(in_place=False, needs_save=False)
+        self._has_taken_over, self._keeps_nothing = False, not landing.in_place
+        self.hand_over_records(start, keep_copy=True)
+        return landing
+
+    def settle(self) -> None:
+        """After `go_back`, so that a resume on any machine finds nothing of what was abandoned."""
+        self.take_over()
+        mirror, latest = self._mirror, self.history.latest
+        if mirror is not None and mirror.catch_up() and latest and not mirror.can_resume:
+            mirror.submit(latest)
+            mirror.catch_up()
 
     def record(self, targets: list[PlannedCheckpoint]) -> None:
         """On the job's thread: enter checkpoints that have committed, prune, and upload."""

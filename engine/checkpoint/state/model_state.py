@@ -6,11 +6,14 @@ import copy
 import logging
 from typing import Any
 
+import torch
 from torch import nn
 
+from ...errors import CheckpointError
 from ...optim.averages import Averages
 from ...wrappers import is_sharded, local, named_parameters
 from ..format.encoding import encode
+from ..format.shards import whole
 from ..snapshot import Snapshot
 from . import weights
 from .frozen_base import FrozenBase, check_base
@@ -40,13 +43,32 @@ class ModelState:
         model.update(averages)
         return model, raw
 
-    def check(self, snapshot: Snapshot, source: str, purpose: Purpose, strict: bool | None) -> None:
-        """Refuse a snapshot that does not fit. Nothing changes."""
-        live = weights.state_of(self.model)
+    def check(
+        self, snapshot: Snapshot, source: str, purpose: Purpose, strict: bool | None, under: Snapshot | None = None
+    ) -> None:
+        """Refuse a snapshot that does not fit the model, as it is or once `under` is restored. Nothing changes."""
+        live = self._live(snapshot, under)
         base = snapshot.meta.get("base")
         left_out = check_base(live, snapshot.model, base, source) if base else []
         fit = weights.compare(live, snapshot.model, set(left_out), weights.resizable_buffers(self.model))
         weights.check(fit, source, purpose, strict, self._logger)
+
+    def has_base_of(self, snapshot: Snapshot, under: Snapshot | None = None) -> bool:
+        """Whether the weights that `snapshot` leaves out, if any, are the model's, or would be after `under`."""
+        try:
+            if base := snapshot.meta.get("base"):
+                check_base(self._live(snapshot, under), snapshot.model, base, "")
+        except CheckpointError:
+            return False
+        return True
+
+    def _live(self, snapshot: Snapshot, under: Snapshot | None) -> dict[str, Any]:
+        live = weights.state_of(self.model)
+        if under is not None:
+            for key in weights.compare(live, under.model).matched:
+                if key not in snapshot.model and isinstance(live[key], torch.Tensor):
+                    live[key] = whole(under.model[key]).to(live[key].dtype)
+        return live
 
     def restore(self, snapshot: Snapshot) -> None:
         state = snapshot.trainer_state or {}

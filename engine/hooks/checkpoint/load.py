@@ -31,7 +31,7 @@ class LoadCheckpointHook(Hook):
         return replace(super()._engine_traits(), is_timed=False)
 
     def before_run(self, trainer: EpochBasedTrainer) -> None:
-        parts_of(trainer).restorer.begin(self)
+        parts_of(trainer).starter.begin(self)
 
     @classmethod
     def load_checkpoint(
@@ -41,5 +41,8 @@ class LoadCheckpointHook(Hook):
         load_all_state: bool = True,
         strict: bool | None = None,
     ) -> dict[str, Any]:
-        """Restore a checkpoint through the trainer's processor, and return its metadata."""
-        return parts_of(trainer).restorer.load(filename, load_all_state, strict)
+        """Restore a checkpoint through the trainer's processor, and return its metadata.
+
+        In the middle of a run, loading all state is a request for a rollback, which acts when the window closes.
+        """
+        return parts_of(trainer).calls.load(filename, load_all_state, strict)

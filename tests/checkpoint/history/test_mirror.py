@@ -20,7 +20,7 @@ import jobs
 import pytest
 import s3
 import torch
-from jobs import Crash, Net, Probe, assert_same, contents, flip_byte, make, saved, state_of
+from jobs import Crash, GoBack, Net, Probe, assert_same, contents, flip_byte, make, saved, state_of
 
 from engine import CheckpointManager, Hook, cli
 from engine.config.secrets import redact
@@ -507,3 +507,79 @@ def test_any_fsspec_file_system_serves_as_a_mirror(unbroken):
     shutil.rmtree("run")
     assert_resumes(url, 20, unbroken)
     assert json.loads(fsspec.filesystem("memory").cat_file(f"{url}/epoch_3.manifest.json"))["iter"] == 30
+
+
+# Rollbacks
+
+
+class Landing(Probe):
+    """Calls `action` at the first iteration after a rollback."""
+
+    def __init__(self, action):
+        super().__init__()
+        self.action = action
+
+    def before_train_iter(self, trainer):
+        if self.iterations and trainer.iter <= self.iterations[-1]:
+            self.action()
+
+
+def test_a_rollback_reaches_the_mirror_at_once(remote, unbroken):
+    seen = []
+    uploaded = At({24: lambda: wait_for(lambda: "epoch_2" in remote.saved())})
+    landing = Landing(lambda: seen.append((remote.saved(), remote.get("metrics.jsonl").count(b"\n"))))
+    mirrored(remote.url, uploaded, GoBack(25, "epoch_1"), landing).train()
+    assert seen == [(["epoch_1"], 2)]
+    assert {f"superseded/1/{name}" for name in files_of("epoch_2")} <= set(remote.names())
+    names = files_of("epoch_1", "epoch_2", "epoch_3")
+    assert {name: remote.get(name) for name in names} == {name: Path("run", name).read_bytes() for name in names}
+    assert_same(contents("run"), contents(unbroken.work_dir))
+
+
+def test_an_upload_that_is_under_way_at_a_rollback_is_abandoned_too(remote, gate):
+    is_uploading, has_gone_back, seen = threading.Event(), threading.Event(), []
+
+    def holds_up(method, path):
+        if method == "PUT" and path.endswith("/epoch_2.pth") and not is_uploading.is_set():
+            is_uploading.set()
+            wait_for(lambda: Path("run/superseded/1").exists())
+            has_gone_back.set()
+        return False
+
+    gate.refuses = holds_up
+    hooks = At({24: lambda: wait_for(is_uploading.is_set)}), Landing(lambda: seen.append(remote.saved()))
+    mirrored(remote.url, GoBack(25, "epoch_1"), *hooks).train()
+    assert (has_gone_back.is_set(), seen) == (True, [["epoch_1"]])
+    assert remote.get("epoch_2.manifest.json") == Path("run/epoch_2.manifest.json").read_bytes()
+
+
+def test_a_run_goes_back_to_a_checkpoint_that_only_the_mirror_has(remote, unbroken):
+    mirrored(remote.url, max_epochs=2).train()
+    shutil.rmtree("run")
+    trainer = mirrored(remote.url, GoBack(25, f"{remote.url}/epoch_1"), probe := Probe())
+    trainer.train()
+    assert probe.iterations == [*range(20, 25), *range(10, 30)]
+    assert_same(contents("run"), contents(unbroken.work_dir))
+    assert remote.get("epoch_2.manifest.json") == Path("run/epoch_2.manifest.json").read_bytes()
+
+
+def test_a_rollback_leaves_the_mirror_something_to_resume_from(remote):
+    seen = []
+    hooks = GoBack(25, "epoch_1"), Landing(lambda: seen.append(remote.saved()))
+    mirrored(remote.url, *hooks, mirror={"interval": 2}).train()
+    assert seen == [["epoch_1"]]
+
+
+def test_an_outage_does_not_hold_up_a_rollback(remote, gate, caplog):
+    def cut_off():
+        wait_for(lambda: "epoch_2" in remote.saved())
+        gate.refuses = lambda method, path: True
+
+    def reconnect():
+        gate.refuses = lambda method, path: False
+
+    outage = At({24: lambda: "may still" in caplog.text or cut_off()})
+    mirrored(remote.url, outage, GoBack(25, "epoch_1"), Landing(reconnect)).train()
+    assert "may still have the abandoned checkpoints" in caplog.text
+    assert remote.saved() == ["epoch_1", "epoch_2", "epoch_3"]
+    assert remote.get("epoch_2.manifest.json") == Path("run/epoch_2.manifest.json").read_bytes()
