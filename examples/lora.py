@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
-import warnings
 from pathlib import Path
 from typing import Any, Literal
 
@@ -39,29 +37,16 @@ class LoraLM(nn.Module):
         return {"loss": loss, "loss_weight": (labels[:, 1:] != -100).sum()}
 
 
-def detect_encoding(path: Path) -> str:
-    content = path.read_bytes()
-    with contextlib.suppress(UnicodeError):
-        if "\0" not in content.decode():  # UTF-16 without a BOM can be valid UTF-8 too.
-            return "utf_8"
-    matches = import_extra("charset_normalizer", "lora").from_bytes(content)
-    if (best := matches.best()) is None:
-        raise UnicodeError("no encoding fits")
-    if best.encoding.startswith("utf"):
-        return best.encoding
-    # Latin code pages are hard to tell apart, so the most common one wins if it fits at all.
-    guess = "cp1252" if any("cp1252" in match.could_be_from_charset for match in matches) else best.encoding
-    warnings.warn(f"{path} is read as {guess}. If that is wrong, set `encoding`.", stacklevel=1)
-    return guess
-
-
 def read_text(path: Path, encoding: str | None) -> str:
     try:
-        return path.read_text(encoding or detect_encoding(path)).removeprefix("\ufeff")
+        text = path.read_text(encoding or "utf-8").removeprefix("\ufeff")
     except OSError as error:
         raise ConfigError(f"can't read {path}: {error.strerror}. Set `path` to a text file.") from None
     except (UnicodeError, LookupError) as error:
         raise ConfigError(f"can't read {path} as text: {error}. Set `encoding` to the file's.") from None
+    if "\0" in text:  # What UTF-16 without a BOM looks like as UTF-8.
+        raise ConfigError(f"can't read {path} as text: it has NUL characters. Set `encoding` to the file's.")
+    return text
 
 
 @DATASETS.register_module("TextFile")

@@ -192,17 +192,21 @@ RUSSIAN = "Съешь же ещё этих мягких французских �
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 @pytest.mark.parametrize("text", [SHORT, FRENCH, RUSSIAN], ids=["english", "french", "russian"])
-def test_unicode_text_is_read_in_any_encoding(example, text, encoding, recwarn):
+def test_unicode_text_is_read_in_any_encoding(example, text, encoding):
     Path("text").write_text(text, encoding, newline="\r\n")
-    assert example("lora").read_text(Path("text"), None) == text
-    assert not [warning for warning in recwarn if "read as" in str(warning.message)]
+    assert example("lora").read_text(Path("text"), None if "8" in encoding else encoding) == text
 
 
-@pytest.mark.parametrize(("text", "encoding"), [(FRENCH, "cp1252"), (RUSSIAN, "cp1251")], ids=["french", "russian"])
-def test_a_code_page_is_guessed_aloud(example, text, encoding):
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [(FRENCH, "cp1252"), (RUSSIAN, "cp1251"), (SHORT, "utf-16"), (SHORT, "utf-16-le")],
+    ids=["french", "russian", "utf-16", "utf-16 without a BOM"],
+)
+def test_an_encoding_other_than_utf_8_must_be_named(example, text, encoding):
     Path("text").write_text(text, encoding)
-    with pytest.warns(UserWarning, match=f"text is read as {encoding}"):
-        assert example("lora").read_text(Path("text"), None) == text
+    assert example("lora").read_text(Path("text"), encoding) == text
+    with pytest.raises(EngineError, match="Set `encoding` to the file's"):
+        example("lora").read_text(Path("text"), None)
 
 
 @pytest.mark.parametrize(
