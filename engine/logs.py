@@ -25,6 +25,8 @@ class _Console(logging.Handler):
 
 
 class _Logger(logging.Logger):
+    """A logger whose lines cost little."""
+
     def findCaller(self, stack_info: bool = False, stacklevel: int = 1) -> tuple[str, int, str, None]:
         """Walking the stack is a good part of a line's cost, and our lines say where they are from."""
         return "engine", 0, "", None

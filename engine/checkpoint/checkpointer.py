@@ -47,7 +47,7 @@ class Lookup(NamedTuple):
 
 
 class Checkpointer:
-    """Owns the locks, the run's history and identity, the save in flight and the mirror.
+    """A run's checkpoints. It owns the locks, the run's history and identity, the save in flight and the mirror.
 
     Rank 0 holds the storage and decides, and the other ranks hear from it: so every method is called on all ranks.
     Reading a named checkpoint works at any time, and the rest between `open` and `close`. The identity outlives

@@ -54,7 +54,10 @@ def reader_for(processor: CheckpointProcessor) -> SnapshotReader:
 
 
 class StandardWriter:
-    """Takes the checksums while it writes, and runs the check while the disk is busy."""
+    """Writes the standard files.
+
+    It takes the checksums while it writes, and runs the check while the disk is busy.
+    """
 
     def write(self, snapshot: Snapshot, prefix: Path, check: Callable[[], None]) -> list[FileRecord]:
         calls: list[Callable[[], Any]] = [lambda: write_files(snapshot, str(prefix)), check]
@@ -67,7 +70,10 @@ class StandardWriter:
 
 @dataclass
 class _UsersWriter:
-    """The user's method may change the snapshot, and its files can't be told apart."""
+    """Writes through the user's `save_checkpoints`.
+
+    The user's method may change the snapshot, and its files can't be told apart.
+    """
 
     processor: CheckpointProcessor
 
@@ -80,7 +86,10 @@ class _UsersWriter:
 
 
 class _StandardReader:
-    """Leaves the trainer state alone unless it is wanted, and lets go of a file's pages as they are copied."""
+    """Reads the standard files.
+
+    It leaves the trainer state alone unless it is wanted, and lets go of a file's pages as they are copied.
+    """
 
     def files_to_read(self, manifest: Manifest, with_state: bool) -> dict[str, FileRecord]:
         return {end: file for end, file in manifest.suffixes().items() if with_state or not end.endswith(STATE_SUFFIX)}
@@ -91,7 +100,10 @@ class _StandardReader:
 
 @dataclass
 class _UsersReader:
-    """The user's method may open any of the files."""
+    """Reads through the user's `load_checkpoints`.
+
+    The user's method may open any of the files.
+    """
 
     processor: CheckpointProcessor
 

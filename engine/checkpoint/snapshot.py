@@ -8,7 +8,10 @@ from typing import Any
 
 @dataclass
 class Snapshot:
-    """`model` is a state dict. `trainer_state` is None for weights alone. `meta` has counters and metrics."""
+    """A checkpoint's content, in memory.
+
+    `model` is a state dict. `trainer_state` is None for weights alone. `meta` has counters and metrics.
+    """
 
     model: dict[str, Any]
     trainer_state: dict[str, Any] | None = None

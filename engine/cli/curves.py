@@ -18,6 +18,8 @@ _NOT_CURVES = {"mode", "epoch", "iter", "time"}
 
 @dataclass
 class Curves:
+    """What `plot` draws of one run."""
+
     name: str
     points: dict[tuple[str, str], dict[int, float]] = field(default_factory=dict)  # By (mode, key), then iteration.
     resumes: list[int] = field(default_factory=list)

@@ -17,7 +17,10 @@ _ADVICE = "For other outputs, call trainer.predict with a saving_fn of your own.
 
 
 class Predictions:
-    """An output is kept if it has one entry for each sample of its batch, which a loss has not."""
+    """Collects the model's outputs sample by sample, and writes them to one file.
+
+    An output is kept if it has one entry for each sample of its batch, which a loss has not.
+    """
 
     def __init__(self, file: BinaryIO, *, as_lines: bool) -> None:
         self.count = 0

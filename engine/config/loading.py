@@ -22,6 +22,8 @@ Sources = dict[Keys, str]
 
 @dataclass(frozen=True)
 class LoadedConfig:
+    """A config in its three forms: as the user reads it, validated, and as it is stored."""
+
     cfg: Config  # for user code
     settings: Settings  # for ours: typed, with defaults
     stored: dict[str, Any]  # for files and logs: without secrets

@@ -37,11 +37,16 @@ _Parser: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 class _Loader(_Parser):  # type: ignore[misc]
+    """Reads YAML without the surprises of version 1.1, such as `no` for false."""
+
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {None: _RESOLVERS}
 
 
 class _Dumper(yaml.SafeDumper):
-    """Quotes what either we or a YAML 1.1 reader would take for something else than text."""
+    """Writes YAML that reads back as it was.
+
+    It quotes what either we or a YAML 1.1 reader would take for something else than text.
+    """
 
     yaml_implicit_resolvers = {**yaml.SafeDumper.yaml_implicit_resolvers, None: _RESOLVERS}  # noqa: RUF012
 

@@ -31,10 +31,14 @@ HookShorthand = dict[str, Any] | bool | None
 
 
 class Section(BaseModel):
+    """The base of the config's validated sections."""
+
     model_config = ConfigDict(extra="forbid", strict=True, use_attribute_docstrings=True)
 
 
 class LoaderSettings(Section):
+    """How a dataset becomes batches."""
+
     batch_size_per_gpu: Count | None = None
     """Samples in a batch on each rank. Training defaults to 1, evaluation to the training value."""
     workers_per_gpu: int = Field(default=0, ge=0)
@@ -61,6 +65,8 @@ class LoaderSettings(Section):
 
 
 class MirrorSettings(Section):
+    """A second home for the run's checkpoints."""
+
     url: PathText
     """Any fsspec URL."""
     interval: Count = 1
@@ -72,6 +78,8 @@ class MirrorSettings(Section):
 
 
 class CheckpointSettings(Section):
+    """When and how the run saves."""
+
     period: HookShorthand = None
     """Arguments of CheckpointHook, or false."""
     best: HookShorthand = None
@@ -87,6 +95,8 @@ class CheckpointSettings(Section):
 
 
 class ParallelSettings(Section):
+    """How several ranks share the model."""
+
     type: Literal["ddp", "fsdp"] = "ddp"
     wrap: list[str] | None = None
     """Class names of the layers that FSDP shards. By default, the model's repeated blocks."""
@@ -95,6 +105,8 @@ class ParallelSettings(Section):
 
 
 class NamedOptimizer(Section):
+    """One of several optimizers, and the module that it trains."""
+
     module: str | None = None
     """The submodule whose parameters it trains. By default, the one with the optimizer's name."""
     optimizer: Component
@@ -108,6 +120,8 @@ def _checkpoint_shorthand(value: Any) -> Any:
 
 
 class TrainSettings(Section):
+    """All that concerns training."""
+
     work_dir: PathText = "work_dir"
     """The folder for checkpoints and logs."""
     max_epochs: Count | None = None
@@ -148,6 +162,8 @@ class TrainSettings(Section):
 
 
 class EvaluationSettings(Section):
+    """When the run evaluates, and by which metrics."""
+
     dataloader: LoaderSettings = LoaderSettings()
     metrics: Annotated[
         list[Component],
@@ -163,6 +179,8 @@ class EvaluationSettings(Section):
 
 
 class Settings(Section):
+    """The keys of a config that the engine reads."""
+
     model_config = ConfigDict(extra="ignore")
 
     custom_imports: list[str] = []

@@ -10,6 +10,8 @@ from ..errors import suggest
 
 
 class MissingKeyError(KeyError, AttributeError):
+    """A key that the config lacks, whether it was asked for as an item or as an attribute."""
+
     def __str__(self) -> str:
         return str(self.args[0])
 

@@ -14,7 +14,9 @@ from .source import has_state
 
 
 class SamplerState:
-    """A list that a pass shuffles in place is put back, so that an epoch's order does not depend on the last.
+    """Owns what a checkpoint keeps of a sampler or a stream between two passes over it.
+
+    A list that a pass shuffles in place is put back, so that an epoch's order does not depend on the last.
 
     Numbers that a pass changes, such as a count of epochs, are saved. So is a `state_dict`.
     """

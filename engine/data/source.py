@@ -27,6 +27,8 @@ _WORKER_OPTIONS = ("persistent_workers", "prefetch_factor", "multiprocessing_con
 
 @dataclass
 class DataSource:
+    """A dataset, and how its samples become batches."""
+
     dataset: Any
     batch_size: int | None  # None: each item is a batch already.
     collate: Callable[[Any], Any]

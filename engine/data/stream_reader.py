@@ -25,6 +25,8 @@ class Cursor:
 
 
 class StreamBatch(NamedTuple):
+    """A batch of a stream, with its lane's position and state just after it."""
+
     batch: Any
     size: int
     lane: int
@@ -34,6 +36,8 @@ class StreamBatch(NamedTuple):
 
 @dataclass
 class StreamReader(IterableDataset[StreamBatch | None]):
+    """Reads seeded batches from a lane's cursor on. It moves no cursor, as the feed may not use what it reads."""
+
     source: DataSource
     seed: int
     cursors: list[Cursor]

@@ -52,6 +52,8 @@ def start(loader: DataLoader[Any]) -> Iterator[Any]:
 
 @dataclass
 class _WorkerStart:
+    """Prepares a new worker, and then calls the user's `worker_init_fn`."""
+
     source: DataSource
     parent: int
 

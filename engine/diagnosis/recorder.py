@@ -58,7 +58,10 @@ def _parts(value: Any) -> list[Any]:
 
 
 class Recorder:
-    """Its two hooks run first and last in each stage. With `stop_at`, it signals its own process there."""
+    """Owns the fingerprints of one trial.
+
+    Its two hooks run first and last in each stage. With `stop_at`, it signals its own process there.
+    """
 
     def __init__(self, trainer: EpochBasedTrainer, stop_at: int | None) -> None:
         self.iterations: dict[int, dict[str, Any]] = {}
@@ -68,6 +71,8 @@ class Recorder:
         recorder = self
 
         class FirstRecorder(Hook):
+            """Sees the state before any other hook has touched it."""
+
             PRIORITY = Priority.HIGHEST
 
             def before_train_iter(self, trainer: EpochBasedTrainer) -> None:
@@ -77,6 +82,8 @@ class Recorder:
                 recorder.before_step()
 
         class LastRecorder(Hook):
+            """Sees the state once all other hooks are done."""
+
             PRIORITY = Priority.LOWEST
 
             def after_train_iter(self, trainer: EpochBasedTrainer) -> None:

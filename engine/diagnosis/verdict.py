@@ -27,6 +27,8 @@ _SUSPECTS = {
 
 @dataclass(frozen=True)
 class Difference:
+    """The first piece of state in which two runs differ."""
+
     iteration: int
     when: str
     kind: str
@@ -38,6 +40,8 @@ class Difference:
 
 @dataclass(frozen=True)
 class Verdict:
+    """What `check-resume` prints, and whether the job has passed."""
+
     passed: bool
     lines: list[str]
 

@@ -71,6 +71,8 @@ class Replicated(Parallel):
 
 
 class DDP(Parallel):
+    """Every rank has the whole model, and torch's wrapper averages the gradients. It owns that wrapper."""
+
     hooked = True
 
     def __init__(self, model: nn.Module, world: World, compile: Callable[[nn.Module], Any]) -> None:
@@ -112,6 +114,8 @@ class DDP(Parallel):
 
 
 class FSDP(Parallel):
+    """Every rank has a shard of each parameter."""
+
     sharded = True
     hooked = True
 

@@ -63,6 +63,8 @@ class ProgressHook(Hook):
 
 @dataclass
 class _Frame:
+    """What the bar shows at one moment."""
+
     epoch: int
     done: int
     total: int | None
@@ -76,6 +78,8 @@ class _Frame:
 
 
 class _Terminal:
+    """Draws the bar as the terminal's last line."""
+
     def __init__(self, logger: logging.Logger) -> None:
         self._line = StatusLine(logger)
 
@@ -93,6 +97,8 @@ class _Terminal:
 
 
 class _Notebook:
+    """Draws the bar as one output of the cell, which it updates."""
+
     def __init__(self) -> None:
         self._handle: Any = None
 

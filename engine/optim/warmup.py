@@ -10,6 +10,8 @@ from ..errors import ConfigError
 
 @dataclass(frozen=True)
 class Warmup:
+    """The settings of a warm-up, and its factor at each step."""
+
     type: Literal["ConstantWarmup", "LinearWarmup", "ExponentialWarmup"]
     warmup_iters: int
     warmup_ratio: float = 0.1

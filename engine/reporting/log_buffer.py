@@ -17,7 +17,10 @@ Sums = dict[str, list[float]]
 
 
 class LogBuffer:
-    """Values on a GPU stay there until they are read, so that a step does not wait for the device."""
+    """Owns the logged values, as a sum and a count for each reader.
+
+    Values on a GPU stay there until they are read, so that a step does not wait for the device.
+    """
 
     def __init__(self, world: World) -> None:
         self.output: dict[str, float] = {}  # The means that were read last.

@@ -21,6 +21,8 @@ _DRAFT = ".mlflow-draft-"
 
 
 class MlflowStore:
+    """Owns the client of one tracking store."""
+
     def __init__(self, uri: str | None, work_dir: Path) -> None:
         with _environment(_QUIET_IMPORT):
             mlflow = import_extra("mlflow", "mlflow")

@@ -42,7 +42,7 @@ class _LogFile(logging.Handler):
 
 
 class RunRecords:
-    """Owns those files, which rank 0 writes, and the position in `metrics.jsonl` that a checkpoint stores."""
+    """Owns the logger, the files that rank 0 writes, and the position in `metrics.jsonl` that a checkpoint stores."""
 
     def __init__(self, world: World, config: Mapping[str, Any]) -> None:
         self._world, self._config = world, config

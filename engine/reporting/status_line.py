@@ -24,7 +24,10 @@ def is_terminal(stream: Any) -> bool:
 
 
 class StatusLine(logging.Filter):
-    """It filters the run's logger too, as the user's log handlers hold the streams that it does not see."""
+    """Owns the terminal's last line, and the standard streams until `close`.
+
+    It filters the run's logger too, as the user's log handlers hold the streams that it does not see.
+    """
 
     def __init__(self, logger: logging.Logger) -> None:
         super().__init__()
@@ -81,6 +84,8 @@ class StatusLine(logging.Filter):
 
 
 class _Proxy:
+    """Stands in for standard output or error, and takes the line down before each write."""
+
     def __init__(self, stream: Any, line: StatusLine) -> None:
         self.stream, self._line = stream, line
 

@@ -8,6 +8,8 @@ from typing import Any
 
 @dataclass(frozen=True)
 class TrainResult:
+    """How a run ended, and which checkpoints it has left."""
+
     metrics: dict[str, Any]  # Of the last evaluation.
     best_score: float | None
     best_checkpoint: str | None

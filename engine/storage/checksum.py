@@ -18,6 +18,8 @@ _MIN_PER_THREAD = 2**24
 
 
 class Digest(NamedTuple):
+    """The size and the CRC-32 of some bytes."""
+
     size: int = 0
     crc: int = 0
 

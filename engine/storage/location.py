@@ -23,6 +23,8 @@ _PAUSES = (0.1, 0.4)  # Between the attempts at one request.
 
 @dataclass(frozen=True)
 class Location:
+    """A file or a folder, local or at a URL. Neither its name nor its errors show a credential."""
+
     path: str
     scheme: str = ""  # Empty for a local path.
     fs: Any = field(default=None, compare=False, repr=False)

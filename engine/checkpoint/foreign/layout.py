@@ -13,7 +13,10 @@ OPTIMIZER = "optimizer"
 
 @dataclass
 class ForeignCheckpoint:
-    """`epoch` counts whole epochs, `iter` batches, and `inner_iter` the batches of the open epoch."""
+    """What another trainer's file holds, in our terms.
+
+    `epoch` counts whole epochs, `iter` batches, and `inner_iter` the batches of the open epoch.
+    """
 
     format: str
     model: dict[str, Any]

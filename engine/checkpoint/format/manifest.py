@@ -28,6 +28,8 @@ _STRICT = json.JSONEncoder(allow_nan=False, check_circular=False)
 
 
 class FileRecord(BaseModel):
+    """One file of a checkpoint, with what verifies it."""
+
     name: str
     size: int = Field(ge=0)
     crc32: str
@@ -66,6 +68,8 @@ class Summary(BaseModel):
 
 
 class Manifest(Summary):
+    """All that is known of a checkpoint without opening its files."""
+
     name: str
     engine_version: str = __version__
     torch_version: str = ""

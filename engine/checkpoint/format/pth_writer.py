@@ -41,11 +41,13 @@ _DATE = 0x21  # 1980-01-01, so that equal states give equal files.
 
 
 class _Storage(NamedTuple):
+    """Stands for a tensor's bytes in the pickle. They follow as a record of their own."""
+
     key: int
 
 
 class _UnusualTensorError(Exception):
-    pass
+    """A tensor that only `torch.save` knows how to write."""
 
 
 def identity(tensor: torch.Tensor) -> tuple[Any, ...]:
@@ -56,6 +58,8 @@ def identity(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 
 class _Pickler(pickle.Pickler):
+    """Pickles as torch does, and collects the tensors whose bytes are still to be written."""
+
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, protocol=2)
         self.tensors: list[torch.Tensor] = []

@@ -29,7 +29,7 @@ Version = tuple[CheckpointIdentity, str]
 
 
 class Mirror:
-    """Owns what is at the URL. Once its thread runs, others only change the queue or leave notes, under the lock."""
+    """The run's copy at a URL. Its thread owns what is there: others only change the queue or leave it notes."""
 
     listing: catalog.Listing  # What it held when it was opened.
 

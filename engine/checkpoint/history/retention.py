@@ -13,6 +13,8 @@ NAMED = "name:"
 
 
 class Kept(Protocol):
+    """What retention needs to know of a checkpoint."""
+
     @property
     def policy(self) -> Policy: ...
     @property

@@ -96,6 +96,8 @@ class HostCopy:
 
 
 class HostBuffers:
+    """Owns the host memory that snapshots are copied into, and a side stream for each GPU."""
+
     def __init__(self) -> None:
         self._buffers: dict[Kind, list[torch.Tensor]] = {}
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
