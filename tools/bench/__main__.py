@@ -17,7 +17,7 @@ from pathlib import Path
 
 import torch
 
-from . import growth, loading, memory, resume, saving, slowdown, step
+from . import growth, loading, memory, resume, saving, slowdown, step, versions
 from .setting import FULL, QUICK, Row, Setting
 
 ROWS = {
@@ -30,39 +30,46 @@ ROWS = {
     "resume": resume.measure,
     "growth": growth.measure,
     "slowdown": slowdown.measure,
+    "versions": versions.measure,
 }
 _OTHERS = ("lightning", "pytorch-ignite", "transformers", "accelerate", "safetensors")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tools.bench", description="Measure the trainer's costs.")
-    parser.add_argument("--only", nargs="+", choices=ROWS, default=list(ROWS), metavar="ROW", help=", ".join(ROWS))
+    parser.add_argument("--only", nargs="+", choices=ROWS, metavar="ROW", help=", ".join(ROWS))
     parser.add_argument("--no-others", action="store_true", help="skip the other libraries")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to check that the benchmark runs")
     parser.add_argument("--dir", type=Path, default=Path("runs"), help="a folder on the disk to measure (runs)")
+    parser.add_argument("--against", type=Path, metavar="DIR", help="another checkout, for the row `versions`")
     arguments = parser.parse_args()
+    chosen = arguments.only or [name for name in ROWS if name != "versions" or arguments.against]
+    if "versions" in chosen and not (arguments.against and (arguments.against / "engine").is_dir()):
+        parser.error("The row `versions` needs --against, with the folder of another checkout.")
     try:
         names = ("torch", *(() if arguments.no_others else _OTHERS))
-        versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in names)
+        installed = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in names)
     except importlib.metadata.PackageNotFoundError as error:
         parser.error(f"{error.name} is not installed. Run pip install '.[bench]', or pass --no-others.")
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     hardware = torch.cuda.get_device_name() if device.type == "cuda" else "no GPU"
     print(f"{_processor()}, {os.cpu_count()} cores, {torch.get_num_threads()} torch threads, {hardware}")
-    print(f"Python {platform.python_version()}, {versions}")
+    print(f"Python {platform.python_version()}, {installed}")
     if arguments.quick:
         print("--quick: at these sizes the figures mean nothing.")
 
     arguments.dir.mkdir(parents=True, exist_ok=True)
     rows: list[Row] = []
     with tempfile.TemporaryDirectory(prefix="bench-", dir=arguments.dir) as scratch:
-        setting = Setting(QUICK if arguments.quick else FULL, device, Path(scratch), not arguments.no_others)
-        for name in arguments.only:
+        sizes = QUICK if arguments.quick else FULL
+        setting = Setting(sizes, device, Path(scratch), not arguments.no_others, arguments.against)
+        for name in chosen:
             measured = _measure(name, dataclasses.replace(setting, folder=setting.folder / name))
             print("\n".join(map(_line, measured)), flush=True)
             rows += measured
-    judged = [row for row in rows if row.target is not None]
-    print(f"\n{sum(row.is_met for row in judged)} of {len(judged)} targets met.")
+    verdicts = [row.verdict for row in rows if row.verdict]
+    print(f"\nOf {len(verdicts)} targets, {verdicts.count('met')} are met and {verdicts.count('MISSED')} missed.")
+    print("In brackets is the 95% interval of the median. A target that lies inside it is unclear.")
 
 
 def _measure(name: str, setting: Setting) -> list[Row]:
@@ -83,9 +90,13 @@ def _measure(name: str, setting: Setting) -> list[Row]:
 
 
 def _line(row: Row) -> str:
-    figure = f"{row.figure:+.2f} s" if row.unit == "s" else f"{row.figure:.2f}x"
-    verdict = "" if row.target is None else f"{'met' if row.is_met else 'MISSED':<6} target {row.target:g}{row.unit}"
-    return f"  {row.label:<52}{figure:>8}  {row.detail:<22}{verdict}".rstrip()
+    figure = interval = ""
+    if row.figure is not None:
+        value, low, high = row.figure
+        figure = f"{value:+.2f} s" if row.unit == "s" else f"{value:.3f}x"
+        interval = "" if low == high else f"[{low:.3f}, {high:.3f}]"
+    verdict = f"{row.verdict:<7} target {row.target:g}{row.unit}" if row.verdict else ""
+    return f"  {row.label:<56}{figure:>8} {interval:<18}{row.detail:<24}{verdict}".rstrip()
 
 
 def _processor() -> str:

@@ -11,8 +11,9 @@ from pathlib import Path
 from engine import CheckpointManager
 
 from . import old_runs
+from .estimate import Estimate
 from .setting import Row, Setting
-from .timing import duration, interleaved, timed
+from .timing import duration, paired, quotients, seconds_of, timed
 from .workloads import BATCH, Samples, State, Tower, mlp, trainer_for
 
 # Work that is exactly linear measures on either side of 10, so the target allows a tenth for noise.
@@ -74,9 +75,9 @@ def measure(setting: Setting) -> Iterator[Row]:
     }
     for name, (prepare, count) in cases.items():
         works = [prepare(setting, setting.folder / f"{name}-{size}", size) for size in (count, 10 * count)]
-        contenders = {str(index): partial(timed, work) for index, work in enumerate(works)}
-        short, long = interleaved(contenders, setting.sizes.few_rounds).values()
+        rounds = paired({"short": partial(timed, works[0]), "long": partial(timed, works[1])}, setting.sizes.few_rounds)
+        times = " to ".join(duration(seconds_of(rounds, size)) for size in ("short", "long"))
         small, large = map(_peak, works)
-        label = f"{count:,} to {10 * count:,} {name}"
-        yield Row(f"{label}: time", long / short, f"{duration(short)} to {duration(long)}", _TARGET)
-        yield Row(f"{label}: Python's memory", large / small, f"{small / 1e6:.1f} to {large / 1e6:.1f} MB", _TARGET)
+        label, memory = f"{count:,} to {10 * count:,} {name}", f"{small / 1e6:.1f} to {large / 1e6:.1f} MB"
+        yield Row(f"{label}: time", Estimate.of(quotients(rounds, "long", "short")), times, _TARGET)
+        yield Row(f"{label}: Python's memory", Estimate.once(large / small), memory, _TARGET)

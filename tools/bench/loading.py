@@ -10,7 +10,7 @@ import torch
 
 from . import formats
 from .setting import Row, Setting
-from .timing import interleaved, ratios, timed
+from .timing import paired, ratios, timed
 from .workloads import State, Tower
 
 
@@ -40,5 +40,5 @@ def measure(setting: Setting) -> Iterator[Row]:
             raise RuntimeError(f"{name} did not restore the state.")
         return seconds
 
-    medians = interleaved({name: partial(load, name) for name in loaders}, setting.sizes.rounds)
-    return ratios(medians, baseline, {ours: 0.8})
+    contenders = {name: partial(load, name) for name in loaders}
+    return ratios([paired(contenders, setting.sizes.few_rounds)], baseline, {ours: 0.8})

@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from . import formats
+from .estimate import Estimate
 from .setting import Row, Setting
 from .workloads import State, Tower
 
@@ -54,7 +55,7 @@ def _in_child(setting: Setting, kind: type[formats.Format], loads: bool) -> tupl
 
 def measure(setting: Setting) -> Iterator[Row]:
     if sys.platform != "linux":
-        yield Row("Extra memory is measured on Linux alone", float("nan"))
+        yield Row("Extra memory is measured on Linux alone", None)
         return
     cases: list[tuple[str, type[formats.Format], bool, float | None]] = [
         ("Extra memory, in copies: engine, async_save (1 + 5%)", formats.Ours, False, 1.05),
@@ -70,4 +71,4 @@ def measure(setting: Setting) -> Iterator[Row]:
     for label, kind, loads, target in cases:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
             extra, whole = child.submit(_in_child, setting, kind, loads).result()
-        yield Row(label, extra / whole, f"{extra / 1e6:.0f} MB", target)
+        yield Row(label, Estimate.once(extra / whole), f"{extra / 1e6:.0f} MB", target)

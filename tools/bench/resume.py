@@ -10,8 +10,9 @@ from pathlib import Path
 from engine import EpochBasedTrainer, Hook
 
 from . import old_runs
+from .estimate import Estimate
 from .setting import Row, Setting
-from .timing import duration, interleaved, now
+from .timing import duration, now, paired, seconds_of
 
 
 class _ArrivedError(Exception):
@@ -42,6 +43,7 @@ def measure(setting: Setting) -> Iterator[Row]:
         folder = setting.folder / f"{iteration}-{checkpoints}"
         old_runs.make(folder, setting.device, iteration, checkpoints)
         contenders[name] = partial(_resume, setting, folder, iteration)
-    medians = interleaved(contenders, setting.sizes.rounds)
-    for name, seconds in medians.items():
-        yield Row(name, seconds - medians[baseline], duration(seconds), None if name == baseline else 1, "s")
+    rounds = paired(contenders, setting.sizes.few_rounds)
+    for name in runs:
+        extra = None if name == baseline else Estimate.of([each[name] - each[baseline] for each in rounds])
+        yield Row(name, extra, duration(seconds_of(rounds, name)), 1, "s")

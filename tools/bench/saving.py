@@ -2,74 +2,80 @@
 
 from __future__ import annotations
 
+import tempfile
 from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
 
 import torch
 
-from engine import EpochBasedTrainer, Hook, Priority
+import engine
+from engine import EpochBasedTrainer
 
 from . import formats
 from .setting import Row, Setting
-from .timing import Rounds, duration, interleaved, now, ratios, timed
+from .timing import HandOver, Turns, duration, now, paired, ratios, timed, wait_for_saves
 from .workloads import BATCH, Samples, State, Tower, trainer_for
 
 _COPY = "one copy in memory"
 
 
-class _Pauses(Hook):
-    """Times a trainer that saves after every step, and lets the other contenders take their turn in between.
+def pauses(
+    setting: Setting, state: State, *, batch: int = BATCH, async_save: bool | str = True, version: ModuleType = engine
+) -> Turns:
+    """A trainer that saves after every step. A turn is one save, and lasts until it is durable.
 
     The training thread can be held in two places: between the iterations, and between the next backward pass
     and its update. Both whole gaps count, with whatever else the loop does in them.
     """
 
-    PRIORITY = Priority.LOWEST
+    def train(hand_over: HandOver) -> None:
+        class Clock(version.Hook):
+            PRIORITY = version.Priority.LOWEST
+            since = held = 0.0
 
-    def __init__(self, label: str, rounds: Rounds) -> None:
-        self._samples, self._rounds = rounds.samples[label], rounds
-        self._since = self._between = 0.0
+            def before_train_iter(self, trainer: EpochBasedTrainer) -> None:
+                self.held = now() - self.since
 
-    def before_train_iter(self, trainer: EpochBasedTrainer) -> None:
-        self._between = now() - self._since
+            def after_backward(self, parameter: torch.Tensor) -> None:
+                self.since = now()
 
-    def after_backward(self, parameter: torch.Tensor) -> None:
-        self._since = now()
+            def before_optimizer_step(self, trainer: EpochBasedTrainer) -> None:
+                self.held += now() - self.since
 
-    def before_optimizer_step(self, trainer: EpochBasedTrainer) -> None:
-        if trainer.iter:
-            self._samples.append(self._between + now() - self._since)
+            def after_train_iter(self, trainer: EpochBasedTrainer) -> None:
+                if trainer.iter:
+                    wait_for_saves()
+                    hand_over(self.held)
+                self.since = now()
 
-    def after_train_iter(self, trainer: EpochBasedTrainer) -> None:
-        trainer.checkpoints.wait()
-        if not self.is_last_iter(trainer):
-            self._rounds.run_one()
-        self._since = now()
+        clock, first = Clock(), next(state.model.parameters())  # The last to get its gradient.
+        with (
+            first.register_post_accumulate_grad_hook(clock.after_backward),
+            tempfile.TemporaryDirectory(dir=setting.folder) as folder,
+        ):
+            trainer_for(
+                state.model,
+                Samples(batch * 10_000, torch.randn(1024, first.shape[1])),
+                Path(folder),
+                setting.device,
+                optimizer=state.optimizer,
+                batch=batch,
+                hooks=[clock],
+                version=version,
+                max_epochs=1,
+                checkpoint={"period": {"by_epoch": False, "max_checkpoint_num": 1}, "async_save": async_save},
+            ).train()
 
-
-def _train(setting: Setting, state: State, label: str, rounds: Rounds, batch: int, async_save: bool | str) -> None:
-    steps, hook = setting.sizes.rounds + 2, _Pauses(label, rounds)
-    next(state.model.parameters()).register_post_accumulate_grad_hook(hook.after_backward)  # The last to get one.
-    data = Samples(batch * (steps + 1), torch.randn(1024, setting.sizes.width))
-    checkpoint = {"period": {"by_epoch": False, "max_checkpoint_num": 1}, "async_save": async_save}
-    trainer_for(
-        state.model,
-        data,
-        setting.folder / "trainer",
-        setting.device,
-        optimizer=state.optimizer,
-        batch=batch,
-        hooks=[hook],
-        max_iters=steps,
-        checkpoint=checkpoint,
-    ).train()
+    return Turns(train)
 
 
-def _state(setting: Setting) -> State:
+def large_state(setting: Setting) -> State:
     return State.of(Tower(setting.sizes.layers, setting.sizes.width), setting.device)
 
 
 def measure_pause(setting: Setting) -> Iterator[Row]:
-    state, trainer, manager = _state(setting), "engine, in the trainer", "engine, in CheckpointManager.step"
+    state, trainer, manager = large_state(setting), "engine, in the trainer", "engine, in CheckpointManager.step"
     baseline = f"Pause of a save, {state.nbytes / 1e9:.2f} GB: {_COPY}"
     kinds: dict[str, type[formats.Format]] = {baseline: formats.MemoryCopy, manager: formats.Ours}
     if setting.others:
@@ -81,16 +87,14 @@ def measure_pause(setting: Setting) -> Iterator[Row]:
             "DCP, async_save with a cached stager": formats.DcpCached,
         }
     savers = formats.build(kinds, state, setting.folder)
-    rounds = Rounds({name: saver.pause for name, saver in savers.items()})
-    _train(setting, state, trainer, rounds, BATCH, True)
+    contenders = {name: saver.pause for name, saver in savers.items()} | {trainer: pauses(setting, state)}
+    rounds = paired(contenders, setting.sizes.rounds, seldom=savers.keys() - {baseline, manager})
     savers[manager].close()
-    medians, first = rounds.medians(), rounds.samples[trainer][0]
-    yield from ratios(medians, baseline, {trainer: 1.2, manager: 1.2})
-    yield Row("engine, a run's first save (one sample)", first / medians[baseline], duration(first))
+    return ratios([rounds], baseline, {trainer: 1.2, manager: 1.2})
 
 
 def measure_overlap(setting: Setting) -> Iterator[Row]:
-    state, baseline = _state(setting), f"Pause with overlap: {_COPY}"
+    state, baseline = large_state(setting), f"Pause with overlap: {_COPY}"
     copy = formats.MemoryCopy(state, setting.folder / "copy")
     needed = 2 * min(copy.pause() for _ in range(3))
 
@@ -103,9 +107,9 @@ def measure_overlap(setting: Setting) -> Iterator[Row]:
     while (seconds := passes(batch)) < needed:
         batch *= 2
     state.optimizer.zero_grad()
-    label, rounds = f"engine, beside a forward and backward of {duration(seconds)}", Rounds({baseline: copy.pause})
-    _train(setting, state, label, rounds, batch, "overlap")
-    return ratios(rounds.medians(), baseline, {label: 0.3})
+    label = f"engine, beside a forward and backward of {duration(seconds)}"
+    contenders = {baseline: copy.pause, label: pauses(setting, state, batch=batch, async_save="overlap")}
+    return ratios([paired(contenders, setting.sizes.few_rounds)], baseline, {label: 0.3})
 
 
 def measure_durable(setting: Setting) -> Iterator[Row]:
@@ -118,8 +122,9 @@ def measure_durable(setting: Setting) -> Iterator[Row]:
             "safetensors and fsync": formats.Safetensors,
             "DCP, save": formats.Dcp,
         }
-    savers = formats.build(kinds, _state(setting), setting.folder)
-    medians = interleaved({name: saver.until_durable for name, saver in savers.items()}, setting.sizes.rounds)
+    savers = formats.build(kinds, large_state(setting), setting.folder)
+    contenders = {name: saver.until_durable for name, saver in savers.items()}
+    rounds = paired(contenders, setting.sizes.rounds, seldom=savers.keys() - {baseline, *ours})
     for saver in savers.values():
         saver.close()
-    return ratios(medians, baseline, dict.fromkeys(ours, 1.2))
+    return ratios([rounds], baseline, dict.fromkeys(ours, 1.2))

@@ -7,13 +7,16 @@ from pathlib import Path
 
 import torch
 
+from .estimate import Estimate
+
 
 @dataclass(frozen=True)
 class Sizes:
     rounds: int  # For each contender, after one that is thrown away.
-    step_rounds: int
+    passes: int  # With new trainers for each.
+    step_rounds: int  # In each pass.
     few_rounds: int  # Where a round is long.
-    steps: int
+    steps: int  # In a round. A multiple of the log's interval.
     layers: int  # 64 layers of width 1024, with AdamW's moments, are 0.8 GB.
     width: int
     far_iteration: int
@@ -22,8 +25,8 @@ class Sizes:
     model_width: int
 
 
-FULL = Sizes(9, 61, 3, 200, 64, 1024, 1_000_000, 10_000, 300, 256)
-QUICK = Sizes(1, 1, 1, 40, 4, 256, 1_000, 100, 10, 16)
+FULL = Sizes(21, 11, 30, 7, 20, 64, 1024, 1_000_000, 10_000, 300, 256)
+QUICK = Sizes(1, 2, 2, 1, 20, 4, 256, 1_000, 100, 10, 16)
 
 
 @dataclass(frozen=True)
@@ -32,16 +35,17 @@ class Setting:
     device: torch.device
     folder: Path
     others: bool
+    other_version: Path | None = None  # A checkout to compare with.
 
 
 @dataclass(frozen=True)
 class Row:
     label: str
-    figure: float
+    figure: Estimate | None  # None for a baseline.
     detail: str = ""
     target: float | None = None
     unit: str = "x"
 
     @property
-    def is_met(self) -> bool:
-        return self.target is not None and self.figure <= self.target
+    def verdict(self) -> str:
+        return "" if self.figure is None or self.target is None else self.figure.verdict(self.target)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,25 +15,31 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, default_collate
 
 from .setting import Row, Setting
-from .timing import interleaved, now, ratios
+from .timing import HandOver, Rounds, Turns, now, paired, ratios
 from .workloads import BATCH, Samples, mlp, trainer_for
 
-_WARM_UP = 30
+_WARM_UP = 10  # Steps before each round's clock starts, which fill the caches again.
 Loop = Callable[[nn.Module, Samples, Path, torch.device], None]
 
 
 class _Clocked(nn.Module):
     """The model holds the clock, so each trainer's whole loop is timed in the same way, and its start-up is not."""
 
-    def __init__(self, steps: int) -> None:
+    def __init__(self, steps: int, hand_over: HandOver) -> None:
         super().__init__()
         self.net = mlp()
-        self.marks: list[float] = []
-        self._is_marked = iter([index in (_WARM_UP, _WARM_UP + steps) for index in range(_WARM_UP + steps + 1)])
+        self._tick = self._clock(steps, hand_over).__next__
+
+    @staticmethod
+    def _clock(steps: int, hand_over: HandOver) -> Iterator[None]:
+        while True:
+            yield from itertools.repeat(None, _WARM_UP)
+            started = now()
+            yield from itertools.repeat(None, steps)
+            hand_over((now() - started) / steps)
 
     def forward(self, x: Tensor) -> Any:
-        if next(self._is_marked):
-            self.marks.append(now())
+        self._tick()
         return self.net.forward(x)  # Not by __call__, so that the wrapper adds no module call to the baseline.
 
 
@@ -47,7 +54,7 @@ def _by_hand(model: nn.Module, data: Samples, folder: Path, device: torch.device
         optimizer.step()
 
 
-def _ours(model: nn.Module, data: Samples, folder: Path, device: torch.device, **train: Any) -> None:
+def ours(model: nn.Module, data: Samples, folder: Path, device: torch.device, **train: Any) -> None:
     trainer_for(model, data, folder, device, max_epochs=1, **train).train()
 
 
@@ -118,29 +125,39 @@ def _hugging_face(model: nn.Module, data: Samples, folder: Path, device: torch.d
     ).train()
 
 
-def measure(setting: Setting) -> Iterator[Row]:
-    steps = setting.sizes.steps
-    data = Samples(BATCH * (_WARM_UP + steps + 1))
-    baseline, default, silent = "A step: hand-written loop", "engine, default hooks", "engine, logging off"
-    loops: dict[str, Loop] = {baseline: _by_hand, default: _ours, silent: partial(_ours, logging=False, progress=False)}
-    if setting.others:
-        loops |= {
-            "Ignite, logging off": _ignite,
-            "Lightning, barebones": _lightning,
-            "Hugging Face Trainer, logging off": _hugging_face,
-        }
+def compare(setting: Setting, loops: Mapping[str, Loop], seldom: Collection[str] = ()) -> list[Rounds]:
+    """The loops take turns of a few hundredths of a second, on one thread."""
+    sizes, threads = setting.sizes, torch.get_num_threads()
+    data = Samples(BATCH * (_WARM_UP + sizes.steps) * (sizes.step_rounds + 2))
 
-    def per_step(loop: Loop) -> float:
-        model = _Clocked(steps).to(setting.device)
+    def run(loop: Loop, hand_over: HandOver) -> None:
         with tempfile.TemporaryDirectory(dir=setting.folder) as folder:
-            loop(model, data, Path(folder), setting.device)
-        first, last = model.marks
-        return (last - first) / steps
+            loop(_Clocked(sizes.steps, hand_over).to(setting.device), data, Path(folder), setting.device)
 
-    threads = torch.get_num_threads()
+    def one_pass() -> Rounds:
+        turns = {name: Turns(partial(run, loop)) for name, loop in loops.items()}
+        return paired(turns, sizes.step_rounds, seldom=seldom, collects=False)
+
     torch.set_num_threads(1)
-    medians = interleaved({name: partial(per_step, loop) for name, loop in loops.items()}, setting.sizes.step_rounds)
+    passes = [one_pass() for _ in range(sizes.passes)]
     torch.set_num_threads(threads)
     if f"iter {_WARM_UP}/" not in (setting.folder / "console.log").read_text():
         raise RuntimeError("The trainer's console log was not written, so its step was not measured with it.")
-    return ratios(medians, baseline, {default: 1.15, silent: 1.05})
+    return passes
+
+
+def measure(setting: Setting) -> Iterator[Row]:
+    baseline, default, silent = "A step: hand-written loop", "engine, default hooks", "engine, logging off"
+    loops: dict[str, Loop] = {
+        baseline: _by_hand,
+        default: ours,
+        silent: partial(ours, logging=False, progress=False),
+        "the hand-written loop again, as a control": _by_hand,
+    }
+    others: dict[str, Loop] = {
+        "Ignite, logging off": _ignite,
+        "Lightning, barebones": _lightning,
+        "Hugging Face Trainer, logging off": _hugging_face,
+    }
+    passes = compare(setting, loops | others if setting.others else loops, seldom=others)
+    return ratios(passes, baseline, {default: 1.15, silent: 1.05})

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
+import engine
 from engine import EpochBasedTrainer, Hook
 
 BATCH = 8
@@ -44,13 +46,14 @@ def trainer_for(
     optimizer: torch.optim.Optimizer | None = None,
     batch: int = BATCH,
     hooks: Sequence[Hook] = (),
+    version: ModuleType = engine,
     **train: Any,
 ) -> EpochBasedTrainer:
     """Our trainer with its default hooks, and by default with SGD."""
     loader = {"batch_size_per_gpu": batch, "workers_per_gpu": 0, "shuffle": True}
     cfg = {"loss": {"type": "CrossEntropyLoss"}, "train": {"resume": True, "dataloader": loader, **train}}
     optimizers = optimizer or torch.optim.SGD(model.to(device).parameters(), lr=0.01), None
-    return EpochBasedTrainer(
+    return version.EpochBasedTrainer(
         model, cfg=cfg, train_dataset=data, optimizers=optimizers, callbacks=hooks, work_dir=folder, device=device
     )
 
