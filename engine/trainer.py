@@ -95,12 +95,8 @@ class EpochBasedTrainer:
         stopwatch = Stopwatch()
         # The one private attribute, under a name that no subclass has.
         parts = self._engine_parts = Assembly(config, passed, HookRunner(self, stopwatch), stopwatch)
-        self.device, self.world, self.logger, self.log_buffer = (
-            parts.device,
-            parts.world,
-            parts.logger,
-            parts.log_buffer,
-        )
+        self.device, self.world = parts.device, parts.world
+        self.logger, self.log_buffer = parts.logger, parts.log_buffer
         # These five are undocumented, and kept for the programs that read them.
         self.optimization, self.checkpoints, self.interrupts = parts.optimization, parts.checkpointer, parts.interrupts
         self.records, self.stopwatch = parts.records, stopwatch

@@ -15,6 +15,7 @@ from ..distributed.world import World
 from ..errors import CheckpointError, DamagedCheckpointError, EngineError
 from ..storage import disk
 from ..storage.location import Location
+from ..wrappers import is_sharded
 from .codecs import writer_for
 from .format.manifest import MODEL_SUFFIX
 from .history import catalog, commit
@@ -107,7 +108,7 @@ class Checkpointer:
         self._work_dir, self._saver = work_dir, self._new_saver()
         try:
             self._world.on_main(on_main)
-            if self._world.size > 1 and self._subject.weights.is_sharded:
+            if self._world.size > 1 and any(map(is_sharded, self._subject.weights.parameters().values())):
                 self._check_shared_folder()
         except BaseException:
             self.close()
@@ -277,7 +278,8 @@ class Checkpointer:
 
         What `is_abandoned` is on its way to `superseded/`, so it prunes nothing and is not uploaded.
         """
-        shards = self._world.size if self._subject.weights.is_sharded else 0
+        parameters = self._subject.weights.parameters()
+        shards = self._world.size if any(map(is_sharded, parameters.values())) else 0
 
         def plan() -> list[PlannedCheckpoint]:
             history = self._storage.history
@@ -296,7 +298,7 @@ class Checkpointer:
         if targets := self._world.on_main(plan):
             # A job that was cancelled may outlive `close`, so it gets the storage itself.
             record = self._opened.record if self._opened and not is_abandoned else lambda _: None
-            self._saver.start(targets, writer_for(self.processor), record)
+            self._saver.start(targets, parameters.keys(), writer_for(self.processor), record)
         return [target.prefix for target in targets]
 
     def wait_for_copy(self) -> float:

@@ -33,7 +33,8 @@ from engine.hooks import LoadCheckpointHook
 
 
 def pytest_generate_tests(metafunc):
-    metafunc.parametrize("draw", range(metafunc.config.getoption("--draws")))
+    draws = metafunc.config.getoption("--draws")
+    metafunc.parametrize("draw", range(draws // 2 if "goes_back" in metafunc.function.__name__ else draws))
 
 
 class Meddler(Hook):

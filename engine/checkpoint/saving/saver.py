@@ -6,12 +6,11 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Literal
 
 from ...distributed.world import World
-from ...wrappers import named_parameters
 from ..codecs import SnapshotWriter
 from ..format import shards
 from ..history.run_history import PlannedCheckpoint
@@ -55,8 +54,10 @@ class Saver:
         """Whether `poll` has something to return or to raise."""
         return bool(self._durable) or (self._job is not None and self._job.done.is_set())
 
-    def start(self, targets: list[PlannedCheckpoint], writer: SnapshotWriter, on_commit: OnCommit) -> None:
-        """Save one point's checkpoints, after those in flight. A collective."""
+    def start(
+        self, targets: list[PlannedCheckpoint], parameters: Collection[str], writer: SnapshotWriter, on_commit: OnCommit
+    ) -> None:
+        """Save one point's checkpoints, after those in flight. `parameters` must be finite. A collective."""
         self.join()
         started, is_sharded = time.perf_counter(), bool(targets[0].manifest.shards)
         snapshots = self._capture(targets)
@@ -65,7 +66,6 @@ class Saver:
         if self._world.is_main or is_sharded:
             if copy := self._copy(list(snapshots.values()), is_sharded):
                 snapshots = dict(zip(snapshots, copy.snapshots, strict=True))
-            parameters = set(named_parameters(self._subject.weights.model, aliases=True))
             ranks = self._world.background if is_sharded else World()
             self._launch(SaveJob(targets, snapshots, parameters, writer, ranks, self._before_commit, on_commit, copy))
         self.cost = time.perf_counter() - started

@@ -11,7 +11,7 @@ from torch import nn
 
 from ...errors import CheckpointError
 from ...optim.averages import Averages
-from ...wrappers import is_sharded, local, named_parameters
+from ...wrappers import local, named_parameters
 from ..format.encoding import encode
 from ..format.shards import whole
 from ..snapshot import Snapshot
@@ -31,9 +31,9 @@ class ModelState:
         self.base = FrozenBase(model)
         self._averages, self._logger = averages, logger
 
-    @property
-    def is_sharded(self) -> bool:
-        return any(map(is_sharded, named_parameters(self.model, aliases=True).values()))
+    def parameters(self) -> dict[str, nn.Parameter]:
+        """Under every name that the model file has for them."""
+        return named_parameters(self.model, aliases=True)
 
     def capture(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """The model file's content, and the trained weights that averages have replaced in it."""
