@@ -1,9 +1,10 @@
-"""The trainer's public interface. The work is done by the parts that `setup/assembly.py` builds."""
+"""The trainer's public interface. The work is done by the core, which `setup/assembly.py` builds."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import logging
 import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar, overload
@@ -27,6 +28,7 @@ from .setup.assembly import Assembly, Passed
 from .storage.location import Location
 from .training.attributes import expose
 from .training.hook_runner import HookRunner
+from .training.progress import last_iter, limit_reached
 from .training.requests import RollbackRequest
 from .training.start import StartOptions
 from .trees import map_leaves
@@ -58,6 +60,7 @@ class EpochBasedTrainer:
     train_outputs: Mapping[str, Any]
     eval_outputs: Mapping[str, Any]
     metric_values: dict[str, Any]
+    logger: logging.Logger
     # These three are undocumented, and kept for the programs that read them.
     iter_limit: int | None
     batches_left: int | None
@@ -94,15 +97,14 @@ class EpochBasedTrainer:
         )
         stopwatch = Stopwatch()
         # The one private attribute, under a name that no subclass has.
-        parts = self._engine_parts = Assembly(config, passed, HookRunner(self, stopwatch), stopwatch)
-        self.device, self.world = parts.device, parts.world
-        self.logger, self.log_buffer = parts.logger, parts.log_buffer
+        core = self._engine_core = Assembly(config, passed, HookRunner(self, stopwatch), stopwatch)
+        self.device, self.world, self.log_buffer = core.device, core.world, core.log_buffer
         # These five are undocumented, and kept for the programs that read them.
-        self.optimization, self.checkpoints, self.interrupts = parts.optimization, parts.checkpointer, parts.interrupts
-        self.records, self.stopwatch = parts.records, stopwatch
-        expose(self, parts.progress, parts.batch, parts.scores, parts.replay, parts.averages)
-        parts.hooks.invoke("after_init")
-        parts.memory.keep_streams()
+        self.optimization, self.checkpoints, self.interrupts = core.optimization, core.checkpointer, core.interrupts
+        self.records, self.stopwatch = core.records, stopwatch
+        expose(self, core.progress, core.batch, core.scores, core.replay, core.voice, core.averages)
+        core.hooks.invoke("after_init")
+        core.memory.keep_streams()
 
     # Training
 
@@ -120,59 +122,59 @@ class EpochBasedTrainer:
         `resume` continues `work_dir` if it has a checkpoint. `fresh` starts anew there, and moves the old
         run to `superseded/`. After a signal or `max_minutes`, this saves and then raises.
         """
-        self._engine_parts.check_can_train()
+        self._engine_core.check_can_train()
         options = StartOptions(checkpoint_path, load_all_state, strict, resume, fresh)
-        return self._engine_parts.calls.train(options, Location.parse(self.work_dir).local)
+        return self._engine_core.calls.train(options, Location.parse(self.work_dir).local)
 
     def train_step(self, model: nn.Module, inputs: Any) -> Any:
         """Compute one batch's outputs. An override may call `update` itself, once for each optimizer."""
-        return self._engine_parts.forward(model, inputs, training=True)
+        return self._engine_core.forward(model, inputs, training=True)
 
     def update(self, loss: torch.Tensor, name: str = DEFAULT, *, weight: Any = None) -> None:
         """Add the gradients of `loss` to the window, for the optimizer `name` alone, and step when it closes.
 
         `weight`, such as a count of tokens, is this batch's share in the window's mean.
         """
-        self._engine_parts.step.add_loss(loss, name, weight)
+        self._engine_core.step.add_loss(loss, name, weight)
 
     # Evaluation
 
     def evaluate(self, checkpoint_path: PathLike | None = None, *, strict: bool | None = None) -> dict[str, Any]:
         """Score the weights of `checkpoint_path`, or those in memory. It takes no lock and writes nothing."""
         if not self.has_validation:
-            place = self._engine_parts.config.place
+            place = self._engine_core.config.place
             raise place.error("there is no validation data. Set dataset.val, or pass eval_dataset.")
-        return self._engine_parts.calls.evaluate(checkpoint_path, strict)
+        return self._engine_core.calls.evaluate(checkpoint_path, strict)
 
     def predict(
         self, dataset: Any, saving_fn: Callable[[Any, Any], Any], checkpoint_path: PathLike | None = None
     ) -> None:
         """Call `saving_fn(inputs, outputs)` for each batch of `dataset`. Each rank gets its own share."""
-        self._engine_parts.calls.predict(dataset, saving_fn, checkpoint_path)
+        self._engine_core.calls.predict(dataset, saving_fn, checkpoint_path)
 
     def evaluation_step(self, data: Any) -> Any:
         """Compute one batch's outputs, in eval mode and without gradients. `predict` gets the model's own."""
-        forward, model = self._engine_parts.forward, self._engine_parts.parallel.evaluation_model
+        forward, model = self._engine_core.forward, self._engine_core.parallel.evaluation_model
         if self.mode == "predict":
             return forward.call(model, data, training=False)[0]
         return forward(model, data, training=False)
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         """The run's precision, for code that calls the model outside a step."""
-        return self._engine_parts.precision.autocast()
+        return self._engine_core.precision.autocast()
 
     # Checkpoints and requests
 
     def save_checkpoint(self, name: str) -> str:
         """Save now, outside the loop, under a name that is never pruned. Returns the model file."""
-        if self._engine_parts.calls.is_training:
+        if self._engine_core.calls.is_training:
             raise EngineError("During training, call request_checkpoint(name): the loop saves when its window closes.")
-        return self._engine_parts.calls.save(name, Location.parse(self.work_dir).local)
+        return self._engine_core.calls.save(name, Location.parse(self.work_dir).local)
 
     def set_processor(self, processor: CheckpointProcessor) -> None:
         if not isinstance(processor, CheckpointProcessor):
             raise ConfigError(f"Expected an instance of a subclass of CheckpointProcessor, found {processor!r}.")
-        self._engine_parts.checkpointer.processor = processor
+        self._engine_core.checkpointer.processor = processor
 
     def request_evaluation(self, *, all_ranks: bool = False) -> None:
         """Evaluate when the window closes.
@@ -182,7 +184,7 @@ class EpochBasedTrainer:
         """
         if not self.has_validation:
             raise ConfigError("An evaluation was requested, but there is no validation data.")
-        self._engine_parts.requests.add("evaluation", None, all_ranks)
+        self._engine_core.requests.add("evaluation", None, all_ranks)
 
     def request_checkpoint(
         self, name: str | None = None, *, at_end: bool = False, all_ranks: bool = False, **options: Any
@@ -196,7 +198,7 @@ class EpochBasedTrainer:
         request = construct(
             SaveRequest, {"name": name, **map_leaves(_as_plain, options)}, ConfigPath(("request_checkpoint",))
         )
-        self._engine_parts.requests.add("at_end" if at_end else "save", dataclasses.asdict(request), all_ranks)
+        self._engine_core.requests.add("at_end" if at_end else "save", dataclasses.asdict(request), all_ranks)
 
     def request_rollback(self, checkpoint: PathLike, *, all_ranks: bool = False) -> None:
         """Go back to `checkpoint` when the window closes, as `train(checkpoint)` in a new process would.
@@ -206,27 +208,27 @@ class EpochBasedTrainer:
         """
         if not isinstance(checkpoint, (str, os.PathLike)):
             raise ConfigError(f"request_rollback takes a checkpoint's name or path, found {checkpoint!r}.")
-        self._engine_parts.rollbacks.request(RollbackRequest(os.fspath(checkpoint)), all_ranks)
+        self._engine_core.rollbacks.request(RollbackRequest(os.fspath(checkpoint)), all_ranks)
 
     def request_stop(self, reason: str = "requested", *, by: Hook | None = None, all_ranks: bool = False) -> None:
         """End the run when the window closes. A resume goes on from there, unless the stop names its hook.
 
         A stop `by` a hook holds until that hook's settings change, or the run's limit is raised.
         """
-        terms = {"by": None} if by is None else self._engine_parts.settings.stop_terms(by)
-        self._engine_parts.requests.add("stop", {"reason": reason, **terms}, all_ranks)
+        terms = {"by": None} if by is None else self._engine_core.settings.stop_terms(by)
+        self._engine_core.requests.add("stop", {"reason": reason, **terms}, all_ranks)
 
     # Hooks
 
     @property
     def hooks(self) -> list[Hook]:
         """In the order in which they are called."""
-        return list(self._engine_parts.hooks.hooks)
+        return list(self._engine_core.hooks.hooks)
 
     def register_hook(self, hook: Hook) -> None:
-        self._engine_parts.hooks.add(hook)
+        self._engine_core.hooks.add(hook)
         hook.after_init(self)
-        if self._engine_parts.calls.is_training:
+        if self._engine_core.calls.is_training:
             hook.before_run(self)
 
     def register_hook_from_cfg(self, hook_cfg: Mapping[str, Any] | Iterable[Mapping[str, Any]]) -> list[Hook]:
@@ -247,14 +249,14 @@ class EpochBasedTrainer:
 
     def invoke_hook(self, stage: str, *arguments: Any) -> None:
         """Call a stage on every hook. A stage of your own is called on the hooks that have it."""
-        self._engine_parts.hooks.invoke_any(stage, *arguments)
+        self._engine_core.hooks.invoke_any(stage, *arguments)
 
     # What hooks read
 
     @property
     def model(self) -> nn.Module:
         """The model as a step calls it, so perhaps compiled or wrapped. See `unwrap_module`."""
-        return self._engine_parts.parallel.model
+        return self._engine_core.parallel.model
 
     @staticmethod
     def unwrap_module(model: nn.Module) -> Any:
@@ -263,47 +265,47 @@ class EpochBasedTrainer:
 
     @property
     def optimizers(self) -> dict[str, torch.optim.Optimizer]:
-        return self._engine_parts.optimization.optimizers
+        return self._engine_core.optimization.optimizers
 
     @property
     def optimizer(self) -> Any:
         """The only optimizer, or the first of several."""
-        first = self._engine_parts.optimization.first
+        first = self._engine_core.optimization.first
         return first and first.optimizer
 
     @property
     def lr_scheduler(self) -> Any:
-        first = self._engine_parts.optimization.first
+        first = self._engine_core.optimization.first
         return first and first.scheduler
 
     @property
     def run_id(self) -> str | None:
         """The same across a run's resumes. Known on rank 0, from LoadCheckpointHook's `before_run` on."""
-        return self._engine_parts.checkpointer.run_id
+        return self._engine_core.checkpointer.run_id
 
     @property
     def has_validation(self) -> bool:
-        return self._engine_parts.feeds.has_validation
+        return self._engine_core.feeds.has_validation
 
     @property
     def iters_per_epoch(self) -> int | None:
         """None for a stream, unless `train_iters_per_epoch` is set."""
-        return self._engine_parts.feeds.epoch_length
+        return self._engine_core.feeds.epoch_length
 
     @property
     def max_iters(self) -> int | None:
         """The iterations that the run will have at most, if that is known."""
-        return self._engine_parts.progress.last_iter(self.iters_per_epoch if self.max_epochs else None)
+        return last_iter(self._engine_core.progress, self.iters_per_epoch if self.max_epochs else None)
 
     @max_iters.setter
     def max_iters(self, limit: int | None) -> None:
-        self._engine_parts.progress.iter_limit = limit
+        self._engine_core.progress.iter_limit = limit
 
     @property
     def stop_reason(self) -> str | None:
         """Why the run trains no further; None while it does."""
-        stop = self._engine_parts.requests.stop
-        return self._engine_parts.progress.limit_reached() if stop is None else str(stop["reason"])
+        stop = self._engine_core.requests.stop
+        return limit_reached(self._engine_core.progress) if stop is None else str(stop["reason"])
 
     @property
     def is_finished(self) -> bool:

@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 
 from ..config.schema import MirrorSettings
 from ..distributed.world import World
-from ..errors import CheckpointError, DamagedCheckpointError, EngineError
+from ..errors import CheckpointError, DamagedCheckpointError
 from ..storage import disk
 from ..storage.location import Location
 from ..wrappers import is_sharded
@@ -38,13 +38,6 @@ class Outcome(NamedTuple):
     best_score: float | None
     best_checkpoint: str | None
     last_checkpoint: str | None
-
-
-class Lookup(NamedTuple):
-    """What a name that a hook gave means, as a name that `read` takes."""
-
-    name: str
-    exists: bool
 
 
 class Checkpointer:
@@ -172,7 +165,7 @@ class Checkpointer:
             except DamagedCheckpointError as error:
                 faults.append(str(error))
                 if world.is_main:
-                    self._storage.history.damaged += trying
+                    self._storage.history.note_damage(trying)
                 continue
             if faults:
                 repeated = furthest - loaded.snapshot.meta["iter"]
@@ -232,23 +225,24 @@ class Checkpointer:
 
     # Going back
 
-    def find(self, name: Name) -> Lookup:
-        """Look a name up once the save in flight is durable. The run's own checkpoints come first."""
-        text = os.fspath(name)
+    def find(self, name: Name, *, bare_is_own: bool) -> str:
+        """What a name means to the run, once the save in flight is durable, as a name that `location` takes."""
+        text, home = os.fspath(name), Location(str(self.work_dir))
 
-        def on_main() -> Lookup:
-            try:
-                location = self.location(text)
-            except EngineError:  # A load hook of the user's may know what it means, and else `read` says what is wrong.
-                return Lookup(text, exists=True)
-            is_bare = location.name == text and text not in (os.curdir, os.pardir)
-            places = [Location(str(self.work_dir)) / text, location] if is_bare else [location]
-            if own := self._storage.history.named(places[0]):
-                return Lookup(str(own.prefix), exists=True)
-            found = next(filter(catalog.exists, places), None)
-            return Lookup(text if (found or places[0]) is location else str(places[0]), found is not None)
+        def on_main() -> str:
+            if not text or "://" in text:
+                return text
+            location = Location.parse(text)
+            if bare_is_own and location.name == text and location.absolute() != home.absolute():
+                location = home / text
+            own = self._storage.history.named(location)
+            return str(own.prefix if own else location)
 
         return self._once_durable(on_main)
+
+    def has(self, name: str) -> bool:
+        """Whether the run has a checkpoint of this name, once the save in flight is durable."""
+        return self._once_durable(lambda: self._storage.history.named(Location(str(self.work_dir)) / name) is not None)
 
     def is_left_over(self, checkpoint: CheckpointRef | None) -> bool:
         """Whether a checkpoint lies in the run's folders or its mirror, but is not on the way that led here."""
@@ -261,8 +255,8 @@ class Checkpointer:
         return landing._replace(rows=rows_of(checkpoint)) if checkpoint and inherits else landing
 
     def settle(self) -> None:
-        """Move what a rollback has abandoned now, and not at the next save."""
-        self._once_durable(lambda: self._storage.settle())
+        """Move what a rollback has abandoned now, and not at the next save. Other ranks wait, but not for ever."""
+        self._once_durable(lambda: self._storage.settle(self._world.timeout / 2))
 
     # Saving
 

@@ -74,7 +74,7 @@ class MirrorSettings(Section):
     storage_options: dict[str, Any] = {}
     """Arguments for the fsspec file system. They are never stored."""
     timeout: float = Field(default=300, gt=0)
-    """Seconds to keep retrying failed uploads once training is over."""
+    """Seconds to keep retrying failed uploads once training is over, and the longest that a rollback waits."""
 
 
 class CheckpointSettings(Section):

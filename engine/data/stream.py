@@ -145,8 +145,8 @@ class StreamFeed(Feed):
 
     @property
     def can_rewind(self) -> bool:
-        """Not a generator or the like. An iterator of the user's own class may start again in `__iter__`."""
-        return not isinstance(self.source.dataset, Iterator) or hasattr(self.source.dataset, "__dict__")
+        """An iterator is used up by reading, unless it can seek or only its copies in workers are read."""
+        return not isinstance(self.source.dataset, Iterator) or self._seeks or self.source.workers > 0
 
     def rewind(self, state: dict[str, Any] | None) -> None:
         self._initial.put_back()

@@ -66,7 +66,7 @@ class Recorder:
     def __init__(self, trainer: EpochBasedTrainer, stop_at: int | None) -> None:
         self.iterations: dict[int, dict[str, Any]] = {}
         self.written_outside_step: list[str] = []
-        self._trainer, self._parts, self._stop_at = trainer, trainer._engine_parts, stop_at
+        self._trainer, self._core, self._stop_at = trainer, trainer._engine_core, stop_at
         self._stable: dict[str, str] = {}
         recorder = self
 
@@ -96,7 +96,7 @@ class Recorder:
         trainer = self._trainer
         pieces = {"data:the batch": fingerprint(trainer.data_batch), **self.state()}
         self.iterations[trainer.iter + 1] = {"before": pieces, "attributes": self._attributes()}
-        if not self._parts.optimization.filled:
+        if not self._core.optimization.filled:
             self._stable = self._stable_tensors()
 
     def before_step(self) -> None:
@@ -114,7 +114,7 @@ class Recorder:
         }
         record = self.iterations[trainer.iter + 1]
         record["after"] = losses | self.state()
-        record["can_stop"] = self._parts.optimization.closes
+        record["can_stop"] = self._core.optimization.closes
         record["ends_epoch"] = Hook.end_of_epoch(trainer)
         if trainer.iter + 1 == self._stop_at:
             os.kill(os.getpid(), signal.SIGTERM)
@@ -135,14 +135,14 @@ class Recorder:
         pieces |= {f"model:the model's {key}": value for key, value in state_of(trainer.model).items()}
         pieces |= {
             f"model:the average of {key}": value
-            for key, value in (self._parts.averages.evaluation_weights or {}).items()
+            for key, value in (self._core.averages.evaluation_weights or {}).items()
         }
         pieces |= {f"metric:the metric {key}": value for key, value in trainer.metric_values.items()}
         return {key: fingerprint(value) for key, value in pieces.items()}
 
     def _stable_tensors(self) -> dict[str, str]:
         trainer = self._trainer
-        addresses, parameters = self._parts.state.stable_tensors(), named_parameters(trainer.model)
+        addresses, parameters = self._core.state.stable_tensors(), named_parameters(trainer.model)
         states = {name: optimizer_state(each, parameters)["state"] for name, each in trainer.optimizers.items()}
         tensors = [*leaves(parameters), *leaves(states, ("optimizers",))]
         return {
@@ -160,7 +160,7 @@ class Recorder:
                 own = {key: value for key, value in vars(module).items() if key not in _MODULE_INTERNALS}
                 own |= {key: module._buffers[key] for key in module._non_persistent_buffers_set}
                 owners[f"module:the module {name or type(module).__name__}"] = own
-        source = self._parts.feeds.train.source
+        source = self._core.feeds.train.source
         for role, part in (("dataset", source.dataset), ("sampler", source.sampler), ("collator", source.collate)):
             owners[f"data:the {role} {type(part).__name__}"] = getattr(part, "__dict__", {})
         if not is_built_in(trainer):

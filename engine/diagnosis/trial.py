@@ -41,8 +41,8 @@ def run_trial(
     arguments = {"cfg_file": config, "cfg_options": options, "cfg_modify_fn": shorten, "work_dir": work_dir}
     trainer = build_trainer(None, arguments | ({"device": device} if device else {}))
     for index, hook in enumerate(trainer.hooks):
-        if isinstance(getattr(hook, "save_dir", None), str):
-            hook.save_dir = str(Path(work_dir, f"save_dir_{index}"))
+        if hook._engine_traits().save_dir is not None:
+            setattr(hook, "save_dir", str(Path(work_dir, f"save_dir_{index}")))  # noqa: B010 (only some hooks have it)
     recorder = Recorder(trainer, stop_at)
     try:
         trainer.train()

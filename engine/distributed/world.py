@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import math
 import pickle
 import weakref
 from collections.abc import Callable
@@ -58,8 +59,11 @@ class World:
     It talks over a gloo group of its own, so that it never waits for a GPU or gets between its collectives.
     """
 
-    def __init__(self, group: Any = None, *, background: World | None = None, store: Any = None) -> None:
+    def __init__(
+        self, group: Any = None, *, background: World | None = None, store: Any = None, timeout: float = math.inf
+    ) -> None:
         self._group = group
+        self.timeout = timeout  # The seconds that a rank waits for the others.
         self._store = store
         self.rank: int = 0 if group is None else dist.get_rank()
         self.size: int = 1 if group is None else dist.get_world_size()
@@ -76,7 +80,7 @@ class World:
             return cls()
         if dist.group.WORLD not in _WORLDS:
             groups = [dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout)) for _ in range(2)]
-            _WORLDS[dist.group.WORLD] = cls(groups[0], background=cls(groups[1]), store=store)
+            _WORLDS[dist.group.WORLD] = cls(groups[0], background=cls(groups[1]), store=store, timeout=timeout)
         return _WORLDS[dist.group.WORLD]
 
     def mesh(self, device: torch.device) -> Any:

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 from ..builder import HOOKS
 from ..errors import ConfigError
+from .core import core_of
 from .hook import Hook
 from .intervals import check_count
 from .optimizer import OptimizerHook
-from .parts import parts_of
 from .priority import Priority
 
 if TYPE_CHECKING:
@@ -44,4 +44,4 @@ class GradientAccumulationHook(Hook):
 
     def before_train_iter(self, trainer: EpochBasedTrainer) -> None:
         first = max((epoch for epoch in self.scheduling if epoch <= trainer.epoch + 1), default=0)
-        parts_of(trainer).optimization.cumulative_iters = self.scheduling.get(first, 1)
+        core_of(trainer).optimization.cumulative_iters = self.scheduling.get(first, 1)

@@ -11,8 +11,8 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 from ..builder import HOOKS
 from ..errors import ConfigError
 from ..wrappers import local, named_parameters
+from .core import core_of
 from .hook import Hook
-from .parts import parts_of
 from .priority import Priority
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ class EMAHook(Hook):
     def after_init(self, trainer: EpochBasedTrainer) -> None:
         if len(trainer.get_hook(EMAHook)) > 1:
             raise ConfigError("A run can have one EMAHook only.")
-        parts_of(trainer).averages.evaluation_weights = {}
+        core_of(trainer).averages.evaluation_weights = {}
 
     def before_run(self, trainer: EpochBasedTrainer) -> None:
         self._names = {}
@@ -48,19 +48,19 @@ class EMAHook(Hook):
 
     def before_optimizer_step(self, trainer: EpochBasedTrainer) -> None:
         """A parameter gets its average when it is first trained, so a frozen base costs no memory."""
-        averages = parts_of(trainer).averages.evaluation_weights
+        averages = core_of(trainer).averages.evaluation_weights
         assert averages is not None
         for parameter in self._stepping(trainer):
             if parameter.grad is not None and self._names[parameter][0] not in averages:
                 averages.update(dict.fromkeys(self._names[parameter], parameter.detach().clone()))
 
     def after_optimizer_step(self, trainer: EpochBasedTrainer) -> None:
-        averages = parts_of(trainer).averages.evaluation_weights or {}
+        averages = core_of(trainer).averages.evaluation_weights or {}
         live = [parameter for parameter in self._stepping(trainer) if self._names[parameter][0] in averages]
         if live:
             kept = [local(averages[self._names[parameter][0]]) for parameter in live]
             get_ema_multi_avg_fn(self.decay)(kept, [local(parameter) for parameter in live], None)
 
     def _stepping(self, trainer: EpochBasedTrainer) -> list[torch.nn.Parameter]:
-        updater = parts_of(trainer).optimization.stepping_updater
+        updater = core_of(trainer).optimization.stepping_updater
         return [parameter for parameter in updater.parameters if parameter in self._names]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from ..errors import ConfigError
-from .parts import parts_of
+from .core import core_of
 from .priority import Priority, as_number
 from .traits import Traits
 
@@ -166,7 +166,7 @@ class Hook:
     @staticmethod
     def end_of_epoch(trainer: EpochBasedTrainer) -> bool:
         """Whether the current batch is the epoch's last. Works for streams too."""
-        return parts_of(trainer).progress.batches_left == 0
+        return core_of(trainer).progress.batches_left == 0
 
     @staticmethod
     def is_last_epoch(trainer: EpochBasedTrainer) -> bool:
@@ -174,5 +174,5 @@ class Hook:
 
     @staticmethod
     def is_last_iter(trainer: EpochBasedTrainer) -> bool:
-        limit = parts_of(trainer).progress.iter_limit
+        limit = core_of(trainer).progress.iter_limit
         return trainer.iter + 1 == limit or (Hook.is_last_epoch(trainer) and Hook.end_of_epoch(trainer))

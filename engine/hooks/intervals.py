@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Literal
 
 from ..errors import ConfigError
-from .parts import parts_of
+from .core import core_of
 
 if TYPE_CHECKING:
     from ..trainer import EpochBasedTrainer
@@ -33,7 +33,7 @@ def occasion(trainer: EpochBasedTrainer, strategy: str, interval: int) -> int:
     """In `after_train_iter`: n if this batch ends the n-th interval, else 0."""
     if strategy == "by_step":
         done = trainer.iter + 1
-    elif strategy == "by_epoch" and parts_of(trainer).progress.batches_left == 0:
+    elif strategy == "by_epoch" and core_of(trainer).progress.batches_left == 0:
         done = trainer.epoch + 1
     else:
         return 0

@@ -6,9 +6,9 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from .core import core_of
 from .hook import Hook
 from .intervals import check_count
-from .parts import parts_of
 from .priority import Priority
 from .traits import Traits
 
@@ -40,7 +40,7 @@ class LoggerHook(Hook, ABC):
 
     def before_train_iter(self, trainer: EpochBasedTrainer) -> None:
         if (trainer.iter + 1) % self.interval == 0:  # By `after_train_iter`, the rate is the next batch's.
-            schedules = parts_of(trainer).optimization.schedules
+            schedules = core_of(trainer).optimization.schedules
             self._rates = {
                 "lr" if len(schedules) == 1 else f"lr/{name}": each.rates[0] for name, each in schedules.items()
             }

@@ -14,8 +14,8 @@ from ..metrics.ranking import direction
 from ..optim.schedule import Schedule
 from ..optim.warmup import Warmup
 from .accumulation import GradientAccumulationHook
+from .core import core_of
 from .intervals import strategy_of
-from .parts import parts_of
 from .priority import Priority
 from .traits import Traits
 from .watcher import MetricWatcher
@@ -54,7 +54,7 @@ class LrSchedulerHook(MetricWatcher):
         return (self.metric_key or "val_loss") if any(each.is_plateau for each in self._schedules.values()) else None
 
     def after_init(self, trainer: EpochBasedTrainer) -> None:
-        schedules = parts_of(trainer).optimization.schedules
+        schedules = core_of(trainer).optimization.schedules
         if self.optimizer is not None and self.optimizer not in schedules:
             raise ConfigError(
                 f"LrSchedulerHook: there is no optimizer {self.optimizer!r}.{suggest(self.optimizer, schedules)}"
@@ -99,11 +99,11 @@ class LrSchedulerHook(MetricWatcher):
 
     def _planned_steps(self, trainer: EpochBasedTrainer) -> int | None:
         iterations, length = trainer.max_iters, trainer.iters_per_epoch
-        factor = parts_of(trainer).optimization.cumulative_iters
+        factor = core_of(trainer).optimization.cumulative_iters
         if self._strategy == "by_epoch":
             if iterations and length:
                 return iterations // length
-            return None if parts_of(trainer).progress.iter_limit else trainer.max_epochs
+            return None if core_of(trainer).progress.iter_limit else trainer.max_epochs
         if iterations is None or (self._strategy == "by_update" and not length):
             return None
         if self._strategy == "by_step":
@@ -114,7 +114,7 @@ class LrSchedulerHook(MetricWatcher):
         return iterations // length * -(-length // factor) + -(-(iterations % length) // factor)
 
     def after_optimizer_step(self, trainer: EpochBasedTrainer) -> None:
-        self._stepped.add(parts_of(trainer).optimization.stepping)
+        self._stepped.add(core_of(trainer).optimization.stepping)
 
     def after_train_iter(self, trainer: EpochBasedTrainer) -> None:
         for name, schedule in self._schedules.items():

@@ -19,8 +19,8 @@ from ..reporting.scalars import scalars
 from ..storage import disk
 from ..storage.location import Location
 from ..trees import dotted, leaves
+from .core import core_of
 from .logger import LoggerHook
-from .parts import parts_of
 
 if TYPE_CHECKING:
     from ..trainer import EpochBasedTrainer
@@ -147,7 +147,7 @@ class MLflowHook(LoggerHook):
             self._end(trainer, "FINISHED")
 
     def on_exception(self, trainer: EpochBasedTrainer, error: BaseException) -> None:
-        if self._run is not None and not parts_of(trainer).interrupts.is_forced:
+        if self._run is not None and not core_of(trainer).interrupts.is_forced:
             self._end(trainer, "FAILED" if isinstance(error, Exception) else "KILLED")
 
     def _end(self, trainer: EpochBasedTrainer, status: str) -> None:

@@ -11,8 +11,8 @@ import torch
 from ..builder import HOOKS
 from ..errors import ConfigError, EngineError
 from ..wrappers import local
+from .core import PendingRequests, core_of
 from .hook import Hook
-from .parts import Requests, parts_of
 from .priority import Priority
 
 if TYPE_CHECKING:
@@ -40,13 +40,13 @@ class NonFiniteHook(Hook):
         is_idle = self.action == "raise" and type(self) is NonFiniteHook
         self._idle_stages = ("before_train_iter", "before_optimizer_step") if is_idle else ()
         trainer.log_buffer.on_non_finite = (
-            partial(_raise, parts_of(trainer).requests) if self.action == "raise" else _leave_out
+            partial(_raise, core_of(trainer).requests) if self.action == "raise" else _leave_out
         )
-        for updater in parts_of(trainer).optimization.updaters.values():
+        for updater in core_of(trainer).optimization.updaters.values():
             updater.tracks_loss = self.action == "skip"
 
     def before_train_iter(self, trainer: EpochBasedTrainer) -> None:
-        if self.action == "skip" and not parts_of(trainer).optimization.filled:
+        if self.action == "skip" and not core_of(trainer).optimization.filled:
             self._buffers = [
                 (module, name, buffer.clone())
                 for module in trainer.model.modules()
@@ -56,7 +56,7 @@ class NonFiniteHook(Hook):
     def before_optimizer_step(self, trainer: EpochBasedTrainer) -> None:
         if self.action != "skip":
             return
-        updater = parts_of(trainer).optimization.stepping_updater
+        updater = core_of(trainer).optimization.stepping_updater
         checked = [updater.loss]
         if updater.scaler is None:  # Under fp16, gradients that overflow are the scaler's business.
             checked += [parameter.grad for parameter in updater.parameters]
@@ -65,7 +65,7 @@ class NonFiniteHook(Hook):
             trainer.logger.warning(
                 f"Skipped the update at iteration {trainer.iter + 1}: its loss or gradients are not finite."
             )
-            parts_of(trainer).optimization.skips_step = True
+            core_of(trainer).optimization.skips_step = True
             for module, name, saved in self._buffers:
                 if getattr(module, name).shape == saved.shape:
                     getattr(module, name).copy_(saved)
@@ -73,7 +73,7 @@ class NonFiniteHook(Hook):
                     setattr(module, name, saved)
 
 
-def _raise(requests: Requests, key: str, value: float, iteration: int) -> None:
+def _raise(requests: PendingRequests, key: str, value: float, iteration: int) -> None:
     if requests.is_going_back:  # A hook is dealing with it.
         return
     raise EngineError(

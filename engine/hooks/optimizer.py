@@ -12,9 +12,9 @@ from ..builder.build import construct
 from ..config.paths import ConfigPath
 from ..errors import ConfigError
 from ..optim.updater import GradClip
+from .core import core_of
 from .hook import Hook
 from .intervals import check_count
-from .parts import parts_of
 from .priority import Priority
 from .traits import Traits
 
@@ -46,10 +46,10 @@ class OptimizerHook(Hook):
         return replace(super()._engine_traits(), is_timed=False, loss_keys=tuple(self.keys))
 
     def before_run(self, trainer: EpochBasedTrainer) -> None:
-        parts_of(trainer).optimization.configure(self.cumulative_iters, self.clip)
+        core_of(trainer).optimization.configure(self.cumulative_iters, self.clip)
 
     def after_train_iter(self, trainer: EpochBasedTrainer) -> None:
-        optimization, outputs = parts_of(trainer).optimization, trainer.train_outputs
+        optimization, outputs = core_of(trainer).optimization, trainer.train_outputs
         if optimization.was_updated:
             return
         if len(optimization.updaters) > 1 and self.keys[0] not in outputs:

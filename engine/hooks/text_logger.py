@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ..builder import HOOKS
+from .core import core_of
 from .logger import LoggerHook
-from .parts import parts_of
 
 if TYPE_CHECKING:
     from ..trainer import EpochBasedTrainer
@@ -23,11 +23,11 @@ class TextLoggerHook(LoggerHook):
         self._total: int | None = None
 
     def write(self, trainer: EpochBasedTrainer, mode: str, iteration: int, values: dict[str, Any]) -> None:
-        parts, epoch = parts_of(trainer), trainer.epoch + 1
-        times = parts.stopwatch.report() if parts.stopwatch.is_reported else {}
-        parts.records.add_row({"mode": mode, "epoch": epoch, "iter": iteration, **values, **times})
+        core, epoch = core_of(trainer), trainer.epoch + 1
+        times = core.stopwatch.report() if core.stopwatch.is_reported else {}
+        core.records.add_row({"mode": mode, "epoch": epoch, "iter": iteration, **values, **times})
         shown = {**values, "iter_time": times["iter_time"]} if mode == "train" and "iter_time" in times else values
-        if self._limits != (limits := (trainer.epoch, trainer.max_epochs, parts.progress.iter_limit)):
+        if self._limits != (limits := (trainer.epoch, trainer.max_epochs, core.progress.iter_limit)):
             self._limits, self._total = limits, trainer.max_iters
         position = f"epoch {_of(epoch, trainer.max_epochs)}  iter {_of(iteration, self._total)}"
         trainer.logger.info(f"{mode:<5} {position}  {_as_text(shown)}")

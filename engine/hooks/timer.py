@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ..builder import HOOKS
+from .core import core_of
 from .hook import Hook
-from .parts import parts_of
 from .priority import Priority
 
 if TYPE_CHECKING:
@@ -22,10 +22,10 @@ class IterTimerHook(Hook):
     PRIORITY = Priority.LOW
 
     def before_run(self, trainer: EpochBasedTrainer) -> None:
-        parts_of(trainer).stopwatch.is_reported = True
+        core_of(trainer).stopwatch.is_reported = True
 
     def after_run(self, trainer: EpochBasedTrainer) -> None:
-        totals = parts_of(trainer).stopwatch.totals()
+        totals = core_of(trainer).stopwatch.totals()
         whole, hooks = totals.pop("total"), totals.pop("hooks")
 
         def shares(parts: dict[str, float]) -> str:

@@ -16,20 +16,15 @@ class Averages:
 
     evaluation_weights: dict[str, torch.Tensor] | None = None
 
-    def swap(self, model: nn.Module) -> None:
-        """Exchange the averages with the model's parameters. A second call undoes it."""
-        if not (averages := self.evaluation_weights):
-            return
-        with torch.no_grad():
-            for name, parameter in named_parameters(model).items():
-                if name in averages:
-                    live, average = local(parameter), local(averages[name])
-                    kept = live.clone()
-                    live.copy_(average)
-                    average.copy_(kept)
 
-    def replace(self, weights: dict[str, torch.Tensor]) -> None:
-        """Take other averages, if the run keeps any."""
-        if self.evaluation_weights is not None:
-            self.evaluation_weights.clear()
-            self.evaluation_weights.update(weights)
+def swap(averages: Averages, model: nn.Module) -> None:
+    """Exchange the averages with the model's parameters. A second call undoes it."""
+    if not (weights := averages.evaluation_weights):
+        return
+    with torch.no_grad():
+        for name, parameter in named_parameters(model).items():
+            if name in weights:
+                live, average = local(parameter), local(weights[name])
+                kept = live.clone()
+                live.copy_(average)
+                average.copy_(kept)

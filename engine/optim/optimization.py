@@ -70,6 +70,9 @@ class Optimization:
         self.closes = self.filled >= self.window or left == 0
         self.was_updated = False
 
+    def close_window(self) -> None:
+        self.filled = 0
+
     def updater(self, name: str) -> Updater:
         if name in self.updaters:
             return self.updaters[name]

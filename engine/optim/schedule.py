@@ -107,6 +107,14 @@ class Schedule:
     def state_dict(self) -> dict[str, Any]:
         return {"steps": self.steps, "regular": self._regular, "given": self.given()}
 
+    def drop_later_keys(self, of_groups: list[set[str]], of_scheduler: set[str]) -> None:
+        """Keep only these keys. Loading leaves others alone, and many optimizers add a count at their first step."""
+        for group, kept in zip(self.optimizer.param_groups, of_groups, strict=False):
+            for key in group.keys() - kept:
+                del group[key]
+        for key in (self.scheduler_state() or {}).keys() - of_scheduler:
+            vars(self.scheduler).pop(key, None)
+
     def restore(
         self, state: Mapping[str, Any], scheduler_state: Mapping[str, Any] | None, counters: Mapping[str, int]
     ) -> list[str]:

@@ -1,1 +1,1 @@
-"""Builds a trainer's parts from its arguments and its config. Nothing here runs during a step."""
+"""Builds a trainer's core from its arguments and its config. Nothing here runs during a step."""

@@ -1,4 +1,4 @@
-"""Builds the parts of a trainer's core, and gives each the others that it needs."""
+"""Builds the objects of a trainer's core, and gives each the others that it needs."""
 
 from __future__ import annotations
 
@@ -19,15 +19,15 @@ from ..config.loading import LoadedConfig
 from ..distributed import launch
 from ..errors import EngineError
 from ..hooks import Hook
+from ..logs import relay
 from ..optim.averages import Averages
 from ..reporting.log_buffer import LogBuffer
 from ..reporting.records import RunRecords
 from ..reporting.stopwatch import Stopwatch
 from ..training import precision
-from ..training.attributes import Batch, Progress, Replay, Scores
+from ..training.attributes import Batch, Progress, Replay, Scores, Voice
 from ..training.calls import Calls
 from ..training.changes import GivenSettings
-from ..training.epoch import EpochPhase
 from ..training.evaluation import Evaluator
 from ..training.forward import Forward
 from ..training.hook_runner import HookRunner
@@ -36,6 +36,7 @@ from ..training.loop import Loop
 from ..training.memory import Memory
 from ..training.modes import ModelModes
 from ..training.optimizers_part import OptimizersPart
+from ..training.progress import EpochPhase
 from ..training.reader import CheckpointReader
 from ..training.requests import Requests
 from ..training.restorer import Restorer
@@ -68,7 +69,7 @@ class Passed:
 
 
 class Assembly:
-    """Holds the parts for the trainer and the built-in hooks. No part is given the assembly."""
+    """Holds the core's objects for the trainer and the built-in hooks. None of them is given the assembly."""
 
     def __init__(self, config: LoadedConfig, passed: Passed, hooks: HookRunner, stopwatch: Stopwatch) -> None:
         self.config, self.hooks, self.stopwatch = config, hooks, stopwatch
@@ -96,7 +97,8 @@ class Assembly:
         world = self.world = launch.join(device, train.parallel.timeout)
         self.precision = precision.Precision(train, device)
         self.records, self.log_buffer = RunRecords(world, config.stored), LogBuffer(world)
-        self.logger = self.records.logger
+        voice = self.voice = Voice(self.records.logger)
+        self.logger = relay(lambda: voice.logger)
 
         rng.set_seed(config.settings.seed)
         model = components.build_model(passed.model, config)

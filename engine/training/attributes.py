@@ -1,10 +1,11 @@
 """The state that hooks see as plain attributes of the trainer, in small records that each have one owner.
 
-A part of the core is given the records that it needs, and never the trainer. See `expose` for how both see the same.
+An object of the core is given the records that it needs, and never the trainer. See `expose` for how both see the same.
 """
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -23,28 +24,6 @@ class Progress:
     inner_iter: int = 0
     updates: int = 0
     batches_left: int | None = None  # After the current one in its epoch; None if unknown but not 0.
-
-    def counters(self) -> dict[str, int]:
-        return {"epoch": self.epoch, "iter": self.iter, "inner_iter": self.inner_iter, "updates": self.updates}
-
-    def limits(self) -> dict[str, int | None]:
-        return {"max_epochs": self.max_epochs, "max_iters": self.iter_limit}
-
-    def limit_reached(self) -> str | None:
-        if self.max_epochs is not None and self.epoch >= self.max_epochs:
-            return "max_epochs"
-        return "max_iters" if self.iter_limit is not None and self.iter >= self.iter_limit else None
-
-    def is_past_limit(self) -> bool:
-        """As when a script trains in two phases, and is resumed in the second."""
-        return self.max_epochs is not None and (self.epoch, self.inner_iter) > (self.max_epochs, 0)
-
-    def last_iter(self, epoch_length: int | None) -> int | None:
-        """The iterations that the run will have at most, if that is known."""
-        by_epochs = None
-        if epoch_length and self.max_epochs:
-            by_epochs = self.iter - self.inner_iter + (self.max_epochs - self.epoch) * epoch_length
-        return min(filter(None, [self.iter_limit, by_epochs]), default=None)
 
 
 @dataclass
@@ -72,12 +51,20 @@ class Replay:
     replaying: bool = False
 
 
+@dataclass
+class Voice:
+    """The logger that hooks see. Users may replace it."""
+
+    logger: logging.Logger
+
+
 def expose(trainer: object, *records: object) -> None:
     """Make the fields of `records` attributes of `trainer`: from now on they keep their values in one dict.
 
     Properties would forward reads and writes too. But users' code relies on plain instance attributes: a subclass sets
     them before `__init__` or gives them class defaults, and `vars` and `mock.patch.object` look into the dict. Each
     field is therefore a public name for ever, so state that hooks need not see does not belong in such a record.
+    And a record has no methods, since an attribute that the user sets on the trainer would hide one.
     """
     values = {name: value for holder in (trainer, *records) for name, value in vars(holder).items()}
     for holder in (trainer, *records):

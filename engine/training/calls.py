@@ -76,7 +76,7 @@ class Calls:
             with self.memory.running():
                 self._start(options)
                 self._run_loop()
-            self.saves.finish(finished=True)
+                self.saves.finish(finished=True)
             self._restore_best()
             self.hooks.invoke("after_run")
             return self._conclude()
@@ -92,6 +92,7 @@ class Calls:
         if self.memory.is_new:
             self.evaluator.load_state_dict({})  # A baseline that the user took is not the run's result.
         self.starter.start(options)
+        self.requests.note_started()
         self.hooks.refresh()
         self.stopwatch.restart()
 
@@ -101,6 +102,9 @@ class Calls:
                 self.loop.run()
                 self.requests.share_rollback()
                 self.log_buffer.flush()
+            if self.requests.rollback is None and self.hooks.has_stage("after_save"):
+                self.saves.finish(finished=False)  # The last `after_save` may still ask.
+                self.requests.share_rollback()
             if self.requests.rollback is None:
                 break
             self.rollbacks.serve(self.requests.rollback)

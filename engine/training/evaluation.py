@@ -16,7 +16,7 @@ from ..data.feed import Feeds
 from ..distributed.parallel import Parallel
 from ..hooks.hook import STAGES
 from ..hooks.watcher import TRAIN_LOSS
-from ..optim.averages import Averages
+from ..optim.averages import Averages, swap
 from ..reporting.log_buffer import LogBuffer
 from .attributes import Batch, Mode, Scores
 from .hook_runner import HookRunner
@@ -130,14 +130,14 @@ class Evaluator:
         model, batch = self.parallel.model, self.batch.data_batch
         modes = [(module, module.training) for module in model.modules()]
         self.parallel.share_buffers()
-        self.averages.swap(model)
+        swap(self.averages, model)
         try:
             model.eval()
             with torch.no_grad():
                 yield
         finally:
             self.parallel.after_evaluation()
-            self.averages.swap(model)
+            swap(self.averages, model)
             for module, training in modes:  # Outermost first, and `train` may be the user's own.
                 if module.training != training:
                     module.train(training)

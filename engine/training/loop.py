@@ -18,10 +18,10 @@ from ..optim.optimization import Optimization
 from ..reporting.stopwatch import Stopwatch
 from ..trees import to_device
 from .attributes import Progress
-from .epoch import EpochPhase
 from .evaluation import Evaluator
 from .hook_runner import HookRunner
 from .interrupts import OUT_OF_TIME, Interrupts
+from .progress import EpochPhase, is_past_limit
 from .requests import Requests
 from .saves import Saves
 from .step import Step
@@ -143,14 +143,11 @@ class Loop:
         return self.hooks.is_finished()
 
     def _goes_back(self) -> bool:
-        """Whether to leave for a rollback before evaluating or saving a state that it would abandon.
-
-        If its checkpoint is not there, the saves that are due may yet make it.
-        """
+        """Whether to leave for a rollback before evaluating or saving a state that it would abandon."""
         requests = self.requests
         if requests.is_due:
             requests.share_rollback()
-        return requests.rollback is not None and self.checkpointer.find(requests.rollback.checkpoint).exists
+        return requests.rollback is not None and not self.saves.is_about_to_make(requests.rollback.checkpoint)
 
     def collect_last_requests(self) -> None:
         """At the end of a run, no later window will bring what one rank has asked for."""
@@ -178,6 +175,6 @@ class Loop:
         requests = self.requests
         if requests.saves or requests.served or requests.interrupt or is_finished:
             unless_saved = requests.take_served()
-            unless_saved += requests.at_end.values() if is_finished and not self.progress.is_past_limit() else []
+            unless_saved += requests.at_end.values() if is_finished and not is_past_limit(self.progress) else []
             unless_saved += [self.saves.recovery()] if requests.interrupt else []
             self.saves.save(requests.take_saves(), unless_saved)

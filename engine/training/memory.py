@@ -18,7 +18,7 @@ class Memory:
     def __init__(self) -> None:
         self.held = Held.NEW
         self.has_weights = False  # Whether any were loaded from a checkpoint.
-        self.is_running = False  # From `before_run` to the end of the loop.
+        self.is_running = False  # From `before_run` to the last save.
         # The trainer state from before any training, which is what a new process would have.
         self.blank: dict[str, Any] | None = None
         # The checkpoint whose whole state was loaded by hand. The next `train()` goes on from there.

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 from torch import nn
 
 from ..checkpoint.format.encoding import decode
 from ..checkpoint.format.shards import owned
-from ..checkpoint.state.optimizers import load_optimizer_state, optimizer_state
+from ..checkpoint.state.optimizers import check_optimizer_state, load_optimizer_state, optimizer_state
 from ..checkpoint.state.parts import CapturedState, Part, Remarks, SavedState
 from ..optim.optimization import Optimization
 from ..wrappers import named_parameters
@@ -48,12 +49,23 @@ class OptimizersPart(Part):
             self.loss.load_state_dict(decode(state["objects"]["loss"], owned), strict=False)
         self.optimization.discard()
 
-    def rewind(self, blank: SavedState, saved: SavedState) -> None:
-        """Drop the groups that hooks have added since, and the state of an optimizer that `saved` lacks."""
+    def check(self, saved: SavedState) -> None:
         for name, key in self._saved_names(saved.shared).items():
-            states = [blank.shared["optimizers"][name], *filter(None, [saved.shared["optimizers"].get(key)])]
-            self.optimization.drop_later_groups({name: max(len(state["param_groups"]) for state in states)})
-            if key not in saved.shared["optimizers"]:
+            if (state := saved.shared["optimizers"].get(key)) is not None:
+                check_optimizer_state(self.optimization.optimizers[name], state, named_parameters(self.model))
+
+    def rewind(self, blank: SavedState, saved: SavedState) -> None:
+        """Drop the groups and the keys that have been added since, and the state of an optimizer that `saved` lacks."""
+        for name, key in self._saved_names(saved.shared).items():
+            known = [(blank.shared, name), *([(saved.shared, key)] if key in saved.shared["optimizers"] else [])]
+            groups = [decode(state["optimizers"][at]["param_groups"]) for state, at in known]
+            schedulers = [decode(state.get("schedulers", {}).get(at)) or {} for state, at in known]
+            self.optimization.drop_later_groups({name: max(map(len, groups))})
+            self.optimization.schedules[name].drop_later_keys(
+                [set().union(*filter(None, same)) for same in zip_longest(*groups)],
+                {each for scheduler in schedulers for each in scheduler},
+            )
+            if len(known) == 1:
                 self._load(name, name, blank.shared)
 
     def _saved_names(self, state: Mapping[str, Any]) -> dict[str, str]:

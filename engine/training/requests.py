@@ -40,6 +40,7 @@ class Requests(Part):
         # Asked for at the checkpoint that the run resumed from. A crash may have come between their commits.
         self.served: list[SaveRequest] = []
         self.at_end: dict[str, SaveRequest] = {}
+        self._at_end_from_start: dict[str, SaveRequest] = {}
         self.best_at_end: str | None = None  # The series whose best weights the run ends with.
         self.stop: dict[str, Any] | None = None
         self.interrupt: int | None = None  # The exit status that a signal or the clock asks for.
@@ -54,6 +55,10 @@ class Requests(Part):
     def begin_run(self) -> None:
         self.at_end = {}
         self.best_at_end = self.interrupt = self.rollback = self._own_rollback = self._answer = None
+
+    def note_started(self) -> None:
+        """No checkpoint holds `at_end`, so what `before_run` has asked for is all that a resume would have."""
+        self._at_end_from_start = dict(self.at_end)
 
     def end_run(self) -> None:
         """A stop that names no hook has been served."""
@@ -99,7 +104,7 @@ class Requests(Part):
             yield
         finally:
             self.rollback = self._own_rollback = None
-        self.stop = self.stop or stop
+        self.stop, self.at_end = self.stop or stop, dict(self._at_end_from_start)
         self._outbox += unsent
 
     def restore_best_at_end(self, series: str) -> None:

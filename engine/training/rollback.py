@@ -47,7 +47,7 @@ class Returns:
 class Rollbacks:
     """Takes requests to go back, and serves them between two runs of the loop. It owns their count.
 
-    All that can refuse a checkpoint comes before the first change, so a refusal leaves a run that can go on.
+    The checks come before the first change, so a refusal leaves a run that can go on.
     """
 
     restorer: Restorer
@@ -77,7 +77,7 @@ class Rollbacks:
 
     def request_by_load(self, filename: Name, strict: bool | None) -> dict[str, Any]:
         """For `load_checkpoint`, which all ranks call. It refuses at once, and returns the checkpoint's metadata."""
-        name = self.checkpointer.find(filename).name
+        name = self.checkpointer.find(filename, bare_is_own=False)
         loaded, _ = self._read(self.checkpointer.location(name), strict)
         self.request(RollbackRequest(name, strict, has_passed_hook=True), all_ranks=True)
         return loaded.snapshot.meta
@@ -96,7 +96,8 @@ class Rollbacks:
             return loaded
 
         def first_stage() -> None:
-            name, hook = self.checkpointer.find(request.checkpoint).name, self.hooks.load_hook
+            name = self.checkpointer.find(request.checkpoint, bare_is_own=not request.has_passed_hook)
+            hook = self.hooks.load_hook
             if request.has_passed_hook:
                 self.restorer.load(name, True, request.strict)
             else:
@@ -119,23 +120,26 @@ class Rollbacks:
         refusal = f"Can't go back to {loaded.location}:"
         if loaded.snapshot.trainer_state is None:
             raise CheckpointError(f"{refusal} it has weights alone, and no trainer state.")
-        if (target := self._iteration_of(loaded)) > reached:
+        if (target := self._state_of(loaded)["counters"]["iter"]) > reached:
             raise CheckpointError(f"{refusal} it is ahead of the run, at iteration {target} and not {reached}.")
         if self.checkpointer.is_left_over(loaded.stored):
             raise CheckpointError(f"{refusal} it is left over from another run, or from a part that was abandoned.")
         if not self.feeds.train.can_rewind:
             raise CheckpointError(
-                f"{refusal} the training data is an iterator, which can't be read again. Pass an IterableDataset."
+                f"{refusal} the training data is an iterator, which can't be read again. "
+                "Pass an IterableDataset whose __iter__ makes a new one."
             )
-        return loaded, self.reader.check_in_run(loaded, strict)
+        base = self.reader.check_in_run(loaded, strict)
+        self.state.check(self._state_of(loaded))
+        return loaded, base
 
-    def _iteration_of(self, loaded: LoadedCheckpoint) -> int:
-        return int((self.reader.snapshot_of(loaded).trainer_state or {})["counters"]["iter"])
+    def _state_of(self, loaded: LoadedCheckpoint) -> dict[str, Any]:
+        return self.reader.snapshot_of(loaded).trainer_state or {}
 
     def _leave(self, restore: Restore, loaded: LoadedCheckpoint, base: Snapshot | None) -> bool:
         """Abandon what came after `loaded`. Returns whether a requeued job needs a new save to find its way."""
         reached = self.state.progress.iter
-        self._returns.add(self._iteration_of(loaded), reached)
+        self._returns.add(self._state_of(loaded)["counters"]["iter"], reached)
         # Other saves that were due are dropped: they might prune the checkpoint, and would be abandoned at once.
         if named := [request for request in self.requests.take_saves() if request.name is not None]:
             self.saves.save(named, is_abandoned=True)
@@ -147,7 +151,7 @@ class Rollbacks:
             landing = self.checkpointer.go_back(loaded.stored)
         restore.in_place, restore.rows = landing.in_place, landing.rows
         assert self.memory.blank is not None
-        self.state.rewind(self.memory.blank, self.reader.snapshot_of(loaded).trainer_state or {})
+        self.state.rewind(self.memory.blank, self._state_of(loaded))
         if base is not None:
             self.state.weights.restore(base)
         return landing.needs_save

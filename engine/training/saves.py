@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from .. import rng
 from ..checkpoint.checkpointer import Checkpointer
+from ..checkpoint.format.manifest import MODEL_SUFFIX
 from ..checkpoint.history.request import SaveRequest
 from ..checkpoint.history.retention import RECOVERY
 from ..checkpoint.history.run_history import SavePoint
@@ -17,6 +19,7 @@ from ..reporting.log_buffer import LogBuffer
 from ..reporting.stopwatch import Stopwatch
 from .attributes import Scores
 from .hook_runner import HookRunner
+from .progress import counters_of
 from .state import TrainState
 
 
@@ -65,13 +68,31 @@ class Saves:
         if self._updates_at_start is not None and state.progress.updates > self._updates_at_start:
             state.weights.base.find_changed()
             self._updates_at_start = None
-        metrics, is_between = storable(self.scores.metric_values, {}), not state.phase.in_epoch
-        point = SavePoint(**state.progress.counters(), metrics=metrics, config=self.config, between_epochs=is_between)
         with state.requests.serving([*requests, *unless_saved]):
-            saved = self.checkpointer.save(requests, point, unless_saved=unless_saved, is_abandoned=is_abandoned)
+            saved = self.checkpointer.save(
+                requests, self._point(), unless_saved=unless_saved, is_abandoned=is_abandoned
+            )
         if saved and any(request.save_trainer_state for request in requests):
             self.last_resumable = time.monotonic()
         self.stopwatch.checkpoint += time.perf_counter() - started
+
+    def _point(self) -> SavePoint:
+        metrics, is_between = storable(self.scores.metric_values, {}), not self.state.phase.in_epoch
+        return SavePoint(
+            **counters_of(self.state.progress), metrics=metrics, config=self.config, between_epochs=is_between
+        )
+
+    def is_about_to_make(self, checkpoint: str) -> bool:
+        """Whether a name that the run does not have yet is that of a save which is due. A collective."""
+        path, point = Path(checkpoint), self._point()
+        if len(path.parts) > 1 and path.parent.resolve() != self.checkpointer.work_dir.resolve():
+            return False
+        name = path.name.removesuffix(MODEL_SUFFIX)
+        if self.state.phase.epoch_is_read:  # Saves wait for the epoch's end.
+            point = replace(point, epoch=point.epoch + 1, between_epochs=True)
+        # A template may name a metric that is still to come.
+        due = [point.name_for(request) for request in self.state.requests.saves if request.filename is None]
+        return name in due and not self.checkpointer.has(name)
 
     def wait_for_copy(self) -> None:
         """Call before anything may change the weights or the optimizers."""

@@ -28,7 +28,7 @@ _ADVICE = (
 )
 _SPOILED = {
     Held.REPLACED: "Another checkpoint's weights were loaded into this unfinished run",
-    Held.TORN: "The last train() stopped in the middle of an iteration",
+    Held.TORN: "The last train() stopped in the middle of an iteration or of a rollback",
 }
 
 

@@ -39,6 +39,12 @@ class TrainState(Checkpointable):
         """The first of a trainer state that hooks get to see."""
         self._progress_part.restore_counters(state)
 
+    def check(self, state: Mapping[str, Any]) -> None:
+        """Refuse a trainer state that a part can't take. Nothing changes."""
+        saved = SavedState(state, self._world.rank)
+        for part in self._parts.values():
+            part.check(saved)
+
     def rewind(self, blank: Mapping[str, Any], state: Mapping[str, Any]) -> None:
         """Before `state` is restored in mid-run: undo what the run has done and `state` would not overwrite."""
         saved = SavedState(state, self._world.rank)

@@ -14,8 +14,8 @@ from ..reporting.log_buffer import is_scalar
 from ..trees import leaves
 from ..wrappers import is_sharded
 from .attributes import Batch, Progress
-from .epoch import EpochPhase
 from .hook_runner import HookRunner
+from .progress import EpochPhase, counters_of
 
 # A hook's state above this size is taken to be the same on all ranks, and is saved from rank 0 alone.
 _PER_RANK_BYTES = 2**20
@@ -67,12 +67,12 @@ class ProgressPart(Part):
     batch: Batch
 
     def capture(self, state: CapturedState) -> None:
-        state.shared["counters"] = self.progress.counters()
+        state.shared["counters"] = counters_of(self.progress)
         state.shared["run"] = {**vars(self.phase), "batches_left": self.progress.batches_left}
         state.own["outputs"] = {key: value for key, value in self.batch.train_outputs.items() if is_scalar(value)}
 
     def restore_counters(self, state: Any) -> None:
-        for name in self.progress.counters():
+        for name in counters_of(self.progress):
             setattr(self.progress, name, state["counters"][name])
         self.phase.in_epoch, self.phase.epoch_is_read = state["run"]["in_epoch"], state["run"]["epoch_is_read"]
 

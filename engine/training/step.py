@@ -56,7 +56,7 @@ class Step:
             for updater in optimization.updaters.values():
                 if updater.batches:  # A custom step gave it gradients earlier in the window, but not now.
                     self._update(updater)
-            optimization.filled = 0
+            optimization.close_window()
         return optimization.closes
 
     def add_loss(self, loss: torch.Tensor, name: str, weight: Any) -> None:

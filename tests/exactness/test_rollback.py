@@ -26,7 +26,7 @@ from jobs import (
     state_of,
     write_config,
 )
-from torch.utils.data import IterableDataset, Sampler
+from torch.utils.data import DataLoader, IterableDataset, Sampler
 
 from engine import CheckpointError, CheckpointManager, ConfigError, EngineError, Hook
 from engine.hooks import LoadCheckpointHook
@@ -226,6 +226,48 @@ def test_a_group_that_a_hook_has_added_since_is_dropped():
     gone_back(build, 25, "iter_7", 7)
 
 
+class CountsInItsGroups(torch.optim.SGD):
+    def step(self):
+        for group in self.param_groups:
+            group["count"] = group.get("count", 0) + 1
+            group["lr"] = 0.1 / group["count"]
+        super().step()
+
+
+def test_a_count_that_the_optimizer_has_added_to_its_groups_since_is_dropped():
+    def build(folder, *hooks):
+        first = On({("before_run", 0): lambda trainer: trainer.request_checkpoint("start")})
+        return make(folder, first, *hooks, optimizer={"type": CountsInItsGroups})
+
+    gone_back(build, 15, "start", 0)
+
+
+def test_a_save_at_the_end_that_the_abandoned_part_asked_for_is_not_made():
+    gone_back(
+        make,
+        25,
+        "epoch_1",
+        10,
+        On({("after_train_iter", 22): lambda trainer: trainer.request_checkpoint("late", at_end=True)}),
+    )
+
+
+@pytest.mark.parametrize("async_save", [True, False])
+def test_the_last_after_save_is_still_part_of_the_run(async_save):
+    class Late(Hook):
+        has_asked = False
+
+        def after_save(self, trainer, path):
+            with pytest.raises(CheckpointError, match="would replace the weights that are being trained"):
+                trainer.evaluate(path)
+            if path.endswith("epoch_3.pth") and not self.has_asked:
+                self.has_asked = True
+                trainer.request_rollback("epoch_2")
+
+    make("b", Late(), probe := Probe(), checkpoint={"async_save": async_save}).train()
+    assert probe.iterations == [*range(30), *range(20, 30)]
+
+
 def test_a_hook_that_the_checkpoint_lacks_starts_anew():
     class Count(Hook):
         count = 0
@@ -390,7 +432,9 @@ def test_the_command_that_stepped_back_still_resumes_once_its_checkpoint_is_aban
         ("epoch_1", r"b/epoch_1_trainer_state.pth is damaged \(checksum mismatch\)"),
         ("a/epoch_3", "Can't go back to a/epoch_3: it is ahead of the run, at iteration 30 and not 25"),
         ("best", "Can't go back to b/best_epoch.*: it has weights alone, and no trainer state"),
-        ("bare.pth", "Can't go back to bare.pth: it has weights alone"),
+        ("./bare.pth", "Can't go back to bare.pth: it has weights alone"),
+        ("bare.pth", "There is no checkpoint b/bare.pth"),
+        ("./sgd.pth", "The checkpoint's optimizer is no AdamW"),
         ("narrow/epoch_1", "does not fit this model"),
     ],
 )
@@ -398,7 +442,11 @@ def test_a_checkpoint_that_it_cannot_go_back_to_is_named_and_nothing_changes(tar
     settings = {"checkpoint": {"best": {"save_trainer_state": False}}}
     (unbroken := make("a", **settings)).train()
     make("narrow", options={"model.width": 3}, max_epochs=1).train()
-    torch.save(Net().state_dict(), "bare.pth")
+    torch.save((model := Net()).state_dict(), "bare.pth")
+    torch.save(
+        {"model": model.state_dict(), "optimizer": torch.optim.SGD(model.parameters()).state_dict(), "step": 3},
+        "sgd.pth",
+    )
 
     def ask(trainer):
         trainer.checkpoints.wait()
@@ -418,6 +466,19 @@ def test_a_checkpoint_that_it_cannot_go_back_to_is_named_and_nothing_changes(tar
     assert_same([state_of(trainer), rows("b")], [state_of(unbroken), rows("a")])
 
 
+@pytest.mark.parametrize(("at", "target", "kept"), [(10, "latest", []), (20, "epoch1", ["epoch_1"])])
+def test_the_saves_that_are_due_do_not_stand_in_for_a_missing_checkpoint(at, target, kept):
+    with pytest.raises(CheckpointError, match=f"There is no checkpoint b/{target}"):
+        make("b", GoBack(at, target), checkpoint={"period": {"max_checkpoint_num": 1}}).train()
+    assert saved("b") == kept
+
+
+def test_what_is_superseded_is_no_longer_the_runs():
+    make("b", GoBack(25, "epoch_1"), max_iters=26).train()
+    with pytest.raises(CheckpointError, match="b/superseded/1/epoch_2: it is left over"):
+        make("b", GoBack(28, "b/superseded/1/epoch_2")).train(resume=True)
+
+
 def test_what_a_step_back_has_abandoned_is_no_longer_the_runs():
     make("b").train()
     settings = {"checkpoint": {"period": {"interval": 9}}}
@@ -427,8 +488,9 @@ def test_what_a_step_back_has_abandoned_is_no_longer_the_runs():
     assert probe.iterations == [*range(10, 25), *range(10, 30)]
 
 
-def test_data_that_cannot_be_read_again_is_refused():
-    batches = iter([(torch.randn(4, 4), torch.zeros(4, dtype=torch.long))] * 9)
+@pytest.mark.parametrize("kind", [list, lambda loader: loader], ids=["list", "loader"])
+def test_data_that_cannot_be_read_again_is_refused(kind):
+    batches = iter(kind(DataLoader(Points(), 4)))
     checkpoint = {"period": {"by_epoch": False}}
     with pytest.raises(CheckpointError, match="the training data is an iterator"):
         make("b", GoBack(5, "iter_2"), arguments={"train_dataset": batches}, checkpoint=checkpoint).train()

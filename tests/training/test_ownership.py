@@ -1,14 +1,15 @@
 """The core's parts own their state, and the trainer is only a view of it."""
 
 import gc
-from dataclasses import dataclass, field
+import logging
+from dataclasses import dataclass, field, fields
 from types import FunctionType, ModuleType
 from unittest import mock
 
 import pytest
 from jobs import Probe, assert_same, config, make, state_of
 
-from engine import EpochBasedTrainer, Hook
+from engine import CheckpointProcessor, EpochBasedTrainer, Hook
 from engine.hooks import EarlyStopHook
 from engine.training.hook_runner import HookRunner
 from engine.training.start import Held, History, Source, Start, StartOptions, choose_start
@@ -77,6 +78,30 @@ def test_the_documented_attributes_are_plain_ones(tmp_path):
     with mock.patch.object(trainer, "max_epochs", 1):
         trainer.train()
     assert (vars(trainer)["iter"], trainer.max_epochs, trainer._step, trainer._loop) == (10, 3, "mine", "mine")
+
+
+def test_no_attribute_that_a_user_sets_can_hide_a_method_of_the_core(tmp_path):
+    trainer = make(tmp_path)
+    sharing = [each for each in vars(trainer._engine_core).values() if getattr(each, "__dict__", None) is vars(trainer)]
+    assert len(sharing) == 6
+    for record in sharing:
+        assert {name for name in dir(type(record)) if not name.startswith("__")} <= {
+            each.name for each in fields(record)
+        }
+
+
+def test_a_logger_of_the_users_gets_every_line(tmp_path, caplog):
+    trainer = make(tmp_path, max_epochs=1)
+    trainer.logger = logging.getLogger("mine")
+    with caplog.at_level(logging.INFO, "mine"):
+        trainer.train()
+    assert {record.name for record in caplog.records} == {"mine"}
+    assert all(word in caplog.text for word in ("Starting from scratch", "iter 10/10", "Saved", "Finished"))
+
+
+def test_a_processors_method_that_is_not_called_is_named():
+    with pytest.warns(UserWarning, match=r"does not call Mine\.capture"):
+        type("Mine", (CheckpointProcessor,), {"capture": lambda self, subject: None})
 
 
 def test_a_subclass_can_say_when_the_run_ends(tmp_path):

@@ -168,15 +168,6 @@ def locate(target: Location) -> CheckpointRef | Location:
     raise CheckpointError(f"There is no checkpoint {target}.{hint}")
 
 
-def exists(target: Location) -> bool:
-    """Whether `target` names anything, be it damaged."""
-    try:
-        locate(target)
-    except CheckpointError as error:
-        return isinstance(error, DamagedCheckpointError)
-    return True
-
-
 def _open(prefix: Location, lenient: bool = False) -> CheckpointRef | None:
     file = prefix + SUFFIX
     if not file.is_file():

@@ -101,20 +101,22 @@ class Mirror:
             is_cut = self._cut is not None and entry.serial > self._cut
             return is_cut or any(prefix.name == entry.name for prefix in self._abandoned)
 
-    @property
-    def can_resume(self) -> bool:
-        return any(entry.resumable for entry in self._own)
+    def catch_up(self, latest: CheckpointRef | None, seconds: float) -> None:
+        """Supersede what is abandoned, and upload `latest` if nothing else is left to resume from.
 
-    def catch_up(self) -> bool:
-        """Supersede what is abandoned, and wait for that and the uploads. A store that fails holds nothing up."""
+        It waits for that, but neither for a store that fails nor longer than `seconds` or the timeout.
+        """
+        deadline = time.monotonic() + min(seconds, self.settings.timeout)
         with self._changed:
             self._is_urgent = True
-        if not (is_done := self._drain(0, limit=self.settings.timeout)):
+        is_done = self._drain(0, deadline)
+        if latest is not None and not (is_done and any(entry.resumable for entry in self._own)):
+            self.submit(latest)
+        if not (is_done and self._drain(0, deadline)):
             self._logger.warning(
                 f"{self.root} may still have the abandoned checkpoints, which a resume would go on from until the "
                 f"run has saved again. {self._failure or 'It is slow to answer.'}"
             )
-        return is_done
 
     def forget(self, entry: CheckpointRef) -> None:
         """A damaged checkpoint is superseded, whichever run it belongs to."""
@@ -156,9 +158,8 @@ class Mirror:
                 self._is_closed = True
                 self._changed.notify_all()
 
-    def _drain(self, patience: float, limit: float = math.inf) -> bool:
-        """False if uploads have failed for `patience` seconds, or are not done after `limit`."""
-        deadline = time.monotonic() + limit
+    def _drain(self, patience: float, deadline: float = math.inf) -> bool:
+        """False if uploads have failed for `patience` seconds, or are not done by `deadline`."""
         with self._changed:
             self._records_due = True
             self._wake()

@@ -99,9 +99,9 @@ class RunHistory:
         """The furthest checkpoint, resumable or not."""
         return max(self.entries, key=lambda entry: entry.progress, default=None)
 
-    def start_run(self, origin: Origin | None, serial: int = 0) -> None:
+    def start_run(self, origin: Origin | None, serial: int = 0, run_id: str | None = None) -> None:
         """Begin a run that owns nothing yet."""
-        self.run_id, self.serial, self.origin = uuid.uuid4().hex, serial, origin
+        self.run_id, self.serial, self.origin = run_id or uuid.uuid4().hex, serial, origin
         self.abandoned: list[CheckpointRef] = []
         self.inherited: list[CheckpointRef] = []  # The ranked best of the folder that the run was resumed from.
         self.supersedes = False
@@ -128,8 +128,7 @@ class RunHistory:
     def keep_going(self, run: RunIdentity) -> None:
         """Go on with a run that is in memory, and leave all that is here in place."""
         own = [entry for entry in self.listing.stored if entry.summary.run_id == run.run_id]
-        self.start_run(run.origin, max([run.serial, *(entry.serial for entry in own)]))
-        self.run_id = run.run_id
+        self.start_run(run.origin, max([run.serial, *(entry.serial for entry in own)]), run.run_id)
         self._own(own)
         self._has_links = len(own) == len(self.listing.stored)  # Else they are the folder's own run's.
 
@@ -157,6 +156,10 @@ class RunHistory:
     def rescan(self) -> None:
         self.listing = catalog.scan(Location(str(path)) for path in self.folders.paths)
         self.damaged: list[CheckpointRef] = []
+
+    def note_damage(self, entries: list[CheckpointRef]) -> None:
+        """They are superseded with whatever the start abandons."""
+        self.damaged += entries
 
     def named(self, location: Location) -> CheckpointRef | None:
         """The run's own checkpoint that a name in the work folder means, whichever `save_dir` it lies in.

@@ -13,7 +13,7 @@ from ...errors import CheckpointError, DamagedCheckpointError
 from ...storage.location import Location
 from . import catalog, lineage, retention
 from .catalog import CheckpointRef, Listing
-from .folders import METRICS, RunFolders
+from .folders import METRICS, SUPERSEDED, RunFolders
 from .mirror import Mirror
 from .run_history import Origin, PlannedCheckpoint, RunHistory, RunIdentity
 
@@ -154,9 +154,9 @@ class RunStorage:
         self._branch_from(start, origin)
         return False
 
-    def _branch_from(self, start: CheckpointRef | None, origin: Origin | None) -> None:
+    def _branch_from(self, start: CheckpointRef | None, origin: Origin | None, run_id: str | None = None) -> None:
         """Abandon all that is here for a run that starts elsewhere, and inherits the best from there."""
-        self.history.start_run(origin, start.serial if start else 0)
+        self.history.start_run(origin, start.serial if start else 0, run_id)
         self.history.abandon_all()
         if start:
             self.history.inherited = lineage.best_as_of(start, catalog.scan_run(start.root).stored)
@@ -194,6 +194,9 @@ class RunStorage:
         history, mirror = self.history, self._mirror
         if self._folders.holds(checkpoint.folder):
             return all(entry.identity != checkpoint.identity for entry in history.entries)
+        if checkpoint.folder.parent.name == SUPERSEDED:
+            home = checkpoint.folder.parent.parent
+            return self._folders.holds(home) or (mirror is not None and mirror.holds(home))
         if mirror is None or not mirror.holds(checkpoint.folder):
             return False
         is_earlier = checkpoint.summary.run_id == history.run_id and checkpoint.serial <= history.serial
@@ -210,19 +213,17 @@ class RunStorage:
             is_origin = run.origin is not None and str(start.prefix.absolute()) in run.origin["names"]
             landing = Landing(in_place=True, needs_save=start.manifest().origin != run.origin and not is_origin)
         else:
-            self._branch_from(start, run.origin)
-            history.run_id, landing = run.run_id, Landing(in_place=False, needs_save=False)
+            self._branch_from(start, run.origin, run.run_id)
+            landing = Landing(in_place=False, needs_save=False)
         self._has_taken_over, self._keeps_nothing = False, not landing.in_place
         self.hand_over_records(start, keep_copy=True)
         return landing
 
-    def settle(self) -> None:
-        """After `go_back`, so that a resume on any machine finds nothing of what was abandoned."""
+    def settle(self, seconds: float) -> None:
+        """After `go_back`, so that no resume finds what was abandoned. The mirror has `seconds`."""
         self.take_over()
-        mirror, latest = self._mirror, self.history.latest
-        if mirror is not None and mirror.catch_up() and latest and not mirror.can_resume:
-            mirror.submit(latest)
-            mirror.catch_up()
+        if self._mirror is not None:
+            self._mirror.catch_up(self.history.latest, seconds)
 
     def record(self, targets: list[PlannedCheckpoint]) -> None:
         """On the job's thread: enter checkpoints that have committed, prune, and upload."""

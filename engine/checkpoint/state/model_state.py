@@ -76,13 +76,14 @@ class ModelState:
         live = copy.copy(snapshot.model)
         live.update(raw)
         weights.load(self.model, live)
-        if self._averages.evaluation_weights is not None:
-            self.drop_averages()  # First, so that there are never two sets in memory.
-            self._averages.replace(weights.like_parameters(self.model, {key: snapshot.model[key] for key in raw}))
+        if (averages := self._averages.evaluation_weights) is not None:
+            averages.clear()
+            averages.update(weights.like_parameters(self.model, {key: snapshot.model[key] for key in raw}))
         self.base.reset(state.get("trained") or (snapshot.model if snapshot.meta.get("base") else ()))
 
     def drop_averages(self) -> None:
-        self._averages.replace({})
+        if self._averages.evaluation_weights:
+            self._averages.evaluation_weights.clear()
 
     def stable_tensors(self) -> set[int]:
         """The addresses of the weights that only an optimizer's step changes. Buffers change in the forward pass."""

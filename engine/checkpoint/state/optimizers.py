@@ -40,17 +40,11 @@ def load_optimizer_state(optimizer: Optimizer, saved: Mapping[str, Any], paramet
     if saved.get("type", kind) != kind and {saved["type"], kind} != {"Adam", "AdamW"}:
         optimizer.state.clear()
         return [f"the optimizer is now {kind}, not {saved['type']}, so it starts without state"]
-    # Another trainer's file names no type. Switches are left out, as each version of torch adds some.
-    settings = {key for key, value in optimizer.defaults.items() if not isinstance(value, (bool, type(None)))}
-    if "type" not in saved and (lacking := sorted(settings - groups[0].keys() - {"lr"})):
-        raise CheckpointError(
-            f"The checkpoint's optimizer is no {kind}: it has no {first_few(lacking)}. "
-            "Configure the kind that it was saved with, or pass load_all_state=False."
-        )
+    _check_kind(optimizer, saved, groups)
     _add_missing_groups(optimizer, groups, parameters)
     packed = optimizer.state_dict()
     members = _members(optimizer, packed, parameters)
-    keys = [key for group in groups for key in group["params"]]
+    keys = _keys(groups)
     if not all(isinstance(key, str) for key in keys):
         states = _by_name(states, keys, members)
     remarks, loaded, misfits = [], {}, []
@@ -85,6 +79,28 @@ def load_optimizer_state(optimizer: Optimizer, saved: Mapping[str, Any], paramet
                 if isinstance(value, torch.Tensor) and value.shape == parameter.shape != ():
                     optimizer.state[parameter][key] = value
     return remarks
+
+
+def check_optimizer_state(optimizer: Optimizer, saved: Mapping[str, Any], parameters: Parameters) -> None:
+    """Raise what loading `saved` would, and change nothing."""
+    groups = decode(saved["param_groups"])
+    _check_kind(optimizer, saved, groups)
+    if not all(isinstance(key, str) for key in _keys(groups)):
+        _by_name({}, _keys(groups), _members(optimizer, optimizer.state_dict(), parameters))
+
+
+def _check_kind(optimizer: Optimizer, saved: Mapping[str, Any], groups: list[dict[str, Any]]) -> None:
+    # Another trainer's file names no type. Switches are left out, as each version of torch adds some.
+    settings = {key for key, value in optimizer.defaults.items() if not isinstance(value, (bool, type(None)))}
+    if "type" not in saved and (lacking := sorted(settings - groups[0].keys() - {"lr"})):
+        raise CheckpointError(
+            f"The checkpoint's optimizer is no {type(optimizer).__name__}: it has no {first_few(lacking)}. "
+            "Configure the kind that it was saved with, or pass load_all_state=False."
+        )
+
+
+def _keys(groups: list[dict[str, Any]]) -> list[Any]:
+    return [key for group in groups for key in group["params"]]
 
 
 def _members(optimizer: Optimizer, packed: Mapping[str, Any], parameters: Parameters) -> list[tuple[int, str, Any]]:

@@ -64,6 +64,9 @@ class Part(ABC):
     def restore(self, saved: SavedState, remarks: Remarks) -> None:
         """Take back what `saved` has of this part, and leave the rest as it is."""
 
+    def check(self, saved: SavedState) -> None:  # noqa: B027
+        """Before a rollback changes anything: refuse a state that `restore` is known to refuse."""
+
     def rewind(self, blank: SavedState, saved: SavedState) -> None:
         """Before `saved` is restored into a run that has trained on: undo whatever that would not overwrite.
 

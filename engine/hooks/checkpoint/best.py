@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from ...builder import HOOKS
 from ...metrics.ranking import direction
+from ..core import core_of
 from ..intervals import check_count
-from ..parts import parts_of
 from ..watcher import MetricWatcher
 from .saver import SaveHook
 
@@ -45,7 +45,7 @@ class BestCkptSaverHook(SaveHook, MetricWatcher):
         super().before_run(trainer)
         self.check_filename(trainer)
         if self.restore_best:
-            parts_of(trainer).requests.restore_best_at_end(self.name)
+            core_of(trainer).requests.restore_best_at_end(self.name)
 
     def check(self, trainer: EpochBasedTrainer, value: float) -> None:
         self.evaluations += 1

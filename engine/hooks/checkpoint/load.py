@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from ...builder import HOOKS
+from ..core import core_of
 from ..hook import Hook
-from ..parts import parts_of
 from ..priority import Priority
 from ..traits import Traits
 
@@ -31,7 +31,7 @@ class LoadCheckpointHook(Hook):
         return replace(super()._engine_traits(), is_timed=False)
 
     def before_run(self, trainer: EpochBasedTrainer) -> None:
-        parts_of(trainer).starter.begin(self)
+        core_of(trainer).starter.begin(self)
 
     @classmethod
     def load_checkpoint(
@@ -45,4 +45,4 @@ class LoadCheckpointHook(Hook):
 
         In the middle of a run, loading all state is a request for a rollback, which acts when the window closes.
         """
-        return parts_of(trainer).calls.load(filename, load_all_state, strict)
+        return core_of(trainer).calls.load(filename, load_all_state, strict)

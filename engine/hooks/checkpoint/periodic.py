@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Literal
 from ...builder import HOOKS
 from ...checkpoint.history.retention import RECOVERY
 from ...errors import ConfigError
+from ..core import core_of
 from ..intervals import Strategy, check_count, occasion, strategy_of
-from ..parts import parts_of
 from ..traits import Traits
 from .saver import SaveHook
 
@@ -69,7 +69,7 @@ class CheckpointHook(SaveHook):
             trainer.request_checkpoint(series=RECOVERY, save_dir=self.save_dir, trainable_only=self.trainable_only)
 
     def _is_time(self, trainer: EpochBasedTrainer) -> bool:
-        saves = parts_of(trainer).saves
+        saves = core_of(trainer).saves
         waited = time.monotonic() - max(self._asked, saves.last_resumable)
         if self.minutes is not None and waited >= 60 * self.minutes:
             return True

@@ -22,7 +22,7 @@ class Position(Protocol):
     iter_limit: int | None
 
 
-class Saves(Protocol):
+class SaveClock(Protocol):
     """What saving by the clock goes by."""
 
     last_resumable: float
@@ -45,7 +45,7 @@ class Loads(Protocol):
     def load(self, filename: str | os.PathLike[str], load_all_state: bool, strict: bool | None) -> dict[str, Any]: ...
 
 
-class Requests(Protocol):
+class PendingRequests(Protocol):
     """What no public method asks for or tells."""
 
     @property
@@ -59,8 +59,8 @@ class Signals(Protocol):
     is_forced: bool
 
 
-class Parts(Protocol):
-    """The parts of the core, as far as hooks may use them."""
+class Core(Protocol):
+    """The core's objects, as far as hooks may use them."""
 
     @property
     def progress(self) -> Position: ...
@@ -73,16 +73,16 @@ class Parts(Protocol):
     @property
     def stopwatch(self) -> Stopwatch: ...
     @property
-    def saves(self) -> Saves: ...
+    def saves(self) -> SaveClock: ...
     @property
     def starter(self) -> Starts: ...
     @property
     def calls(self) -> Loads: ...
     @property
-    def requests(self) -> Requests: ...
+    def requests(self) -> PendingRequests: ...
     @property
     def interrupts(self) -> Signals: ...
 
 
-def parts_of(trainer: EpochBasedTrainer) -> Parts:
-    return trainer._engine_parts
+def core_of(trainer: EpochBasedTrainer) -> Core:
+    return trainer._engine_core
