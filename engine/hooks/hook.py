@@ -174,5 +174,5 @@ class Hook:
 
     @staticmethod
     def is_last_iter(trainer: EpochBasedTrainer) -> bool:
-        limit = core_of(trainer).progress.iter_limit
-        return trainer.iter + 1 == limit or (Hook.is_last_epoch(trainer) and Hook.end_of_epoch(trainer))
+        position = core_of(trainer).progress
+        return trainer.iter + 1 == position.iter_limit or (position.batches_left == 0 and Hook.is_last_epoch(trainer))

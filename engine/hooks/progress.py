@@ -37,6 +37,7 @@ class ProgressHook(Hook):
             self._display = _Notebook()
         elif trainer.world.is_main and is_terminal(sys.stderr):
             self._display = _Terminal(trainer.logger)
+        self._idle_stages = ("after_train_iter",) if self._display is None and type(self) is ProgressHook else ()
 
     def _engine_after_rollback(self, trainer: EpochBasedTrainer) -> None:
         self._started, self._first = time.monotonic(), trainer.iter

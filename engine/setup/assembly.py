@@ -199,7 +199,7 @@ class Assembly:
             precision=self.precision,
             hooks=hooks,
             log_buffer=self.log_buffer,
-            before_update=saves.wait_for_copy,
+            before_update=saves.wait_for_copy if train.checkpoint.async_save == "overlap" else None,
         )
         loop = Loop(
             progress=self.progress,

@@ -30,7 +30,7 @@ class Step:
     precision: Precision
     hooks: HookRunner
     log_buffer: LogBuffer
-    before_update: Callable[[], None]  # The last moment at which the weights hold still.
+    before_update: Callable[[], None] | None  # For a save that needs the weights to hold still until then.
 
     def run(self, data: Any) -> bool:
         """Train on one batch, with the iteration's stages. Returns whether that has closed the window."""
@@ -84,7 +84,8 @@ class Step:
         optimization = self.optimization
         if (norm := updater.finish_gradients()) is not None:
             self.log_buffer.add("grad_norm" if len(optimization.updaters) == 1 else f"grad_norm/{updater.name}", norm)
-        self.before_update()
+        if self.before_update is not None:
+            self.before_update()
         optimization.stepping, optimization.skips_step = updater.name, False
         self.hooks.invoke("before_optimizer_step")
         if not optimization.skips_step and updater.step():
