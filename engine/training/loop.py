@@ -104,7 +104,7 @@ class Loop:
             raise ConfigError(f"The training data gave no batch in epoch {progress.epoch + 1}: it is empty.{hint}")
 
     def at_boundary(self) -> bool:
-        """Evaluate, save and stop, as far as that was asked for. Returns whether to leave the loop."""
+        """Evaluate and save, as far as that was asked for. Returns whether to leave the loop: to go back or to stop."""
         requests, is_alone = self.requests, self.world.size == 1
         if is_alone:
             requests.interrupt = self.interrupts.pending()

@@ -140,10 +140,7 @@ class Rollbacks:
         """Abandon what came after `loaded`. Returns whether a requeued job needs a new save to find its way."""
         reached = self.state.progress.iter
         self._returns.add(self._state_of(loaded)["counters"]["iter"], reached)
-        # Other saves that were due are dropped: they might prune the checkpoint, and would be abandoned at once.
-        if named := [request for request in self.requests.take_saves() if request.name is not None]:
-            self.saves.save(named, is_abandoned=True)
-            self.checkpointer.wait()
+        self._save_named()
         self.saves.announce()
         self.logger.warning(f"Going back to {loaded.location} after iteration {reached}.")
         self.memory.tear()
@@ -155,3 +152,12 @@ class Rollbacks:
         if base is not None:
             self.state.weights.restore(base)
         return landing.needs_save
+
+    def _save_named(self) -> None:
+        """The other saves that are due are dropped: they might prune the checkpoint, and would be abandoned at once."""
+        if named := [request for request in self.requests.take_saves() if request.name is not None]:
+            try:
+                self.saves.save(named, is_abandoned=True)
+                self.checkpointer.wait()
+            except CheckpointError as error:  # Such as NaN in the very state that the run is leaving.
+                self.logger.warning(str(error))

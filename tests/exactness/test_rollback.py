@@ -141,7 +141,7 @@ def test_a_named_save_keeps_the_state_that_is_abandoned():
 
 
 @pytest.mark.parametrize("at", [15, 20])
-def test_a_hook_can_answer_a_loss_that_is_not_finite(at):
+def test_a_hook_can_answer_a_loss_that_is_not_finite(at, caplog):
     class Guard(Hook):
         has_struck = False
 
@@ -151,11 +151,13 @@ def test_a_hook_can_answer_a_loss_that_is_not_finite(at):
 
         def after_train_iter(self, trainer):
             if not trainer.train_outputs["loss"].isfinite():
+                trainer.request_checkpoint("spike")
                 trainer.request_rollback("latest")
 
     make("a").train()
     make("b", Guard(), probe := Probe()).train()
     assert probe.iterations == [*range(at), *range(10, 30)]
+    assert "b/spike was not saved" in caplog.text
     assert_same(contents("b"), contents("a"))
 
 
