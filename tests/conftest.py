@@ -1,4 +1,5 @@
 import logging
+import os
 
 import pytest
 import torch
@@ -16,4 +17,12 @@ def _in_a_scratch_folder(tmp_path, monkeypatch, caplog):
 
 def pytest_addoption(parser):
     parser.addoption("--draws", type=int, default=40, help="How many jobs the property test of exact resume draws.")
+    parser.addoption("--all-optimizers", action="store_true", help="Sweep every optimizer, and not a sample.")
     parser.addoption("--kills", type=int, default=12, help="How many SIGKILLs each kill test sends.")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs CUDA; test_simulation.py runs it on the simulated GPU")
+    if item.get_closest_marker("hardware") and (not torch.cuda.is_available() or "SIMULATED_GPU" in os.environ):
+        pytest.skip("needs a real GPU: make test-gpu")

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from .. import rng
-from ..checkpoint.state.optimizers import optimizer_state
+from ..checkpoint.state.optimizer_record import encoded_record
 from ..checkpoint.state.weights import state_of
 from ..hooks import Hook, Priority
 from ..storage.checksum import Digest, raw_bytes
@@ -129,9 +129,11 @@ class Recorder:
             }
         pieces |= {f"rng:the {name} RNG": state for name, state in rng.capture().items()}
         for name, optimizer in trainer.optimizers.items():
-            packed = optimizer_state(optimizer, parameters)
+            packed = encoded_record(optimizer, parameters, name)[0]
             pieces[f"optimizer:the rate and settings of the optimizer {name}"] = packed["param_groups"]
             pieces |= {f"optimizer:the optimizer's state for {key}": state for key, state in packed["state"].items()}
+            if "whole" in packed:
+                pieces[f"optimizer:the state of the optimizer {name}"] = packed["whole"]
         pieces |= {f"model:the model's {key}": value for key, value in state_of(trainer.model).items()}
         pieces |= {
             f"model:the average of {key}": value
@@ -143,7 +145,7 @@ class Recorder:
     def _stable_tensors(self) -> dict[str, str]:
         trainer = self._trainer
         addresses, parameters = self._core.state.stable_tensors(), named_parameters(trainer.model)
-        states = {name: optimizer_state(each, parameters)["state"] for name, each in trainer.optimizers.items()}
+        states = {name: encoded_record(each, parameters, name)[0]["state"] for name, each in trainer.optimizers.items()}
         tensors = [*leaves(parameters), *leaves(states, ("optimizers",))]
         return {
             dotted(path): fingerprint(leaf)

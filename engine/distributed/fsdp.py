@@ -56,6 +56,27 @@ def is_sharded_model(model: nn.Module) -> bool:
     return any(map(is_sharded, model.parameters()))
 
 
+def check_is_data_parallel(model: nn.Module, ranks: int) -> None:
+    """Refuse a model that the user has split in a way that needs several ranks to see the same batch."""
+    from torch.distributed.fsdp import FSDPModule
+
+    managed = {each for module in model.modules() if isinstance(module, FSDPModule) for each in module.parameters()}
+    for name, parameter in model.named_parameters():
+        tensor: Any = parameter
+        if not is_sharded(tensor):
+            continue
+        # FSDP shards along the mesh's last axis, and may replicate along one before it.
+        *outer, _ = tensor.placements
+        is_fsdps = parameter in managed and len(outer) < 2 and all(each.is_replicate() for each in outer)
+        if not is_fsdps or not tensor.placements[-1].is_shard() or tensor.device_mesh.size() != ranks:
+            raise ConfigError(
+                f"{name} is a DTensor with the placements {tensor.placements} that is not FSDP's alone over all "
+                f"{ranks} ranks, as under tensor parallelism. The trainer gives each rank other batches, which would "
+                "train such a model wrongly. Pass the plain model with `train.parallel.type: fsdp`, or use "
+                "CheckpointManager in a loop of your own."
+            )
+
+
 def reshard(model: nn.Module) -> None:
     """Put the shards back after a forward pass that no backward pass followed."""
     from torch.distributed.fsdp import FSDPModule

@@ -32,8 +32,8 @@ class Parallel:
     def before_step(self, opens_window: bool, closes_window: bool) -> None:
         """Make `model` ready for a training step."""
 
-    def reduce_gradients(self, parameters: list[nn.Parameter]) -> None:
-        """Average over ranks whatever the backward pass has not."""
+    def reduce_gradients(self, parameters: list[nn.Parameter], *, keeps_sparse: bool) -> None:
+        """Average over ranks whatever the backward pass has not. A sparse gradient may become dense, or not."""
 
     def share_buffers(self) -> None:
         """Give every rank the buffers of rank 0, which are the ones that are saved."""
@@ -43,6 +43,12 @@ class Parallel:
 
     def after_evaluation(self) -> None:
         """Leave the model as a training step would."""
+
+    def sum(self, value: torch.Tensor) -> torch.Tensor:
+        """The sum over ranks, on the value's device."""
+        if self.world.size > 1:
+            dist.all_reduce(value := value.clone())
+        return value
 
     def mean(self, value: torch.Tensor) -> torch.Tensor:
         """The mean over ranks, on the value's device."""
@@ -59,15 +65,21 @@ class Replicated(Parallel):
         if opens_window:
             self.share_buffers()
 
-    def reduce_gradients(self, parameters: list[nn.Parameter]) -> None:
-        present = self.world.any_each([parameter.grad is not None for parameter in parameters])
-        gradients = []
-        for parameter, anywhere in zip(parameters, present, strict=True):
-            if anywhere:
-                gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
-                parameter.grad = gradient
-                gradients.append(gradient)
-        _in_buckets(gradients, lambda flat: dist.all_reduce(flat.div_(self.world.size)))
+    def reduce_gradients(self, parameters: list[nn.Parameter], *, keeps_sparse: bool) -> None:
+        found = [parameter.grad for parameter in parameters]
+        flags = [each is not None for each in found] + [each is not None and each.is_sparse for each in found]
+        flags = self.world.any_each(flags)
+        gradients = {
+            parameter: torch.zeros_like(parameter) if gradient is None else gradient.to_dense()
+            for parameter, gradient, anywhere in zip(parameters, found, flags, strict=False)
+            if anywhere
+        }
+        _in_buckets(gradients.values(), lambda flat: dist.all_reduce(flat.div_(self.world.size)))
+        for parameter, is_sparse in zip(parameters, flags[len(found) :], strict=True):
+            if parameter in gradients:
+                parameter.grad = (
+                    gradients[parameter].to_sparse(1) if is_sparse and keeps_sparse else gradients[parameter]
+                )
 
 
 class DDP(Parallel):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -41,9 +42,8 @@ class LoggerHook(Hook, ABC):
     def before_train_iter(self, trainer: EpochBasedTrainer) -> None:
         if (trainer.iter + 1) % self.interval == 0:  # By `after_train_iter`, the rate is the next batch's.
             schedules = core_of(trainer).optimization.schedules
-            self._rates = {
-                "lr" if len(schedules) == 1 else f"lr/{name}": each.rates[0] for name, each in schedules.items()
-            }
+            rates = {"lr" if len(schedules) == 1 else f"lr/{name}": each.rates[0] for name, each in schedules.items()}
+            self._rates = {key: rate for key, rate in rates.items() if not math.isnan(rate)}
 
     def after_train_iter(self, trainer: EpochBasedTrainer) -> None:
         if (trainer.iter + 1) % self.interval == 0:

@@ -80,6 +80,11 @@ class LrSchedulerHook(MetricWatcher):
                     f"{type(schedule.scheduler).__name__} has total_steps={total}, and would fail before the end "
                     f"of this run, which steps it {steps} times ({unit})."
                 )
+            if doubt := self._doubt(trainer, schedule, steps):
+                trainer.logger.warning(
+                    f"{doubt} The schedule counts {unit}. For another unit, set "
+                    "train.lr_scheduler.options.lr_strategy to by_epoch, by_step or by_update."
+                )
         if self._warmup is not None:
             trainer.logger.info(f"{self._warmup.type} lasts {self._warmup.warmup_iters} {unit}.")
             if steps is not None and self._warmup.warmup_iters > steps:
@@ -87,6 +92,8 @@ class LrSchedulerHook(MetricWatcher):
 
     def _check_settings(self, trainer: EpochBasedTrainer, schedule: Schedule) -> None:
         scheduler = schedule.scheduler
+        if fault := schedule.fault:
+            raise ConfigError(fault)
         for name in ("step_size", "T_max"):
             if getattr(scheduler, name, 1) == 0:
                 raise ConfigError(f"{type(scheduler).__name__} has {name}=0, and would fail at its first step.")
@@ -96,6 +103,25 @@ class LrSchedulerHook(MetricWatcher):
                     trainer.logger.warning(
                         f"ReduceLROnPlateau has mode {scheduler.mode}, but {self.watched} calls for {rule}."
                     )
+
+    def _doubt(self, trainer: EpochBasedTrainer, schedule: Schedule, steps: int | None) -> str | None:
+        """What suggests that the schedule was written for another unit than it is stepped in."""
+        scheduler, kind = schedule.scheduler, type(schedule.scheduler).__name__
+        if (scheduler is None and self._warmup is None) or schedule.is_plateau:
+            return None
+        if steps and (total := getattr(scheduler, "total_steps", 0)) >= 2 * steps:
+            return f"{kind} has total_steps={total}, but this run steps it only {steps} times."
+        if self._strategy != "by_epoch" or self.lr_strategy is not None or self.by_epoch is not None:
+            return None
+        if not schedule.steps and not any(schedule.rates):
+            return "The rate is 0 for the whole first epoch."
+        if steps == 0:
+            return "The run ends inside its first epoch, so the rate never changes."
+        if steps is None:
+            return "The data has no length, and the rate does not change before it ends."
+        if (total := getattr(scheduler, "T_max", 0)) >= 10 * steps:
+            return f"{kind} has T_max={total}, but this run steps it only {steps} times."
+        return None
 
     def _planned_steps(self, trainer: EpochBasedTrainer) -> int | None:
         iterations, length = trainer.max_iters, trainer.iters_per_epoch

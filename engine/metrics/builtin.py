@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,8 +11,8 @@ import torch
 
 from ..builder import METRICS
 from ..errors import ConfigError
+from .task import IGNORED, Task
 
-IGNORED = -100
 _PREDICTIONS = ("logits", "predictions", "preds", "output")
 TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 
@@ -38,29 +37,68 @@ def _pick(value: Any, names: tuple[str, ...], index: int, what: str) -> torch.Te
 @METRICS.register_module("accuracy")
 @dataclass
 class Accuracy:
-    """The share of right classes. Labels of -100 don't count, and a single logit is right above 0."""
+    """The share of right classes. Labels of -100 don't count, and a single logit is right above 0.
+
+    With `shifted`, each position is scored against the next label. `class_dim` is the axis of the classes. With
+    `multilabel`, each logit is a yes or no of its own. What is not given follows from the task, or else the shapes.
+    """
+
+    shifted: bool | None = None
+    class_dim: int | None = None
+    multilabel: bool | None = None
 
     def __post_init__(self) -> None:
+        if self.multilabel and self.class_dim is not None:
+            raise ConfigError("accuracy: with multilabel no class is chosen, so class_dim has no meaning.")
         self.right: Any = 0
         self.total: Any = 0
+        self._task = Task()
+
+    def _engine_follow(self, task: Task) -> None:
+        self._task = task
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_task": Task()}  # It goes to the other ranks, which need the counts alone.
 
     def add(self, outputs: Any, inputs: Any) -> None:
         scores, labels = predictions_of(outputs), targets_of(inputs)
-        if not scores.is_floating_point():
-            chosen = scores
-        elif scores.numel() == labels.numel() and (scores.ndim == 1 or scores.shape[-1] == 1):
-            chosen = scores > 0
-        elif scores.shape == labels.shape:
-            chosen, labels = scores.argmax(-1), labels.argmax(-1)
-        else:
-            chosen = scores.argmax(-1 if scores.shape[:-1] == labels.shape else 1)
-        if chosen.numel() != labels.numel():
+        is_shifted = self._task.is_shifted(outputs, inputs) if self.shifted is None else self.shifted
+        if is_shifted and self.shifted is None and scores.shape[1] > labels.shape[1]:
+            scores = scores[:, -labels.shape[1] :]  # Prompt tuning puts positions of its own in front.
+        chosen, wanted = self._choose(scores, labels)
+        if chosen.numel() != wanted.numel():
             raise ConfigError(
                 f"accuracy: outputs of shape {list(scores.shape)} don't fit labels of {list(labels.shape)}."
             )
-        chosen, labels = chosen.reshape(-1), labels.reshape(-1)
-        self.right += ((chosen == labels) & (labels != IGNORED)).sum()
-        self.total += (labels != IGNORED).sum()
+        chosen = chosen.reshape(wanted.shape)
+        if is_shifted:
+            if wanted.ndim < 2:
+                raise ConfigError(f"accuracy: shifted needs rows of labels, found the shape {list(labels.shape)}.")
+            chosen, wanted = chosen[..., :-1], wanted[..., 1:]
+        counts = (wanted != IGNORED) & (wanted != self._task.ignored)
+        self.right += ((chosen == wanted) & counts).sum()
+        self.total += counts.sum()
+
+    def _choose(self, scores: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The predicted classes, and the right ones."""
+        task, axis = self._task, self.class_dim
+        if not scores.is_floating_point():
+            return scores, labels
+        is_implied = self.multilabel is None and axis is None and scores.numel() == labels.numel()
+        if self.multilabel or (is_implied and task.is_multilabel):
+            return scores > task.threshold, torch.where(labels == IGNORED, IGNORED, (labels > 0.5).long())
+        if axis is not None and not -scores.ndim <= axis < scores.ndim:
+            raise ConfigError(f"accuracy: outputs of shape {list(scores.shape)} have no class_dim {axis}.")
+        if axis is None and scores.numel() == labels.numel() and (scores.ndim == 1 or scores.shape[-1] == 1):
+            return scores > 0, labels
+        if axis is None and task.class_dim and labels.shape in (scores.shape, scores.shape[:1] + scores.shape[2:]):
+            axis = task.class_dim
+        if scores.shape == labels.shape:
+            axis = -1 if axis is None else axis
+            return scores.argmax(axis), labels.argmax(axis)
+        if axis is None:
+            axis = -1 if scores.shape[:-1] == labels.shape else 1
+        return scores.argmax(axis), labels
 
     def merge(self, other: Accuracy) -> None:
         self.right, self.total = int(self.right) + int(other.right), int(self.total) + int(other.total)
@@ -104,21 +142,3 @@ class Perplexity:
     def evaluate(self) -> dict[str, float]:
         mean = self.loss / self.tokens if self.tokens else math.nan
         return {"perplexity": math.inf if mean > 700 else math.exp(mean)}
-
-
-class TorchMetric:
-    """Gives a torchmetrics object our interface. It merges the ranks by itself, in `compute`."""
-
-    merges_itself = True
-
-    def __init__(self, metric: Any, name: str | None, device: torch.device) -> None:
-        self.metric = metric.to(device)
-        kind = re.sub("^(Binary|Multiclass|Multilabel)", "", type(metric).__name__)
-        self.name = name or re.sub("(?<=[a-z0-9])(?=[A-Z][a-z])", "_", kind).lower()
-
-    def add(self, outputs: Any, inputs: Any) -> None:
-        self.metric.update(predictions_of(outputs), targets_of(inputs))
-
-    def evaluate(self) -> dict[str, Any]:
-        value = self.metric.compute()
-        return dict(value) if isinstance(value, Mapping) else {self.name: value}

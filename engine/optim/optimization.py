@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from ..distributed.parallel import Parallel
 from ..errors import ConfigError, suggest
+from . import kinds
 from .schedule import Schedule
 from .updater import GradClip, Updater
 
@@ -87,5 +88,4 @@ class Optimization:
 
     def step_tensors(self) -> list[torch.Tensor]:
         """The optimizers' state, which changes in their step alone."""
-        states = (state for updater in self.updaters.values() for state in updater.optimizer.state.values())
-        return [value for state in states for value in state.values() if isinstance(value, torch.Tensor)]
+        return [tensor for updater in self.updaters.values() for tensor in kinds.state_tensors(updater.optimizer)]

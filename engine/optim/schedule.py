@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import copy
+import enum
+import inspect
+import math
 import warnings
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -32,6 +35,7 @@ class Schedule:
         self.warmup: Warmup | None = None
         self.unit: str | None = None  # "epoch", "iter" or "updates", once a hook drives the schedule.
         self.steps = 0
+        self._takes_count = hasattr(scheduler, "step") and _needed_by(scheduler.step) == ["epoch"]
         self._given_groups = self._groups()
         self._given_scheduler = copy.deepcopy(self.scheduler_state())
         if isinstance(scheduler, LRScheduler):
@@ -47,7 +51,26 @@ class Schedule:
 
     @property
     def rates(self) -> list[float]:
-        return [float(group["lr"]) for group in self.optimizer.param_groups]
+        """NaN for a group that has none, because the optimizer finds its own."""
+        return [math.nan if group.get("lr") is None else float(group["lr"]) for group in self.optimizer.param_groups]
+
+    @property
+    def fault(self) -> str | None:
+        """Why this schedule can't be driven in its unit."""
+        kind, step = type(self.scheduler).__name__, getattr(self.scheduler, "step", None)
+        if self.warmup is not None and any(map(math.isnan, self.rates)):
+            return f"A warm-up needs a rate, and {type(self.optimizer).__name__} has lr=None."
+        if self.scheduler is None or self.is_plateau:
+            return None
+        if not callable(step) or (needed := _needed_by(step)) not in ([], ["epoch"]):
+            lack = f"needs {', '.join(needed)}" if callable(step) else "does not exist"
+            return f"{kind}.step {lack}. Set lr_strategy to no, and step it in a hook of your own."
+        if needed and any(isinstance(each, ReduceLROnPlateau) for each in vars(self.scheduler).values()):
+            return f"{kind}.step needs a metric. Use torch's ReduceLROnPlateau."
+        if needed and getattr(self.scheduler, "t_in_epochs", self.unit == "epoch") != (self.unit == "epoch"):
+            fitting = "by_epoch" if self.scheduler.t_in_epochs else "by_update"
+            return f"{kind} has t_in_epochs={self.scheduler.t_in_epochs}, so it needs lr_strategy: {fitting}."
+        return None
 
     def drive(self, unit: str, warmup: Warmup | None) -> None:
         self._lift_warmup()
@@ -58,13 +81,22 @@ class Schedule:
         self._lift_warmup()
         if self.scheduler is not None and not self.is_plateau:
             if self.steps:
-                self.scheduler.step()
+                self._step(self.steps + 1)
             else:
                 with warnings.catch_warnings():  # torch warns if the fp16 scaler skipped the first update.
                     warnings.filterwarnings("ignore", "Detected call of")
-                    self.scheduler.step()
+                    self._step(1)
         self.steps += 1
         self._apply_warmup()
+
+    def _step(self, done: int) -> None:
+        """timm's schedulers keep no count. They are told the epochs that are done, or else the updates."""
+        if not self._takes_count:
+            self.scheduler.step()
+        elif self.unit != "epoch" and hasattr(self.scheduler, "step_update"):
+            self.scheduler.step_update(done)
+        else:
+            self.scheduler.step(done)
 
     def report(self, metric: float) -> None:
         """Tell a plateau scheduler the latest value of its metric."""
@@ -82,11 +114,11 @@ class Schedule:
             self._regular = self.rates
             self._set_rates([rate * self.warmup.factor(self.steps) for rate in self._regular])
 
-    def _set_rates(self, rates: list[float]) -> None:
+    def _set_rates(self, rates: Sequence[float | None]) -> None:
         for group, rate in zip(self.optimizer.param_groups, rates, strict=False):
-            if isinstance(group["lr"], torch.Tensor):
+            if isinstance(group.get("lr"), torch.Tensor) and rate is not None:
                 group["lr"].fill_(rate)
-            else:
+            elif rate is None or not math.isnan(rate):
                 group["lr"] = rate
 
     def _groups(self) -> list[dict[str, Any]]:
@@ -139,7 +171,9 @@ class Schedule:
                 _load(self.scheduler, {**copy.deepcopy(self._given_scheduler or {}), **kept})
                 changes.append(f"the plateau schedule keeps its history, and the rate is now {self.rates[0]:g}")
             elif self.scheduler is None and old["scheduler"] is None:
-                self._set_rates([new["groups"][i]["lr"] if i in rescale else rate for i, rate in enumerate(self.rates)])
+                self._set_rates(
+                    [new["groups"][i].get("lr") if i in rescale else rate for i, rate in enumerate(self.rates)]
+                )
             else:
                 self._rebuild()
                 changes.append(
@@ -157,12 +191,12 @@ class Schedule:
             before = old[index] if len(old) == len(new) else {}
             rate_before, rate = (given.get("initial_lr", given.get("lr")) for given in (before, after))
             if rate_before != rate:
-                rescale[index] = rate / rate_before if rate_before else 1.0
+                rescale[index] = rate / rate_before if rate_before and rate is not None else 1.0
                 changes[f"lr: {rate_before} -> {rate}"] = True
             for key in after.keys() - {"lr", "initial_lr"}:
                 if before.get(key) != after[key]:
                     group[key] = copy.deepcopy(self._given_groups[index][key])
-                    if key in _STATE_FOR and after[key]:
+                    if key in _STATE_FOR and after[key] and isinstance(getattr(self.optimizer, "state", None), dict):
                         for parameter in filter(self.optimizer.state.get, group["params"]):
                             self.optimizer.state[parameter].setdefault(_STATE_FOR[key], torch.zeros_like(parameter))
                     changes[f"{key}: {before.get(key)} -> {after[key]}"] = True
@@ -186,8 +220,8 @@ class Schedule:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             try:
-                for _ in range(0 if self.is_plateau else self.steps):
-                    self.scheduler.step()
+                for done in range(0 if self.is_plateau else self.steps):
+                    self._step(done + 1)
             except ValueError as error:
                 raise ConfigError(f"The schedule does not reach the checkpoint's step {self.steps}: {error}") from None
 
@@ -210,6 +244,13 @@ class Schedule:
                 group.update(values)
 
 
+def _needed_by(step: Callable[..., Any]) -> list[str]:
+    """The arguments that a scheduler's `step` can't do without."""
+    listed = inspect.signature(step).parameters.values()
+    is_open = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+    return [each.name for each in listed if each.default is each.empty and each.kind not in is_open]
+
+
 def _state_of(scheduler: Any) -> dict[str, Any]:
     """torch's default is all attributes, which for a user's class may include functions and other schedulers."""
     return {
@@ -227,6 +268,8 @@ def _load(scheduler: Any, state: Any) -> None:
 
 
 def _comparable(value: Any) -> Any:
+    if isinstance(value, enum.Enum):
+        return value.name
     if hasattr(value, "tolist"):
         return value.tolist()
     return value if value is None or isinstance(value, (bool, int, float, str)) else type(value).__name__

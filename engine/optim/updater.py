@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any, Literal
 
 import torch
@@ -13,6 +15,10 @@ from torch.optim import Optimizer
 
 from ..distributed.parallel import Parallel
 from ..errors import ConfigError
+from . import kinds
+from .weighting import Weighting, as_tensor
+
+_DIVISIBLE = (torch.strided, torch.sparse_coo)
 
 
 @dataclass(frozen=True)
@@ -45,16 +51,9 @@ class Updater:
         self.tracks_loss = False
         self._parallel = parallel
         self._is_alone = is_alone
-        self._is_weighted = False
-        self._total: Any = 0  # The sum of the factors on the window's losses.
-        self._stepped = False
+        self._weighting = Weighting(parallel)
         self._groups = 0
         self._others: list[nn.Parameter] = []
-        if scaler is not None:
-            # A fused optimizer is always called, and skips an overflow inside its kernel.
-            optimizer.register_step_post_hook(
-                lambda *_: setattr(self, "_stepped", not getattr(optimizer, "found_inf", 0))
-            )
 
     @property
     def parameters(self) -> list[nn.Parameter]:
@@ -64,28 +63,17 @@ class Updater:
         """Take the later groups out of the optimizer, with their state."""
         for group in self.optimizer.param_groups[count:]:
             for parameter in group["params"]:
-                self.optimizer.state.pop(parameter, None)
+                kinds.states(self.optimizer).pop(parameter, None)
         del self.optimizer.param_groups[count:]
         self._groups = 0
 
     def backward(self, loss: torch.Tensor, weight: Any, window: int) -> None:
         """Add a batch to the window, which is expected to have `window` of them."""
-        is_weighted = weight is not None and (window > 1 or self._parallel.world.size > 1)
-        if self.batches and is_weighted != self._is_weighted:
-            raise ConfigError("Either every batch of a window has a loss_weight, or none.")
-        self._is_weighted = is_weighted
-        self.batches += 1
         if self.tracks_loss:
-            self.loss = loss.detach().clone() if self.loss is None else self.loss + loss.detach()
-        if is_weighted:
-            if not isinstance(weight, torch.Tensor):  # A fill, unlike a copy, does not wait for the device.
-                weight = torch.full((), float(weight), device=loss.device)
-            weight = weight.detach().to(loss.device, torch.float32, non_blocking=loss.is_cuda)
-            loss = loss * weight
-            self._total = self._total + weight
-        else:
-            loss = loss if window == 1 else loss / window
-            self._total = self.batches / window
+            value = loss.detach() if weight is None else loss.detach().masked_fill(as_tensor(weight, loss) == 0, 0)
+            self.loss = value.clone() if self.loss is None else self.loss + value
+        loss = self._weighting.scale(loss, weight, window)
+        self.batches += 1
         if self.scaler is not None:
             loss = self.scaler.scale(loss)
         if self._groups != len(self.optimizer.param_groups):
@@ -102,21 +90,22 @@ class Updater:
     def finish_gradients(self) -> torch.Tensor | None:
         """Make the gradients the window's mean, unscaled and clipped. Returns the norm before clipping."""
         if self._parallel.world.size > 1:
-            self._parallel.reduce_gradients(self.parameters)
-        if self._is_weighted or self._total != 1:
-            total = self._parallel.mean(self._total).clamp(min=1e-30) if self._is_weighted else self._total
+            keeps_sparse = isinstance(self.optimizer, torch.optim.SparseAdam)
+            self._parallel.reduce_gradients(self.parameters, keeps_sparse=keeps_sparse)
+        for divisor in self._weighting.divisors():
             for parameter in self.parameters:
-                if parameter.grad is not None:
-                    parameter.grad.div_(total)
+                if (gradient := parameter.grad) is not None:
+                    (gradient if gradient.layout in _DIVISIBLE else gradient.values()).div_(divisor)
         if self.scaler is not None:
             self.scaler.unscale_(self.optimizer)
         if self.clip is None:
             return None
+        holders = [_with_dense_gradient(parameter) for parameter in self.parameters]
         if self.clip.clip_value is not None:
-            nn.utils.clip_grad_value_(self.parameters, self.clip.clip_value)
+            nn.utils.clip_grad_value_(holders, self.clip.clip_value)
             return None
         assert self.clip.max_norm is not None
-        norm: Any = nn.utils.clip_grad_norm_(self.parameters, self.clip.max_norm, float(self.clip.norm_type))
+        norm: Any = nn.utils.clip_grad_norm_(holders, self.clip.max_norm, float(self.clip.norm_type))
         return norm.full_tensor() if self._parallel.sharded else norm  # type: ignore[no-any-return]
 
     def step(self) -> bool:
@@ -124,9 +113,24 @@ class Updater:
         if self.scaler is None:
             self.optimizer.step()
             return True
-        self._stepped = False
-        self.scaler.step(self.optimizer)
-        return self._stepped
+        # The scaler does not say whether it has stepped, and not every optimizer takes a hook.
+        optimizer, stepped = self.optimizer, [False]
+        own, step = vars(optimizer).get("step"), optimizer.step
+
+        @functools.wraps(step)
+        def noting(*arguments: Any, **keywords: Any) -> Any:
+            result = step(*arguments, **keywords)
+            stepped[0] = not getattr(optimizer, "found_inf", 0)  # A fused one skips inside its kernel.
+            return result
+
+        vars(optimizer)["step"] = noting
+        try:
+            self.scaler.step(optimizer)
+        finally:
+            del vars(optimizer)["step"]
+            if own is not None:
+                vars(optimizer)["step"] = own
+        return stepped[0]
 
     def close_window(self) -> None:
         if self.scaler is not None:
@@ -134,10 +138,20 @@ class Updater:
         self.discard()
 
     def discard(self) -> None:
-        self.batches, self._total, self.loss = 0, 0, None
+        self.batches, self.loss = 0, None
+        self._weighting.reset()
         for group in self.optimizer.param_groups:  # `zero_grad()` spends 15 µs on its profiler annotation.
             for parameter in group["params"]:
                 parameter.grad = None
+
+
+def _with_dense_gradient(parameter: nn.Parameter) -> Any:
+    """What torch's clipping takes in place of a parameter whose gradient is sparse: the stored values."""
+    if (gradient := parameter.grad) is None or gradient.layout is torch.strided:
+        return parameter
+    if gradient.is_sparse:  # An index may occur several times.
+        gradient = parameter.grad = gradient.coalesce()
+    return SimpleNamespace(grad=gradient.values())
 
 
 @contextlib.contextmanager

@@ -28,36 +28,41 @@ class LogBuffer:
         # With this set, a loss that is not finite goes to it and stays out of the means.
         self.on_non_finite: Callable[[str, float, int], None] | None = None
         self._world = world
-        self._pending: list[tuple[str, Any, float, int]] = []
+        self._pending: list[tuple[str, Any, float, int, Any]] = []
         self._has_tensors = False
         self._readers: dict[str, Sums] = {}
 
     def update(self, values: Mapping[str, Any], count: float = 1) -> None:
         """Add numbers or tensors' means, each with the weight `count`."""
         for key, value in values.items():
-            is_many = isinstance(value, torch.Tensor) and value.numel() != 1
-            self.add(key, value.detach().float().mean() if is_many else value, count)
+            self.add(key, _mean(value), count)
 
     def add(self, key: str, value: Any, count: float = 1) -> None:
-        if not isinstance(value, torch.Tensor):
-            value = float(value)
-        elif value.is_cpu:
-            value = value.item()
-        else:
-            value, self._has_tensors = value.detach().clone(), True  # It may change before it is read.
-        self._pending.append((key, value, count, self.iteration))
+        self._add(key, value, count, 1.0)
+
+    def _add(self, key: str, value: Any, count: float, weight: Any) -> None:
+        self._pending.append((key, self._kept(value), count, self.iteration, weight))
         if len(self._pending) >= _MAX_PENDING:
             self.flush()
 
-    def add_outputs(self, outputs: Mapping[str, Any]) -> None:
-        """Each scalar whose key contains "loss", and `log_vars`."""
+    def _kept(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return float(value)
+        if value.is_cpu:
+            return value.item()
+        self._has_tensors = True
+        return value.detach().clone()  # It may change before it is read.
+
+    def add_outputs(self, outputs: Mapping[str, Any], weight: Any = None) -> None:
+        """Each scalar whose key contains "loss", and `log_vars`. In a batch of `weight` 0, NaN is no value at all."""
         for key, value in outputs.items():
             if key == "loss" and type(value) is torch.Tensor and not value.ndim:
-                self.add(key, value)
+                self._add(key, value, 1, 1.0 if weight is None else self._kept(weight))
             elif key == "log_vars":
-                self.update(value)
+                for name, each in value.items():
+                    self._add(name, _mean(each), 1, 1.0 if weight is None else self._kept(weight))
             elif "loss" in key and key != "loss_weight" and is_scalar(value):
-                self.add(key, value)
+                self._add(key, value, 1, 1.0 if weight is None else self._kept(weight))
 
     def add_reader(self, name: str) -> None:
         self.flush()
@@ -68,16 +73,17 @@ class LogBuffer:
         pending, self._pending = self._pending, []
         if self._has_tensors:
             self._has_tensors = False
-            tensors = [value.reshape(()).float() for _, value, _, _ in pending if isinstance(value, torch.Tensor)]
+            tensors = [each.reshape(()).float() for row in pending for each in row if isinstance(each, torch.Tensor)]
             numbers = iter(torch.stack([tensor.to(tensors[0].device) for tensor in tensors]).tolist())
-            pending = [
-                (key, next(numbers) if isinstance(value, torch.Tensor) else value, count, at)
-                for key, value, count, at in pending
-            ]
-        for key, value, count, iteration in pending:
-            if self.on_non_finite is not None and not math.isfinite(value) and "loss" in key:
-                self.on_non_finite(key, value, iteration)
-                continue
+            rows: Any = [[next(numbers) if isinstance(each, torch.Tensor) else each for each in row] for row in pending]
+            pending = rows
+        for key, value, count, iteration, weight in pending:
+            if not math.isfinite(value):
+                if not weight:
+                    continue
+                if self.on_non_finite is not None and "loss" in key:
+                    self.on_non_finite(key, value, iteration)
+                    continue
             for sums in self._readers.values():
                 if (cell := sums.get(key)) is None:
                     cell = sums[key] = [0.0, 0.0]
@@ -105,6 +111,10 @@ class LogBuffer:
         self._pending, self._has_tensors = [], False
         self._readers = {name: state["readers"].get(name, {}) for name in self._readers}
         self.output = state["output"]
+
+
+def _mean(value: Any) -> Any:
+    return value.detach().float().mean() if isinstance(value, torch.Tensor) and value.numel() != 1 else value
 
 
 def is_scalar(value: Any) -> bool:

@@ -20,6 +20,7 @@ from ..distributed import launch
 from ..errors import EngineError
 from ..hooks import Hook
 from ..logs import relay
+from ..metrics.task import Task
 from ..optim.averages import Averages
 from ..reporting.log_buffer import LogBuffer
 from ..reporting.records import RunRecords
@@ -104,6 +105,7 @@ class Assembly:
         model = components.build_model(passed.model, config)
         self.parallel = components.place_model(model, config, device, world, pairs, passed.has_own_step)
         self.forward = Forward(model, components.build_loss(config, device))
+        self._task = Task(model, self.forward.loss)
         self.optimization = components.build_optimization(model, config, pairs, self.parallel, device)
         self.feeds = Datasets(config, data, passed.data_collator, passed.samplers, world, device, self.logger)
         has_scheduler = any(schedule.scheduler is not None for schedule in self.optimization.schedules.values())
@@ -112,13 +114,20 @@ class Assembly:
             self.hooks.add(hook)
 
     def _build_evaluator(self) -> None:
-        self._build_metrics = partial(build_metrics, self.config, self.device, self.world.size)
+        self._build_metrics = partial(build_metrics, self.config, self.device, self.world.size, self._task)
         max_batches = self.config.settings.evaluation.val_iters_per_epoch
         self.evaluator = Evaluator(
             scores=self.scores,
             batch=self.batch,
             validation=Validation(
-                self._build_metrics, max_batches, self.scores, self.batch, self.hooks, self.parallel, self.device
+                self._build_metrics,
+                max_batches,
+                self.scores,
+                self.batch,
+                self.hooks,
+                self.parallel,
+                self.device,
+                self._task,
             ),
             feeds=self.feeds,
             hooks=self.hooks,
@@ -127,6 +136,7 @@ class Assembly:
             precision=self.precision,
             log_buffer=self.log_buffer,
             seed=self.config.settings.seed,
+            loss=self.forward.loss,
         )
 
     def _build_state(self) -> None:
@@ -139,7 +149,10 @@ class Assembly:
         parts = {
             "settings": self.settings,
             "optimizers": OptimizersPart(
-                self.optimization, model, loss if isinstance(loss, nn.Module) and loss.state_dict() else None
+                self.optimization,
+                model,
+                loss if isinstance(loss, nn.Module) and loss.state_dict() else None,
+                world.is_main,
             ),
             "hooks": HooksPart(self.hooks, world),
             "metrics": Shared("metrics", self.evaluator),
@@ -199,6 +212,8 @@ class Assembly:
             precision=self.precision,
             hooks=hooks,
             log_buffer=self.log_buffer,
+            task=self._task,
+            base=state.weights.base,
             before_update=saves.wait_for_copy if train.checkpoint.async_save == "overlap" else None,
         )
         loop = Loop(

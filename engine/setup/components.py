@@ -16,6 +16,7 @@ from ..builder.arguments import check_arguments, parameters
 from ..builder.build import build, build_lr_scheduler, build_optimizer, split_spec
 from ..builder.registry import IMPORTABLE
 from ..checkpoint.processor import CheckpointProcessor
+from ..checkpoint.state.optimizers import follow_parameters
 from ..config.loading import LoadedConfig
 from ..config.paths import ConfigPath
 from ..distributed import fsdp
@@ -111,14 +112,20 @@ def place_model(
     model: nn.Module, config: LoadedConfig, device: torch.device, world: World, given: Pairs, custom_step: bool
 ) -> Parallel:
     train = config.settings.train
-    if not fsdp.is_sharded_model(model):
+    if fsdp.is_sharded_model(model):
+        fsdp.check_is_data_parallel(model, world.size)
+    else:
         if world.size > 1 and train.parallel.type == "fsdp":
             before = named_parameters(model)
             share_parameters(model)
             fsdp.shard(unwrap(model), train.parallel.wrap, world.mesh(device))
             fsdp.repoint((optimizer for optimizer, _ in given.values() if optimizer), before, named_parameters(model))
         else:
+            is_elsewhere = any(parameter.device != device for parameter in model.parameters())
             model.to(device)
+            for optimizer, _ in given.values():
+                if optimizer is not None and is_elsewhere:
+                    follow_parameters(optimizer, named_parameters(model))
             if world.size > 1:
                 share_parameters(model)
     options = train.compile if isinstance(train.compile, dict) else {}

@@ -10,10 +10,12 @@ from ..builder import METRICS
 from ..builder.arguments import parameters
 from ..builder.build import construct, split_spec
 from ..config.loading import LoadedConfig
-from ..metrics.builtin import TorchMetric
+from ..metrics.builtin import Accuracy
+from ..metrics.task import Task
+from ..metrics.torchmetrics import TorchMetric
 
 
-def build_metrics(config: LoadedConfig, device: torch.device, ranks: int) -> list[Any]:
+def build_metrics(config: LoadedConfig, device: torch.device, ranks: int, task: Task) -> list[Any]:
     metrics = []
     for index, spec in enumerate(config.settings.evaluation.metrics):
         place = config.place / "evaluation" / "metrics" / index
@@ -33,5 +35,7 @@ def build_metrics(config: LoadedConfig, device: torch.device, ranks: int) -> lis
             raise place.error(
                 f"{type(metric).__name__} has no method {lacking[0]}. A metric needs {', '.join(needed)}."
             )
+        if isinstance(metric, Accuracy):
+            metric._engine_follow(task)
         metrics.append(metric)
     return metrics

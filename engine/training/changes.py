@@ -9,8 +9,6 @@ from typing import Any
 
 import torch
 
-from ..checkpoint.format.encoding import decode
-from ..checkpoint.format.shards import owned
 from ..checkpoint.state.parts import CapturedState, Part, Remarks, SavedState
 from ..config.loading import LoadedConfig
 from ..config.secrets import storable
@@ -42,7 +40,7 @@ class GivenSettings(Part):
 
     def restore(self, saved: SavedState, remarks: Remarks) -> None:
         if "given" in saved.shared["run"]:
-            old, new = decode(saved.shared["run"]["given"], owned), self._given()
+            old, new = saved.take(saved.shared["run"]["given"]), self._given()
             old["hooks"] = {name: self._with_new_fields(name, settings) for name, settings in old["hooks"].items()}
             remarks.changed += _changed_settings(old, new)
             remarks.inexact += _differences(old["conditions"], new["conditions"])

@@ -40,6 +40,7 @@ class Evaluator:
     precision: Precision
     log_buffer: LogBuffer
     seed: int
+    loss: Any  # The config's.
 
     def __post_init__(self) -> None:
         self.log_buffer.add_reader(TRAIN_LOSS)
@@ -128,11 +129,13 @@ class Evaluator:
     def _in_eval_mode(self) -> Iterator[None]:
         """With the averaged weights, if there are any, and without gradients."""
         model, batch = self.parallel.model, self.batch.data_batch
-        modes = [(module, module.training) for module in model.modules()]
+        roots = [model, self.loss] if isinstance(self.loss, torch.nn.Module) else [model]
+        modes = [(module, module.training) for root in roots for module in root.modules()]
         self.parallel.share_buffers()
         swap(self.averages, model)
         try:
-            model.eval()
+            for root in roots:
+                root.eval()
             with torch.no_grad():
                 yield
         finally:

@@ -53,6 +53,7 @@ class Loop:
     def run(self) -> None:
         """Train until the run is finished, or `requests` holds an interrupt or a rollback. It leaves at a boundary."""
         progress, phase, stopwatch = self.progress, self.phase, self.stopwatch
+        is_first = True
         while not self.at_boundary():  # The first serves what was still pending at the checkpoint.
             if not phase.in_epoch:
                 self._begin_epoch()
@@ -65,8 +66,12 @@ class Loop:
                     stopwatch.iterations += 1
                     stopwatch.step += perf_counter() - started
                     phase.epoch_is_read = progress.batches_left == 0
-                    if has_closed_window and self.at_boundary():
-                        return
+                    if has_closed_window:
+                        if is_first:  # Optimizers make their state in their first step.
+                            self.saves.check_optimizers()
+                            is_first = False
+                        if self.at_boundary():
+                            return
             self._end_epoch()
 
     def _begin_epoch(self) -> None:

@@ -10,8 +10,8 @@ from typing import Any
 from torch import nn
 
 from ..checkpoint.format.encoding import decode
-from ..checkpoint.format.shards import owned
-from ..checkpoint.state.optimizers import check_optimizer_state, load_optimizer_state, optimizer_state
+from ..checkpoint.state.optimizer_record import capture_optimizer
+from ..checkpoint.state.optimizers import check_optimizer, restore_optimizer
 from ..checkpoint.state.parts import CapturedState, Part, Remarks, SavedState
 from ..optim.optimization import Optimization
 from ..wrappers import named_parameters
@@ -24,12 +24,13 @@ class OptimizersPart(Part):
     optimization: Optimization
     model: nn.Module
     loss: nn.Module | None  # None unless it has state.
+    is_main: bool
 
     def capture(self, state: CapturedState) -> None:
         schedules, updaters = self.optimization.schedules, self.optimization.updaters
         parameters = named_parameters(self.model)
         state.shared |= {
-            "optimizers": {name: optimizer_state(each.optimizer, parameters) for name, each in schedules.items()},
+            "optimizers": {},
             "schedulers": {
                 name: each.scheduler_state() for name, each in schedules.items() if each.scheduler is not None
             },
@@ -37,6 +38,10 @@ class OptimizersPart(Part):
             "scalers": {name: each.scaler.state_dict() for name, each in updaters.items() if each.scaler is not None},
             "objects": {} if self.loss is None else {"loss": self.loss.state_dict()},
         }
+        if self.loss is not None and not self.is_main:  # Each rank's has seen its own batches.
+            state.own["loss"] = self.loss.state_dict()
+        for name, each in schedules.items():
+            capture_optimizer(state, name, each.optimizer, parameters)
 
     def restore(self, saved: SavedState, remarks: Remarks) -> None:
         state = saved.shared
@@ -44,15 +49,15 @@ class OptimizersPart(Part):
             return
         names = self._saved_names(state)
         for name, key in names.items():
-            remarks.changed += [line if len(names) == 1 else f"{name}.{line}" for line in self._load(name, key, state)]
+            remarks.changed += [line if len(names) == 1 else f"{name}.{line}" for line in self._load(name, key, saved)]
         if self.loss is not None and "loss" in state.get("objects", {}):
-            self.loss.load_state_dict(decode(state["objects"]["loss"], owned), strict=False)
+            self.loss.load_state_dict(saved.own.get("loss") or saved.take(state["objects"]["loss"]), strict=False)
         self.optimization.discard()
 
     def check(self, saved: SavedState) -> None:
         for name, key in self._saved_names(saved.shared).items():
             if (state := saved.shared["optimizers"].get(key)) is not None:
-                check_optimizer_state(self.optimization.optimizers[name], state, named_parameters(self.model))
+                check_optimizer(self.optimization.optimizers[name], state, named_parameters(self.model))
 
     def rewind(self, blank: SavedState, saved: SavedState) -> None:
         """Drop the groups and the keys that have been added since, and the state of an optimizer that `saved` lacks."""
@@ -66,7 +71,7 @@ class OptimizersPart(Part):
                 {each for scheduler in schedulers for each in scheduler},
             )
             if len(known) == 1:
-                self._load(name, name, blank.shared)
+                self._load(name, name, blank)
 
     def _saved_names(self, state: Mapping[str, Any]) -> dict[str, str]:
         """What each optimizer is called in the checkpoint. Where no name is shared, the order decides."""
@@ -74,15 +79,16 @@ class OptimizersPart(Part):
         by_order = len(ours) == len(theirs) and set(ours).isdisjoint(theirs)
         return dict(zip(ours, theirs if by_order else ours, strict=True))
 
-    def _load(self, name: str, key: str, state: Mapping[str, Any]) -> list[str]:
+    def _load(self, name: str, key: str, saved: SavedState) -> list[str]:
         """Returns a line for each setting that has changed."""
+        state = saved.shared
         schedule, optimizer = self.optimization.schedules[name], state["optimizers"].get(key)
         if optimizer is None:
             lines = [f"the checkpoint has no state for the optimizer {name!r}"]
         else:
-            lines = load_optimizer_state(schedule.optimizer, optimizer, named_parameters(self.model))
+            lines = restore_optimizer(saved, key, schedule.optimizer, named_parameters(self.model))
         history, scheduler, scaler_state = (
-            decode(state.get(part, {}).get(key), owned) for part in ("schedules", "schedulers", "scalers")
+            saved.take(state.get(part, {}).get(key)) for part in ("schedules", "schedulers", "scalers")
         )
         if history is not None:
             lines += schedule.restore(history, scheduler, state["counters"])

@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
-from ..checkpoint.format.encoding import decode
-from ..checkpoint.format.shards import owned
 from ..checkpoint.history.request import SaveRequest
 from ..checkpoint.history.retention import RECOVERY
 from ..checkpoint.state.parts import CapturedState, Part, Remarks, SavedState
@@ -167,7 +165,7 @@ class Requests(Part):
     def restore(self, saved: SavedState, remarks: Remarks) -> None:
         if "requests" not in saved.shared["run"]:
             return
-        state = decode(saved.shared["run"]["requests"], owned)
+        state = saved.take(saved.shared["run"]["requests"])
         self.evaluation = state["evaluation"] and self._can_evaluate
         self.saves = [SaveRequest(**fields) for fields in state["saves"]]
         self.served = [SaveRequest(**fields) for fields in state["served"]]

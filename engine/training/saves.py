@@ -52,6 +52,10 @@ class Saves:
             self.state.weights.base.note_contents()
             self._updates_at_start = self.state.progress.updates
 
+    def check_optimizers(self) -> None:
+        """Refuse now an optimizer's state that could not be saved, and not when an epoch's work would be lost."""
+        self.state.check_can_be_saved(only="optimizers")
+
     def recovery(self) -> SaveRequest:
         """The request for a recovery save. It takes the periodic hook's folder and `trainable_only`."""
         for traits in self.hooks.traits():

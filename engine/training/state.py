@@ -9,7 +9,7 @@ import torch
 
 from ..checkpoint.state.checkpointable import Checkpointable
 from ..checkpoint.state.model_state import ModelState
-from ..checkpoint.state.parts import Part, SavedState
+from ..checkpoint.state.parts import Part
 from ..distributed.world import World
 from ..optim.optimization import Optimization
 from ..trees import map_tensors
@@ -41,15 +41,15 @@ class TrainState(Checkpointable):
 
     def check(self, state: Mapping[str, Any]) -> None:
         """Refuse a trainer state that a part can't take. Nothing changes."""
-        saved = SavedState(state, self._world.rank)
+        saved = self._saved(state)
         for part in self._parts.values():
             part.check(saved)
 
     def rewind(self, blank: Mapping[str, Any], state: Mapping[str, Any]) -> None:
         """Before `state` is restored in mid-run: undo what the run has done and `state` would not overwrite."""
-        saved = SavedState(state, self._world.rank)
+        saved = self._saved(state)
         for part in self._parts.values():
-            part.rewind(SavedState(blank, self._world.rank), saved)
+            part.rewind(self._saved(blank), saved)
 
     def undo_epoch_start(self) -> None:
         """Before `before_train_epoch` is replayed: drop the parameter groups that it is going to add again."""
@@ -58,8 +58,8 @@ class TrainState(Checkpointable):
     def stable_tensors(self) -> Collection[int]:
         return self.weights.stable_tensors() | {local(each).data_ptr() for each in self._optimization.step_tensors()}
 
-    def check_can_be_saved(self) -> None:
-        self._capture_parts()
+    def check_can_be_saved(self, only: str | None = None) -> None:
+        self._capture_parts(without=self._parts.keys() - {only} if only else ())
 
     def private_copy(self, without: Collection[str] = ()) -> dict[str, Any]:
         """A trainer state that shares no tensor, for this rank to restore in this process."""

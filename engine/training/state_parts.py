@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from ..checkpoint.format.encoding import decode
-from ..checkpoint.format.shards import owned
 from ..checkpoint.state.parts import CapturedState, Part, Remarks, SavedState
 from ..data.feed import Feeds
 from ..distributed.world import World
@@ -40,7 +39,7 @@ class Shared(Part):
 
     def restore(self, saved: SavedState, remarks: Remarks) -> None:
         if self.key in saved.shared["run"]:
-            self.owner.load_state_dict(decode(saved.shared["run"][self.key], owned))
+            self.owner.load_state_dict(saved.take(saved.shared["run"][self.key]))
 
 
 @dataclass
@@ -117,7 +116,7 @@ class HooksPart(Part):
 
     def _state_for(self, name: str, saved: SavedState) -> Any:
         own = saved.own.get("hooks", {}) if saved.ranks == self.world.size else {}
-        return own[name] if name in own else decode(saved.shared["hooks"][name], owned)
+        return own[name] if name in own else saved.take(saved.shared["hooks"][name])
 
 
 @dataclass

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from ..checkpoint.state.frozen_base import FrozenBase
 from ..distributed.parallel import Parallel
 from ..errors import ConfigError
+from ..metrics.task import Task
 from ..optim.optimization import Optimization
 from ..optim.updater import Updater
+from ..optim.weighting import Tokens
 from ..reporting.log_buffer import LogBuffer
 from .attributes import Batch, Progress
 from .forward import as_outputs
@@ -30,7 +33,10 @@ class Step:
     precision: Precision
     hooks: HookRunner
     log_buffer: LogBuffer
+    task: Task
+    base: FrozenBase
     before_update: Callable[[], None] | None  # For a save that needs the weights to hold still until then.
+    _weight: Any = field(default=None, init=False)  # The current batch's.
 
     def run(self, data: Any) -> bool:
         """Train on one batch, with the iteration's stages. Returns whether that has closed the window."""
@@ -43,14 +49,17 @@ class Step:
             left = progress.iter_limit - progress.iter - 1
         optimization.next_batch(left)
         self.parallel.before_step(optimization.filled == 1, optimization.closes)
-        batch.train_outputs = {}
+        batch.train_outputs, self._weight = {}, None
         if self.precision.is_mixed:
             with hooks.autocast():
                 outputs = hooks.train_step(self.parallel.model, batch.data_batch)
         else:
             outputs = hooks.train_step(self.parallel.model, batch.data_batch)
-        batch.train_outputs = as_outputs(batch.train_outputs if outputs is None else outputs)
-        self.log_buffer.add_outputs(batch.train_outputs)
+        outputs = batch.train_outputs = as_outputs(batch.train_outputs if outputs is None else outputs)
+        weight = outputs.get("loss_weight", self._weight)
+        if weight is None and self.task.counts_tokens:
+            weight = self.task.scored_tokens(outputs, batch.data_batch)
+        self.log_buffer.add_outputs(outputs, weight)
         hooks.invoke("after_train_iter")
         if optimization.closes:
             for updater in optimization.updaters.values():
@@ -68,7 +77,10 @@ class Step:
             raise ConfigError(
                 "The loss must be one number with a gradient, but it does not depend on a trainable parameter."
             )
-        self.optimization.was_updated = True
+        self.optimization.was_updated, self._weight = True, weight
+        if weight is None and self.task.counts_tokens and loss is (outputs := self.batch.train_outputs).get("loss"):
+            tokens = self.task.scored_tokens(outputs, self.batch.data_batch)
+            weight = None if tokens is None else Tokens(tokens)
         if self.precision.is_mixed:
             with self.precision.suspended():
                 self._backward(updater, loss, weight)
@@ -84,6 +96,7 @@ class Step:
         optimization = self.optimization
         if (norm := updater.finish_gradients()) is not None:
             self.log_buffer.add("grad_norm" if len(optimization.updaters) == 1 else f"grad_norm/{updater.name}", norm)
+        self.base.note_gradients()
         if self.before_update is not None:
             self.before_update()
         optimization.stepping, optimization.skips_step = updater.name, False

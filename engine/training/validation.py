@@ -14,7 +14,8 @@ import torch
 from ..data.feed import Feed
 from ..distributed.parallel import Parallel
 from ..errors import ConfigError
-from ..metrics.builtin import TorchMetric
+from ..metrics.task import Task
+from ..metrics.torchmetrics import TorchMetric
 from ..trees import leaves, map_leaves, to_device
 from .attributes import Batch, Scores
 from .forward import as_outputs
@@ -36,6 +37,7 @@ class Validation:
     hooks: HookRunner
     parallel: Parallel
     device: torch.device
+    task: Task
 
     def predict(self, feed: Feed, saving_fn: Callable[[Any, Any], Any]) -> None:
         for batch, _ in self._batches(feed, None, lambda: False):
@@ -53,11 +55,13 @@ class Validation:
             if outputs.get(keys[0]) is not None:
                 loss = sum(torch.as_tensor(outputs[key]).mean() for key in keys)
                 weight = outputs.get("loss_weight")
+                if weight is None and keys == ("loss",):
+                    weight = self.task.scored_tokens(outputs, self.batch.data_batch)
                 losses.append((loss, size or _size_of(batch) if weight is None else weight))
             for metric in metrics:
                 metric.add(outputs, self.batch.data_batch)
             self.hooks.invoke("after_val_iter")
-        ours: list[Any] = [None if isinstance(metric, TorchMetric) else metric for metric in metrics]
+        ours = [metric.states() if isinstance(metric, TorchMetric) else metric for metric in metrics]
         parts = self.parallel.world.gather(
             (should_stop(), batches, [(float(loss), float(weight)) for loss, weight in losses], ours)
         )
@@ -67,16 +71,29 @@ class Validation:
             raise ConfigError("The validation data gives no batch: it is empty.")
         values = _mean_loss([pair for part in parts for pair in part[2]])
         for index, metric in enumerate(metrics):
-            if ours[index] is not None:
-                metric, *others = (part[3][index] for part in parts if part[1])
-                for other in others:
-                    metric.merge(other)
-            if not isinstance(result := metric.evaluate(), Mapping):
+            busy = {rank: part[3][index] for rank, part in enumerate(parts) if part[1]}
+            if not isinstance(result := self._merged_result(metric, busy), Mapping):
                 raise ConfigError(f"{type(metric).__name__}.evaluate must return a dict of names and values.")
             if clash := values.keys() & result.keys():
                 raise ConfigError(f"Two metrics are named {clash.pop()!r}. Give one another name.")
             values.update(map_leaves(_plain, dict(result)))
         return values
+
+    def _merged_result(self, metric: Any, busy: dict[int, Any]) -> Any:
+        """`busy` has what the ranks that had a batch made of this metric."""
+        world = self.parallel.world
+        if not isinstance(metric, TorchMetric):
+            metric, *others = busy.values()
+            for other in others:
+                metric.merge(other)
+        elif world.size > 1 and not metric.merges_itself:
+
+            def on_first() -> Any:  # It has seen a batch, and so knows what the metric learns from one.
+                metric.take_states(list(busy.values()))
+                return map_leaves(_plain, metric.evaluate())
+
+            return world.on_each(lambda: on_first() if world.rank == min(busy) else None)[min(busy)]
+        return metric.evaluate()
 
     def _step(self, batch: Any) -> Any:
         with self.hooks.autocast():

@@ -71,7 +71,7 @@ def test_a_run_takes_its_stream_along_to_another_gpu(monkeypatch):
 
 
 DEVICES = [
-    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")),
+    pytest.param("cuda", marks=pytest.mark.cuda),
     pytest.param("mps", marks=pytest.mark.skipif(not torch.backends.mps.is_available(), reason="needs MPS")),
 ]
 

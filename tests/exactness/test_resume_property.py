@@ -271,7 +271,7 @@ class Detour(Hook):
         self.visit(trainer, "after_train_epoch")
 
     def after_optimizer_step(self, trainer):
-        trainer.model.head.bias.data.add_(torch.tensor([0.01, 0, -0.01]) * len(self.taken))
+        trainer.model.head.bias.data.add_(torch.tensor([0.01, 0, -0.01], device=trainer.device) * len(self.taken))
 
     def state_dict(self):
         return {}

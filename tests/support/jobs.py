@@ -19,6 +19,7 @@ from engine.trees import dotted, leaves
 SUPPORT = Path(__file__).parent
 TESTS = SUPPORT.parent
 ROOT = TESTS.parent
+DEVICE = os.environ.get("TEST_DEVICE", "cpu")  # Where a job trains unless it says otherwise.
 
 
 class Net(nn.Module):
@@ -160,7 +161,7 @@ def config(work_dir, **train):
 def make(work_dir, *hooks, options=None, arguments=None, **train):
     """A trainer for `config(work_dir, **train)`. `options` are dotted overrides; `arguments` go to the trainer."""
     return EpochBasedTrainer(
-        cfg=config(work_dir, **train), cfg_options=options, callbacks=hooks, **{"device": "cpu", **(arguments or {})}
+        cfg=config(work_dir, **train), cfg_options=options, callbacks=hooks, **{"device": DEVICE, **(arguments or {})}
     )
 
 
@@ -216,6 +217,7 @@ def contents(folder):
 def environment(**extra):
     """For a child process that can import this module and the test modules."""
     folders = [SUPPORT, ROOT, *sorted({path.parent for path in TESTS.rglob("test_*.py")})]
+    folders += [SUPPORT / "simulated_gpu"] if "SIMULATED_GPU" in os.environ else []
     return {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, folders)), "OMP_NUM_THREADS": "1", **extra}
 
 

@@ -13,7 +13,9 @@ LIMIT = 900
 
 @contextlib.contextmanager
 def started(command, log, **variables):
-    variables = environment(GLOO_SOCKET_IFNAME="lo", PET_LOCAL_ADDR="127.0.0.1", CUDA_VISIBLE_DEVICES="", **variables)
+    variables = environment(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", PET_LOCAL_ADDR="127.0.0.1", **variables)
+    if variables.get("TEST_DEVICE") != "cuda":
+        variables["CUDA_VISIBLE_DEVICES"] = ""
     with open(log, "w") as output:
         process = subprocess.Popen(list(map(str, command)), env=variables, stdout=output, stderr=output, cwd=log.parent)
     try:

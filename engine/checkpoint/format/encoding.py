@@ -15,26 +15,36 @@ from ...errors import CheckpointError
 from ...trees import KeyPath, dotted
 
 TAG = "__engine__"
+OBJECT = "object"  # The tag of what `objects.py` stores.
+
+Encoder = Callable[[Any, KeyPath], Any]
 
 _AS_THEY_ARE = {type(None), bool, int, float, complex, str, torch.Size, torch.dtype, torch.device}
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, str, list, dict, set, deque)}
 
 
-def encode(value: Any, path: KeyPath = ()) -> Any:
-    """A copy of `value` that shares only its tensors. Encoding twice changes nothing."""
+def refuse(value: Any, path: KeyPath) -> Any:
+    raise CheckpointError(
+        f"Can't save {dotted(path) or 'the state'}: loading a {type(value).__name__} would have to run code. "
+        "Store tensors, NumPy values, numbers, text, or lists and dicts of them."
+    )
+
+
+def encode(value: Any, path: KeyPath = (), other: Encoder = refuse) -> Any:
+    """A copy of `value` that shares only its tensors. Encoding twice changes nothing. `other` gets what is no data."""
     kind = type(value)
     if kind in _AS_THEY_ARE or (kind is torch.Tensor and not value.requires_grad):
         return value
     if isinstance(value, torch.Tensor):
         return value.detach() if value.requires_grad or kind is torch.nn.Parameter else value
     if kind in (list, tuple):
-        return kind([encode(item, (*path, index)) for index, item in enumerate(value)])
+        return kind([encode(item, (*path, index), other) for index, item in enumerate(value)])
     if kind is dict or isinstance(value, Mapping):
-        return _encode_mapping(value, path)
+        return _encode_mapping(value, path, other)
     if isinstance(value, (np.ndarray, np.generic)):
         return _encode_numpy(value, path)
     if kind in (set, frozenset, deque):
-        return {TAG: kind.__name__, "items": encode(list(value), path), "maxlen": getattr(value, "maxlen", None)}
+        return {TAG: kind.__name__, "items": encode(list(value), path, other), "maxlen": getattr(value, "maxlen", None)}
     if kind in (bytes, bytearray):
         return {TAG: kind.__name__, "text": value.decode("latin-1")}
     if kind is range:
@@ -43,21 +53,18 @@ def encode(value: Any, path: KeyPath = ()) -> Any:
         return {TAG: "path", "text": str(value)}
     if kind is torch.torch_version.TorchVersion:
         return str(value)
-    raise CheckpointError(
-        f"Can't save {dotted(path) or 'the state'}: loading a {kind.__name__} would have to run code. "
-        "Store tensors, NumPy values, numbers, text, or lists and dicts of them."
-    )
+    return other(value, path)
 
 
-def _encode_mapping(value: Mapping[Any, Any], path: KeyPath) -> Any:
+def _encode_mapping(value: Mapping[Any, Any], path: KeyPath, other: Encoder) -> Any:
     kind = type(value)
     if kind in (dict, OrderedDict, Counter) and all(type(key) in (str, int) for key in value):
-        items = {key: encode(item, (*path, key)) for key, item in value.items()}
+        items = {key: encode(item, (*path, key), other) for key, item in value.items()}
         result: Any = items if kind is dict else kind(items)  # type: ignore[call-arg]
         if hasattr(value, "_metadata"):  # The versions of a state dict's modules.
             result._metadata = encode(value._metadata)
         return result
-    pairs = [[encode(key, path), encode(item, (*path, key))] for key, item in value.items()]
+    pairs = [[encode(key, path, other), encode(item, (*path, key), other)] for key, item in value.items()]
     factory = getattr(value, "default_factory", None) if kind is defaultdict else None
     if factory is not None and factory not in _FACTORIES.values():
         raise CheckpointError(f"Can't save {dotted(path)}: its default_factory is code. Store dict(...) of it.")
@@ -75,7 +82,7 @@ def _encode_numpy(value: Any, path: KeyPath) -> dict[str, Any]:
 
 
 def decode(value: Any, tensor: Callable[[Any], Any] = lambda leaf: leaf) -> Any:
-    """The inverse of `encode`. `tensor` is applied to every other leaf, for a caller that wants copies."""
+    """The inverse of `encode`. `tensor` is applied to every other leaf, and to each stored object, still encoded."""
     if type(value) in (list, tuple):
         return type(value)([decode(item, tensor) for item in value])
     if not isinstance(value, dict):
@@ -87,6 +94,8 @@ def decode(value: Any, tensor: Callable[[Any], Any] = lambda leaf: leaf) -> Any:
             result._metadata = value._metadata  # type: ignore[attr-defined]
         return result
     tag = value[TAG]
+    if tag == OBJECT:
+        return tensor(value)
     if tag == "numpy":
         return _decode_numpy(value)
     if tag == "path":

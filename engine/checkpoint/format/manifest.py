@@ -17,7 +17,7 @@ from ...storage.location import Location
 from ...trees import map_leaves
 from ...version import __version__
 
-FORMAT = 1
+FORMAT = 2  # The newest that this engine reads. A checkpoint says the oldest that it can be read as.
 SUFFIX = ".manifest.json"
 MODEL_SUFFIX = ".pth"
 STATE_SUFFIX = "_trainer_state.pth"
@@ -57,7 +57,7 @@ class Policy(BaseModel):
 class Summary(BaseModel):
     """The part of a manifest that finding and pruning need. A folder may hold thousands."""
 
-    format: int = FORMAT
+    format: int = 1
     run_id: str
     serial: int
     time: str
@@ -121,7 +121,7 @@ def read_summary(raw: bytes, file: Location) -> Summary:
         summary = Summary.model_validate_json(raw)
     except ValidationError:
         return parse_manifest(raw, file)
-    return summary if summary.format == FORMAT else parse_manifest(raw, file)
+    return summary if 1 <= summary.format <= FORMAT else parse_manifest(raw, file)
 
 
 def parse_manifest(raw: bytes, file: Location) -> Manifest:
@@ -133,7 +133,7 @@ def parse_manifest(raw: bytes, file: Location) -> Manifest:
     if isinstance(version, int) and version > FORMAT:
         raise CheckpointError(
             f"{file} has checkpoint format {version}, from a newer trainer-engine "
-            f"({content.get('engine_version')}). This is {__version__}, which reads format {FORMAT}: upgrade it."
+            f"({content.get('engine_version')}). This is {__version__}, which reads formats up to {FORMAT}: upgrade it."
         )
     try:
         manifest = Manifest.model_validate(content)

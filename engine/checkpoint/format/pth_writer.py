@@ -54,7 +54,8 @@ def identity(tensor: torch.Tensor) -> tuple[Any, ...]:
     """Equal for tied tensors, which are stored once."""
     if tensor.layout is not torch.strided or type(tensor) is not torch.Tensor or not tensor.numel():
         return (id(tensor),)
-    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.get_device()
+    signs = tensor.is_conj(), tensor.is_neg()
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.get_device(), signs
 
 
 class _Pickler(pickle.Pickler):

@@ -100,6 +100,9 @@ def copy_into(target: torch.Tensor, source: torch.Tensor | Scattered) -> None:
         copy_out(target.detach(), source)
         return
     part = local(target).detach()
+    if is_sharded(source):  # A copy that this rank has made of its own part.
+        part.copy_(local(source))
+        return
     start = _offset(target) if is_sharded(target) else [0] * target.ndim
     pieces = source.pieces() if isinstance(source, Scattered) else iter([{"offset": [0] * part.ndim, "data": source}])
     missing, seen = part.numel(), set()

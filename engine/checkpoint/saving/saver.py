@@ -80,6 +80,8 @@ class Saver:
         snapshots: dict[bool, Snapshot] = {}
         for target in targets:
             snapshots.setdefault(target.trainable_only, whole)
+            if target.manifest.resumable:
+                target.manifest.format = (whole.trainer_state or {}).get("format", 1)
             if target.trainable_only and frozen:
                 target.manifest.base = base.fingerprint(whole.model, frozen)
                 left_out = set(frozen)

@@ -9,6 +9,7 @@ import torch
 
 from ...distributed.world import World
 from ...trees import map_tensors
+from ..format import forms
 from ..format.encoding import encode
 from ..snapshot import Snapshot
 from .model_state import ModelState
@@ -38,7 +39,7 @@ class Checkpointable:
         return self.restore_parts(snapshot.trainer_state or {})
 
     def restore_parts(self, state: Mapping[str, Any]) -> Remarks:
-        saved, remarks = SavedState(state, self._world.rank), Remarks()
+        saved, remarks = self._saved(state), Remarks()
         for part in self._parts.values():
             part.restore(saved, remarks)
         return remarks
@@ -52,4 +53,8 @@ class Checkpointable:
         for name, part in self._parts.items():
             if name not in without:
                 part.capture(state)
-        return CapturedState(encode(state.shared), encode(state.own))
+        trees, home = (encode(state.shared), encode(state.own)), self.weights.device
+        return CapturedState(*({**tree, forms.KEY: forms.describe(tree, home)} for tree in trees))
+
+    def _saved(self, state: Mapping[str, Any]) -> SavedState:
+        return SavedState(state, self._world.rank, self.weights.device)

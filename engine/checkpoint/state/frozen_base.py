@@ -24,6 +24,7 @@ class FrozenBase:
         """Take the model as it is now for the base, but for `trained`."""
         self.trained = set(trained)
         self._versions = {name: parameter._version for name, parameter in self._parameters().items()}
+        self._untouched = [pair for pair in self._parameters().items() if pair[0] not in self.trained]
         self._fingerprint: tuple[list[str], dict[str, Any]] | None = None
 
     def names(self) -> list[str]:
@@ -32,6 +33,14 @@ class FrozenBase:
             if parameter.requires_grad or parameter._version != self._versions.get(name):
                 self.trained.add(name)
         return [name for name in parameters if name not in self.trained]
+
+    def note_gradients(self) -> None:
+        """Call before an update. A fused step raises no version, so a parameter counts once it has had a gradient."""
+        for _, parameter in self._untouched:
+            if parameter.grad is not None:
+                self.trained |= {name for name, each in self._untouched if each.grad is not None}
+                self._untouched = [pair for pair in self._untouched if pair[0] not in self.trained]
+                return
 
     def note_contents(self) -> None:
         """A write through `.data`, as to a momentum teacher, raises no version. It shows in `find_changed`."""

@@ -31,6 +31,10 @@ class ModelState:
         self.base = FrozenBase(model)
         self._averages, self._logger = averages, logger
 
+    @property
+    def device(self) -> torch.device:
+        return next((tensor.device for tensor in self.model.parameters()), torch.device("cpu"))
+
     def parameters(self) -> dict[str, nn.Parameter]:
         """Under every name that the model file has for them."""
         return named_parameters(self.model, aliases=True)

@@ -15,12 +15,11 @@ from ...distributed.world import World
 from ...errors import CheckpointError, ConfigError
 from ...optim.averages import Averages
 from ...wrappers import named_parameters
-from ..format.encoding import decode
-from ..format.shards import owned
 from . import weights
 from .checkpointable import Checkpointable
 from .model_state import ModelState
-from .optimizers import load_optimizer_state, optimizer_state
+from .optimizer_record import capture_optimizer
+from .optimizers import restore_optimizer
 from .parts import CapturedState, Part, Remarks, RngPart, SavedState
 
 _KINDS = ("optimizers", "schedulers", "scalers", "objects")
@@ -72,9 +71,9 @@ class _Others(Part):
         state.own["objects"], parameters = {}, self._parameters()
         for name, value in self._others.items():
             if isinstance(value, Optimizer):
-                saved = optimizer_state(value, parameters)
-            else:
-                saved = weights.state_of(value) if isinstance(value, nn.Module) else value.state_dict()
+                capture_optimizer(state, name, value, parameters)
+                continue
+            saved = weights.state_of(value) if isinstance(value, nn.Module) else value.state_dict()
             state.shared[kind := _kind_of(value)][name] = saved
             # A plain object, such as a loader, may be each rank's own.
             if self._world.rank and kind == "objects" and not isinstance(value, nn.Module):
@@ -91,14 +90,14 @@ class _Others(Part):
             unused.remove(match)
             kind, key = match
             state = saved.shared[kind][key]
-            if isinstance(value, Optimizer):
-                remarks.notes += [f"{name}: {line}." for line in load_optimizer_state(value, state, parameters)]
+            if kind == "optimizers":
+                remarks.notes += [f"{name}: {line}." for line in restore_optimizer(saved, key, value, parameters)]
             elif isinstance(value, nn.Module):
                 if table := weights.compare(weights.state_of(value), state).table():
                     raise CheckpointError(f"The checkpoint's {key!r} does not fit the module {name!r}:\n{table}")
                 weights.load(value, state)
             else:
-                value.load_state_dict(own[key] if key in own else decode(state, owned))
+                value.load_state_dict(own[key] if key in own else saved.take(state))
         if unused:
             remarks.notes.append(f"Only the checkpoint has: {', '.join(dict.fromkeys(name for _, name in unused))}.")
         if lacking:

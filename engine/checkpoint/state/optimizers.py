@@ -1,4 +1,4 @@
-"""Optimizer state keyed by parameter name. By position, reordered layers would swap their moments."""
+"""Restores an optimizer from its record, which may be of a run with other layers, groups or ranks."""
 
 from __future__ import annotations
 
@@ -6,111 +6,188 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import nn
 from torch.optim import Optimizer
 
 from ...errors import CheckpointError, first_few
+from ...optim import kinds
 from ...wrappers import is_sharded
-from ..format.encoding import decode
-from ..format.shards import Scattered, copy_into, owned
+from ..format import forms
+from ..format.encoding import decode, encode
+from ..format.forms import Forms
+from ..format.objects import ObjectDecoder
+from ..format.shards import Scattered, copy_into
+from .optimizer_loading import keep_choices, load_into
+from .optimizer_record import RECORD_KEYS, Member, Parameters, encoded_record, indices_in, members_of, type_of
+from .parts import SavedState
 
-Parameters = Mapping[str, nn.Parameter]
-
-
-def optimizer_state(optimizer: Optimizer, parameters: Parameters) -> dict[str, Any]:
-    packed = optimizer.state_dict()
-    members = _members(optimizer, packed, parameters)
-    name_of = {index: name for index, name, _ in members}
-    return {
-        **packed,
-        "state": {name_of.get(index, index): state for index, state in packed["state"].items()},
-        "param_groups": [
-            {**group, "params": [name_of[index] for index in group["params"]]} for group in packed["param_groups"]
-        ],
-        "type": type(optimizer).__name__,
-        # No model file has these, such as a learned temperature.
-        "outside": {name: parameter for _, name, parameter in members if name not in parameters},
-    }
+Record = Mapping[str, Any]
+_WEIGHTS_ALONE = "pass load_all_state=False to take the weights alone."
 
 
-def load_optimizer_state(optimizer: Optimizer, saved: Mapping[str, Any], parameters: Parameters) -> list[str]:
-    """Copy `saved` into the optimizer's own tensors. Returns a remark for each thing that did not carry over."""
-    groups, states = decode(saved["param_groups"], owned), saved["state"]
-    kind = type(optimizer).__name__
-    if saved.get("type", kind) != kind and {saved["type"], kind} != {"Adam", "AdamW"}:
-        optimizer.state.clear()
-        return [f"the optimizer is now {kind}, not {saved['type']}, so it starts without state"]
-    _check_kind(optimizer, saved, groups)
-    _add_missing_groups(optimizer, groups, parameters)
-    packed = optimizer.state_dict()
-    members = _members(optimizer, packed, parameters)
-    keys = _keys(groups)
-    if not all(isinstance(key, str) for key in keys):
-        states = _by_name(states, keys, members)
-    remarks, loaded, misfits = [], {}, []
-    for index, name, parameter in members:
-        if (value := saved.get("outside", {}).get(name)) is not None and value.shape == parameter.shape:
+def check_optimizer(optimizer: Optimizer, record: Record, parameters: Parameters) -> None:
+    """Raise what loading `record` would, and change nothing."""
+    if not _is_other_kind(optimizer, record) and not _is_by_name(record):
+        _names_of_positions(optimizer, record, members_of(optimizer, parameters))
+
+
+def restore_optimizer(saved: SavedState, key: str, optimizer: Optimizer, parameters: Parameters) -> list[str]:
+    """Load the optimizer that `saved` calls `key`. Returns a remark for each thing that did not carry over."""
+    record = saved.shared["optimizers"][key]
+    if _is_other_kind(optimizer, record):
+        for layer in kinds.layers(optimizer):
+            kinds.states(layer).clear()
+        kind, package = type_of(optimizer)
+        now = f"{package}'s {kind}" if kind == record["type"] else kind
+        return [f"the optimizer is now {now}, not {record['type']}, so it starts without state"]
+    _add_missing_groups(optimizer, decode(record["param_groups"]), parameters)
+    members = members_of(optimizer, parameters)
+    for name, parameter, _ in members:
+        if (value := record.get("outside", {}).get(name)) is not None and value.shape == parameter.shape:
             copy_into(parameter, value)
-        if name not in states:
-            continue
-        if any(_misfits(value, parameter) for value in states[name].values()) and kind in vars(torch.optim):
-            misfits.append(name)
-            continue
-        live = packed["state"].get(index, {})
-        loaded[index] = {key: _materialize(value, live.get(key), parameter) for key, value in states[name].items()}
-    if lost := misfits + sorted(states.keys() - {name for _, name, _ in members}, key=str):
-        remarks.append(f"the saved optimizer state fits no parameter for {first_few(map(str, lost))}")
-    if len(groups) != len(packed["param_groups"]):
-        remarks.append(f"the optimizer has {len(packed['param_groups'])} parameter groups, not {len(groups)}")
-        groups = packed["param_groups"]
-    merged = [
-        {**own, **{key: value for key, value in group.items() if key != "param_names"}, "params": own["params"]}
-        for own, group in zip(packed["param_groups"], groups, strict=True)
-    ]
-    rest = {
-        key: decode(value, owned)
-        for key, value in saved.items()
-        if key not in ("state", "param_groups", "type", "outside")
-    }
-    optimizer.load_state_dict({**rest, "state": loaded, "param_groups": merged})
-    if kind not in vars(torch.optim):  # torch has cast fp32 master weights and 8-bit moments to the parameter's type.
-        for index, _, parameter in members:
-            for key, value in loaded.get(index, {}).items():
-                if isinstance(value, torch.Tensor) and value.shape == parameter.shape != ():
-                    optimizer.state[parameter][key] = value
+    values = _Values(optimizer, members, saved.forms)
+    if "whole" in record:
+        _check_same_members(record, members)
+        load_into(optimizer, values.take(record["whole"]), know_devices=saved.forms.know_devices)
+        return []
+    states = {name: (state, saved.forms) for name, state in record["state"].items()} | saved.shares(key)
+    if not _is_by_name(record):
+        names = _names_of_positions(optimizer, record, members)
+        states = {names.get(position, position): state for position, state in states.items()}
+    return _load_by_name(optimizer, record, states, members, values)
+
+
+def follow_parameters(optimizer: Optimizer, parameters: Parameters) -> None:
+    """Move the state of an optimizer whose parameters have been moved to another device."""
+    record = {"optimizers": {"": encode(encoded_record(optimizer, parameters, "")[0])}}
+    state = {**record, forms.KEY: forms.describe(record, torch.device("meta"))}  # No device of its stays.
+    if kinds.own_share(optimizer) is None:
+        restore_optimizer(SavedState(state, 0, next(iter(parameters.values())).device), "", optimizer, parameters)
+
+
+def _load_by_name(
+    optimizer: Optimizer, record: Record, states: dict[Any, tuple[Any, Forms]], members: list[Member], values: _Values
+) -> list[str]:
+    holder = kinds.own_share(optimizer) or optimizer
+    packed = holder.state_dict()
+    if (indices := indices_in(packed, holder)) is None:
+        raise CheckpointError(
+            f"The checkpoint has torch's layout of an optimizer's state, and {type(optimizer).__name__} has another. "
+            f"Configure the optimizer that it was saved with, or {_WEIGHTS_ALONE}"
+        )
+    index_of = dict(zip((each for group in holder.param_groups for each in group["params"]), indices, strict=True))
+    listed = {*_keys(record), *(member.name for member in members)}
+    loaded = {key: values.take(*state) for key, state in states.items() if key not in listed}  # Of no parameter.
+    lost = sorted(states.keys() - loaded.keys() - {member.name for member in members}, key=str)
+    for name, parameter, _ in members:
+        if name in states and parameter in index_of:
+            if _fits(holder, record, name, states[name][0], parameter):
+                index = index_of[parameter]
+                loaded[index] = values.take_state(*states[name], parameter, packed["state"].get(index))
+            elif "type" in record:  # The weight has another shape, which `strict=False` has allowed.
+                lost.append(name)
+            else:
+                raise CheckpointError(
+                    f"The checkpoint's optimizer has its parameters in another order: the state in the place of {name} "
+                    f"has another shape. Build the optimizer as it was built, or {_WEIGHTS_ALONE}"
+                )
+    remarks = [f"the saved optimizer state fits no parameter for {first_few(map(str, lost))}"] if lost else []
+    groups = values.take(record["param_groups"])
+    if len(groups) != len(optimizer.param_groups):
+        remarks.append(f"the optimizer has {len(optimizer.param_groups)} parameter groups, not {len(groups)}")
+        groups = optimizer.param_groups
+    settings = [{key: value for key, value in each.items() if key not in ("params", "param_names")} for each in groups]
+    merged = [own | group for own, group in zip(packed["param_groups"], settings, strict=True)]
+    rest = {key: values.take(value) for key, value in record.items() if key not in RECORD_KEYS}
+    load_into(holder, {**rest, "state": loaded, "param_groups": merged}, know_devices=values.know_devices)
+    if holder is not optimizer:  # The outer groups are the ones that count.
+        before = [dict(group) for group in optimizer.param_groups]
+        for group, each in zip(optimizer.param_groups, settings, strict=True):
+            group.update(each)
+        keep_choices(optimizer, before)
     return remarks
 
 
-def check_optimizer_state(optimizer: Optimizer, saved: Mapping[str, Any], parameters: Parameters) -> None:
-    """Raise what loading `saved` would, and change nothing."""
-    groups = decode(saved["param_groups"])
-    _check_kind(optimizer, saved, groups)
-    if not all(isinstance(key, str) for key in _keys(groups)):
-        _by_name({}, _keys(groups), _members(optimizer, optimizer.state_dict(), parameters))
+class _Values:
+    """Makes a record's values the optimizer's own. It keeps the tensors that it is given, so none is the file's."""
+
+    def __init__(self, optimizer: Optimizer, members: list[Member], forms: Forms) -> None:
+        self._forms, self.know_devices = forms, forms.know_devices
+        self._is_torchs = kinds.is_torchs(kinds.own_share(optimizer) or optimizer)
+        self._device = members[0].parameter.device
+        self._objects = ObjectDecoder(kinds.packages(optimizer), self._device)
+        self._sharded = {each.shape: each for _, each, _ in members if is_sharded(each)}
+        self._reused: set[int] = set()
+
+    def take(self, value: Any, forms: Forms | None = None) -> Any:
+        return self._objects.decode(value, lambda leaf: self._leaf(leaf, forms or self._forms, None, None))
+
+    def take_state(self, state: Any, forms: Forms, parameter: torch.Tensor, live: Any) -> Any:
+        """One parameter's state. The tensors of `live` are filled where they fit, so that memory stays flat."""
+
+        def take(value: Any, spare: Any = None) -> Any:
+            return self._objects.decode(value, lambda leaf: self._leaf(leaf, forms, parameter, spare))
+
+        if type(state) is not dict or not isinstance(live, dict) or decode(state).keys() != state.keys():
+            return take(state)
+        return {key: take(value, self._once(live.get(key), parameter)) for key, value in state.items()}
+
+    def _once(self, live: Any, parameter: torch.Tensor) -> torch.Tensor | None:
+        """A live tensor that may be overwritten: not the parameter itself, and not one that has been already."""
+        if not isinstance(live, torch.Tensor) or live.layout is not torch.strided:
+            return None
+        address = id(live) if is_sharded(live) else live.data_ptr()
+        if address in self._reused or (not is_sharded(live) and address == parameter.data_ptr()):
+            return None
+        self._reused.add(address)
+        return live
+
+    def _leaf(self, value: Any, forms: Forms, parameter: torch.Tensor | None, spare: Any) -> Any:
+        if not isinstance(value, (torch.Tensor, Scattered)):
+            return value
+        like = parameter if parameter is not None else self._sharded.get(value.shape)
+        is_scattered = isinstance(value, Scattered)
+        is_dense = isinstance(value, Scattered) or value.layout is torch.strided
+        is_alike = like is not None and like.shape == value.shape != () and is_dense and like.layout is torch.strided
+        # Then it is laid out as the parameter is now, and not as it was.
+        if (
+            like is not None
+            and is_alike
+            and (self._is_torchs or is_scattered or is_sharded(like) or not forms.are_known)
+        ):
+            fits = spare is not None and is_sharded(spare) == is_sharded(like) and spare.device == like.device
+            is_reusable = fits and (spare.shape, spare.dtype) == (value.shape, value.dtype)
+            target = spare if is_reusable else torch.empty_like(like.detach(), dtype=value.dtype)
+            copy_into(target, value)
+            return target
+        tensor = forms.revive(value, spare)
+        follows = not forms.know_devices and tensor.is_floating_point() and tensor.ndim > 0
+        return tensor.to(self._device if parameter is None else parameter.device) if follows else tensor
 
 
-def _check_kind(optimizer: Optimizer, saved: Mapping[str, Any], groups: list[dict[str, Any]]) -> None:
-    # Another trainer's file names no type. Switches are left out, as each version of torch adds some.
-    settings = {key for key, value in optimizer.defaults.items() if not isinstance(value, (bool, type(None)))}
-    if "type" not in saved and (lacking := sorted(settings - groups[0].keys() - {"lr"})):
+def _is_other_kind(optimizer: Optimizer, record: Record) -> bool:
+    """Whether the user has changed the optimizer. For another trainer's file, which names none, that is an error."""
+    kind, package = type_of(optimizer)
+    # Switches are left out, as each version of torch adds some.
+    defaults = getattr(optimizer, "defaults", {})
+    settings = {key for key, value in defaults.items() if not (isinstance(value, bool | None) or callable(value))}
+    lacking = sorted(settings - decode(record["param_groups"])[0].keys() - {"lr"})
+    if "type" not in record and lacking:
         raise CheckpointError(
-            f"The checkpoint's optimizer is no {type(optimizer).__name__}: it has no {first_few(lacking)}. "
+            f"The checkpoint's optimizer is no {kind}: it has no {first_few(lacking)}. "
             "Configure the kind that it was saved with, or pass load_all_state=False."
         )
+    if record.get("type", kind) != kind:
+        return {record["type"], kind} != {"Adam", "AdamW"}
+    # Two packages may each have a class of this name.
+    return bool(lacking) and record.get("package", None if kind in vars(torch.optim) else package) != package
 
 
-def _keys(groups: list[dict[str, Any]]) -> list[Any]:
-    return [key for group in groups for key in group["params"]]
+def _keys(record: Record) -> list[Any]:
+    return [key for group in decode(record["param_groups"]) for key in group["params"]]
 
 
-def _members(optimizer: Optimizer, packed: Mapping[str, Any], parameters: Parameters) -> list[tuple[int, str, Any]]:
-    """Each parameter's index in torch's state dict, its name, and itself."""
-    names = {id(parameter): name for name, parameter in parameters.items()}
-    return [
-        (index, names.get(id(parameter), f"<outside the model: {index}>"), parameter)
-        for group, indices in zip(optimizer.param_groups, packed["param_groups"], strict=True)
-        for index, parameter in zip(indices["params"], group["params"], strict=True)
-    ]
+def _is_by_name(record: Record) -> bool:
+    return all(isinstance(key, str) for key in _keys(record))
 
 
 def _add_missing_groups(optimizer: Optimizer, groups: list[dict[str, Any]], parameters: Parameters) -> None:
@@ -121,33 +198,48 @@ def _add_missing_groups(optimizer: Optimizer, groups: list[dict[str, Any]], para
             optimizer.add_param_group({"params": [parameters[name] for name in group["params"]]})
 
 
-def _by_name(states: Mapping[Any, Any], keys: list[Any], members: list[tuple[int, str, Any]]) -> dict[str, Any]:
+def _names_of_positions(optimizer: Optimizer, record: Record, members: list[Member]) -> dict[Any, str]:
     """Other trainers key the state by position, and many of them leave frozen parameters out."""
-    for candidates in (members, [member for member in members if member[2].requires_grad]):
-        if len(candidates) == len(keys):
-            return {name: states[key] for key, (_, name, _) in zip(keys, candidates, strict=True) if key in states}
+    groups, keys = decode(record["param_groups"]), _keys(record)
+    names = [name for group in groups for name in group.get("param_names", ())]
+    if len(set(names)) == len(keys) and {member.name for member in members}.issuperset(names):
+        return dict(zip(keys, names, strict=True))
+    theirs = [len(group["params"]) for group in groups]
+    for candidates in (members, [member for member in members if member.parameter.requires_grad]):
+        ours = [sum(member.group == at for member in candidates) for at in range(len(optimizer.param_groups))]
+        if [size for size in ours if size] == [size for size in theirs if size]:
+            return {key: member.name for key, member in zip(keys, candidates, strict=True)}
+        if sum(ours) == sum(theirs):
+            raise CheckpointError(
+                f"The checkpoint's optimizer has groups of {theirs} parameters and this one has {ours}, and the file "
+                f"does not name them, so its state could land on the wrong ones. Build the same groups, or "
+                f"{_WEIGHTS_ALONE}"
+            )
     raise CheckpointError(
         f"The checkpoint's optimizer has {len(keys)} parameters and this one has {len(members)}. "
         "Pass load_all_state=False to take the weights alone."
     )
 
 
-def _misfits(value: Any, parameter: torch.Tensor) -> bool:
-    """In torch's optimizers a state has its parameter's shape, or 1 along a factored axis."""
-    shape = getattr(value, "shape", ())
-    pairs = zip(shape, parameter.shape, strict=False)
-    return len(shape) > 0 and (len(shape) != parameter.ndim or any(size not in (1, own) for size, own in pairs))
+def _check_same_members(record: Record, members: list[Member]) -> None:
+    """In a layout of its own, nothing but their order says which state is a parameter's."""
+    saved = [(name, record["shapes"][name] if "shapes" in record else None) for name in _keys(record)]
+    live = [(name, parameter.shape if "shapes" in record else None) for name, parameter, _ in members]
+    if saved != live:
+        differing = [ours[0] for ours, theirs in zip(live, saved, strict=False) if ours != theirs]
+        detail = f"they differ from {differing[0]} on" if differing else f"it had {len(saved)}, not {len(live)}"
+        raise CheckpointError(
+            f"The state of {record['type']} has a layout of its own, so it needs the same parameters in the same "
+            f"order, but {detail}. Build the optimizer as it was built, or {_WEIGHTS_ALONE}"
+        )
 
 
-def _materialize(value: Any, live: Any, parameter: torch.Tensor) -> Any:
-    """The optimizer keeps the tensors that it is given, so they must not be the file's."""
-    if not isinstance(value, (torch.Tensor, Scattered)) or value.shape != parameter.shape or not parameter.ndim:
-        return decode(value, owned)
-    if isinstance(value, torch.Tensor) and value.layout is not torch.strided:
-        return value.clone()
-    reusable = (
-        isinstance(live, torch.Tensor) and live.shape == value.shape and is_sharded(live) == is_sharded(parameter)
+def _fits(optimizer: Optimizer, record: Record, name: str, state: Any, parameter: torch.Tensor) -> bool:
+    if not kinds.is_torchs(optimizer):
+        return bool(record.get("shapes", {}).get(name, parameter.shape) == parameter.shape)
+    # In torch's optimizers a state has its parameter's shape, or 1 along a factored axis.
+    shapes = [shape for value in state.values() if (shape := getattr(value, "shape", ()))]
+    return all(
+        len(shape) == parameter.ndim and all(size in (1, own) for size, own in zip(shape, parameter.shape, strict=True))
+        for shape in shapes
     )
-    target = live if reusable and live.dtype == value.dtype else torch.empty_like(parameter.detach(), dtype=value.dtype)
-    copy_into(target, value)
-    return target

@@ -7,10 +7,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from ... import rng
 from ...errors import CheckpointError
 from ..format.encoding import decode
-from ..format.shards import owned
+from ..format.forms import KEY as FORMS
+from ..format.forms import Forms
+
+SHARES = "shares"
 
 
 @dataclass
@@ -20,19 +25,45 @@ class CapturedState:
     shared: dict[str, Any] = field(default_factory=dict)
     own: dict[str, Any] = field(default_factory=dict)
 
+    def add_share(self, key: str, values: dict[str, Any]) -> None:
+        """This rank's part of values that are dealt out by name. After a resume they may be dealt otherwise."""
+        self.own.setdefault(SHARES, {})[key] = values
+        self.need_format(2)
+
+    def need_format(self, version: int) -> None:
+        """Say that an engine which knows only earlier formats would misread this state."""
+        self.shared["format"] = max(version, self.shared.get("format", 1))
+
 
 class SavedState:
-    """A checkpoint's trainer state, as one rank sees it.
+    """A checkpoint's trainer state, as one rank sees it, whose model is on the device `home`.
 
-    `shared` is still encoded, and its tensors are the file's. `own` is decoded and belongs to the reader. A rank
-    that the saved run did not have borrows another's.
+    `shared` is still encoded, and its tensors are the file's: `take` makes a piece of it the reader's. `own` is the
+    reader's already. A rank that the saved run did not have borrows another's.
     """
 
-    def __init__(self, state: Mapping[str, Any], rank: int) -> None:
-        ranks = state.get("ranks") or [{}]
-        self.shared, self.ranks = state, len(ranks)
-        self.is_new_rank = rank >= len(ranks)
-        self.own: dict[str, Any] = decode(ranks[rank % len(ranks)], owned)
+    def __init__(self, state: Mapping[str, Any], rank: int, home: torch.device) -> None:
+        self._ranks, self._home = state.get("ranks") or [{}], home
+        self.shared, self.ranks = state, len(self._ranks)
+        self.is_new_rank = rank >= self.ranks
+        self.forms = Forms(state, home)
+        own = self._ranks[rank % self.ranks]
+        self.own: dict[str, Any] = decode(
+            {key: value for key, value in own.items() if key not in (SHARES, FORMS)}, Forms(own, home).revive
+        )
+
+    def take(self, value: Any) -> Any:
+        """A piece of `shared`, decoded, with each tensor as it was and apart from the file."""
+        return decode(value, self.forms.revive)
+
+    def shares(self, key: str) -> dict[str, tuple[Any, Forms]]:
+        """What all ranks gave to `add_share`, by name. Each value is still encoded, and comes with its forms."""
+        found: dict[str, tuple[Any, Forms]] = {}
+        for own in self._ranks:
+            if values := own.get(SHARES, {}).get(key):
+                forms = Forms(own, self._home)
+                found |= {name: (value, forms) for name, value in values.items()}
+        return found
 
 
 @dataclass

@@ -82,6 +82,7 @@ def _converted(loaded: LoadedCheckpoint, name: str) -> tuple[Snapshot, Manifest]
         kept = {key: meta[key] for key in ("config", "base", "origin")}
     state = loaded.snapshot.trainer_state
     manifest = Manifest(
+        format=(state or {}).get("format", 1),
         name=name,
         run_id=uuid.uuid4().hex,
         serial=1,

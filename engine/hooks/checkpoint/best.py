@@ -57,6 +57,13 @@ class BestCkptSaverHook(SaveHook, MetricWatcher):
         is_first = trainer.get_hook(BestCkptSaverHook)[0] is self
         self.request(trainer, score=value, rule=self._rule, metric_key=self.metric_key, primary=is_first)
 
+    def after_run(self, trainer: EpochBasedTrainer) -> None:
+        if 0 < self.evaluations < self.interval:
+            trainer.logger.warning(
+                f"{self.name} has kept no best: its interval counts evaluations, and is {self.interval}, but the run "
+                f"had {self.evaluations}."
+            )
+
     def state_dict(self) -> dict[str, Any]:
         return {"evaluations": self.evaluations}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
@@ -17,14 +18,16 @@ from .saver import SaveHook
 if TYPE_CHECKING:
     from ...trainer import EpochBasedTrainer
 
+_USUAL_MINUTES = 25  # It leaves five for the window to close and the save to be written.
+
 
 @HOOKS.register_module()
 @dataclass
 class CheckpointHook(SaveHook):
     """Saves every `interval` epochs or iterations, and keeps the most recent and every `keep_every`-th.
 
-    `minutes` adds recovery saves by the clock. `interval: auto` saves each epoch, and adds recovery
-    saves as often as `time_share` of the run's time allows.
+    It adds a recovery save when `minutes` have passed without a resumable one: 25, unless saving is off.
+    `interval: auto` saves each epoch, and adds recovery saves as often as `time_share` of the run's time allows.
     """
 
     interval: int | Literal["auto"] = 1
@@ -49,6 +52,7 @@ class CheckpointHook(SaveHook):
         if not 0 < self.time_share < 1:
             raise ConfigError(f"time_share must be between 0 and 1, found {self.time_share}.")
         self._by_clock = self.minutes is not None or self.interval == "auto"
+        self._seconds = 60 * (self.minutes or (math.inf if self.save_strategy == "no" else _USUAL_MINUTES))
         self._unit = "iter" if self._strategy == "by_step" else None
         self._asked = 0.0
 
@@ -64,14 +68,16 @@ class CheckpointHook(SaveHook):
     def after_train_iter(self, trainer: EpochBasedTrainer) -> None:
         if number := occasion(trainer, self._strategy, self._interval):
             self.request(trainer, unit=self._unit, permanent=bool(self.keep_every and number % self.keep_every == 0))
-        elif self._by_clock and trainer.world.is_main and self._is_time(trainer):
+        elif self._is_time(trainer) and trainer.world.is_main:
             self._asked = time.monotonic()
             trainer.request_checkpoint(series=RECOVERY, save_dir=self.save_dir, trainable_only=self.trainable_only)
 
     def _is_time(self, trainer: EpochBasedTrainer) -> bool:
+        if self.interval != "auto" and time.monotonic() - self._asked < self._seconds:
+            return False
         saves = core_of(trainer).saves
         waited = time.monotonic() - max(self._asked, saves.last_resumable)
-        if self.minutes is not None and waited >= 60 * self.minutes:
+        if waited >= self._seconds:
             return True
         # Until a save has been measured its cost counts as 0, so the first comes at once.
         return self.interval == "auto" and not saves.is_saving and waited >= saves.cost / self.time_share
