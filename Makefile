@@ -3,8 +3,11 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest
+OLDEST_PYTHON ?= python3.10
+CORE_TESTS := tests --ignore tests/manual --ignore tests/exactness/test_kills.py --ignore tests/cuda/test_simulation.py
+CUDA_TESTS := $(shell grep -rlE 'mark\.(cuda|hardware)' tests --include 'test_*.py')
 
-.PHONY: demo test lint check-install property kills test-seaweedfs bench
+.PHONY: demo test lint check-install property kills optimizers test-gpu test-newest test-oldest test-seaweedfs bench
 
 demo: $(VENV)/.examples
 	$(BIN)/python -m engine train configs/digits.yaml --work-dir runs/digits
@@ -28,6 +31,28 @@ property: $(VENV)/.dev
 
 kills: $(VENV)/.dev
 	$(PYTEST) -q -s tests/exactness/test_kills.py --kills 200
+
+optimizers: $(VENV)/.dev
+	$(PYTEST) -q -s tests/exactness/test_optimizer_sweep.py --all-optimizers
+
+# For a machine with a GPU, and perhaps no network. It installs nothing: $(PYTHON) needs the dependencies and pytest.
+test-gpu:
+	$(PYTHON) -c 'import torch; print(torch.cuda.get_device_name())'
+	PYTHONPATH=. $(PYTHON) -m pytest -q -rs -m 'cuda or hardware' $(CUDA_TESTS)
+	PYTHONPATH=. $(PYTHON) -m tools.bench --no-others --only step pause overlap
+
+# The core's tests on the newest release of everything, and on the lowest versions that pyproject.toml allows.
+test-newest:
+	$(PYTHON) -m venv $(VENV)-newest
+	$(VENV)-newest/bin/python -m pip install -q --upgrade -e '.[dev]' torch
+	$(VENV)-newest/bin/python -m pytest -q -n 2 --dist worksteal $(CORE_TESTS)
+
+test-oldest:
+	$(OLDEST_PYTHON) -m venv $(VENV)-oldest
+	sed '1,/^\[project\]/d' pyproject.toml | grep -oE '"[A-Za-z][A-Za-z0-9-]*>=[0-9.]+' | tr -d '"' | sed 's/>=/==/' \
+		> $(VENV)-oldest/lowest.txt
+	$(VENV)-oldest/bin/python -m pip install -q -c $(VENV)-oldest/lowest.txt -e '.[dev]'
+	$(VENV)-oldest/bin/python -m pytest -q -n 2 --dist worksteal $(CORE_TESTS)
 
 # Needs SeaweedFS's `weed` on the PATH, or in WEED.
 test-seaweedfs: $(VENV)/.dev

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import difflib
 import importlib
-from collections.abc import Iterable
+import sys
+from collections.abc import Callable, Iterable
 from types import ModuleType
 
 
@@ -22,6 +23,14 @@ class CheckpointError(EngineError):
 
 class DamagedCheckpointError(CheckpointError):
     """A checkpoint's files are not what was saved, so `resume` may fall back to an earlier one."""
+
+
+def add_note(error: BaseException, note: str, otherwise: Callable[[str], None]) -> None:
+    """Have a line printed below the error, which stays what it was. Python 3.10 has no notes."""
+    if sys.version_info >= (3, 11):
+        error.add_note(note)
+    else:
+        otherwise(note)
 
 
 def nearest(name: object, known: Iterable[str]) -> str | None:

@@ -26,6 +26,11 @@ def derive(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest(), "little")
 
 
+def offset(base: int, key: int) -> int:
+    """The seed for `key`, such as a batch's position. Seeds have 32 bits, so a larger key is hashed and not wrapped."""
+    return base + key if key <= _32_BITS else derive(base, key)
+
+
 def capture() -> dict[str, Any]:
     """The state of every stream, as tensors and plain values."""
     version, words, gaussian = random.getstate()
@@ -80,7 +85,15 @@ def preserved(seed: int | None = None) -> Iterator[None]:
                 torch.mps.manual_seed(seed)
         yield
     finally:
-        restore(state)
+        # Setting a GPU's stream also reseeds cuDNN's dropout, so one that has not moved is left alone.
+        now = torch.cuda.get_rng_state_all() if state["cuda"] else []
+        has_moved = not all(torch.equal(*pair) for pair in zip(now, state["cuda"], strict=True))
+        restore(state if has_moved else {**state, "cuda": []})
+
+
+def reseed_cudnn(device: torch.device) -> None:
+    """Make cuDNN's recurrent layers take their dropout from the device's stream again, which a checkpoint holds."""
+    torch.cuda.set_rng_state(torch.cuda.get_rng_state(device), device)
 
 
 def seed_host(seed: int) -> None:
@@ -92,7 +105,7 @@ def seed_host(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
 
 
-Bookmark = tuple[int, int, torch.Tensor]
+Bookmark = tuple[int, int, torch.Tensor] | dict[str, Any]  # From `leave`, or else from `capture`.
 
 
 def leave() -> Bookmark:
@@ -106,6 +119,9 @@ def leave() -> Bookmark:
 
 
 def come_back(bookmark: Bookmark) -> None:
+    if isinstance(bookmark, dict):
+        restore({**bookmark, "cuda": []})
+        return
     random.seed(bookmark[0])
     np.random.seed(bookmark[1])
     torch.default_generator.set_state(bookmark[2])

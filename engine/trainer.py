@@ -17,6 +17,7 @@ from .builder.build import construct
 from .checkpoint.history.request import SaveRequest, local_folder
 from .checkpoint.processor import CheckpointProcessor
 from .config.loading import load_config
+from .config.other_names import with_hints
 from .config.paths import ConfigPath
 from .config.tree import Config
 from .errors import ConfigError, EngineError
@@ -66,6 +67,7 @@ class EpochBasedTrainer:
     batches_left: int | None
     evaluation_weights: dict[str, torch.Tensor] | None
 
+    @with_hints
     def __init__(
         self,
         model: nn.Module | None = None,

@@ -50,13 +50,17 @@ def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
     return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, torch.Tensor) else leaf, tree)
 
 
+def is_expanded(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and 0 in tensor.stride()
+
+
 def to_device(batch: Any, device: torch.device, *, pin: bool = False) -> Any:
     """Move a batch. The copy to a GPU is only queued if its memory is pinned, which `pin` sees to."""
 
     def move(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
             if pin and leaf.is_cpu and leaf.layout is torch.strided:
-                leaf = (leaf.contiguous() if 0 in leaf.stride() else leaf).pin_memory()
+                leaf = (leaf.contiguous() if is_expanded(leaf) else leaf).pin_memory()
             if device.type == "mps" and leaf.dtype is torch.float64:  # MPS has none, and collating floats makes them.
                 leaf = leaf.float()
             return leaf.to(device, non_blocking=device.type == "cuda")

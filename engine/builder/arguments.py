@@ -13,9 +13,9 @@ from typing import Any, Literal, Union, get_args, get_origin
 
 from pydantic import TypeAdapter, ValidationError
 
+from ..config.other_names import hint_for
 from ..config.paths import ConfigPath
 from ..config.schema import describe
-from ..errors import suggest
 
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 _SCALARS = (bool, int, float, str, Path, type(None))
@@ -42,7 +42,7 @@ def check_arguments(
     known, is_open = parameters(factory)
     for key in given:
         if not isinstance(key, str) or (key not in known and not is_open):
-            raise place.error(f"{name} has no argument {key!r}.{suggest(key, set(known) - set(supplied))}")
+            raise place.error(f"{name} has no argument {key!r}.{hint_for(key, set(known) - set(supplied))}")
     for key, parameter in known.items():
         if parameter.default is parameter.empty and key not in given and key not in supplied:
             raise place.error(f"{name} needs the argument {key!r}.")

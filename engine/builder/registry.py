@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator
 from importlib import metadata
 from typing import Any, TypeVar, overload
 
-from ..errors import ConfigError, suggest
+from ..config.other_names import hint_for
+from ..errors import ConfigError
 from .imports import import_object
 
 Factory = Callable[..., Any]
@@ -71,7 +72,7 @@ class Registry:
         if "." in kind:
             return import_object(kind)
         raise ConfigError(
-            f"{kind!r} is not in {self.name.upper()}.{suggest(kind, self)} "
+            f"{kind!r} is not in {self.name.upper()}.{hint_for(kind, self)} "
             "For a class of your own, give its dotted path, or register it and list its file in custom_imports."
         )
 

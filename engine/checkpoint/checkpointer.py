@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 import uuid
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -17,6 +18,7 @@ from ..storage import disk
 from ..storage.location import Location
 from ..wrappers import is_sharded
 from .codecs import writer_for
+from .foreign.runs import last_of_other_trainer
 from .format.manifest import MODEL_SUFFIX
 from .history import catalog, commit
 from .history.catalog import CheckpointIdentity, CheckpointRef
@@ -60,11 +62,21 @@ class Checkpointer:
     ) -> None:
         self.processor = processor
         self._subject, self._world, self._logger, self._mirror = subject, world, logger, mirror
-        self._new_saver = partial(Saver, subject, world, async_save, logger, before_commit)
+        self._new_saver = partial(Saver, subject, world, async_save, logger, self._before_commit)
+        self._make_durable = before_commit
         self._saver = self._new_saver()
         self._work_dir: Path | None = None
+        self._home = Location(".")
+        self._left_in: str | None = None  # The current folder at the last `close`.
         self._opened: RunStorage | None = None
         self._closed_run: RunIdentity | None = None
+        self.left_at: CheckpointRef | None = None  # On rank 0, the run's furthest resumable checkpoint at `close`.
+        self._calls = 0  # Those under way that save, or wait for a save.
+
+    def _before_commit(self) -> None:
+        if self._opened is not None:
+            self._opened.check_held()
+        self._make_durable()
 
     # Holding the folders
 
@@ -93,10 +105,16 @@ class Checkpointer:
         return self._run.run_id if self._run else None
 
     def open(self, work_dir: Path, save_dirs: Iterable[str] = (), *, mirrored: bool = True) -> None:
-        """Take the locks, clear what a crash left, and list the checkpoints."""
+        """Take the locks, clear what a crash left, and list the checkpoints.
+
+        A relative `work_dir` stays where it is now, also for later calls if `os.chdir` is called while it is open.
+        """
+        if self._home.anchor is None or (self._home.anchor[0], self._left_in) != (str(work_dir), _current_folder()):
+            self._home = Location.anchored(work_dir)
+        work_dir = self._home.local
 
         def on_main() -> None:
-            self._opened = RunStorage(work_dir, save_dirs, self._mirror if mirrored else None, self._logger)
+            self._opened = RunStorage(self._home, save_dirs, self._mirror if mirrored else None, self._logger)
 
         self._work_dir, self._saver = work_dir, self._new_saver()
         try:
@@ -106,6 +124,11 @@ class Checkpointer:
         except BaseException:
             self.close()
             raise
+
+    def _file_of(self, prefix: Path) -> str:
+        """The model file, which both names the checkpoint and opens with `torch.load`; else the prefix."""
+        file = self._home / f"{prefix}{MODEL_SUFFIX}"
+        return str(file if file.local.exists() else self._home / str(prefix))
 
     def _check_shared_folder(self) -> None:
         token = self.work_dir / commit.STAGING / self._world.broadcast(uuid.uuid4().hex)
@@ -123,7 +146,9 @@ class Checkpointer:
         finally:
             storage, self._closed_run = self._opened, self._run
             self._opened = self._work_dir = None
+            self._left_in = _current_folder()
             if storage is not None:
+                self.left_at = storage.history.latest
                 storage.close(wait=wait, is_idle=not self._saver.in_flight)
 
     # Reading
@@ -140,8 +165,11 @@ class Checkpointer:
         """Verify and open a checkpoint, with its weights under the model's keys. Nothing changes."""
         return self._fitted(read_named(name, self.processor, load_all_state, self._world))
 
-    def read_furthest(self) -> LoadedCheckpoint | None:
-        """The furthest whole checkpoint of the folder or its mirror; None only if there never was one."""
+    def read_furthest(self, *, is_only_start: bool = True) -> LoadedCheckpoint | None:
+        """The furthest whole checkpoint of the folder or its mirror; None only if there never was one.
+
+        With `is_only_start` the run would else begin from nothing, so another trainer's checkpoints are an error too.
+        """
         world = self._world
         waiting, faults = (self._storage.candidates(), self._storage.faults()) if world.is_main else ([], [])
         furthest = waiting[0].summary.iter if waiting else 0
@@ -155,8 +183,14 @@ class Checkpointer:
                 except DamagedCheckpointError as error:
                     faults.append(str(error))
                     continue
-                return trying[0].prefix.path, trying[0].identity
+                return str(trying[0].prefix), trying[0].identity
             self._storage.refuse_if_lost(faults)
+            if is_only_start and (theirs := last_of_other_trainer(self.work_dir)):
+                raise CheckpointError(
+                    f"{self._home} has another trainer's checkpoints, and resume looks only at ours. To go on from "
+                    f"the last, pass {self._home / str(theirs)} as the checkpoint (--checkpoint). To start from zero, "
+                    "use fresh (--fresh), which keeps these files."
+                )
             return None
 
         while candidate := world.on_main(next_candidate):
@@ -177,7 +211,7 @@ class Checkpointer:
 
     def _refuse_if_elsewhere(self) -> None:
         """After a restart, rank 0 may be on another machine than the one that has the run's folder."""
-        folder = Location(str(self.work_dir))
+        folder = self._home
         stored = [] if self._world.is_main else catalog.scan_run(folder).stored
         if any(seen := self._world.gather(any(entry.resumable for entry in stored))):
             raise CheckpointError(
@@ -216,7 +250,8 @@ class Checkpointer:
         """For a run that writes logs, after `begin`. Returns on rank 0 the rows that it inherits, if any."""
         if not self._world.is_main:
             return None
-        self._storage.hand_over_records(start, keep_copy=in_place)
+        with disk.writing(self.work_dir, verb="write to"):
+            self._storage.hand_over_records(start, keep_copy=in_place)
         return None if start is None or in_place else rows_of(start)
 
     def keep_going(self, refusal: str | None) -> None:
@@ -227,7 +262,7 @@ class Checkpointer:
 
     def find(self, name: Name, *, bare_is_own: bool) -> str:
         """What a name means to the run, once the save in flight is durable, as a name that `location` takes."""
-        text, home = os.fspath(name), Location(str(self.work_dir))
+        text, home = os.fspath(name), self._home
 
         def on_main() -> str:
             if not text or "://" in text:
@@ -242,7 +277,7 @@ class Checkpointer:
 
     def has(self, name: str) -> bool:
         """Whether the run has a checkpoint of this name, once the save in flight is durable."""
-        return self._once_durable(lambda: self._storage.history.named(Location(str(self.work_dir)) / name) is not None)
+        return self._once_durable(lambda: self._storage.history.named(self._home / name) is not None)
 
     def is_left_over(self, checkpoint: CheckpointRef | None) -> bool:
         """Whether a checkpoint lies in the run's folders or its mirror, but is not on the way that led here."""
@@ -288,11 +323,12 @@ class Checkpointer:
                 self._storage.take_over()
                 return history.plan(wanted, point, shards)
 
-        self.wait_for_copy()
-        if targets := self._world.on_main(plan):
-            # A job that was cancelled may outlive `close`, so it gets the storage itself.
-            record = self._opened.record if self._opened and not is_abandoned else lambda _: None
-            self._saver.start(targets, parameters.keys(), writer_for(self.processor), record)
+        with self._saving():
+            self.wait_for_copy()
+            if targets := self._world.on_main(plan):
+                # A job that was cancelled may outlive `close`, so it gets the storage itself.
+                record = self._opened.record if self._opened and not is_abandoned else lambda _: None
+                self._saver.start(targets, parameters.keys(), writer_for(self.processor), record)
         return [target.prefix for target in targets]
 
     def wait_for_copy(self) -> float:
@@ -305,7 +341,7 @@ class Checkpointer:
 
     def poll(self) -> list[str]:
         """On rank 0, the checkpoints that have become durable since the last call. A save that failed raises here."""
-        return [_file_of(prefix) for prefix in self._saver.poll()]
+        return [self._file_of(prefix) for prefix in self._saver.poll()]
 
     @property
     def has_finished_save(self) -> bool:
@@ -314,6 +350,19 @@ class Checkpointer:
     @property
     def is_saving(self) -> bool:
         return bool(self._saver.in_flight)
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether to end the process now would cost a checkpoint. Any thread may ask."""
+        return self._calls > 0 or self._saver.is_writing
+
+    @contextlib.contextmanager
+    def _saving(self) -> Iterator[None]:
+        self._calls += 1
+        try:
+            yield
+        finally:
+            self._calls -= 1
 
     @property
     def cost(self) -> float:
@@ -334,30 +383,33 @@ class Checkpointer:
             with disk.writing(self.work_dir, CheckpointError, verb="write to"):
                 return action()
 
-        self.wait_for_copy()
-        result = self._world.on_main(on_main)
-        self.wait()
+        with self._saving():
+            self.wait_for_copy()
+            result = self._world.on_main(on_main)
+            self.wait()
         return result
 
     def upload_rest(self) -> None:
         """Wait for the mirror to have the best and the last. No other rank waits for this."""
         if self._world.is_main:
-            self._storage.upload_rest()
+            with self._saving():
+                self._storage.upload_rest()
 
     def best_of(self, series: str) -> str | None:
         return self._world.on_main(
-            lambda: best.prefix.path if (best := self._storage.history.best_of(series)) else None
+            lambda: str(best.prefix) if (best := self._storage.history.best_of(series)) else None
         )
 
     def outcome(self) -> Outcome:
         def on_main() -> Outcome:
             best, last = self._storage.history.best, self._storage.history.newest
-            best_file, last_file = (_file_of(entry.prefix.local) if entry else None for entry in (best, last))
+            best_file, last_file = (self._file_of(entry.prefix.local) if entry else None for entry in (best, last))
             return Outcome(best.policy.score if best else None, best_file, last_file)
 
         return self._world.on_main(on_main)
 
 
-def _file_of(prefix: Path) -> str:
-    """The model file, which both names the checkpoint and opens with `torch.load`; else the prefix."""
-    return f"{prefix}{MODEL_SUFFIX}" if Path(f"{prefix}{MODEL_SUFFIX}").exists() else str(prefix)
+def _current_folder() -> str | None:
+    with contextlib.suppress(OSError):
+        return os.getcwd()
+    return None

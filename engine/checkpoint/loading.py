@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,12 +21,13 @@ from .foreign.layout import is_weights
 from .format import shards
 from .format.manifest import STATE_SUFFIX, Manifest
 from .history import commit
-from .history.catalog import CheckpointIdentity, CheckpointRef, locate
+from .history.catalog import CheckpointIdentity, CheckpointRef, locate, was_pruned
 from .history.run_history import Origin
 from .processor import CheckpointProcessor
 from .snapshot import Snapshot
 from .state import weights
 
+_ATTEMPTS = 20
 CONVERTED = "converted"  # In a manifest's config: what `convert` knows of the file that it read.
 
 
@@ -78,14 +80,22 @@ def read_named(
 ) -> LoadedCheckpoint:
     """Rank 0 says which checkpoint a name means, and every rank reads that one."""
 
+    located: list[CheckpointRef | Location] = []
+
     def find() -> tuple[str, CheckpointIdentity | None]:
-        found = locate(target)
+        located[:] = [found := locate(target)]
         return (found.prefix.path, found.identity) if isinstance(found, CheckpointRef) else (found.path, None)
 
-    path, identity = world.on_main(find)
-    return read_on_each(
-        Location(path, target.scheme, target.fs, target.secrets), identity, processor, load_all_state, world
-    )
+    attempts = itertools.count()
+    while True:
+        path, identity = world.on_main(find)
+        try:
+            location = Location(path, target.scheme, target.fs, target.secrets)
+            return read_on_each(location, identity, processor, load_all_state, world)
+        except CheckpointError:
+            # Where another run is under way, `latest` may mean a newer one by now.
+            if next(attempts) == _ATTEMPTS or not world.on_main(lambda: was_pruned(located[0])):
+                raise
 
 
 def read_on_each(
@@ -133,17 +143,27 @@ def read_found(
         # Shards lie on a shared file system, so the ranks divide the work.
         for suffix, record in list(records.items())[rank::ranks] if manifest.shards else records.items():
             commit.verify(Path(f"{local}{suffix}"), record)
-    return LoadedCheckpoint(open_snapshot(local, manifest, processor, load_all_state, rank), location, found, scratch)
+    return LoadedCheckpoint(
+        open_snapshot(local, manifest, processor, load_all_state, rank, ranks), location, found, scratch
+    )
 
 
 def open_snapshot(
-    prefix: Path, manifest: Manifest, processor: CheckpointProcessor, load_all_state: bool, rank: int = 0
+    prefix: Path,
+    manifest: Manifest,
+    processor: CheckpointProcessor,
+    load_all_state: bool,
+    rank: int = 0,
+    ranks: int = 1,
 ) -> Snapshot:
     """The content, without verifying it. Tensors are read when they are used."""
     reader, with_state = reader_for(processor), load_all_state and manifest.resumable
     if manifest.shards:
         snapshot = shards.join_parts(
-            lambda part: reader.read(f"{prefix}{shards.shard_suffix(part)}", with_state), manifest.shards, rank
+            lambda part: reader.read(f"{prefix}{shards.shard_suffix(part)}", with_state),
+            manifest.shards,
+            rank,
+            is_whole=ranks == 1,
         )
     else:
         snapshot = reader.read(str(prefix), with_state)

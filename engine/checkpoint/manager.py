@@ -168,15 +168,15 @@ class CheckpointManager:
             # Without `with`, a save in flight still commits when the manager is dropped or the process ends.
             self._finalizer = weakref.finalize(self, _close_in_owner, checkpointer, os.getpid())
             if not self._is_scoped:
-                _unclosed[self.directory.resolve()] = self
+                _unclosed[checkpointer.work_dir.resolve()] = self
             if self._has_begun:
                 checkpointer.keep_going(None if self._loaded else _ADVICE)
         return checkpointer
 
     def _release(self) -> None:
         if self._checkpointer.is_open:
+            _unclosed.pop(self._checkpointer.work_dir.resolve(), None)
             self._finalizer()
-            _unclosed.pop(self.directory.resolve(), None)
 
     def _save(self, requests: list[SaveRequest], metrics: dict[str, Any]) -> None:
         checkpointer = self._opened()

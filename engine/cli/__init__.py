@@ -54,5 +54,5 @@ def main() -> None:
     try:
         app(prog_name="engine")
     except EngineError as error:
-        sys.stderr.write(f"Error: {error}\n")
+        sys.stderr.write("\n".join([f"Error: {error}", *getattr(error, "__notes__", ()), ""]))
         sys.exit(1)

@@ -113,8 +113,8 @@ def _explain(text: str, number: int, problem: str, slips: dict[str, str]) -> str
 
 def _check_events(text: str, source: str) -> None:
     """Refuse duplicate keys, and measure the config with its aliases expanded before building any of it."""
-    total = 0
-    anchors: dict[str, tuple[int, int]] = {}
+    total = letters = 0
+    anchors: dict[str | None, tuple[int, int, int]] = {}  # The values, height and letters of each.
     stack: list[dict[str, Any]] = []
     for event in yaml.parse(text, Loader=_Loader):
         where = f"{source}: line {event.start_mark.line + 1 if event.start_mark else 1}"
@@ -122,19 +122,25 @@ def _check_events(text: str, source: str) -> None:
         if isinstance(event, yaml.CollectionEndEvent):
             closed = stack.pop()
             height = closed["height"] + 1
-            anchors[closed["anchor"]] = (total - closed["before"], height)
+            anchors[closed["anchor"]] = (total - closed["before"], height, letters - closed["letters"])
         elif isinstance(event, yaml.NodeEvent):
             if stack:
                 _note_child(stack[-1], event, where)
-            size = 1
+            size, length = 1, 0
             if isinstance(event, yaml.AliasEvent):
                 if any(parent["anchor"] == event.anchor for parent in stack):
                     raise ConfigError(f"{where}: the alias *{event.anchor} contains itself.")
-                size, height = anchors.get(str(event.anchor), (1, 0))
+                size, height, length = anchors.get(event.anchor, (1, 0, 0))
+            elif isinstance(event, yaml.ScalarEvent):
+                anchors[event.anchor] = (1, 0, length := len(event.value))
             elif isinstance(event, yaml.CollectionStartEvent):
                 keys: set[str] | None = set() if isinstance(event, yaml.MappingStartEvent) else None
-                stack.append({"anchor": event.anchor, "before": total, "height": 0, "keys": keys, "count": 0})
-            total += size
+                stack.append(
+                    {"anchor": event.anchor, "before": total, "letters": letters, "height": 0, "keys": keys, "count": 0}
+                )
+            total, letters = total + size, letters + length
+            if letters > MAX_BYTES:
+                raise ConfigError(f"{where}: a config may have 8 MiB at most, with aliases expanded.")
         if stack:
             stack[-1]["height"] = max(stack[-1]["height"], height)
         _check_size(total, len(stack) + height, where)

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from ..errors import suggest
+from .other_names import hint_for
 from .paths import ConfigPath
 from .secrets import storable
 
@@ -137,8 +137,8 @@ class TrainSettings(Section):
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     compile: bool | dict[str, Any] = False
     """true, or arguments of `torch.compile`."""
-    deterministic: bool = False
-    """Use deterministic GPU kernels, which an exact resume on a GPU needs."""
+    deterministic: bool | Literal["warn"] = False
+    """Use deterministic GPU kernels, which an exact resume on a GPU needs. `warn` allows those that have none."""
     parallel: Annotated[
         ParallelSettings,
         BeforeValidator(_from_shorthand, json_schema_input_type=ParallelSettings | Literal["ddp", "fsdp"]),
@@ -197,17 +197,6 @@ class Settings(Section):
     evaluation: EvaluationSettings = EvaluationSettings()
 
 
-# What PyTorch and other trainers call our keys.
-_KNOWN_AS = {
-    "batch_size": "batch_size_per_gpu",
-    "num_workers": "workers_per_gpu",
-    "epochs": "max_epochs",
-    "max_steps": "max_iters",
-    "scheduler": "lr_scheduler",
-    "callbacks": "hooks",
-}
-
-
 def validate(content: Mapping[str, Any], place: ConfigPath) -> Settings:
     try:
         return Settings.model_validate(_without_blanks(Settings, content, place))
@@ -247,8 +236,7 @@ def _without_blanks(section: type[Section], content: Any, place: ConfigPath) -> 
         if key not in fields:
             if section is Settings:
                 continue
-            usual = _KNOWN_AS.get(key)
-            raise (place / key).error(f"unknown key {key!r}.{suggest(usual if usual in fields else key, fields)}")
+            raise (place / key).error(f"unknown key {key!r}.{hint_for(key, fields)}")
         annotation = fields[key].annotation
         inner = [kind for kind in (annotation, *get_args(annotation)) if type(kind) is type(Section)]
         if key == "optimizers" and isinstance(value, Mapping):

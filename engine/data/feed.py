@@ -7,8 +7,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Generator, Mapping, Sized
 from typing import Any, Protocol
 
+from .. import rng
 from ..distributed.world import World
-from .source import DataSource
+from .epochs import EpochTeller
+from .source import DataSource, has_state
 
 # A batch, and how many follow it in the epoch: None where only "at least one" is known.
 Item = tuple[Any, int | None]
@@ -23,6 +25,9 @@ class Feed(ABC):
         self.world = world
         self.logger = logger
         self._epoch: int | None = None
+        self._teller = EpochTeller(source.dataset, seed, seeds_generators=not source.is_stream)
+        # A fetch has failed, and the random streams are already as the next batch must find them.
+        self.has_advanced_streams = False
 
     @property
     @abstractmethod
@@ -51,6 +56,39 @@ class Feed(ABC):
     @abstractmethod
     def rewind(self, state: dict[str, Any] | None) -> None:
         """Be as a new process would have it, before `state` is loaded. None is the state before the first batch."""
+
+    @property
+    def survives_failure(self) -> bool:
+        """Whether `state_dict` is still that of the last batch after a fetch has raised."""
+        return True
+
+    def check_same_on_all_ranks(self) -> None:  # noqa: B027
+        """For validation data, whose batches the ranks deal out among themselves. A collective."""
+
+    def _leave_streams(self) -> rng.Bookmark:
+        """Before a fetch, which runs under seeds of its own. `_return_to_streams` must follow, also after an error."""
+        return rng.capture() if self.has_advanced_streams else rng.leave()
+
+    def _return_to_streams(self, bookmark: rng.Bookmark, *, has_failed: bool = False) -> None:
+        rng.come_back(bookmark)
+        self.has_advanced_streams = has_failed
+
+    def _enter_saved_epoch(self, state: Mapping[str, Any]) -> None:
+        self.has_advanced_streams = state.get("has_advanced_streams", False)
+        if state["epoch"] is None:
+            return
+        was_told = self._teller.epoch == state["epoch"]
+        self._teller.tell(state["epoch"])
+        orders = {state.get("order"), self._teller.order}
+        if not was_told and None not in orders and len(orders) > 1 and not has_state(self.source.dataset):
+            self.logger.warning(
+                f"The resume is not exact: {type(self.source.dataset).__name__}.set_epoch({state['epoch']}) has given "
+                "another order than in the saved run. Make the order a function of the epoch alone."
+            )
+
+    def _common_state(self) -> dict[str, Any]:
+        state: dict[str, Any] = {"epoch": self._epoch, "order": self._teller.order}
+        return state | ({"has_advanced_streams": True} if self.has_advanced_streams else {})
 
     def close(self) -> None:  # noqa: B027
         """Stop persistent workers."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
 
@@ -20,8 +20,14 @@ _MAX_PARTS = 64
 
 def find_generators(*owners: Any) -> list[Any]:
     """The generators among the attributes of `owners` and of their parts, such as a list of transforms."""
+    found = find_parts(owners, lambda value: isinstance(value, _KINDS))
+    return [generator for generator in found if generator is not torch.default_generator]
+
+
+def find_parts(owners: Iterable[Any], matches: Callable[[Any], bool]) -> list[Any]:
+    """What `matches` among `owners` and their attributes, the nearest first."""
     found: list[Any] = []
-    seen = {id(torch.default_generator)}
+    seen: set[int] = set()
     level = list(owners)
     for _ in range(_DEPTH + 1):
         below: list[Any] = []
@@ -29,7 +35,7 @@ def find_generators(*owners: Any) -> list[Any]:
             if id(value) in seen or isinstance(value, (type, ModuleType, torch.Tensor)):
                 continue
             seen.add(id(value))
-            if isinstance(value, _KINDS):
+            if matches(value):
                 found.append(value)
             elif not isinstance(value, (list, tuple, dict)):
                 below += getattr(value, "__dict__", {}).values()

@@ -12,10 +12,12 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from .. import rng
 from ..distributed.world import WHOLE, World
+from ..errors import ConfigError
 from . import workers
-from .batch_plan import BatchPlan, is_split, steps_per_epoch
+from .batch_plan import BatchPlan, is_split, length_of, steps_per_epoch
+from .epochs import EpochTeller
 from .feed import Feed, Item
-from .generators import find_generators, seed_generators, set_epoch
+from .generators import find_generators, seed_generators
 from .initial_state import InitialState
 from .sampler_state import SamplerState
 from .source import DataSource, has_state, stack_tuples
@@ -27,8 +29,8 @@ Key = tuple[int | None, int, list[Any]]
 class _Fetcher:
     """Makes one batch under its own seed, in whichever process it runs."""
 
-    def __init__(self, source: DataSource) -> None:
-        self._source = source
+    def __init__(self, source: DataSource, teller: EpochTeller) -> None:
+        self._source, self._teller = source, teller
         self.batched = source.batch_size is not None or source.batch_sampler is not None
         self._is_table = self.batched and type(source.dataset) is TensorDataset and source.collate is stack_tuples
         self._fetch_many = getattr(source.dataset, "__getitems__", None)
@@ -44,7 +46,7 @@ class _Fetcher:
         if epoch != self._epoch:
             self._epoch = epoch
             if epoch is not None:
-                set_epoch(dataset, epoch)
+                self._teller.catch_up(epoch)
             self._generators = find_generators(dataset, collate)
         rng.seed_host(seed)
         if self._generators:
@@ -80,23 +82,28 @@ class IndexedFeed(Feed):
 
     def train(self, epoch: int, limit: int | None, budget: int | None) -> Generator[Item, None, None]:
         if epoch != self._epoch:
-            self._epoch, self._position = epoch, 0
+            self._epoch, self._position, self._is_over = epoch, 0, False
         if limit is None and budget is not None and self.length is None:
             limit = budget + 1  # The sampler may be endless.
         self._initial.note()
-        set_epoch(self.source.dataset, epoch)
+        self._teller.tell(epoch)
         with self._initial.during_pass(), self._sampler_state.during_pass():
             plan = BatchPlan(self.source, self.seed, epoch, self.world.share, self._position, limit)
         base = rng.derive(self.seed, "batch", epoch)
         left = plan.steps
+        self._check_ranks_agree("training", left if budget is None else min(left, budget))
         if self.source.workers:
-            fetched = self._from_workers((epoch, base + key, indices) for indices, key, _ in plan)
-        fetcher = _Fetcher(self.source)
+            fetched = self._from_workers((epoch, rng.offset(base, key), indices) for indices, key, _ in plan)
+        fetcher = _Fetcher(self.source, self._teller)
         for indices, key, position in plan:
             # Also with workers, so that the training streams don't depend on how many there are.
-            bookmark = rng.leave()
-            batch = next(fetched) if self.source.workers else fetcher[epoch, base + key, indices]
-            rng.come_back(bookmark)
+            bookmark = self._leave_streams()
+            try:
+                batch = next(fetched) if self.source.workers else fetcher[epoch, rng.offset(base, key), indices]
+            except Exception:
+                self._return_to_streams(bookmark, has_failed=True)
+                raise
+            self._return_to_streams(bookmark)
             self._position = position
             left -= 1
             self._is_over = not left
@@ -107,11 +114,12 @@ class IndexedFeed(Feed):
         if type(source.sampler) is DistributedSampler:  # It pads with repeats, which would be scored twice.
             source = dataclasses.replace(source, sampler=None, shuffle=False)
         turn, among = WHOLE if is_split(source.own_sampler) else self.world.share
+        self.check_same_on_all_ranks()
         # The ranks take turns at the batches that one process would make, so all score the same.
         base = rng.derive(self.seed, "evaluation")
         steps = list(BatchPlan(source, self.seed, 0, WHOLE, 0, limit))[turn::among]
-        keys: list[Key] = [(None, base + key, indices) for indices, key, _ in steps]
-        fetcher = _Fetcher(source)
+        keys: list[Key] = [(None, rng.offset(base, key), indices) for indices, key, _ in steps]
+        fetcher = _Fetcher(source, self._teller)
         fetched = self._from_workers(keys) if source.workers else map(fetcher.__getitem__, keys)
         for indices, _, _ in steps:
             bookmark = rng.leave()
@@ -119,21 +127,46 @@ class IndexedFeed(Feed):
             rng.come_back(bookmark)
             yield batch, len(indices) if fetcher.batched else None
 
+    def check_same_on_all_ranks(self) -> None:
+        if type(self.source.sampler) is DistributedSampler or not is_split(self.source.own_sampler):
+            self._check_ranks_agree("validation", None)
+
+    def _check_ranks_agree(self, split: str, steps: int | None) -> None:
+        """Ranks that share one dataset need the same one, and all need as many steps. A collective."""
+        if self.world.size == 1:
+            return
+        size = None if split == "training" and is_split(self.source.own_sampler) else length_of(self.source.dataset)
+        ranks = self.world.gather((size, steps))
+        for index, unit in enumerate(("samples", "batches left in the epoch")):
+            if other := next((rank for rank, found in enumerate(ranks) if found[index] != ranks[0][index]), 0):
+                raise ConfigError(
+                    f"The {split} data has {ranks[0][index]} {unit} on rank 0, and {ranks[other][index]} on rank "
+                    f"{other}. Give every rank the whole dataset: the trainer deals it out."
+                )
+
+    @property
+    def survives_failure(self) -> bool:
+        return bool(self.source.workers) or not has_state(self.source.dataset)
+
     def _from_workers(self, keys: Iterable[Key]) -> Iterator[Any]:
         if self._loader is None:
-            self._loader = workers.make_loader(_Fetcher(self.source), self.source, self.seed, sampler=_Keys())
+            self._loader = workers.make_loader(
+                _Fetcher(self.source, self._teller), self.source, self.seed, sampler=_Keys()
+            )
         self._loader.sampler.keys = keys  # type: ignore[attr-defined]
         return workers.start(self._loader)
 
     def rewind(self, state: dict[str, Any] | None) -> None:
         self.close()  # Persistent workers have the dataset as it was when they started.
         self._initial.put_back()
+        if has_state(self.source.dataset):
+            self._teller.epoch = None
 
     def close(self) -> None:
         self._loader = None
 
     def state_dict(self) -> dict[str, Any]:
-        state: dict[str, Any] = {"epoch": self._epoch, "position": self._position}
+        state = {**self._common_state(), "position": self._position}
         state["sampler"] = self._sampler_state.state(pass_is_over=self._is_over)
         if has_state(self.source.dataset):
             state["dataset"] = self.source.dataset.state_dict()
@@ -142,8 +175,7 @@ class IndexedFeed(Feed):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._initial.note()
         self._epoch, self._position = state["epoch"], state["position"]
-        if self._epoch is not None:  # An evaluation that is still to come may share the dataset.
-            set_epoch(self.source.dataset, self._epoch)
+        self._enter_saved_epoch(state)  # Already now: an evaluation that is still to come may share the dataset.
         self._sampler_state.load(state.get("sampler", []))
         if "dataset" in state and has_state(self.source.dataset):
             self.source.dataset.load_state_dict(state["dataset"])

@@ -15,12 +15,12 @@ import torch
 
 from .. import rng
 from ..distributed.world import WHOLE, Share, World
-from ..errors import ConfigError
+from ..errors import ConfigError, first_few
 from ..trees import leaves
-from . import workers
+from . import shield, workers
 from .batch_plan import length_of
 from .feed import Feed, Item
-from .generators import set_epoch
+from .hugging_face import forget_start, is_hugging_faces, why_lossy
 from .initial_state import InitialState
 from .sampler_state import SamplerState
 from .source import DataSource, has_state
@@ -34,17 +34,23 @@ class StreamFeed(Feed):
         super().__init__(source, seed, world, logger)
         if source.resume == "seek" and not has_state(source.dataset):
             raise ConfigError(f"`resume: seek` needs a state_dict, and {type(source.dataset).__name__} has none.")
-        is_sound = source.resume == "auto" and has_state(source.dataset) and not _has_lossy_state(source.dataset)
+        self._loss = why_lossy(source.dataset) if has_state(source.dataset) else None
+        is_sound = source.resume == "auto" and has_state(source.dataset) and not self._loss
         self._seeks = source.resume == "seek" or is_sound
         # Whether the stream itself gives each rank its own share. None until the ranks have compared.
         self._is_split: bool | None = None
-        self._sampler_state = SamplerState(None if has_state(source.dataset) else source.dataset)
+        is_wrapper = self._loss is not None and not self._seeks and not is_hugging_faces(source.dataset)
+        carrier = source.dataset if is_wrapper or not has_state(source.dataset) else None
+        self._sampler_state = SamplerState(carrier, by_numbers=True)
         # Asked for its state before the first pass, a stream may begin one.
         self._initial = InitialState(counting=[source.dataset], stateful=[])
+        self._has_sought = False
         self._begin(None)
 
     def _begin(self, epoch: int | None) -> None:
-        self._epoch = epoch
+        if self._has_sought:
+            forget_start(self.source.dataset)
+        self._epoch, self._has_sought = epoch, False
         self._workers = self.source.workers
         self._cursors = [Cursor() for _ in range(max(self._workers, 1))]
         self._next_lane = 0
@@ -67,7 +73,7 @@ class StreamFeed(Feed):
         if self._end or (limit is not None and limit <= 0):
             return
         self._initial.note()
-        set_epoch(self.source.dataset, epoch)
+        self._teller.tell(epoch)
         with self._initial.during_pass(), self._sampler_state.during_pass():
             yield from self._rest_of_epoch(limit)
         if str(self._end) == "cut" and epoch == 0 and not isinstance(self.source.dataset, Iterator):
@@ -79,26 +85,31 @@ class StreamFeed(Feed):
     def _rest_of_epoch(self, limit: int | None) -> Generator[Item, None, None]:
         started = time.perf_counter()
         # One bookmark for each batch, however many reads it takes: a resumed run starts with two.
-        bookmark = rng.leave()
-        reads = self._compare_ranks(self._read(self._reader(), self._workers))
-        turn, among = self._share
-        step = self._next_step(reads, among)
-        if replayed := sum(cursor.samples - cursor.state_at for cursor in self._cursors):
-            self.logger.info(
-                f"Replayed {replayed} items of the stream to reach the saved position, "
-                f"in {time.perf_counter() - started:.1f} s."
-            )
-        count = 0
-        while step:
-            count += 1
-            following = [] if count == limit else self._next_step(reads, among)
-            if not following:
-                self._end = "cut" if count == limit else "exhausted"
-            self._consume(step)
-            rng.come_back(bookmark)
-            yield step[turn % len(step)].batch, None if following else 0
-            if step := following:
-                bookmark = rng.leave()
+        bookmark = self._leave_streams()
+        try:
+            reads = self._compare_ranks(self._read(self._reader(), self._workers))
+            turn, among = self._share
+            step = self._next_step(reads, among)
+            if replayed := sum(cursor.samples - cursor.state_at for cursor in self._cursors):
+                self.logger.info(
+                    f"Replayed {replayed} items of the stream to reach the saved position, "
+                    f"in {time.perf_counter() - started:.1f} s."
+                )
+            count = 0
+            while step:
+                count += 1
+                following = [] if count == limit else self._next_step(reads, among)
+                if not following:
+                    self._end = "cut" if count == limit else "exhausted"
+                self._consume(step)
+                self._return_to_streams(bookmark)
+                with self._sampler_state.between_reads():
+                    yield step[turn % len(step)].batch, None if following else 0
+                if step := following:
+                    bookmark = self._leave_streams()
+        except Exception:
+            self._return_to_streams(bookmark, has_failed=True)
+            raise
 
     def evaluate(self, limit: int | None) -> Generator[tuple[Any, int | None], None, None]:
         cursors = [Cursor() for _ in range(max(self.source.workers, 1))]
@@ -117,7 +128,7 @@ class StreamFeed(Feed):
             # Persistent workers would carry state from epoch to epoch where no checkpoint sees it.
             loader = workers.make_loader(reader, self.source, reader.seed, num_workers=count, persistent_workers=False)
             return filter(None, workers.start(loader))
-        return workers.shielding_forks(filter(None, reader))
+        return shield.shielding_forks(filter(None, reader))
 
     def _compare_ranks(self, reads: Iterator[StreamBatch]) -> Iterator[StreamBatch]:
         """All ranks read under the same seeds, so their first batches differ only if the stream is split."""
@@ -159,7 +170,8 @@ class StreamFeed(Feed):
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "epoch": self._epoch,
+            **self._common_state(),
+            "set_by_user": [] if self._end else sorted(self._sampler_state.set_by_user),
             "position": sum(cursor.samples for cursor in self._cursors) * (self.world.size if self._is_split else 1),
             "cursors": [vars(cursor).copy() for cursor in self._cursors],
             "carried": self._sampler_state.state(pass_is_over=bool(self._end)),
@@ -174,6 +186,7 @@ class StreamFeed(Feed):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._initial.note()
         self._begin(state["epoch"])
+        self._enter_saved_epoch(state)
         if "cursors" not in state:
             self._workers, self._cursors = 0, [Cursor(state["position"])]
             return
@@ -186,38 +199,35 @@ class StreamFeed(Feed):
         # Each worker has its own share of a stream, so their number can change only with the epoch.
         self._workers, self._next_lane, self._end = state["workers"], state["next_lane"], state["end"]
         self._cursors = [Cursor(**cursor) for cursor in state["cursors"]]
+        self._has_sought = self._seeks
         if not self._seeks:
             self._cursors = [Cursor(cursor.samples) for cursor in self._cursors]
         if state["batch_size"] != self.source.batch_size:
             self._earlier_batch_size = state["batch_size"]
-        if isinstance(self.source.dataset, Iterator) and self._epoch and not self._seeks:
-            self.logger.warning("The resume is not exact: the data is an iterator, which can't be read again.")
+        if cause := self._why_inexact(state):
+            self.logger.warning(f"The resume is not exact: {cause}.")
         if self._end and not self._workers and self._cursors[0].state is not None:
             self._finish_epoch()
+
+    def _why_inexact(self, state: dict[str, Any]) -> str | None:
+        if isinstance(self.source.dataset, Iterator) and self._epoch and not self._seeks:
+            return "the data is an iterator, which can't be read again"
+        if self._seeks and self._loss and not self._end:
+            return f"`resume: seek` is set, but {self._loss}"
+        if state.get("set_by_user") and not self._workers:
+            return f"the stream's {first_few(state['set_by_user'])} changed inside the epoch that is now replayed"
+        return None
 
     def _finish_epoch(self) -> None:
         """Read the last batch again, and let the stream end as it did.
 
         Loading the final state alone would make many streams start the next epoch at the end of this one.
         """
-        assert self._epoch is not None
-        set_epoch(self.source.dataset, self._epoch)
         with rng.preserved():
             stream = self._reader().catch_up(0)
             if self._end == "exhausted" and not self._is_split:
                 for _ in stream:
                     pass
-
-
-def _has_lossy_state(dataset: Any) -> bool:
-    """The state of a shuffled Hugging Face stream leaves out its buffer."""
-    waiting = [getattr(dataset, "_ex_iterable", None)]
-    while waiting:
-        if (step := waiting.pop()) is not None:
-            if "BufferShuffled" in type(step).__name__:
-                return True
-            waiting += [getattr(step, "ex_iterable", None), *getattr(step, "ex_iterables", [])]
-    return False
 
 
 def _digest(value: Any) -> int:

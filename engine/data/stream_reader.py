@@ -55,8 +55,8 @@ class StreamReader(IterableDataset[StreamBatch | None]):
         stream, position = self.catch_up(lane), self.cursors[lane].samples
         generators = find_generators(source.collate)
         while True:
-            rng.seed_host(base + 1 + position)
-            seed_generators(generators, base + 1 + position)
+            rng.seed_host(seed := rng.offset(base, 1 + position))
+            seed_generators(generators, seed)
             samples = list(islice(stream, size))
             if not samples or (source.drop_last and len(samples) < size):
                 return
@@ -83,7 +83,7 @@ class StreamReader(IterableDataset[StreamBatch | None]):
         stream: Iterator[Any] = iter(dataset)
         size = self.earlier_batch_size or self.source.batch_size or 1
         for start in range(position, cursor.samples, size):
-            rng.seed_host(base + 1 + start)
+            rng.seed_host(rng.offset(base, 1 + start))
             for _ in islice(stream, min(size, cursor.samples - start)):
                 pass
         return stream

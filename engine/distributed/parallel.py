@@ -44,6 +44,9 @@ class Parallel:
     def after_evaluation(self) -> None:
         """Leave the model as a training step would."""
 
+    def show_shards(self) -> None:
+        """Have the model's parameters be this rank's own part again, where a forward pass has gathered them."""
+
     def sum(self, value: torch.Tensor) -> torch.Tensor:
         """The sum over ranks, on the value's device."""
         if self.world.size > 1:
@@ -142,6 +145,8 @@ class FSDP(Parallel):
 
     def after_evaluation(self) -> None:
         fsdp.reshard(self._given)
+
+    show_shards = after_evaluation
 
 
 def parallelize(model: nn.Module, world: World, compile: Callable[[nn.Module], Any], custom_step: bool) -> Parallel:

@@ -6,6 +6,8 @@ import contextlib
 import io
 import math
 import pickle
+import threading
+import time
 import weakref
 from collections.abc import Callable
 from datetime import timedelta
@@ -21,6 +23,7 @@ T = TypeVar("T")
 
 _WORLDS: weakref.WeakKeyDictionary[Any, World] = weakref.WeakKeyDictionary()
 _FIRST_FAILURE = "first_failure"
+_STORE_SECONDS, _MEETING_SECONDS = 2.0, 5.0
 # gloo raises a plain RuntimeError: with the path of its source file, or on a connection that had timed out before.
 _GLOO_MARKS = ("/gloo/", "timeout caused pair closure")
 
@@ -41,6 +44,25 @@ def _on_own_gpu(tensor: torch.Tensor) -> torch.Tensor:
 def _packed(value: Any) -> bytes:
     _Packer(stream := io.BytesIO()).dump(value)
     return stream.getvalue()
+
+
+def is_lost_contact(error: BaseException) -> bool:
+    """Whether `error` only says that another rank is gone."""
+    is_gloos = type(error) is RuntimeError and any(mark in str(error) for mark in _GLOO_MARKS)
+    return is_gloos or isinstance(error, dist.DistError)
+
+
+def _within(seconds: float, ask: Callable[[], T]) -> T | None:
+    """The store's answer, or None. If the rank that holds it is frozen, no timeout of its own ends the call."""
+    answers: list[T] = []
+
+    def run() -> None:
+        with contextlib.suppress(RuntimeError):
+            answers.append(ask())
+
+    (thread := threading.Thread(target=run, name="engine-store", daemon=True)).start()
+    thread.join(seconds)
+    return answers[0] if answers else None
 
 
 class Share(NamedTuple):
@@ -70,6 +92,7 @@ class World:
         self.is_main = self.rank == 0
         self.share = Share(self.rank, self.size)
         self.has_failed = False
+        self._meetings = 0
         # Two threads can't share a group, so the checkpoint writer has another.
         self.background = background or self
 
@@ -157,6 +180,26 @@ class World:
         """Run `action` on rank 0, and give every rank its result or its error."""
         return self.on_each(lambda: action() if self.is_main else None)[0]  # type: ignore[return-value]
 
+    def all_have_failed_at(self, place: str) -> bool:
+        """After an error: whether every rank comes to ask this for the same `place` soon. All get the same answer.
+
+        Only then can they go on with collectives. This goes through the store, since the others may be inside one.
+        """
+        if self.size == 1:
+            return True
+        self._meetings += 1
+        key = f"engine/failed/{self._meetings}/{place}"
+
+        def meet() -> bool:
+            store = self._store or dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
+            deadline, count = time.monotonic() + min(self.timeout, _MEETING_SECONDS), store.add(key, 1)
+            while count < self.size and time.monotonic() < deadline:
+                time.sleep(0.02)
+                count = store.add(key, 0)
+            return bool(store.compare_set(f"{key}/all", "", "yes" if count == self.size else "no") == b"yes")
+
+        return bool(_within(_MEETING_SECONDS + _STORE_SECONDS, meet))
+
     def first_failure(self, error: BaseException) -> str | None:
         """The cause, if `error` only says that another rank is gone. Any other error is noted as such a cause.
 
@@ -165,15 +208,18 @@ class World:
         if self.size == 1:
             return None
         self.has_failed = True
-        is_gloos = type(error) is RuntimeError and any(mark in str(error) for mark in _GLOO_MARKS)
-        is_echo = is_gloos or isinstance(error, dist.DistError)
-        if self._store is not None:
-            with contextlib.suppress(RuntimeError):
-                if not is_echo:
-                    own = f"Rank {self.rank} failed first: {type(error).__name__}: {error}"
-                    self._store.compare_set(_FIRST_FAILURE, "", own)
-                elif self._store.check([_FIRST_FAILURE]):
-                    return str(self._store.get(_FIRST_FAILURE).decode())
+        is_echo = is_lost_contact(error)
+
+        def ask() -> str | None:
+            if not is_echo:
+                own = f"Rank {self.rank} failed first: {type(error).__name__}: {error}"
+                self._store.compare_set(_FIRST_FAILURE, "", own)
+            elif self._store.check([_FIRST_FAILURE]):
+                return str(self._store.get(_FIRST_FAILURE).decode())
+            return None
+
+        if self._store is not None and (cause := _within(_STORE_SECONDS, ask)):
+            return cause
         if not is_echo:
             return None
         if "NCCL" in str(error):  # It may be the setup, such as two ranks on one GPU, and the last line says so.

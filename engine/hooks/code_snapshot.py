@@ -19,6 +19,7 @@ from ..builder import HOOKS
 from ..errors import ConfigError, first_few
 from ..reporting.source_files import git_state, project_root, source_files
 from ..storage import disk
+from .core import core_of
 from .hook import Hook
 
 if TYPE_CHECKING:
@@ -65,7 +66,7 @@ class CodeSnapshotHook(Hook):
         packages = {each["Name"]: each["Version"] for each in reversed(installed) if each and "Name" in each}
         environment = {"git": git_state(root), "python": platform.python_version(), "packages": packages}
         members[_ENVIRONMENT] = json.dumps(environment, indent=1, sort_keys=True).encode(), 0o644
-        archive = Path(trainer.work_dir, "code.tar.gz")
+        archive = core_of(trainer).checkpointer.work_dir / "code.tar.gz"
         with disk.writing(archive):
             _update(archive, members, trainer)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from ..optim.averages import Averages
@@ -54,9 +55,18 @@ class PendingRequests(Protocol):
 
 
 class Signals(Protocol):
-    """Whether a second Ctrl-C has asked to wait for nothing."""
+    """Whether the run is being stopped, and whether a second Ctrl-C has asked to wait for nothing."""
 
     is_forced: bool
+
+    def pending(self) -> int | None: ...
+
+
+class Folder(Protocol):
+    """The run's folder during `train()`, wherever the process has gone since."""
+
+    @property
+    def work_dir(self) -> Path: ...
 
 
 class Core(Protocol):
@@ -80,6 +90,8 @@ class Core(Protocol):
     def calls(self) -> Loads: ...
     @property
     def requests(self) -> PendingRequests: ...
+    @property
+    def checkpointer(self) -> Folder: ...
     @property
     def interrupts(self) -> Signals: ...
 

@@ -10,7 +10,8 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from ..builder import HOOKS
 from ..errors import ConfigError
-from ..wrappers import local, named_parameters
+from ..optim.averages import follow_names, names_in
+from ..wrappers import local
 from .core import core_of
 from .hook import Hook
 from .priority import Priority
@@ -34,7 +35,6 @@ class EMAHook(Hook):
     def __post_init__(self) -> None:
         if not 0 <= self.decay < 1:
             raise ConfigError(f"decay must be at least 0 and below 1, found {self.decay}.")
-        self._names: dict[torch.Tensor, list[str]] = {}
 
     def after_init(self, trainer: EpochBasedTrainer) -> None:
         if len(trainer.get_hook(EMAHook)) > 1:
@@ -42,25 +42,23 @@ class EMAHook(Hook):
         core_of(trainer).averages.evaluation_weights = {}
 
     def before_run(self, trainer: EpochBasedTrainer) -> None:
-        self._names = {}
-        for name, parameter in named_parameters(trainer.model, aliases=True).items():
-            self._names.setdefault(parameter, []).append(name)
+        follow_names(core_of(trainer).averages, trainer.model)
 
     def before_optimizer_step(self, trainer: EpochBasedTrainer) -> None:
         """A parameter gets its average when it is first trained, so a frozen base costs no memory."""
-        averages = core_of(trainer).averages.evaluation_weights
+        averages, names = core_of(trainer).averages.evaluation_weights, names_in(core_of(trainer).averages)
         assert averages is not None
         for parameter in self._stepping(trainer):
-            if parameter.grad is not None and self._names[parameter][0] not in averages:
-                averages.update(dict.fromkeys(self._names[parameter], parameter.detach().clone()))
+            if parameter.grad is not None and names[parameter][0] not in averages:
+                averages.update(dict.fromkeys(names[parameter], parameter.detach().clone()))
 
     def after_optimizer_step(self, trainer: EpochBasedTrainer) -> None:
-        averages = core_of(trainer).averages.evaluation_weights or {}
-        live = [parameter for parameter in self._stepping(trainer) if self._names[parameter][0] in averages]
+        averages, names = core_of(trainer).averages.evaluation_weights or {}, names_in(core_of(trainer).averages)
+        live = [parameter for parameter in self._stepping(trainer) if names[parameter][0] in averages]
         if live:
-            kept = [local(averages[self._names[parameter][0]]) for parameter in live]
+            kept = [local(averages[names[parameter][0]]) for parameter in live]
             get_ema_multi_avg_fn(self.decay)(kept, [local(parameter) for parameter in live], None)
 
     def _stepping(self, trainer: EpochBasedTrainer) -> list[torch.nn.Parameter]:
-        updater = core_of(trainer).optimization.stepping_updater
-        return [parameter for parameter in updater.parameters if parameter in self._names]
+        updater, names = core_of(trainer).optimization.stepping_updater, names_in(core_of(trainer).averages)
+        return [parameter for parameter in updater.parameters if parameter in names]

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import re
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,8 +13,10 @@ from typing import TYPE_CHECKING, Any
 from .. import rng
 from ..builder import HOOKS
 from ..checkpoint.history import catalog
-from ..errors import ConfigError, EngineError
-from ..reporting.mlflow_store import MlflowStore
+from ..errors import ConfigError
+from ..reporting.mlflow_channel import Channel, open_channel
+from ..reporting.mlflow_sender import RUN_TAG
+from ..reporting.mlflow_store import store_for
 from ..reporting.scalars import scalars
 from ..storage import disk
 from ..storage.location import Location
@@ -25,11 +27,13 @@ from .logger import LoggerHook
 if TYPE_CHECKING:
     from ..trainer import EpochBasedTrainer
 
-_RUN_TAG = "engine.run_id"
 # Holds the id of a run that has no checkpoint yet. If it dies, the next start is another run to the trainer.
 _UNSAVED = ".mlflow-unsaved"
-_SECONDS_BETWEEN_RETRIES = 300
-_MAX_METRICS, _MAX_PARAMS, _MAX_KEY, _MAX_VALUE = 1000, 100, 250, 6000
+# The points that the store may lack, so that a checkpoint does not outlive those before it.
+_UNSENT = ".mlflow-unsent"
+_MAX_KEY, _MAX_VALUE = 250, 6000
+# The longest that a run waits for a server: at its start, at its end, and when it is being stopped.
+_START_SECONDS, _END_SECONDS, _STOP_SECONDS = 15.0, 30.0, 2.0
 
 
 @HOOKS.register_module()
@@ -48,129 +52,114 @@ class MLflowHook(LoggerHook):
 
     def after_init(self, trainer: EpochBasedTrainer) -> None:
         super().after_init(trainer)
-        self._run: str | None = None
+        self._channel: Channel | None = None
 
     def before_run(self, trainer: EpochBasedTrainer) -> None:
         if not trainer.world.is_main:
             return
         if trainer.run_id is None:
             raise ConfigError("MLflowHook must run after LoadCheckpointHook. Give it a priority above 30.")
-        self._waiting: list[Any] = []
-        self._retry_at = 0.0
+        self._folder = core_of(trainer).checkpointer.work_dir
+        self._unsent = self._folder / f"{_UNSENT}-{re.sub(r'[^A-Za-z0-9]', '_', self.name)}"
         with rng.preserved():
-            self._store = MlflowStore(self.tracking_uri, Path(trainer.work_dir))
-            with self._store.reaching() as client:
-                self._open_run(client, trainer, trainer.run_id)
-        trainer.logger.info(f"Logging to the MLflow run {self._run} in {self._store}.")
-
-    def _open_run(self, client: Any, trainer: EpochBasedTrainer, run_id: str) -> None:
-        experiment, marker = _experiment_id(client, self.experiment), Path(trainer.work_dir, _UNSAVED)
-        if marker.exists() and (unsaved := marker.read_text()) != run_id:
-            saved = {entry.summary.run_id for entry in catalog.scan_run(Location(trainer.work_dir)).stored}
-            if unsaved not in saved and (stub := _find(client, experiment, unsaved)):
-                client.delete_run(stub.info.run_id)
-                trainer.logger.info(f"Marked the MLflow run {stub.info.run_id} as deleted: it had no checkpoint.")
-            marker.unlink()
-        if run := _find(client, experiment, run_id):
-            client.update_run(run.info.run_id, status="RUNNING")
+            store = store_for(self.tracking_uri, self._folder)
+        left = [point for point in _points_in(self._unsent, trainer.run_id) if point[3] <= trainer.iter]
+        settings = {_as_key(dotted(path)): str(value)[:_MAX_VALUE] for path, value in leaves(trainer.stored_cfg)}
+        channel = open_channel(store, trainer.logger)
+        channel.put(
+            {
+                "kind": "open",
+                "experiment": self.experiment,
+                "name": self.run_name or self._folder.resolve().name,
+                "tags": {**{key: str(value) for key, value in (self.tags or {}).items()}, RUN_TAG: trainer.run_id},
+                "params": settings,
+                "unsaved": self._take_marker(trainer, trainer.run_id),
+                "step": min([trainer.iter, *(point[3] for point in left)]),
+            }
+        )
+        try:
+            fault = channel.drain(lambda waited: waited > _START_SECONDS or _is_stopping(trainer))
+        except BaseException:
+            channel.close()
+            raise
+        self._channel = channel
+        if fault:
+            trainer.logger.warning(f"{fault} Training goes on, and the points are sent later.")
         else:
+            trainer.logger.info(f"Logging to the MLflow run {channel.run} in {store}.")
+        self._unsent.unlink(missing_ok=True)
+        self._put(trainer, left)
+
+    def _take_marker(self, trainer: EpochBasedTrainer, run_id: str) -> str | None:
+        """Returns the id of an earlier run in this folder that never had a checkpoint."""
+        marker, unsaved = self._folder / _UNSAVED, None
+        with disk.writing(marker):
+            if marker.exists() and (noted := marker.read_text()) != run_id:
+                if all(entry.summary.run_id != noted for entry in catalog.scan_run(Location(str(self._folder))).stored):
+                    trainer.logger.info(
+                        "The last MLflow run of this folder had no checkpoint, and is marked as deleted."
+                    )
+                    unsaved = noted
+                marker.unlink()
             if not trainer.iter:
                 disk.replace_file(marker, run_id.encode())
-            name = self.run_name or Path(trainer.work_dir).resolve().name
-            run = client.create_run(experiment, run_name=name, tags={**(self.tags or {}), _RUN_TAG: run_id})
-        self._run = run.info.run_id
-        self._step = trainer.iter
-        self._present = self._points_from(client, self._step)  # By step, from the one that was written last.
-        self._back_at: int | None = None  # Where a rollback went to, until the store has been asked what it has.
-        # MLflow refuses to change a parameter, so each keeps its first value.
-        settings = {_as_key(dotted(path)): str(value)[:_MAX_VALUE] for path, value in leaves(trainer.stored_cfg)}
-        params = [self._store.entities.Param(*item) for item in settings.items() if item[0] not in run.data.params]
-        for start in range(0, len(params), _MAX_PARAMS):
-            client.log_batch(self._run, params=params[start : start + _MAX_PARAMS], synchronous=True)
-
-    def _points_from(self, client: Any, step: int) -> dict[int, set[str]]:
-        """The keys that the store has, at each step from `step` on."""
-        present: dict[int, set[str]] = {}
-        for key in client.get_run(self._run).data.metrics:
-            for point in client.get_metric_history(self._run, key):
-                if point.step >= step:
-                    present.setdefault(point.step, set()).add(point.key)
-        return present
+        return unsaved
 
     def _engine_after_rollback(self, trainer: EpochBasedTrainer) -> None:
-        if self._run is not None:
-            self._waiting = [point for point in self._waiting if point.step <= trainer.iter]
-            self._present = {trainer.iter: {point.key for point in self._waiting if point.step == trainer.iter}}
-            self._step = trainer.iter
-            self._back_at = trainer.iter if self._back_at is None else min(self._back_at, trainer.iter)
+        if self._channel is not None:
+            self._channel.put({"kind": "back", "step": trainer.iter})
 
     def write(self, trainer: EpochBasedTrainer, mode: str, iteration: int, values: dict[str, Any]) -> None:
         now = int(time.time() * 1000)
-        if iteration != self._step:
-            self._present.pop(self._step, None)
-        self._step, present = iteration, self._present.setdefault(iteration, set())
-        for name, value in scalars(mode, values).items():
-            if (key := _as_key(name)) not in present:
-                present.add(key)
-                self._waiting.append(self._store.entities.Metric(key, value, now, iteration))
-        if time.monotonic() >= self._retry_at:
-            with self._trying(trainer, "Training goes on, and the points are sent later.") as client:
-                self._send(client)
+        self._put(trainer, [[_as_key(name), value, now, iteration] for name, value in scalars(mode, values).items()])
 
-    def _send(self, client: Any) -> None:
-        if self._back_at is not None:
-            stored, self._back_at = self._points_from(client, self._back_at), None
-            self._waiting = [point for point in self._waiting if point.key not in stored.get(point.step, ())]
-            for step, keys in stored.items():
-                self._present.setdefault(step, set()).update(keys)
-        # At once, so that a checkpoint does not outlive the points before it.
-        while self._waiting:
-            client.log_batch(self._run, metrics=self._waiting[:_MAX_METRICS], synchronous=True)
-            del self._waiting[:_MAX_METRICS]
-
-    @contextlib.contextmanager
-    def _trying(self, trainer: EpochBasedTrainer, consequence: str) -> Iterator[Any]:
-        """A store that goes away must not end a run."""
-        try:
-            with rng.preserved(), self._store.reaching() as client:
-                yield client
-        except EngineError as error:
-            self._retry_at = time.monotonic() + _SECONDS_BETWEEN_RETRIES
-            trainer.logger.warning(f"{error} {consequence}")
+    def _put(self, trainer: EpochBasedTrainer, points: list[Any]) -> None:
+        if self._channel is None or not points:
+            return
+        mode = "w" if self._channel.is_empty else "a"
+        self._channel.put({"kind": "points", "points": points})
+        with contextlib.suppress(OSError):  # A full disk is for the next save to report.
+            if self._channel.is_empty:
+                self._unsent.unlink(missing_ok=True)
+            else:
+                with self._unsent.open(mode) as file:
+                    file.write(json.dumps([trainer.run_id, points]) + "\n")
 
     def after_save(self, trainer: EpochBasedTrainer, path: str) -> None:
-        Path(trainer.work_dir, _UNSAVED).unlink(missing_ok=True)
+        if self._channel is not None:
+            (self._folder / _UNSAVED).unlink(missing_ok=True)
 
     def after_run(self, trainer: EpochBasedTrainer) -> None:
-        if self._run is not None:
-            Path(trainer.work_dir, _UNSAVED).unlink(missing_ok=True)
-            self._end(trainer, "FINISHED")
+        self.after_save(trainer, "")
+        self._end(trainer, "FINISHED", _END_SECONDS)
 
     def on_exception(self, trainer: EpochBasedTrainer, error: BaseException) -> None:
-        if self._run is not None and not core_of(trainer).interrupts.is_forced:
-            self._end(trainer, "FAILED" if isinstance(error, Exception) else "KILLED")
+        self._end(trainer, "FAILED" if isinstance(error, Exception) else "KILLED", _STOP_SECONDS)
 
-    def _end(self, trainer: EpochBasedTrainer, status: str) -> None:
-        with self._trying(trainer, "MLflow lacks the end of this run; metrics.jsonl has it.") as client:
-            self._send(client)
-            self._store.end_run(self._run, status)
-        self._run = None
-
-
-def _experiment_id(client: Any, name: str) -> str:
-    if (found := client.get_experiment_by_name(name)) is None:
-        try:
-            return str(client.create_experiment(name))
-        except Exception:
-            if (found := client.get_experiment_by_name(name)) is None:  # Else another run was faster.
-                raise
-    return str(found.experiment_id)
+    def _end(self, trainer: EpochBasedTrainer, status: str, seconds: float) -> None:
+        if (channel := self._channel) is None:
+            return
+        self._channel = None
+        with contextlib.closing(channel):
+            if core_of(trainer).interrupts.is_forced:
+                return
+            channel.put({"kind": "end", "status": status})
+            if fault := channel.drain(lambda waited: waited > (_STOP_SECONDS if _is_stopping(trainer) else seconds)):
+                trainer.logger.warning(f"{fault} MLflow lacks the end of this run. A resume sends it.")
+            else:
+                self._unsent.unlink(missing_ok=True)
 
 
-def _find(client: Any, experiment: str, run_id: str) -> Any:
-    if not run_id.isalnum():
-        return None
-    return next(iter(client.search_runs([experiment], f"tags.`{_RUN_TAG}` = '{run_id}'", max_results=1)), None)
+def _is_stopping(trainer: EpochBasedTrainer) -> bool:
+    return core_of(trainer).interrupts.pending() is not None
+
+
+def _points_in(file: Path, run_id: str) -> list[Any]:
+    points: list[Any] = []
+    with contextlib.suppress(FileNotFoundError, ValueError):  # A kill may have cut the last line short.
+        for owner, some in map(json.loads, file.read_bytes().splitlines()):
+            points += some if owner == run_id else []
+    return points
 
 
 def _as_key(name: str) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 import time
 from dataclasses import dataclass
@@ -14,10 +15,13 @@ from ..builder import HOOKS
 from ..errors import import_extra
 from ..reporting.scalars import scalars
 from ..storage import disk
+from .core import core_of
 from .logger import LoggerHook
 
 if TYPE_CHECKING:
     from ..trainer import EpochBasedTrainer
+
+_OURS = ".engine"
 
 
 @HOOKS.register_module()
@@ -25,9 +29,9 @@ if TYPE_CHECKING:
 class TensorboardHook(LoggerHook):
     """Writes curves to `work_dir/tensorboard`. Across resumes they show each step once.
 
-    Each start and rollback begins a file with a restart mark, at which TensorBoard forgets that step and
-    all later ones. A checkpoint may lie between two writes of one step, so the mark is at the last step
-    before the checkpoint, whose points are the hook's state and are written again.
+    Each start and rollback cuts the later steps off this hook's earlier files. TensorBoard's own restart mark would
+    also drop what others have written to the folder. A checkpoint may lie between two writes of one step, so the
+    last step before it is cut too. Its points are the hook's state, and are written again.
     """
 
     def after_init(self, trainer: EpochBasedTrainer) -> None:
@@ -40,21 +44,34 @@ class TensorboardHook(LoggerHook):
         if trainer.world.is_main:
             with rng.preserved():
                 self._events = import_extra("tensorboard.compat.proto.event_pb2", "tensorboard")
+                self._damage = import_extra("google.protobuf.message", "tensorboard").DecodeError
                 # Its EventFileWriter writes from a thread, so a checkpoint could outlive the points before it.
                 self._records = import_extra("tensorboard.summary.writer.record_writer", "tensorboard")
 
     def write(self, trainer: EpochBasedTrainer, mode: str, iteration: int, values: dict[str, Any]) -> None:
-        folder = Path(trainer.work_dir, "tensorboard")
+        folder = core_of(trainer).checkpointer.work_dir / "tensorboard"
         written = self._points if iteration == self._step else {}
         points = {tag: value for tag, value in scalars(mode, values).items() if tag not in written}
         with disk.writing(folder, verb="write to"):
             if self._file is None:
+                for path in folder.glob(f"events.out.tfevents.*{_OURS}"):
+                    self._cut(path, self._step or iteration)
                 self._file = _new_file(folder)
                 self._add(0, file_version="brain.Event:2")
-                self._add(self._step or iteration, session_log={"status": "START"})
                 self._add_points(self._step, self._points)
             self._add_points(iteration, points)
         self._step, self._points = iteration, written | points
+
+    def _cut(self, path: Path, step: int) -> None:
+        """End a file before `step`. A record is a length, a checksum, an event and another checksum."""
+        content, end = path.read_bytes(), 0
+        with contextlib.suppress(self._damage):
+            while (following := end + 16 + int.from_bytes(content[end : end + 8], "little")) <= len(content):
+                if self._events.Event.FromString(content[end + 12 : following - 4]).step >= step:
+                    break
+                end = following
+        if end < len(content):
+            os.truncate(path, end)
 
     def _add_points(self, step: int, points: dict[str, float]) -> None:
         if points:
@@ -65,7 +82,7 @@ class TensorboardHook(LoggerHook):
         self._records.RecordWriter(self._file).write(event.SerializeToString())
 
     def _engine_after_rollback(self, trainer: EpochBasedTrainer) -> None:
-        self._close()  # The next write begins a new file, with its restart mark.
+        self._close()  # The next write cuts the files, and begins a new one.
 
     def after_run(self, trainer: EpochBasedTrainer) -> None:
         self._close()
@@ -91,4 +108,4 @@ def _new_file(folder: Path) -> BinaryIO:
     folder.mkdir(exist_ok=True)
     stamps = (re.match(r"events\.out\.tfevents\.(\d+)", path.name) for path in folder.iterdir())
     stamp = max([int(time.time()), *(int(match[1]) + 1 for match in stamps if match)])
-    return (folder / f"events.out.tfevents.{stamp:010d}.engine").open("xb", buffering=0)
+    return (folder / f"events.out.tfevents.{stamp:010d}{_OURS}").open("xb", buffering=0)

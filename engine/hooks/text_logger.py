@@ -25,7 +25,10 @@ class TextLoggerHook(LoggerHook):
     def write(self, trainer: EpochBasedTrainer, mode: str, iteration: int, values: dict[str, Any]) -> None:
         core, epoch = core_of(trainer), trainer.epoch + 1
         times = core.stopwatch.report() if core.stopwatch.is_reported else {}
-        core.records.add_row({"mode": mode, "epoch": epoch, "iter": iteration, **values, **times})
+        own = {"mode": mode, "epoch": epoch, "iter": iteration}
+        if not (own.keys().isdisjoint(values) and times.keys().isdisjoint(values)):  # A resume goes by the row's own.
+            values = {f"{mode}/{key}" if key in own or key in times else key: value for key, value in values.items()}
+        core.records.add_row({**own, **values, **times})
         shown = {**values, "iter_time": times["iter_time"]} if mode == "train" and "iter_time" in times else values
         if self._limits != (limits := (trainer.epoch, trainer.max_epochs, core.progress.iter_limit)):
             self._limits, self._total = limits, trainer.max_iters

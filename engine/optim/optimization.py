@@ -63,6 +63,17 @@ class Optimization:
         for name in self.updaters.keys() & counts.keys():
             self.updaters[name].keep_groups(counts[name])
 
+    def mark(self) -> Callable[[], None]:
+        """Returns what puts the groups, their settings and the schedules back to what they are now."""
+        counts, schedules = self.group_counts(), [schedule.mark() for schedule in self.schedules.values()]
+
+        def go_back() -> None:
+            self.drop_later_groups(counts)
+            for step in schedules:
+                step()
+
+        return go_back
+
     def next_batch(self, left: int | None) -> None:
         """`left` batches follow this one at most, before the epoch or the run ends."""
         if not self.filled:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import enum
 import inspect
 import math
 import warnings
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -44,6 +45,7 @@ class Schedule:
             self._given_groups, self._given_scheduler = given
         # During warm-up, the rates without it. Most schedulers compute the next rate from the current one.
         self._regular: list[float] | None = None
+        self._by_start: dict[str, Any] = {}
 
     @property
     def is_plateau(self) -> bool:
@@ -137,7 +139,48 @@ class Schedule:
         return dict(map_leaves(_comparable, given))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"steps": self.steps, "regular": self._regular, "given": self.given()}
+        return {"steps": self.steps, "regular": self._regular, "given": self.given(), "by_start": self._by_start}
+
+    def mark(self) -> Callable[[], None]:
+        """Returns what puts the settings and the scheduler back to what they are now."""
+        groups, rates = [dict(group) for group in self.optimizer.param_groups], self.rates
+        found, scheduler = (self.steps, self._regular), map_leaves(_copied, self.scheduler_state())
+
+        def go_back() -> None:
+            for group, settings in zip(self.optimizer.param_groups, groups, strict=False):
+                group.update(settings)
+            self._set_rates(rates)
+            self.steps, self._regular = found
+            if scheduler is not None:
+                _load(self.scheduler, scheduler)
+
+        return go_back
+
+    @contextlib.contextmanager
+    def starting(self) -> Iterator[None]:
+        """Around `before_run`, to note the settings that hooks change there."""
+        before = self._settings()
+        yield
+        self._by_start = {key: value for key, value in self._settings().items() if before.get(key, value) != value}
+
+    def _settings(self) -> dict[str, Any]:
+        groups = [
+            {key: group[key] for key in group if key not in _NOT_SETTINGS} for group in self.optimizer.param_groups
+        ]
+        return {
+            f"{key} of group {index}": map_leaves(_comparable, value)
+            for index, group in enumerate(groups)
+            for key, value in group.items()
+        }
+
+    def undone_at_start(self, state: Mapping[str, Any]) -> list[str]:
+        """After `restore`: what `before_run` has set, unlike in the saved run, and the checkpoint has replaced."""
+        now, earlier = self._settings(), state.get("by_start", {})
+        return [
+            f"{key} to {value}, and it is now {now.get(key)}"
+            for key, value in self._by_start.items()
+            if value not in (earlier.get(key), now.get(key))
+        ]
 
     def drop_later_keys(self, of_groups: list[set[str]], of_scheduler: set[str]) -> None:
         """Keep only these keys. Loading leaves others alone, and many optimizers add a count at their first step."""
@@ -265,6 +308,10 @@ def _load(scheduler: Any, state: Any) -> None:
     for key, value in inner.items():
         _load(value, state[key])
     scheduler.load_state_dict({**state, **inner})
+
+
+def _copied(value: Any) -> Any:
+    return value.clone() if isinstance(value, torch.Tensor) else value
 
 
 def _comparable(value: Any) -> Any:

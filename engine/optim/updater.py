@@ -87,6 +87,12 @@ class Updater:
         else:
             loss.backward(inputs=[parameter for parameter in self.parameters if parameter.requires_grad])
 
+    def own_gradients(self) -> None:
+        """Copy the gradients out of memory that the next backward pass will write to."""
+        for parameter in self.parameters:
+            if parameter.grad is not None:
+                parameter.grad = parameter.grad.clone()
+
     def finish_gradients(self) -> torch.Tensor | None:
         """Make the gradients the window's mean, unscaled and clipped. Returns the norm before clipping."""
         if self._parallel.world.size > 1:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -102,6 +103,15 @@ class LogBuffer:
                 cell[1] += count
         self.output = {key: value / count for key, (value, count) in total.items() if count}
         return self.output
+
+    def mark(self) -> Callable[[], None]:
+        """Returns what takes back all that is added or read from now on. It does not wait for a device."""
+        found = list(self._pending), self._has_tensors, copy.deepcopy(self._readers), self.output
+
+        def go_back() -> None:
+            self._pending, self._has_tensors, self._readers, self.output = found
+
+        return go_back
 
     def state_dict(self) -> dict[str, Any]:
         self.flush()

@@ -20,33 +20,44 @@ _QUIET_IMPORT = {"MLFLOW_CONFIGURE_LOGGING": "false", "MLFLOW_DISABLE_TELEMETRY"
 _DRAFT = ".mlflow-draft-"
 
 
-class MlflowStore:
-    """Owns the client of one tracking store."""
+class UnreachableError(EngineError):
+    """The store has not answered, or is out of order. That may pass."""
 
-    def __init__(self, uri: str | None, work_dir: Path) -> None:
-        with _environment(_QUIET_IMPORT):
-            mlflow = import_extra("mlflow", "mlflow")
-        self.entities = mlflow.entities
-        uri = uri or (mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else None)
-        file = work_dir.resolve() / "mlflow.db"
-        if uri is None and re.search(r"\?|%[0-9a-fA-F]{2}", str(file)):
-            raise ConfigError(f"MLflowHook: a database URI can't name {file}, with its ? or %. Set tracking_uri.")
-        self._uri: str = uri or f"sqlite:///{file}"
-        if self._uri.startswith("sqlite"):
+
+def store_for(uri: str | None, work_dir: Path) -> MlflowStore:
+    """The one at `uri`, else at MLflow's own setting, else in the run's folder."""
+    mlflow = _import_mlflow()
+    if uri := uri or (mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else None):
+        return MlflowStore(uri)
+    file = work_dir.resolve() / "mlflow.db"
+    if re.search(r"\?|%[0-9a-fA-F]{2}", str(file)):
+        raise ConfigError(f"MLflowHook: a database URI can't name {file}, with its ? or %. Set tracking_uri.")
+    return MlflowStore(f"sqlite:///{file}", file)
+
+
+class MlflowStore:
+    """Owns the client of one tracking store, which it makes at the first use. `file` is a database of our own."""
+
+    def __init__(self, uri: str, file: Path | None = None) -> None:
+        self._mlflow = _import_mlflow()
+        self.entities, self.uri, self._file = self._mlflow.entities, uri, file
+        self.is_local = uri.startswith(("sqlite", "file:")) or ("://" not in uri and uri != "databricks")
+        self._client: Any = None
+        if uri.startswith("sqlite"):
             for package in ("sqlalchemy", "alembic"):
                 import_extra(package, "mlflow")
-        with self._hiding_credentials():
-            if uri is None and not file.exists():
-                _create(mlflow, file)
-            self._client = mlflow.MlflowClient(self._uri)
 
     def __str__(self) -> str:
-        return self._scrub(self._uri)
+        return self._scrub(self.uri)
 
     @contextlib.contextmanager
     def reaching(self) -> Iterator[Any]:
         """MLflow's client. Whatever goes wrong with it becomes an EngineError."""
         with self._hiding_credentials():
+            if self._client is None:
+                if self._file is not None and not self._file.exists():
+                    _create(self._mlflow, self._file)
+                self._client = self._mlflow.MlflowClient(self.uri)
             yield self._client
 
     def end_run(self, run: str | None, status: str) -> None:
@@ -61,14 +72,28 @@ class MlflowStore:
             raise
         except Exception as error:
             cause = self._scrub(str(error).strip().partition("\n")[0] or type(error).__name__)
-            raise EngineError(f"Can't log to MLflow at {self}: {cause.rstrip('.')}.") from None
+            kind = UnreachableError if _may_pass(error) else EngineError
+            raise kind(f"Can't log to MLflow at {self}: {cause.rstrip('.')}.") from None
 
     def _scrub(self, text: str) -> str:
-        if match := re.match(r"[\w+]+://([^/].*)@", self._uri):
+        if match := re.match(r"[\w+]+://([^/].*)@", self.uri):
             secret = match[1].partition(":")[2] or match[1]
             for form in (match[1], secret, unquote(secret)):
                 text = text.replace(form, "***")
         return redact(text)
+
+
+def _import_mlflow() -> Any:
+    with _environment(_QUIET_IMPORT):
+        return import_extra("mlflow", "mlflow")
+
+
+def _may_pass(error: BaseException | None) -> bool:
+    """MLflow has one class for all its errors. Those of the connection are OSErrors underneath."""
+    if error is None:
+        return False
+    is_servers = re.search(r"error code (429|5\d\d)|TEMPORARILY_UNAVAILABLE", str(error)) is not None
+    return isinstance(error, OSError) or is_servers or _may_pass(error.__cause__ or error.__context__)
 
 
 @contextlib.contextmanager

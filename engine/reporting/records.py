@@ -66,7 +66,10 @@ class RunRecords:
         with disk.writing(work_dir, verb="write to"):
             if CONFIG in own_records(work_dir):
                 disk.replace_file(
-                    work_dir / CONFIG, CONFIG_HEADER + b". Each start rewrites it.\n" + to_yaml(self._config).encode()
+                    work_dir / CONFIG,
+                    CONFIG_HEADER
+                    + b". Each start rewrites it.\n"
+                    + to_yaml(self._config).encode(errors="backslashreplace"),
                 )
             if rows is not None:
                 self._path.write_bytes(rows)
@@ -145,10 +148,13 @@ def _drop_later_rows(path: Path, iteration: int, count: int) -> None:
             if number < iteration or (number == iteration and (count := count - 1) >= 0):
                 keep = start
         file.truncate(keep)
+        file.seek(max(keep - 1, 0))
+        if file.read(1) not in (b"", b"\n"):  # As some editors leave a file.
+            file.write(b"\n")
 
 
 def _iteration_of(line: bytes) -> float:
     try:
-        return float(json.loads(line)["iter"]) if line.endswith(b"\n") else float("inf")
-    except (ValueError, KeyError, TypeError):
+        return float(json.loads(line)["iter"])
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
         return float("inf")

@@ -45,8 +45,9 @@ from ..training.rollback import Rollbacks
 from ..training.saves import Saves
 from ..training.starter import Starter
 from ..training.state import TrainState
-from ..training.state_parts import DataPart, HooksPart, PerRank, ProgressPart, Shared
+from ..training.state_parts import DataPart, HooksPart, PerRank, ProgressPart, Shared, Stateful
 from ..training.step import Step
+from ..training.undo import Undo
 from ..training.validation import Validation
 from . import components
 from .datasets import Datasets
@@ -96,13 +97,13 @@ class Assembly:
         precision.prepare(train)
         device = self.device = launch.choose_device(passed.device)
         world = self.world = launch.join(device, train.parallel.timeout)
-        self.precision = precision.Precision(train, device)
         self.records, self.log_buffer = RunRecords(world, config.stored), LogBuffer(world)
         voice = self.voice = Voice(self.records.logger)
         self.logger = relay(lambda: voice.logger)
 
         rng.set_seed(config.settings.seed)
         model = components.build_model(passed.model, config)
+        self.precision = precision.Precision(train, device, model, is_chosen=passed.device is not None)
         self.parallel = components.place_model(model, config, device, world, pairs, passed.has_own_step)
         self.forward = Forward(model, components.build_loss(config, device))
         self._task = Task(model, self.forward.loss)
@@ -128,6 +129,7 @@ class Assembly:
                 self.parallel,
                 self.device,
                 self._task,
+                self.precision.has_graphs,
             ),
             feeds=self.feeds,
             hooks=self.hooks,
@@ -189,7 +191,9 @@ class Assembly:
         restorer = Restorer(
             state, self.memory, self.replay, reader, checkpointer, saves, self.records, hooks, self.logger
         )
-        self.starter = Starter(restorer, state, self.memory, self._modes, reader, checkpointer, hooks, self.logger)
+        self.starter = Starter(
+            restorer, state, self.memory, self._modes, self.optimization, reader, checkpointer, hooks, self.logger
+        )
         self.rollbacks = Rollbacks(
             restorer=restorer,
             state=state,
@@ -216,6 +220,8 @@ class Assembly:
             base=state.weights.base,
             before_update=saves.wait_for_copy if train.checkpoint.async_save == "overlap" else None,
         )
+        plain: list[Stateful] = [self.evaluator, self.records, self._modes]
+        undo = Undo(state.weights.model, self.averages, self.optimization, self.requests, self.log_buffer, hooks, plain)
         loop = Loop(
             progress=self.progress,
             phase=self._phase,
@@ -225,12 +231,14 @@ class Assembly:
             optimization=self.optimization,
             evaluator=self.evaluator,
             saves=saves,
+            undo=undo,
             checkpointer=checkpointer,
             hooks=hooks,
             interrupts=self.interrupts,
             stopwatch=self.stopwatch,
             world=self.world,
             device=self.device,
+            logger=self.logger,
         )
         self.calls = Calls(
             settings=train,
@@ -274,3 +282,5 @@ class Assembly:
         if self.feeds.train and self.feeds.validation:
             with rng.preserved():
                 self._build_metrics()
+            for feed in self.feeds.validation.values():
+                feed.check_same_on_all_ranks()

@@ -14,6 +14,7 @@ from zlib_ng import zlib_ng
 from .threads import side_by_side
 
 _CHUNK = 2**19
+_WORDS = 2**22
 _MIN_PER_THREAD = 2**24
 
 
@@ -54,3 +55,17 @@ def _digest_range(path: Path, start: int, end: int) -> Digest:
         while count := file.readinto(buffer[: end - start - size]):
             size, crc = size + count, zlib_ng.crc32(buffer[:count], crc)
     return Digest(size, crc)
+
+
+def content_mark(value: Any) -> int:
+    """Equal for equal tensors or arrays on one kind of device. One on a GPU is summed there, not copied."""
+    if not isinstance(value, torch.Tensor):
+        return Digest.of(value.tobytes()).crc
+    if value.layout is not torch.strided or value.is_quantized:
+        value = value.dequantize() if value.is_quantized else value.to_dense()
+    if value.is_cpu:
+        return Digest.of(raw_bytes(value)).crc
+    flat = value.detach().resolve_conj().resolve_neg().contiguous().view(-1)
+    flat = flat.as_strided(flat.shape, (1,)).view(torch.int32 if flat.element_size() % 4 == 0 else torch.uint8)
+    weights = torch.arange(1, 2 * min(len(flat), _WORDS) + 1, 2, device=flat.device)  # So that the order counts.
+    return hash(tuple(torch.stack([(part * weights[: len(part)]).sum() for part in flat.split(_WORDS)]).tolist()))

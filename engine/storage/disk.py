@@ -6,6 +6,7 @@ import contextlib
 import errno
 import os
 import shutil
+import sys
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -86,3 +87,17 @@ def remove(folder: Path, name: str) -> None:
     with contextlib.suppress(OSError):
         for parent in list(Path(name).parents)[:-1]:
             (folder / parent).rmdir()
+
+
+@contextlib.contextmanager
+def spelled(path: Path) -> Iterator[Path]:
+    """A name of `path` for the libraries that take UTF-8 alone, which a name on Linux need not be."""
+    if sys.platform != "linux" or os.fsencode(path) == str(path).encode(errors="replace"):
+        yield path
+        return
+    by_folder = path.name.isascii()
+    descriptor = os.open(path.parent if by_folder else path, os.O_PATH)
+    try:
+        yield Path(f"/proc/self/fd/{descriptor}", path.name if by_folder else "")
+    finally:
+        os.close(descriptor)

@@ -29,6 +29,12 @@ class Location:
     scheme: str = ""  # Empty for a local path.
     fs: Any = field(default=None, compare=False, repr=False)
     secrets: tuple[str, ...] = field(default=(), compare=False, repr=False)
+    anchor: tuple[str, str] | None = field(default=None, compare=False, repr=False)  # See `anchored`.
+
+    @classmethod
+    def anchored(cls, folder: Path) -> Location:
+        """A folder that stays the same after `os.chdir`. It is shown as it was given, while that still leads to it."""
+        return cls(home := os.path.abspath(folder), anchor=(str(folder), home))
 
     @classmethod
     def parse(cls, name: str | os.PathLike[str], options: Mapping[str, Any] | None = None) -> Location:
@@ -57,6 +63,11 @@ class Location:
         return cls(path.rstrip("/"), scheme, fs, secrets)
 
     def __str__(self) -> str:
+        if self.anchor is not None:
+            given, home = self.anchor
+            with suppress(OSError):  # The current folder may be gone.
+                if f"{self.path}{os.sep}".startswith(home + os.sep) and os.path.abspath(given) == home:
+                    return os.path.normpath(given + self.path[len(home) :])
         if "://" in self.path or not self.scheme:
             return redact(self.path)
         host = getattr(self.fs, "host", None) or ""  # Such file systems take it out of the path.

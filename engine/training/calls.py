@@ -17,7 +17,7 @@ from ..checkpoint.history.request import SaveRequest
 from ..config.schema import TrainSettings
 from ..data.feed import Feeds
 from ..distributed.world import World
-from ..errors import CheckpointError, ConfigError, DamagedCheckpointError, EngineError
+from ..errors import CheckpointError, ConfigError, DamagedCheckpointError, EngineError, add_note
 from ..optim.optimization import Optimization
 from ..reporting.log_buffer import LogBuffer
 from ..reporting.records import RunRecords
@@ -35,6 +35,7 @@ from .requests import Requests
 from .restorer import Restorer
 from .rollback import Rollbacks
 from .saves import Saves
+from .sentry import Sentry
 from .start import Held, StartOptions
 from .starter import Starter
 
@@ -70,9 +71,19 @@ class Calls:
         settings = self.settings
         options = replace(options, resume_by_default=settings.resume, load_from=settings.load_from)
         signals = self.interrupts.watching(
-            settings.checkpoint.on_signal, settings.max_minutes, relayed=self.world.size > 1
+            settings.checkpoint.on_signal,
+            settings.max_minutes,
+            relayed=self.world.size > 1,
+            sentry=Sentry(self.logger, lambda: self.checkpointer.is_busy),
         )
-        with self._training(), signals, self._holding(work_dir), self._reporting_errors():
+        self.records.hold()
+        with (
+            self._training(),
+            signals,
+            self._naming_last_checkpoint(),
+            self._holding(work_dir),
+            self._reporting_errors(),
+        ):
             with self.memory.running():
                 self._start(options)
                 self._run_loop()
@@ -87,7 +98,7 @@ class Calls:
         self.requests.begin_run()
         self.rollbacks.begin_run()
         self.memory.resume_streams()
-        self.records.hold()
+        self.precision.describe(self.logger)
         self.logger.info(f"Hooks, by stage and priority:\n{self.hooks.describe()}")
         if self.memory.is_new:
             self.evaluator.load_state_dict({})  # A baseline that the user took is not the run's result.
@@ -166,6 +177,19 @@ class Calls:
                 self.checkpointer.close(wait=not self.interrupts.is_forced)
             finally:
                 self.records.close()
+
+    @contextlib.contextmanager
+    def _naming_last_checkpoint(self) -> Iterator[None]:
+        self.checkpointer.left_at = None
+        try:
+            yield
+        except Exception as error:
+            if self.world.is_main and self.memory.held is Held.TORN and self.stopwatch.iterations:
+                last, done = self.checkpointer.left_at, self.progress.iter
+                where = f"The last checkpoint is {last}, after iteration {last.summary.iter}" if last else ""
+                note = f"{where} of {done}." if last else f"No checkpoint has any of its {done} iterations."
+                add_note(error, note, otherwise=self.logger.error)
+            raise
 
     @contextlib.contextmanager
     def _reporting_errors(self) -> Iterator[None]:

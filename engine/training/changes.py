@@ -9,10 +9,12 @@ from typing import Any
 
 import torch
 
+from ..checkpoint.state.conditions import conditions, differences
 from ..checkpoint.state.parts import CapturedState, Part, Remarks, SavedState
 from ..config.loading import LoadedConfig
 from ..config.secrets import storable
 from ..data.feed import Feeds
+from ..errors import first_few
 from ..hooks import Hook
 from ..trees import dotted, leaves
 from .attributes import Progress
@@ -43,10 +45,14 @@ class GivenSettings(Part):
             old, new = saved.take(saved.shared["run"]["given"]), self._given()
             old["hooks"] = {name: self._with_new_fields(name, settings) for name, settings in old["hooks"].items()}
             remarks.changed += _changed_settings(old, new)
-            remarks.inexact += _differences(old["conditions"], new["conditions"])
+            remarks.inexact += differences(old["conditions"], new["conditions"])
         remarks.inexact += saved.shared.get("inexact", [])
-        if self.device.type == "cuda" and not self.config.settings.train.deterministic:
-            remarks.inexact.append("train.deterministic is off, and some GPU kernels differ from call to call")
+        if ignored := saved.shared.get("ignored"):
+            remarks.notes.append(f"The file also holds, and the run does not use: {first_few(ignored, 12)}.")
+        if self.device.type == "cuda" and (mode := self.config.settings.train.deterministic) is not True:
+            remarks.inexact.append(
+                f"train.deterministic is {mode or 'off'}, and some GPU kernels differ from call to call"
+            )
 
     def stop_terms(self, hook: Hook) -> dict[str, Any]:
         """What a stop that `hook` makes final depends on."""
@@ -60,13 +66,12 @@ class GivenSettings(Part):
         return not is_raised and before == self._hook_settings().get(stop["by"])
 
     def _given(self) -> dict[str, Any]:
-        conditions = {"ranks": self.ranks, "threads": torch.get_num_threads(), "device": self.device.type}
-        conditions |= {"torch": str(torch.__version__), "seed": self.config.settings.seed}
+        found = {**conditions(self.device, self.ranks), "seed": self.config.settings.seed}
         return {
             "config": self.config.stored,
             "hooks": self._hook_settings(),
             "limits": limits_of(self.progress),
-            "conditions": conditions | (self.feeds.train.settings() if self.progress.iter else {}),
+            "conditions": found | (self.feeds.train.settings() if self.progress.iter else {}),
         }
 
     def _hook_settings(self) -> dict[str, dict[str, Any]]:

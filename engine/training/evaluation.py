@@ -10,11 +10,8 @@ from typing import Any
 import torch
 
 from .. import rng
-from ..checkpoint.format.encoding import decode, encode
-from ..checkpoint.format.shards import owned
 from ..data.feed import Feeds
 from ..distributed.parallel import Parallel
-from ..hooks.hook import STAGES
 from ..hooks.watcher import TRAIN_LOSS
 from ..optim.averages import Averages, swap
 from ..reporting.log_buffer import LogBuffer
@@ -22,8 +19,6 @@ from .attributes import Batch, Mode, Scores
 from .hook_runner import HookRunner
 from .precision import Precision
 from .validation import AbandonedError, Validation
-
-_DURING_EVALUATION = [stage for stage in STAGES if "_val" in stage and stage != "after_val"]
 
 
 @dataclass
@@ -48,18 +43,23 @@ class Evaluator:
     # The run's own
 
     def evaluate_for_run(self, should_stop: Callable[[], bool]) -> bool:
-        """An evaluation that hooks act on. If `should_stop` says so, it leaves no trace and returns False."""
-        holders: list[Any] = [self.log_buffer, *self.hooks.stateful(_DURING_EVALUATION).values()]
-        found = [(each, decode(encode(each.state_dict()), owned)) for each in holders]
+        """An evaluation that hooks act on. If `should_stop` says so, it is left unfinished and this returns False."""
         try:
             extra = self._train_loss()
             with self.inferring("eval", counts=True):
                 self._evaluate(extra, should_stop)
         except AbandonedError:
-            for each, state in found:
-                each.load_state_dict(state)
             return False
         return True
+
+    def with_trained_weights(self, look: Callable[[], bool]) -> bool:
+        """Inside an evaluation, call `look` with the model as it would be once that is over."""
+        self.parallel.show_shards()
+        swap(self.averages, self.parallel.model)
+        try:
+            return look()
+        finally:
+            swap(self.averages, self.parallel.model)
 
     def score_epoch(self) -> None:
         """Without validation data, the hooks that watch a metric look at the training loss."""

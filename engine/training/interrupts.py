@@ -10,6 +10,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from .sentry import Sentry
+
 # EX_TEMPFAIL: "run me again".
 OUT_OF_TIME = 75
 _SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
@@ -31,7 +33,7 @@ class Interrupts:
         return self._status
 
     @contextlib.contextmanager
-    def watching(self, on_signal: bool, max_minutes: float | None, *, relayed: bool) -> Iterator[None]:
+    def watching(self, on_signal: bool, max_minutes: float | None, *, relayed: bool, sentry: Sentry) -> Iterator[None]:
         """Python lets only the main thread handle signals, so on another the clock alone is watched."""
         self._status, self._first_ctrl_c, self.is_forced = None, None, False
         self._deadline = None if max_minutes is None else time.monotonic() + 60 * max_minutes
@@ -47,7 +49,8 @@ class Interrupts:
                 if signal.getsignal(number) is not None
             }
         try:
-            yield
+            with sentry.watching(found.keys()) if found else contextlib.nullcontext():
+                yield
         finally:
             for number, handler in found.items():
                 signal.signal(number, handler)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Generator
+import functools
+import logging
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
@@ -12,7 +14,7 @@ import torch
 
 from ..checkpoint.checkpointer import Checkpointer
 from ..data.feed import Feeds
-from ..distributed.world import World
+from ..distributed.world import World, is_lost_contact
 from ..errors import ConfigError
 from ..optim.optimization import Optimization
 from ..reporting.stopwatch import Stopwatch
@@ -25,6 +27,7 @@ from .progress import EpochPhase, is_past_limit
 from .requests import Requests
 from .saves import Saves
 from .step import Step
+from .undo import EPOCH_END, EVALUATION, Mark, Undo
 
 
 @dataclass
@@ -43,12 +46,14 @@ class Loop:
     optimization: Optimization
     evaluator: Evaluator
     saves: Saves
+    undo: Undo
     checkpointer: Checkpointer
     hooks: HookRunner
     interrupts: Interrupts
     stopwatch: Stopwatch
     world: World
     device: torch.device
+    logger: logging.Logger
 
     def run(self) -> None:
         """Train until the run is finished, or `requests` holds an interrupt or a rollback. It leaves at a boundary."""
@@ -81,8 +86,9 @@ class Loop:
             self.hooks.invoke("before_train_epoch")
 
     def _end_epoch(self) -> None:
-        self.evaluator.score_epoch()
-        self.hooks.invoke("after_train_epoch")
+        with self._saving_on_error("end", self.undo.mark(EPOCH_END)):
+            self.evaluator.score_epoch()
+            self.hooks.invoke("after_train_epoch")
         self.progress.epoch += 1
         self.progress.inner_iter = 0
         self.phase.in_epoch = self.phase.epoch_is_read = False
@@ -97,7 +103,15 @@ class Loop:
         budget = None if progress.iter_limit is None else progress.iter_limit - progress.iter
         started = perf_counter()
         with contextlib.closing(feed.train(progress.epoch, limit, budget)) as batches:
-            for batch, left in batches:
+            while True:
+                try:
+                    batch, left = next(batches)
+                except StopIteration:
+                    break
+                except Exception as error:
+                    if not self.optimization.filled and feed.survives_failure:
+                        self._save_before_raising(error, "fetch", None)
+                    raise
                 batch = to_device(batch, self.device, pin=pins) if moves else batch
                 self.stopwatch.data += perf_counter() - started
                 yield batch, left
@@ -165,16 +179,44 @@ class Loop:
         requests, started = self.requests, perf_counter()
         if requests.interrupt:
             return False
-        requests.evaluation = False
         self.saves.wait_for_copy()  # An evaluation swaps in the averaged weights.
+        mark = self.undo.mark(EVALUATION)
+        requests.evaluation = False
+        # A hook may have swapped in weights of its own, which it puts back only if the evaluation ends.
+        can_go_back = functools.cache(lambda: self.evaluator.with_trained_weights(mark.can_go_back))
         try:
-            is_done = self.evaluator.evaluate_for_run(lambda: self.interrupts.pending() is not None)
+            with self._saving_on_error("evaluation", mark):
+                is_done = self.evaluator.evaluate_for_run(lambda: bool(self.interrupts.pending()) and can_go_back())
         finally:
             self.stopwatch.evaluation += perf_counter() - started
         if not is_done:
-            requests.evaluation = True
+            mark.go_back()
             requests.interrupt = next(filter(None, self.world.gather(self.interrupts.pending())))
         return is_done
+
+    @contextlib.contextmanager
+    def _saving_on_error(self, place: str, mark: Mark) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._save_before_raising(error, place, mark)
+            raise
+
+    def _save_before_raising(self, error: Exception, place: str, mark: Mark | None) -> None:
+        """Between two windows, an error need not cost the work since the last save. Every rank must have had one."""
+        if not self.stopwatch.iterations or is_lost_contact(error):
+            return
+        try:
+            if (mark is None or mark.can_go_back()) and self.world.all_have_failed_at(f"{place}/{self.progress.iter}"):
+                if mark is not None:
+                    mark.go_back()
+                self.requests.unpost()
+                self.saves.save([], unless_saved=[self.saves.recovery()])
+                self.saves.finish(finished=False)
+                self.checkpointer.upload_rest()
+        except Exception as second:
+            if str(second) != str(error):
+                self.logger.error(f"The state could not be saved after the error: {second}")
 
     def _save(self, is_finished: bool) -> None:
         requests = self.requests

@@ -13,6 +13,7 @@ from ..checkpoint.format.encoding import decode
 from ..checkpoint.state.optimizer_record import capture_optimizer
 from ..checkpoint.state.optimizers import check_optimizer, restore_optimizer
 from ..checkpoint.state.parts import CapturedState, Part, Remarks, SavedState
+from ..errors import first_few
 from ..optim.optimization import Optimization
 from ..wrappers import named_parameters
 
@@ -50,6 +51,13 @@ class OptimizersPart(Part):
         names = self._saved_names(state)
         for name, key in names.items():
             remarks.changed += [line if len(names) == 1 else f"{name}.{line}" for line in self._load(name, key, saved)]
+            history = saved.take(state.get("schedules", {}).get(key)) or {}
+            if undone := self.optimization.schedules[name].undone_at_start(history):
+                remarks.notes.append(
+                    f"A hook's before_run set {first_few(undone, 2)}: the checkpoint's optimizer is restored after "
+                    "that stage. To go on with another value, change it in train.optimizer or in the optimizer that "
+                    "you pass, or set it in before_train_iter."
+                )
         if self.loss is not None and "loss" in state.get("objects", {}):
             self.loss.load_state_dict(saved.own.get("loss") or saved.take(state["objects"]["loss"]), strict=False)
         self.optimization.discard()

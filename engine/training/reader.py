@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 
 from ..checkpoint.checkpointer import Checkpointer
@@ -29,6 +30,10 @@ class CheckpointReader:
     feeds: Feeds
     optimization: Optimization
     hooks: HookRunner
+
+    def __post_init__(self) -> None:
+        if self.load_from and "://" not in self.load_from:  # A rollback may need it after a hook's `os.chdir`.
+            self.load_from = os.path.abspath(os.path.expanduser(self.load_from))
 
     def check(self, loaded: LoadedCheckpoint, load_all_state: bool, strict: bool | None) -> None:
         """Refuse a checkpoint that the trainer can't take. A model without weights first gets its frozen base."""
@@ -74,4 +79,4 @@ class CheckpointReader:
     def _shape(self) -> RunShape:
         hooks = {name: type(hook).__name__ for name, hook in self.hooks.stateful().items()}
         window, samples = self.optimization.cumulative_iters, self.feeds.train.samples_per_step
-        return RunShape(self.feeds.epoch_length, window, samples, hooks)
+        return RunShape(self.feeds.epoch_length, window, samples, hooks, self.weights.has_averages)

@@ -109,6 +109,15 @@ class Requests(Part):
         """Load the best weights of `series` once the last save is durable. The first to ask wins."""
         self.best_at_end = self.best_at_end or series
 
+    def mark(self) -> Callable[[], None]:
+        """Returns what forgets all that is asked for from now on."""
+        found = self.evaluation, list(self.saves), dict(self.at_end), self.stop, list(self._outbox)
+
+        def go_back() -> None:
+            self.evaluation, self.saves, self.at_end, self.stop, self._outbox = found
+
+        return go_back
+
     def take_saves(self) -> list[SaveRequest]:
         saves, self.saves = self.saves, []
         return saves
@@ -133,6 +142,13 @@ class Requests(Part):
         if interrupt:
             self._posted.append(("interrupt", interrupt))
         self._answer = self._world.any_later(bool(self._posted) or self._own_rollback is not None)
+
+    def unpost(self) -> None:
+        """Before a save between two boundaries: what is on its way counts as not yet sent, as it did at the last."""
+        if self._answer is not None:
+            self._answer()
+            self._outbox = [message for message in self._posted if message[0] != "interrupt"] + self._outbox
+            self._answer = None
 
     def collect(self) -> None:
         answer, self._answer = self._answer, None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -13,6 +14,7 @@ from ..checkpoint.loading import LoadedCheckpoint
 from ..checkpoint.snapshot import Snapshot
 from ..errors import CheckpointError, first_few
 from ..hooks import LoadCheckpointHook
+from ..optim.optimization import Optimization
 from ..storage.location import Location
 from .hook_runner import HookRunner
 from .memory import Memory
@@ -49,6 +51,7 @@ class Starter:
     state: TrainState
     memory: Memory
     modes: ModelModes
+    optimization: Optimization
     reader: CheckpointReader
     checkpointer: Checkpointer
     hooks: HookRunner
@@ -65,7 +68,9 @@ class Starter:
             self.logger.info(f"{len(resting)} modules start in eval mode: {first_few(resting, 2)}.")
 
     def _before_run(self) -> None:
-        with self.modes.starting(is_first=self.memory.is_new):
+        with self.modes.starting(is_first=self.memory.is_new), contextlib.ExitStack() as stack:
+            for schedule in self.optimization.schedules.values():
+                stack.enter_context(schedule.starting())
             self.hooks.invoke("before_run")
         self.restorer.note_blank()
 
@@ -79,8 +84,9 @@ class Starter:
         if source is Source.FURTHEST and options.checkpoint is not None:
             name = self.checkpointer.location(options.checkpoint)
             self.logger.info(f"This run was started from {name} and has gone on since, so it continues from there.")
-        if source is Source.FURTHEST or found_nothing:
-            start.furthest = self.checkpointer.read_furthest()  # It raises if checkpoints were lost.
+        if source is Source.FURTHEST or found_nothing:  # Then this raises if checkpoints were lost.
+            is_only_start = source not in (Source.NAMED, Source.LOAD_FROM, Source.MEMORY) and not memory.has_weights
+            start.furthest = self.checkpointer.read_furthest(is_only_start=is_only_start)
         if start.furthest is not None:
             load(str(start.furthest.location), True)
         elif source is Source.NAMED and options.checkpoint is not None:

@@ -5,18 +5,21 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from ..checkpoint.format.encoding import decode
+import torch
+
+from ..checkpoint.format.encoding import decode, encode
 from ..checkpoint.state.parts import CapturedState, Part, Remarks, SavedState
 from ..data.feed import Feeds
 from ..distributed.world import World
 from ..reporting.log_buffer import is_scalar
+from ..storage.checksum import Digest, content_mark
 from ..trees import leaves
 from ..wrappers import is_sharded
 from .attributes import Batch, Progress
 from .hook_runner import HookRunner
 from .progress import EpochPhase, counters_of
 
-# A hook's state above this size is taken to be the same on all ranks, and is saved from rank 0 alone.
+# A hook's state of this size is saved for each rank only if it is not rank 0's.
 _PER_RANK_BYTES = 2**20
 
 
@@ -85,14 +88,19 @@ class ProgressPart(Part):
 
 @dataclass
 class HooksPart(Part):
-    """Each hook's state, by its name. A rank keeps its own where that is small."""
+    """Each hook's state, by its name. A rank keeps its own, unless that is large and the same as rank 0's."""
 
     hooks: HookRunner
     world: World
 
     def capture(self, state: CapturedState) -> None:
         states = state.shared["hooks"] = {name: hook.state_dict() for name, hook in self.hooks.stateful().items()}
-        state.own["hooks"] = {name: each for name, each in states.items() if not self.world.is_main and _is_small(each)}
+        state.own["hooks"] = {}
+        if self.world.size > 1 and states:
+            marks = {name: _mark_if_large(encode(each, ("hooks", name))) for name, each in states.items()}
+            firsts = self.world.broadcast(marks)
+            own = [name for name, mark in marks.items() if mark is None or mark != firsts.get(name)]
+            state.own["hooks"] = {name: states[name] for name in own if not self.world.is_main}
 
     def restore(self, saved: SavedState, remarks: Remarks) -> None:
         for name, hook in self.hooks.stateful().items():
@@ -128,6 +136,8 @@ class DataPart(Part):
 
     def capture(self, state: CapturedState) -> None:
         state.own["data"] = self.feeds.train.state_dict() if self.progress.iter else None
+        if self.progress.iter and self.feeds.train.has_advanced_streams:
+            state.need_format(2)
 
     def restore(self, saved: SavedState, remarks: Remarks) -> None:
         if saved.own["data"] is not None or self.progress.iter or self.feeds.has_built_train:
@@ -137,6 +147,13 @@ class DataPart(Part):
         self.feeds.train.rewind(saved.own["data"])
 
 
-def _is_small(state: Any) -> bool:
-    arrays = [leaf for _, leaf in leaves(state) if hasattr(leaf, "nbytes")]
-    return not any(map(is_sharded, arrays)) and sum(array.nbytes for array in arrays) < _PER_RANK_BYTES
+def _mark_if_large(state: Any) -> int | None:
+    """A checksum of a state that is too large to be sent to rank 0 for nothing. A sharded one is never sent."""
+    found = [leaf for _, leaf in leaves(state)]
+    tensors = [leaf for leaf in found if isinstance(leaf, torch.Tensor)]
+    if any(map(is_sharded, tensors)):
+        return 0
+    if sum(tensor.numel() * tensor.element_size() for tensor in tensors) < _PER_RANK_BYTES:
+        return None
+    marks = [content_mark(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in found]
+    return Digest.of(repr(marks).encode()).crc

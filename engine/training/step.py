@@ -16,6 +16,7 @@ from ..optim.optimization import Optimization
 from ..optim.updater import Updater
 from ..optim.weighting import Tokens
 from ..reporting.log_buffer import LogBuffer
+from ..trees import map_tensors
 from .attributes import Batch, Progress
 from .forward import as_outputs
 from .hook_runner import HookRunner
@@ -50,6 +51,8 @@ class Step:
         optimization.next_batch(left)
         self.parallel.before_step(optimization.filled == 1, optimization.closes)
         batch.train_outputs, self._weight = {}, None
+        if self.precision.reseeds or self.precision.has_graphs:
+            self.precision.before_step()
         if self.precision.is_mixed:
             with hooks.autocast():
                 outputs = hooks.train_step(self.parallel.model, batch.data_batch)
@@ -61,6 +64,8 @@ class Step:
             weight = self.task.scored_tokens(outputs, batch.data_batch)
         self.log_buffer.add_outputs(outputs, weight)
         hooks.invoke("after_train_iter")
+        if self.precision.has_graphs:  # A checkpoint reads them, perhaps after an evaluation.
+            batch.train_outputs = map_tensors(_own_if_scalar, dict(batch.train_outputs))
         if optimization.closes:
             for updater in optimization.updaters.values():
                 if updater.batches:  # A custom step gave it gradients earlier in the window, but not now.
@@ -91,6 +96,8 @@ class Step:
         updater.backward(loss, weight, self.optimization.window)
         if self.optimization.closes:
             self._update(updater)
+        elif self.precision.has_graphs and updater.batches == 1:
+            updater.own_gradients()
 
     def _update(self, updater: Updater) -> None:
         optimization = self.optimization
@@ -105,3 +112,7 @@ class Step:
             self.progress.updates += 1
             self.hooks.invoke("after_optimizer_step")
         updater.close_window()
+
+
+def _own_if_scalar(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().clone() if tensor.numel() == 1 else tensor

@@ -16,7 +16,7 @@ from ..distributed.parallel import Parallel
 from ..errors import ConfigError
 from ..metrics.task import Task
 from ..metrics.torchmetrics import TorchMetric
-from ..trees import leaves, map_leaves, to_device
+from ..trees import leaves, map_leaves, map_tensors, to_device
 from .attributes import Batch, Scores
 from .forward import as_outputs
 from .hook_runner import HookRunner
@@ -38,6 +38,7 @@ class Validation:
     parallel: Parallel
     device: torch.device
     task: Task
+    has_graphs: bool
 
     def predict(self, feed: Feed, saving_fn: Callable[[Any, Any], Any]) -> None:
         for batch, _ in self._batches(feed, None, lambda: False):
@@ -96,8 +97,12 @@ class Validation:
         return metric.evaluate()
 
     def _step(self, batch: Any) -> Any:
+        if self.has_graphs:
+            torch.compiler.cudagraph_mark_step_begin()
         with self.hooks.autocast():
-            return self.hooks.evaluation_step(batch)
+            outputs = self.hooks.evaluation_step(batch)
+        # A metric may keep them, and the graph's next run would overwrite them.
+        return map_tensors(torch.Tensor.clone, outputs) if self.has_graphs else outputs
 
     def _batches(
         self, feed: Feed, limit: int | None, should_stop: Callable[[], bool]

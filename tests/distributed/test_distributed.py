@@ -1,15 +1,15 @@
 """DDP and FSDP on real torchrun processes. Four launches play all of rank_scenarios.py; the tests read the results."""
 
-import sys
 from collections import Counter
 
 import launching
 import pytest
 import rank_jobs
 import torch
-from jobs import SUPPORT, Points, assert_same, contents, manifest, rows, saved
+from jobs import Points, assert_same, contents, manifest, rows, saved
 from rank_jobs import FEATURES, SAMPLES, Seen, Stack, finish
 from safetensors.torch import load_model
+from scenarios import Played, launch
 from typer.testing import CliRunner
 
 from engine.cli import app
@@ -66,29 +66,13 @@ LAUNCHES = [
 ]
 
 
-class Played:
-    def __init__(self, folder):
-        self.root = folder
-
-    def folder(self, ranks, scenario):
-        return self.root / str(ranks) / scenario.replace(":", "-")
-
-    def __call__(self, ranks, scenario):
-        """The result on each rank."""
-        outcomes = [torch.load(f"{self.folder(ranks, scenario)}.{rank}.pt") for rank in range(ranks)]
-        for outcome in outcomes:
-            assert "error" not in outcome, outcome["error"]
-        return [outcome["result"] for outcome in outcomes]
-
-
 @pytest.fixture(scope="module")
 def played(tmp_path_factory):
     def fill(folder):
         alone = finish(rank_jobs.movable(folder / "1" / "leave-ddp", "ddp", 1, **{"train.max_iters": 4}))
         torch.save({"result": alone}, folder / "1" / "leave-ddp.0.pt")
         for number, (ranks, scenarios) in enumerate(LAUNCHES):
-            torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
-            launching.run([*torchrun, SUPPORT / "rank_scenarios.py", folder, *scenarios], folder / f"{number}.log")
+            launch("rank_scenarios.py", folder, ranks, scenarios, f"{number}.log")
 
     return Played(launching.once(tmp_path_factory, "ranks", fill))
 

@@ -27,6 +27,7 @@ FAULTS = {
     "full_disk:ddp": ["No space left on device", "Error: "],
     "full_disk:fsdp": ["No space left on device", "No space left on device"],
     "hangs:ddp": ["Error: Rank 0 lost contact with another rank, which has died or hangs", "Error: "],
+    "main_SIGSTOP:ddp": [None, "Error: Rank 1 lost contact with another rank, which has died or hangs"],
 }
 TORCHRUN = ROOT / "tools" / "torchrun.sh"
 

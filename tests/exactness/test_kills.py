@@ -29,6 +29,13 @@ def test_a_crash_while_fresh_moves_the_old_run_loses_none_of_it(tmp_path):
     assert {started for _, started in lives("supersede", "trainer", tmp_path)} == {0, 1, 4}
 
 
+@pytest.mark.parametrize(("how", "first"), [("branch", 5), ("step_back", 3), ("fresh", 0)])
+def test_after_a_crash_at_any_point_of_a_new_start_the_same_command_ends_as_if_unbroken(tmp_path, how, first):
+    starts = [started for _, started in lives("requeue", "trainer", tmp_path, how)]
+    print(f"\n{how}: {len(starts)} crashes")
+    assert (starts, starts[0]) == (sorted(starts), first)
+
+
 def test_a_crash_at_any_point_of_a_rollback_leaves_it_done_or_not_begun(tmp_path):
     starts = [started for _, started in lives("rollback", "trainer", tmp_path)]
     print(f"\nrollback: {len(starts)} crashes")

@@ -1,12 +1,14 @@
 """TensorBoard and MLflow, read back with their own readers and held against an unbroken run's metrics.jsonl."""
 
 import http.server
+import json
 import os
 import random
 import shutil
 import subprocess
 import sys
 import threading
+import urllib.parse
 from pathlib import Path
 
 import numpy as np
@@ -265,3 +267,110 @@ def test_a_missing_extra_is_reported_before_the_first_batch_with_its_command(hoo
 def test_mlflow_refuses_a_priority_at_which_the_run_is_not_known_yet():
     with pytest.raises(ConfigError, match="must run after LoadCheckpointHook"):
         make("run", hooks=[{"type": "MLflowHook", "priority": "HIGHEST"}]).train()
+
+
+def test_what_a_user_has_written_to_the_tensorboard_folder_survives_a_resume():
+    from torch.utils.tensorboard import SummaryWriter
+
+    class Draw(Hook):
+        def after_train_iter(self, trainer):
+            if trainer.iter in (5, 15, 25) and trainer.iter not in drawn:
+                drawn.add(trainer.iter)
+                writer.add_image("sample", np.zeros((3, 2, 2)), trainer.iter)
+
+    drawn = set()
+    with pytest.raises(Crash), SummaryWriter("run/tensorboard") as writer:
+        make("run", TensorboardHook(interval=2), Draw(), Probe(17), **EVERY).train()
+    with SummaryWriter("run/tensorboard") as writer:
+        make("run", TensorboardHook(interval=2), Draw(), GoBack(23, "epoch_1"), **EVERY).train()
+    events = event_accumulator.EventAccumulator("run/tensorboard").Reload()
+    assert [image.step for image in events.Images("sample")] == [5, 15, 25]
+    assert [event.step for event in events.Scalars("train/loss")] == list(range(2, 31, 2))
+
+
+class Tracking(http.server.ThreadingHTTPServer):
+    """As much of MLflow's REST interface as the hook uses. Its `mood` is "well", "busy" or "silent"."""
+
+    daemon_threads, block_on_close = True, False
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Answering)
+        self.mood, self.points, self.status, self.closed = "well", [], None, threading.Event()
+        self.uri = f"http://127.0.0.1:{self.server_port}"
+
+    def answer(self, route, body):
+        metrics = [{"key": key, "value": 0, "timestamp": 0, "step": 0} for key in {each["key"] for each in self.points}]
+        info = {"run_id": "1", "experiment_id": "0", "lifecycle_stage": "active", "status": "RUNNING", "start_time": 1}
+        run = {"info": info, "data": {"metrics": metrics}}
+        self.points += body.get("metrics", [])
+        found = {
+            "get-by-name": {"experiment": {"experiment_id": "0", "name": "Default"}},
+            "search": {"runs": [run] if self.status else []},
+            "get-history": {"metrics": [each for each in self.points if each["key"] == body.get("metric_key")]},
+        }
+        self.status = body.get("status", "RUNNING" if route == "create" else self.status)
+        return found.get(route, {"run": run, "run_info": info})
+
+    def curves(self):
+        curves = {}
+        for point in self.points:
+            curves.setdefault(point["key"], []).append((int(point["step"]), point["value"]))
+        return curves
+
+
+class Answering(http.server.BaseHTTPRequestHandler):
+    def do_POST(self):
+        address = urllib.parse.urlsplit(self.path)
+        body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
+        if self.server.mood == "silent":
+            self.server.closed.wait()
+        elif self.server.mood == "busy":
+            self.send_error(503)
+        else:
+            body = {**(body or {}), **dict(urllib.parse.parse_qsl(address.query))}
+            answer = json.dumps(self.server.answer(address.path.rpartition("/")[2], body)).encode()
+            self.send_response(200)
+            self.send_header("Content-Length", str(len(answer)))
+            self.end_headers()
+            self.wfile.write(answer)
+
+    do_GET = do_POST
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server():
+    with Tracking() as tracking:
+        threading.Thread(target=tracking.serve_forever, args=[0.01], daemon=True).start()
+        yield tracking
+        tracking.closed.set()
+        tracking.shutdown()
+
+
+@pytest.mark.parametrize("mood", ["busy", "silent"])
+def test_a_server_that_is_down_holds_up_no_step_and_no_stop_and_loses_no_point(server, unbroken, caplog, mood):
+    class Outage(Probe):
+        def before_train_iter(self, trainer):
+            server.mood = mood if trainer.iter >= 5 else "well"
+
+    with pytest.raises(SystemExit):
+        make("run", MLflowHook(interval=2, tracking_uri=server.uri), Outage(17, "SIGTERM"), **EVERY).train()
+    assert "MLflow lacks the end of this run" in caplog.text
+    assert all(int(point["step"]) <= 4 for point in server.points)
+    server.mood = "well"
+    (trainer := make("run", MLflowHook(interval=2, tracking_uri=server.uri), **EVERY)).train()
+    assert (server.curves(), server.status) == (unbroken[0], "FINISHED")
+    assert_same(state_of(trainer), unbroken[1])
+
+
+def test_a_run_starts_while_its_server_is_down(server, unbroken, caplog):
+    class Recovery(Hook):
+        def before_train_iter(self, trainer):
+            server.mood = "well"
+
+    server.mood = "busy"
+    make("run", MLflowHook(interval=2, tracking_uri=server.uri), Recovery(), **EVERY).train()
+    assert "Training goes on, and the points are sent later" in caplog.text
+    assert (server.curves(), server.status) == (unbroken[0], "FINISHED")

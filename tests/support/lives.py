@@ -1,6 +1,7 @@
 """Runs a job in forked children that die suddenly. A new interpreter for each life would take seconds.
 
-Usage: lives.py crash|supersede|rollback|kill trainer|manager FOLDER [KILLS]. It prints what it saw as JSON.
+Usage: lives.py crash|supersede|rollback|requeue|kill trainer|manager FOLDER [HOW or KILLS].
+It prints what it saw as JSON.
 """
 
 import contextlib
@@ -23,16 +24,17 @@ from engine import CheckpointManager, set_seed
 from engine.storage.durable_file import DurableFile
 
 
-def trainer_job(folder, limit, started, fresh=False, hooks=(), keep=1):
+def trainer_job(folder, limit, started, fresh=False, hooks=(), keep=1, start=None, rate=0.01):
     class Started(Probe):
         def before_run(self, trainer):
             started(trainer.iter)
 
     checkpoint = {"period": {"by_epoch": False, "max_checkpoint_num": keep}, "best": {"metric_key": "val_loss"}}
     options = {"dataset.train.size": 8, "dataset.val.size": 4, "train.logging.interval": 1}
+    options["train.optimizer.lr"] = rate
     scheduler = {"type": "ExponentialLR", "gamma": 0.999}
     settings = {"max_epochs": None, "max_iters": limit, "resume": True, "lr_scheduler": scheduler, "hooks": ["EMAHook"]}
-    make(folder, Started(), *hooks, options=options, checkpoint=checkpoint, **settings).train(fresh=fresh)
+    make(folder, Started(), *hooks, options=options, checkpoint=checkpoint, **settings).train(start, fresh=fresh)
 
 
 def manager_job(folder, limit, started):
@@ -142,6 +144,34 @@ def supersede(job, root):
     raise AssertionError("the run never got through")
 
 
+def requeue(job, root, how):
+    """The same, in a command that branches from another folder, steps back, or starts anew. It is then run again."""
+    folder, old = root / "run", root / "old"
+    assert live(lambda started: job(old, 6, started, keep=-1, rate=0.5)) == (0, 0)  # So fast that its best is early.
+    assert manifest(next(old / name for name in saved(old) if name.startswith("best")))["iter"] < 5
+    starts = {"branch": {"start": old / "iter_5"}, "step_back": {"start": folder / "iter_3"}, "fresh": {"fresh": True}}
+    command = partial(job, folder, {"branch": 7, "step_back": 5, "fresh": 2}[how], rate=0.3, **starts[how])
+
+    def reset():
+        shutil.rmtree(folder, ignore_errors=True)
+        if how != "branch":
+            shutil.copytree(old, folder, symlinks=True)
+
+    reset()
+    assert live(command)[0] == 0
+    expected, seen = contents(folder), []
+    for number in range(1, 10_000):
+        reset()
+        if (status := live(partial(doomed, number, root / "note", command))[0]) == 0:
+            return seen
+        assert status == -signal.SIGKILL
+        status, started_at = live(command)
+        assert status == 0, number
+        assert_same(contents(folder), expected)
+        seen.append([(root / "note").read_text(), started_at])
+    raise AssertionError("the run never got through")
+
+
 def quietly(job, started):
     with contextlib.suppress(SystemExit):
         job(started)
@@ -194,5 +224,5 @@ if __name__ == "__main__":
     how, kind, folder, *rest = sys.argv[1:]
     job = {"trainer": trainer_job, "manager": manager_job}[kind]
     job(Path(folder, "warm-up"), 2, lambda at: None)  # So that the children inherit what is loaded on first use.
-    ways = {"crash": crash, "supersede": supersede, "rollback": rollback, "kill": kill}
+    ways = {"crash": crash, "supersede": supersede, "rollback": rollback, "requeue": requeue, "kill": kill}
     print(json.dumps(ways[how](job, Path(folder), *rest)))

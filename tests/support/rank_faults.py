@@ -82,7 +82,7 @@ def overrides(name, parallel, marker):
         return {"train.checkpoint.processor": {**writer, "how": "SIGKILL" if name == "dies_saving" else name}}
     hook = {"type": "rank_faults.Fault", "how": name.removeprefix("main_"), "marker": marker}
     options = {"train.hooks": [{**hook, "rank": 0 if name.startswith("main_") else 1}]}
-    return options | ({"train.parallel.timeout": 8} if name == "hangs" else {})
+    return options | ({"train.parallel.timeout": 8} if name in ("hangs", "main_SIGSTOP") else {})
 
 
 def become_rank(rank, port, here, options):
@@ -116,6 +116,8 @@ def play(folder, scenario):
         if pid:
             statuses[ranks.pop(pid)] = os.waitstatus_to_exitcode(status)
             (here / "gone").touch()
+            for frozen in ranks if name == "main_SIGSTOP" else ():
+                os.kill(frozen, signal.SIGKILL)
         time.sleep(0.02)
     for pid in ranks:
         os.kill(pid, signal.SIGKILL)

@@ -4,11 +4,9 @@ A launch takes seconds, so it plays many scenarios, each with new trainers. Thei
 """
 
 import contextlib
-import gc
 import os
 import signal
 import sys
-import traceback
 from pathlib import Path
 from unittest import mock
 
@@ -18,6 +16,7 @@ import torch
 import torch.distributed as dist
 from jobs import Crash, GoBack, Points, Probe, config, flip_byte, make
 from rank_jobs import SAMPLES, Counting, Seen, Stack, finish, gathered, stack
+from scenarios import play
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.utils.data import DataLoader, DistributedSampler, SubsetRandomSampler
@@ -321,13 +320,4 @@ def gpu_tensors(here):
 
 
 if __name__ == "__main__":
-    gc.freeze()  # Each full collection would walk all of torch again.
-    for scenario in sys.argv[2:]:
-        name, *arguments = scenario.split(":")
-        place = FOLDER / str(RANKS) / scenario.replace(":", "-")
-        place.parent.mkdir(exist_ok=True)
-        try:
-            outcome = {"result": globals()[name](place, *arguments)}
-        except Exception:
-            outcome = {"error": traceback.format_exc()}
-        torch.save(outcome, f"{place}.{RANK}.pt")
+    play(globals())

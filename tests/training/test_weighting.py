@@ -35,7 +35,7 @@ def trained(folder, model, data, batch, window, *hooks, device="cpu", **train):
     options["train.optimizer"] = {"type": "SGD", "lr": 0.5, "options": {"cumulative_iters": window}}
     arguments = {"model": model(), "train_dataset": data, "eval_dataset": data, "device": device}
     trainer = make(folder, *hooks, options=options, arguments=arguments, max_epochs=1, logging={"interval": 2}, **train)
-    return trainer.train().metrics["val_loss"], trainer.model.state_dict()
+    return trainer.train().metrics["val_loss"], trainer.unwrap_module(trainer.model).state_dict()
 
 
 @pytest.mark.parametrize("lengths", [(8, 2, 3, 7), (0, 5, 6, 0)])

@@ -9,7 +9,7 @@ from ...errors import CheckpointError, first_few
 from ..format.encoding import encode
 from ..format.manifest import MODEL_SUFFIX, STATE_SUFFIX
 from ..snapshot import Snapshot
-from . import lightning, mmengine, modelscope, named, research
+from . import hugging_face, lightning, mmengine, modelscope, named, research
 from .files import ForeignFiles, weights_in
 from .keys import align_keys
 from .layout import ForeignCheckpoint, is_weights
@@ -21,6 +21,7 @@ _READERS = (lightning.read, mmengine.read, modelscope.read, research.read_pytorc
 
 def read_foreign(path: Path, load_all_state: bool, shown: str, *, verify: bool = True) -> Snapshot:
     """`shown` is the path as messages give it. Without `verify`, tensors are not read until they are used."""
+    is_trainers = load_all_state and hugging_face.is_trainers_folder(path)
     if path.is_dir():
         files, path = ForeignFiles(f"{shown}/", verify), weights_in(path, shown)
     else:
@@ -39,6 +40,8 @@ def read_foreign(path: Path, load_all_state: bool, shown: str, *, verify: bool =
         if is_weights(content)
         else _recognize(content, path.name, files.shown(path))
     )
+    if is_trainers:
+        found = hugging_face.read(path.parent, found.model, files)
     if empty := [key for key, value in found.model.items() if getattr(value, "is_meta", False)]:
         raise CheckpointError(
             f"{files.shown(path)} has no values for {first_few(empty)}: it was saved from the meta device."

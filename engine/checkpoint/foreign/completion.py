@@ -19,6 +19,7 @@ class RunShape(NamedTuple):
     window: int  # The batches of one update.
     samples_per_step: int
     hooks: Mapping[str, str]  # Each hook's class, by the hook's name.
+    has_averages: bool
 
 
 def complete(state: Mapping[str, Any], shape: RunShape) -> dict[str, Any]:
@@ -32,8 +33,14 @@ def complete(state: Mapping[str, Any], shape: RunShape) -> dict[str, Any]:
     optimizers = state.get("optimizers", {})
     if state.get("stale_rate"):
         optimizers = {name: _without_rate(optimizer) for name, optimizer in optimizers.items()}
+    averages = (
+        {"the moving average, for want of an EMAHook"} if state.get("raw_weights") or state.get("averages") else ()
+    )
+    ignored = [*state.get("ignored", []), *(key for key in saved if key not in {*shape.hooks, *shape.hooks.values()})]
+    ignored += [key for key in state.get("objects", {}) if key not in ("loss", *state.get("averages", {}))]
     return {
         **state,
+        "ignored": [*dict.fromkeys(ignored), *(() if shape.has_averages else averages)],
         "counters": counters,
         "run": {"in_epoch": inner > 0, "epoch_is_read": inner == shape.epoch_length},
         "ranks": [{**own, "data": data} for own in ranks],
@@ -53,6 +60,8 @@ def _without_rate(optimizer: Mapping[str, Any]) -> dict[str, Any]:
 def _counters(state: Mapping[str, Any], length: int | None, factor: int) -> dict[str, int]:
     """`length` is this run's batches in an epoch, and `factor` its batches in a window."""
     epoch, done, inner, updates = (state["counters"].get(name) for name in COUNTERS)
+    if state.get("iter_counts_updates"):
+        done, updates = done * factor, done if updates is None else updates
     if done is None and epoch is None and updates is not None:
         done = updates * factor
     elif done is None:

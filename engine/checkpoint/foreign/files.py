@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import CheckpointError, DamagedCheckpointError, first_few
+from ...storage import disk
 from .layout import is_weights
 from .unpickling import unpickle
 
@@ -72,6 +73,12 @@ class ForeignFiles:
 def weights_in(folder: Path, shown: str) -> Path:
     """The file that a model's folder means."""
     names = sorted(path.name for path in folder.iterdir() if path.is_file())
+    if any(name.endswith(".distcp") for name in names):
+        raise CheckpointError(
+            f"{shown} is a checkpoint of torch.distributed.checkpoint, whose metadata can't be read without running "
+            "its code. If you trust it, make one file of it with torch.distributed.checkpoint.format_utils."
+            "dcp_to_torch_save(FOLDER, FILE), and pass that."
+        )
     if usual := [name for name in _USUAL if name in names]:
         return folder / usual[0]
     for ending in (_INDEX, ".safetensors"):
@@ -86,7 +93,7 @@ def _read_safetensors(path: Path, shown: str) -> dict[str, Any]:
     from safetensors import SafetensorError, safe_open
 
     try:
-        with safe_open(path, framework="pt") as file:
+        with disk.spelled(path) as name, safe_open(name, framework="pt") as file:
             tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 (it is no dict)
             notes = file.metadata() or {}
     except SafetensorError as error:

@@ -44,6 +44,11 @@ def fit(snapshot: Snapshot, live: Mapping[str, Any], modules: dict[str, Any], wa
     chosen = max(options, key=lambda name: (score(options[name]), name is not None and name == wanted))
     if state.get("raw_weights"):
         state["raw_weights"] = align_keys(state["raw_weights"], live)
+    if state.get("averages"):
+        state["averages"] = {name: align_keys(each, live) for name, each in state["averages"].items()}
+    for optimizer in state.get("optimizers", {}).values():
+        for group in (group for group in optimizer["param_groups"] if group.get("param_names")):
+            group["param_names"] = list(_new_names(group["param_names"], set(live)).values())
     if "objects" in state:
         used = children if chosen is None else [chosen]
         state["objects"] = {name: each for name, each in (state["objects"] | modules).items() if name not in used}

@@ -30,12 +30,15 @@ class ForeignCheckpoint:
     hooks: dict[str, Any] = field(default_factory=dict)
     objects: dict[str, Any] = field(default_factory=dict)
     raw_weights: dict[str, Any] = field(default_factory=dict)  # Where `model` is a moving average.
+    averages: dict[str, Any] = field(default_factory=dict)  # A moving average beside `model`, under its name.
     rng: dict[str, Any] = field(default_factory=dict)
     model_name: str | None = None  # Where the user named the objects.
     epoch_end_pending: bool = False  # If this is an epoch's last batch, a schedule by epoch has yet to step.
+    iter_counts_updates: bool = False  # Then it must be multiplied by the batches of a window.
     stale_rate: bool = False  # The optimizer has the rate of the last update, not of the next.
     metrics: dict[str, Any] = field(default_factory=dict)
     lacks: list[str] = field(default_factory=list)
+    ignored: list[str] = field(default_factory=list)  # What the file holds and we have no use for.
     warnings: list[str] = field(default_factory=list)
 
     def counters(self) -> dict[str, int]:
@@ -51,9 +54,11 @@ class ForeignCheckpoint:
             *([] if "iter" in counters else ["the count of iterations"]),
             *self.lacks,
         ]
-        parts = ("optimizers", "schedulers", "scalers", "hooks", "objects", "raw_weights")
+        parts = ("optimizers", "schedulers", "scalers", "hooks", "objects", "raw_weights", "averages", "ignored")
         return {
-            **{part: getattr(self, part) for part in (*parts, "epoch_end_pending", "stale_rate")},
+            **{
+                part: getattr(self, part) for part in (*parts, "epoch_end_pending", "stale_rate", "iter_counts_updates")
+            },
             "counters": counters,
             "ranks": [{"rng": self.rng} if self.rng else {}],
             "lacks": lacks,
@@ -70,6 +75,12 @@ def is_weights(value: Any) -> bool:
             for key, item in value.items()
         )
     )
+
+
+def others_in(content: Mapping[Any, Any], *used: str) -> list[str]:
+    """The keys of a file that have a value, but for those that a reader has `used`."""
+    is_empty = (value is None or (isinstance(value, (dict, list)) and not value) for value in content.values())
+    return [str(key) for key, empty in zip(content, is_empty, strict=True) if key not in used and not empty]
 
 
 def is_optimizer(value: Any) -> bool:

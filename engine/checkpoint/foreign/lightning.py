@@ -5,9 +5,13 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from .layout import ForeignCheckpoint, optimizers_in, pair_schedulers
+from .layout import ForeignCheckpoint, optimizers_in, others_in, pair_schedulers
 
 _SCALERS = ("MixedPrecision", "MixedPrecisionPlugin", "NativeMixedPrecisionPlugin", "native_amp_scaling_state")
+_USED = [
+    *("pytorch-lightning_version", "state_dict", "current_model_state", "averaging_state", "optimizer_states"),
+    *("lr_schedulers", "loops", "global_step", "epoch", "callbacks"),
+]
 
 
 def read(content: dict[str, Any], name: str) -> ForeignCheckpoint | None:
@@ -17,6 +21,8 @@ def read(content: dict[str, Any], name: str) -> ForeignCheckpoint | None:
     if "optimizer_states" not in content:  # `save_weights_only`
         return found
     found.optimizers = optimizers_in(content["optimizer_states"])
+    found.raw_weights = content.get("current_model_state") or {}  # With WeightAveraging, `state_dict` is the average.
+    found.ignored = others_in(content, *_USED, *_SCALERS)
     pair_schedulers(found, content.get("lr_schedulers") or [])
     if scaler := next((content[key] for key in _SCALERS if key in content), None):
         found.scalers = dict.fromkeys(found.optimizers, scaler)
@@ -48,6 +54,7 @@ def _read_callbacks(found: ForeignCheckpoint, callbacks: dict[Any, Any]) -> None
     kinds = [str(key).partition("{")[0] for key in callbacks]
     for kind, state in zip(kinds, callbacks.values(), strict=True):
         if kind != "ModelCheckpoint" and kinds.count(kind) > 1:
+            found.ignored.append(kind)
             continue  # Hooks are matched by their class alone.
         if kind == "EarlyStopping":
             best = float(state["best_score"])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .layout import OPTIMIZER, ForeignCheckpoint, optimizers_in
+from .layout import OPTIMIZER, ForeignCheckpoint, optimizers_in, others_in
 
 # What its schedulers call by the same names as torch's.
 _SHARED = ("step_size", "gamma", "milestones", "T_max", "eta_min", "best", "num_bad_epochs", "cooldown_counter")
@@ -29,6 +29,7 @@ def read(content: dict[str, Any], name: str) -> ForeignCheckpoint | None:
     # Its EMAHook swaps the two, so that `state_dict` is the average.
     swapped = {key.removeprefix("module."): value for key, value in content.get("ema_state_dict", {}).items()}
     found.raw_weights = {key: value for key, value in swapped.items() if key in found.model}
+    found.ignored = others_in(content, "meta", "state_dict", OPTIMIZER, "param_schedulers", "ema_state_dict")
     return found
 
 

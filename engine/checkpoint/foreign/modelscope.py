@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .layout import OPTIMIZER, ForeignCheckpoint, count_updates, optimizers_in, pair_schedulers
+from .layout import OPTIMIZER, ForeignCheckpoint, count_updates, optimizers_in, others_in, pair_schedulers
 
 # A hook's state lies under its class and its position.
 _HOOK = re.compile(r"<class '(?:.*\.)?(\w+)'>-\d+")
@@ -34,6 +34,7 @@ def read(content: dict[str, Any], name: str) -> ForeignCheckpoint | None:
     for key, state in meta.items():
         if (hook := _HOOK.fullmatch(str(key))) and state:
             found.hooks.setdefault(hook[1], state)
+    found.ignored = others_in(content, "meta", "state_dict", OPTIMIZER, "lr_scheduler", "is_pair")
     found.rng = _streams(meta.get("rng_state") or {})
     return found
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,10 @@ import torch
 from .layout import ForeignCheckpoint, count_updates, is_optimizer, is_weights, optimizers_in, pair_schedulers
 
 _MODEL_NAMES = ("state_dict", "model", "model_state_dict", "model_state", "net", "network", "module", "weights")
-_ITERATION_NAMES = ("iteration", "iter", "global_step", "step")
+_BATCH_NAMES = ("iteration", "iter")
+_UPDATE_NAMES = ("global_step", "step", "iter_num", "steps", "global_steps", "train_steps", "num_updates")
+_COUNT_NAMES = (*_BATCH_NAMES, *_UPDATE_NAMES, "iterations", "iters", "n_iter", "niter", "num_iter")
+_AVERAGE = re.compile(r"(?:^|_)ema(?:_|$)", re.IGNORECASE)
 
 
 def read(content: dict[str, Any], name: str) -> ForeignCheckpoint | None:
@@ -18,7 +22,11 @@ def read(content: dict[str, Any], name: str) -> ForeignCheckpoint | None:
     modules = {key: value for key, value in content.items() if is_weights(value)}
     if not modules:
         return None
-    largest = max(modules, key=lambda key: sum(getattr(value, "nbytes", 0) for value in modules[key].values()))
+    averages = [key for key in modules if _AVERAGE.search(str(key))]
+    largest = max(
+        [key for key in modules if key not in averages] or modules,
+        key=lambda key: sum(getattr(value, "nbytes", 0) for value in modules[key].values()),
+    )
     model_name = next((key for key in _MODEL_NAMES if key in modules), largest)
     found = ForeignCheckpoint("named objects", modules[model_name], model_name=model_name)
     schedulers, scalers, engines = {}, [], []
@@ -28,7 +36,7 @@ def read(content: dict[str, Any], name: str) -> ForeignCheckpoint | None:
         elif isinstance(value, list) and value and all(map(is_optimizer, value)):
             found.optimizers |= optimizers_in(value)
         elif not isinstance(value, dict) or key == model_name:
-            continue
+            found.ignored += [] if key in (model_name, "epoch", *_COUNT_NAMES) or value is None else [str(key)]
         elif "event_index" in value:
             # Ignite's own schedulers set the rate when an iteration starts.
             schedulers[key] = value.get("lr_scheduler") or {"last_epoch": value["event_index"]}
@@ -41,6 +49,8 @@ def read(content: dict[str, Any], name: str) -> ForeignCheckpoint | None:
             engines.append(value)
         else:
             found.objects[key] = value
+    if len(averages := [key for key in averages if key != model_name]) == 1:
+        found.averages = {averages[0]: modules[averages[0]]}
     pair_schedulers(found, list(schedulers.values()))
     if len(schedulers) > 1:
         found.schedulers |= schedulers  # A manager looks for them by the user's names.
@@ -62,7 +72,11 @@ def _read_ignite_position(found: ForeignCheckpoint, engine: dict[str, Any]) -> N
 
 def _read_position(found: ForeignCheckpoint, content: dict[str, Any]) -> None:
     counts = {key: int(value) for key, value in content.items() if _is_count(value)}
-    found.iter = next((counts[key] for key in _ITERATION_NAMES if key in counts), None)
+    if name := next((key for key in _COUNT_NAMES if key in counts), None):
+        found.iter = counts[name]
+        # An optimizer that counts its steps settles it. Under fp16 it skips a few.
+        steps = max((count_updates({"": each}) or 0 for each in found.optimizers.values()), default=0)
+        found.iter_counts_updates = counts[name] < 1.5 * steps if steps else name in _UPDATE_NAMES
     # Whether `epoch` counts from 0 or from 1 is anyone's guess, so it is the last resort.
     if found.iter is None and "epoch" in counts and found.optimizers and count_updates(found.optimizers) is None:
         found.epoch, found.inner_iter = counts["epoch"] + 1, 0

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .layout import OPTIMIZER, ForeignCheckpoint, count_updates, optimizers_in, pair_schedulers
+from .layout import OPTIMIZER, ForeignCheckpoint, count_updates, optimizers_in, others_in, pair_schedulers
 
 
 def read_pytorchocr(content: dict[str, Any], name: str) -> ForeignCheckpoint | None:
@@ -38,4 +38,5 @@ def read_packnet(content: dict[str, Any], name: str) -> ForeignCheckpoint | None
 def _common(format: str, content: dict[str, Any]) -> ForeignCheckpoint:
     found = ForeignCheckpoint(format, content["state_dict"], optimizers=optimizers_in(content.get(OPTIMIZER)))
     pair_schedulers(found, [content.get("scheduler")])
+    found.ignored = others_in(content, "state_dict", OPTIMIZER, "scheduler", "epoch", "global_step", "metrics")
     return found

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 
 from ...errors import CheckpointError, DamagedCheckpointError
+from ...storage import disk
 
 # A file from before torch 1.6 starts with a magic number, a version and the system's sizes, each a pickle.
 _LEGACY_PICKLES = 4
@@ -53,7 +54,8 @@ def unpickle(path: Path, shown: str, *, verify: bool) -> Any:
         ]
         with torch.serialization.safe_globals([*stand_ins, Opaque]), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            content = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
+            with disk.spelled(path) as spelled:
+                content = torch.load(spelled, map_location="cpu", weights_only=True, mmap=is_zip)
         if isinstance(content, Opaque) and not content.origin.startswith("numpy"):
             raise CheckpointError(
                 f"{shown} holds a whole pickled {content.origin}, which only its own code can rebuild. "

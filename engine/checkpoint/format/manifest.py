@@ -65,12 +65,13 @@ class Summary(BaseModel):
     iter: int = 0
     resumable: bool
     policy: Policy
+    name: str
+    inherited: bool = False  # Copied from the run that this one was started from, so no progress of its own.
 
 
 class Manifest(Summary):
     """All that is known of a checkpoint without opening its files."""
 
-    name: str
     engine_version: str = __version__
     torch_version: str = ""
     inner_iter: int = 0
@@ -94,6 +95,8 @@ class Manifest(Summary):
 
     def to_bytes(self) -> bytes:
         content = json.loads(json.dumps(map_leaves(json_value, self.model_dump())))
+        # The checksum is of the content, however it is laid out. The seal is of the bytes before it, and quick.
+        content["seal"] = f"{Digest.of(json.dumps(content, indent=1).encode()[:-2]).crc:08x}"
         return json.dumps({**content, "checksum": _checksum(content)}, indent=1).encode() + b"\n"
 
     def is_from_newer_engine(self) -> bool:
@@ -117,6 +120,10 @@ def json_line(row: Mapping[str, Any]) -> str:
 
 
 def read_summary(raw: bytes, file: Location) -> Summary:
+    """It is verified, as retention deletes by it."""
+    sealed, _, rest = raw.rpartition(b',\n "seal": "')
+    if rest[:8] != b"%08x" % Digest.of(sealed).crc:
+        return parse_manifest(raw, file)
     try:
         summary = Summary.model_validate_json(raw)
     except ValidationError:
@@ -130,7 +137,7 @@ def parse_manifest(raw: bytes, file: Location) -> Manifest:
         version = content["format"]
     except (ValueError, TypeError, KeyError, RecursionError):
         raise DamagedCheckpointError(f"{file} is damaged (it is not a manifest).") from None
-    if isinstance(version, int) and version > FORMAT:
+    if isinstance(version, int) and version > FORMAT and not _is_flipped_version(content):
         raise CheckpointError(
             f"{file} has checkpoint format {version}, from a newer trainer-engine "
             f"({content.get('engine_version')}). This is {__version__}, which reads formats up to {FORMAT}: upgrade it."
@@ -148,6 +155,12 @@ def parse_manifest(raw: bytes, file: Location) -> Manifest:
     if content.pop("checksum", None) != _checksum(content):
         raise DamagedCheckpointError(f"{file} is damaged (checksum mismatch).")
     return manifest
+
+
+def _is_flipped_version(content: dict[str, Any]) -> bool:
+    """Whether this is a sound manifest of ours but for its format. A newer engine's has a checksum that fits."""
+    rest = {key: value for key, value in content.items() if key != "checksum"}
+    return any(_checksum({**rest, "format": known}) == content.get("checksum") for known in range(1, FORMAT + 1))
 
 
 def is_own_suffix(suffix: str) -> bool:

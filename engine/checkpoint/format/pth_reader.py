@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from ...errors import CheckpointError
+from ...storage import disk
 
 _CHUNK = 2**24
 _MARK = "_engine_untouched_map"
@@ -27,12 +28,15 @@ def read_archive(path: Path, *, untouched: bool = False) -> Any:
         return storage
 
     try:
-        return torch.load(path, map_location=keep_on_cpu, weights_only=True, mmap=True)
+        with disk.spelled(path) as name:
+            return torch.load(name, map_location=keep_on_cpu, weights_only=True, mmap=True)
     except pickle.UnpicklingError as error:
         raise CheckpointError(f"{path} holds objects that can only be loaded by running its code.") from error
     except FileNotFoundError:
         raise CheckpointError(f"{path} is missing. Was it saved by another CheckpointProcessor?") from None
     except RuntimeError as error:
+        if not path.exists():  # torch opens it a second time, to map it.
+            raise CheckpointError(f"{path} is missing.") from None
         raise CheckpointError(f"{path} is not a PyTorch archive: {str(error).splitlines()[0]}") from error
 
 

@@ -48,8 +48,11 @@ def version_of(tensor: torch.Tensor) -> int:
     return int(_CUT_FROM.get(tensor, tensor)._version)
 
 
-def join_parts(read: Callable[[int], Snapshot], count: int, rank: int) -> Snapshot:
-    """Rank 0's tree with a `Scattered` for each sharded tensor. Other parts are opened when they are needed."""
+def join_parts(read: Callable[[int], Snapshot], count: int, rank: int, *, is_whole: bool) -> Snapshot:
+    """Rank 0's tree with a `Scattered` for each sharded tensor. With `is_whole`, all parts are opened at once.
+
+    A reader without the folder's lock needs that, since the run may prune them. Else each is opened when it is needed.
+    """
     read = functools.cache(read)
     order = [other for other in sorted(range(count), key=lambda other: abs(other - rank)) if other]
 
@@ -62,6 +65,8 @@ def join_parts(read: Callable[[int], Snapshot], count: int, rank: int) -> Snapsh
         return Scattered(torch.Size(first["shape"]), first["data"].dtype, pieces)
 
     whole = read(0)
+    for other in order if is_whole else ():
+        read(other)
     model = _replace(whole.model, is_piece, functools.partial(scattered, "model"))
     state = _replace(whole.trainer_state, is_piece, functools.partial(scattered, "trainer_state"))
     return Snapshot(model, state, whole.meta)

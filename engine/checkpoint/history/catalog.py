@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from ...errors import CheckpointError, DamagedCheckpointError, first_few
 from ...storage.location import Location
@@ -25,6 +25,9 @@ from . import retention
 
 RUN_FILE = "run.json"
 ALIASES = ("latest", "best")
+_ATTEMPTS = 20
+
+T = TypeVar("T")
 
 
 class CheckpointIdentity(NamedTuple):
@@ -42,6 +45,7 @@ class CheckpointRef:
     folder: Location
     name: str
     summary: Summary
+    users_policy: Policy | None = None  # For one that the user has copied or renamed.
 
     @property
     def prefix(self) -> Location:
@@ -49,7 +53,7 @@ class CheckpointRef:
 
     @property
     def policy(self) -> Policy:
-        return self.summary.policy
+        return self.users_policy or self.summary.policy
 
     @property
     def serial(self) -> int:
@@ -67,7 +71,7 @@ class CheckpointRef:
 
     @property
     def identity(self) -> CheckpointIdentity:
-        return CheckpointIdentity(self.summary.run_id, self.serial, self.policy.series)
+        return CheckpointIdentity(self.summary.run_id, self.serial, self.summary.policy.series)
 
     @property
     def root(self) -> Location:
@@ -92,20 +96,27 @@ class Listing:
     stored: list[CheckpointRef] = field(default_factory=list)
     broken: dict[Location, DamagedCheckpointError] = field(default_factory=dict)  # By prefix.
     orphans: list[Location] = field(default_factory=list)  # Trainer state without a manifest.
+    is_stale: bool = False  # The folder changed while it was read, so a newer checkpoint may be missing.
 
 
 def read_run_file(work_dir: Location) -> dict[str, list[Any]]:
     """The run's other `save_dirs`, and the iterations of its `resumes`. Checkpoints are whole without it."""
     try:
         content = json.loads((work_dir / RUN_FILE).read())
-        return {"save_dirs": [str(name) for name in content["save_dirs"]], "resumes": list(content["resumes"])}
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        listed = content["save_dirs"] if isinstance(content["save_dirs"], list) else []
+        folders = [name for name in listed if isinstance(name, str) and "\0" not in name]
+        return {"save_dirs": folders, "resumes": [at for at in content["resumes"] if type(at) is int]}
+    except (FileNotFoundError, ValueError, KeyError, TypeError, RecursionError):
         return {"save_dirs": [], "resumes": []}
 
 
 def scan_run(work_dir: Location) -> Listing:
+    """It takes no lock, so the run may be under way."""
     others = [] if work_dir.scheme else read_run_file(work_dir)["save_dirs"]
-    return scan([work_dir, *(work_dir / name for name in others)])
+    for _ in range(_ATTEMPTS):
+        if not (listing := scan([work_dir, *(work_dir / name for name in others)])).is_stale:
+            break
+    return listing
 
 
 def scan(folders: Iterable[Location]) -> Listing:
@@ -118,7 +129,7 @@ def scan(folders: Iterable[Location]) -> Listing:
                 try:
                     listing.stored.append(CheckpointRef(folder, stem, read_summary(file.read(), file)))
                 except FileNotFoundError:
-                    continue  # A run that is under way has just pruned it.
+                    listing.is_stale = True  # A run that is under way has just pruned it.
                 except DamagedCheckpointError as error:
                     # Other tools have files of this ending too.
                     if any(other.startswith(stem) and other != name for other in names):
@@ -128,7 +139,19 @@ def scan(folders: Iterable[Location]) -> Listing:
                 and re.sub(r"_rank\d+$", "", name.removesuffix(STATE_SUFFIX)) + SUFFIX not in names
             ):
                 listing.orphans.append(folder / name)
+    _protect_renamed(listing.stored)
     return listing
+
+
+def _protect_renamed(stored: list[CheckpointRef]) -> None:
+    """Whoever gives a checkpoint another name means to keep it. A copy takes no place from its original."""
+    if renamed := [entry for entry in stored if entry.name != entry.summary.name]:
+        taken = {entry.identity for entry in stored if entry.name == entry.summary.name}
+        for entry in renamed:
+            is_apart = entry.identity in taken or entry.policy.score is None
+            own = Policy(series=retention.NAMED + entry.name, permanent=True)
+            entry.users_policy = own if is_apart else entry.policy.model_copy(update={"permanent": True})
+            taken.add(entry.identity)
 
 
 def latest(stored: Iterable[CheckpointRef]) -> CheckpointRef | None:
@@ -168,12 +191,30 @@ def locate(target: Location) -> CheckpointRef | Location:
     raise CheckpointError(f"There is no checkpoint {target}.{hint}")
 
 
+def read_located(target: Location, read: Callable[[CheckpointRef | Location], T]) -> T:
+    """`read` what `target` names. If a run prunes that meanwhile, a name such as `latest` means another by then."""
+    for _ in range(_ATTEMPTS):
+        found = locate(target)
+        try:
+            return read(found)
+        except (CheckpointError, FileNotFoundError):
+            if not was_pruned(found):
+                raise
+    return read(locate(target))
+
+
+def was_pruned(found: CheckpointRef | Location) -> bool:
+    return isinstance(found, CheckpointRef) and not (found.prefix + SUFFIX).is_file()
+
+
 def _open(prefix: Location, lenient: bool = False) -> CheckpointRef | None:
     file = prefix + SUFFIX
     if not file.is_file():
         return None
     try:
         return CheckpointRef(prefix.parent, prefix.name, parse_manifest(file.read(), file))
+    except FileNotFoundError:
+        return None
     except DamagedCheckpointError:
         if lenient:
             return None

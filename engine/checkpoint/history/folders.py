@@ -11,13 +11,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from ...errors import EngineError
 from ...storage import disk
 from ...storage.location import Location
 from . import commit
 from .catalog import RUN_FILE, read_run_file
+from .lock import FolderLock
 
 SUPERSEDED = "superseded"
 CONFIG = "config.yaml"
@@ -47,24 +46,25 @@ class RunFolders:
     and then moves the checkpoints, and a plan that a crash interrupted is finished at the next start.
     """
 
-    def __init__(self, work_dir: Path, logger: logging.Logger) -> None:
-        self.work_dir = work_dir
+    def __init__(self, home: Location, logger: logging.Logger) -> None:
+        self.home, self.work_dir = home, home.local
         self.paths: list[Path] = []
         self._logger = logger
-        self._locks: list[filelock.BaseFileLock] = []
-        self._pending = work_dir / SUPERSEDED / _PENDING
+        self._locks: list[FolderLock] = []
+        self._pending = self.work_dir / SUPERSEDED / _PENDING
 
     def open(self, save_dirs: Iterable[str]) -> None:
         try:
             self._lock(self.work_dir)
-            self._run = read_run_file(Location(str(self.work_dir)))
+            self._run = read_run_file(self.home)
             for name in self._run["save_dirs"]:
                 # A folder outside that the run no longer names may be another run's by now.
                 if (self.work_dir / name).is_dir() and not os.path.isabs(name):
                     self._lock(self.work_dir / name)
             for name in save_dirs:
                 self.resolve(name)
-            self._heal()
+            with disk.writing(self.work_dir, verb="write to"):
+                self._heal()
         except BaseException:
             self.release()
             raise
@@ -98,29 +98,30 @@ class RunFolders:
             self._write_run_file()
 
     def _write_run_file(self) -> None:
-        disk.replace_file(self.work_dir / RUN_FILE, json.dumps(self._run).encode())
+        with disk.writing(self.work_dir / RUN_FILE):
+            disk.replace_file(self.work_dir / RUN_FILE, json.dumps(self._run).encode())
 
     def _lock(self, folder: Path) -> None:
-        lock = filelock.FileLock(folder / ".lock", thread_local=False)
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            lock.acquire(timeout=0)
-            self._locks.append(lock)
+            self._locks.append(FolderLock(folder, self._logger))
             self.paths.append(folder)
             commit.clear_leftovers(folder)
             shutil.rmtree(folder / OUTBOX, ignore_errors=True)
             commit.staging_prefix(folder, "")  # Shows now whether the folder can be written.
-        except filelock.Timeout:
-            raise EngineError(
-                f"{folder} is in use: another run holds {folder / '.lock'}. Stop that run, or choose another folder."
-            ) from None
         except OSError as error:
             cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
             raise EngineError(f"Can't write to the folder {folder}: {cause}.") from None
 
+    def check_held(self) -> None:
+        """Before anything is written, moved or deleted."""
+        for lock in self._locks:
+            lock.check()
+
     def close(self) -> None:
         try:
-            with contextlib.suppress(OSError):  # The next start does the same.
+            with contextlib.suppress(OSError, EngineError):  # The next start does the same.
+                self.check_held()
                 self._heal()
                 for folder in self.paths:
                     commit.clear_leftovers(folder)
@@ -141,6 +142,11 @@ class RunFolders:
                 disk.move(record, aside)
                 if keep_copy:
                     (shutil.copytree if aside.is_dir() else shutil.copyfile)(aside, record)
+                # An event file has its writer's process in its name. The user's own goes on, and must find it.
+                for events in list(aside.rglob(f"events.out.tfevents.*.{os.getpid()}.*")) if aside.is_dir() else ():
+                    disk.move(events, record / events.relative_to(aside))
+                    if keep_copy:
+                        shutil.copyfile(record / events.relative_to(aside), events)
 
     def supersede(self, files: list[tuple[Path, str]]) -> None:
         """Move these files, each given by its folder and name, to `superseded/<n>/` in that folder."""
@@ -155,7 +161,7 @@ class RunFolders:
         if not self._pending.exists():
             return
         if (self._pending / _PLAN).exists():
-            self._carry_out(json.loads((self._pending / _PLAN).read_bytes()))
+            self._carry_out(self._read_plan())
             return
         target = self._pending.with_name(self._free_number())
         for name in RECORDS:
@@ -164,6 +170,16 @@ class RunFolders:
                     disk.move(self.work_dir / name, target / name)
                 disk.move(self._pending / name, self.work_dir / name)
         shutil.rmtree(self._pending)
+
+    def _read_plan(self) -> dict[str, Any]:
+        file = self._pending / _PLAN
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            plan = json.loads(file.read_bytes())
+            return {"number": str(int(plan["number"])), "files": [(str(at), str(name)) for at, name in plan["files"]]}
+        raise EngineError(
+            f"{file} is damaged. It listed the checkpoints of an abandoned run that were being moved to {SUPERSEDED}/. "
+            "Delete it to go on with those that are still in the folder."
+        )
 
     def _carry_out(self, plan: dict[str, Any]) -> None:
         for save_dir, name in plan["files"]:
@@ -178,7 +194,7 @@ class RunFolders:
         for folder in self.paths:
             disk.sync(folder)
         shutil.rmtree(self._pending)
-        self._logger.info(f"Moved the abandoned checkpoints and logs to {target}.")
+        self._logger.info(f"Moved the abandoned checkpoints and logs to {self.home / str(target)}.")
 
     def _free_number(self) -> str:
         names = [name for folder in self.paths for name in Location(str(folder / SUPERSEDED)).names()]

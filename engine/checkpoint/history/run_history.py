@@ -154,7 +154,7 @@ class RunHistory:
             self.best = retention.best([*self._contenders, *filter(None, [self.best]), entry])
 
     def rescan(self) -> None:
-        self.listing = catalog.scan(Location(str(path)) for path in self.folders.paths)
+        self.listing = catalog.scan(self.folders.home / str(path) for path in self.folders.paths)
         self.damaged: list[CheckpointRef] = []
 
     def note_damage(self, entries: list[CheckpointRef]) -> None:
@@ -166,7 +166,7 @@ class RunHistory:
 
         The folder itself may still hold those of an abandoned run, which `latest` and `best` must not mean.
         """
-        home = Location(str(self.folders.work_dir)).absolute()
+        home = self.folders.home.absolute()
         if location.absolute() == home:
             return self.latest
         if location.parent.absolute() != home:
@@ -251,7 +251,7 @@ class RunHistory:
     def record(self, targets: list[PlannedCheckpoint]) -> list[CheckpointRef]:
         """Enter checkpoints that have committed, and prune what they replace."""
         entries = [
-            CheckpointRef(Location(str(target.folder)), target.manifest.name, _summary(target.manifest))
+            CheckpointRef(self.folders.home / str(target.folder), target.manifest.name, _summary(target.manifest))
             for target in targets
         ]
         for entry in entries:
@@ -297,12 +297,12 @@ class RunHistory:
     def _claim_name(self, entry: CheckpointRef) -> None:
         """A chosen name that was saved again moves to the new checkpoint once the old one is gone."""
         name = entry.policy.series.removeprefix(retention.NAMED)
-        if name in (entry.policy.series, entry.name) or commit.is_taken(entry.folder.local, name):
+        if entry.users_policy or name in (entry.policy.series, entry.name) or commit.is_taken(entry.folder.local, name):
             return
         commit.commit_links(entry.prefix.local, entry.folder.local, entry.manifest().renamed(name))
         commit.delete(entry)
         self.logger.info(f"Renamed {entry} to {name}.")
-        entry.name = name
+        entry.name = entry.summary.name = name
 
     def _link(self, alias: str, entry: CheckpointRef | None) -> None:
         link = self.folders.work_dir / (alias + MODEL_SUFFIX)
@@ -330,7 +330,9 @@ class RunHistory:
         manifest = entry.manifest()
         known = {self.folders.name_of(path): path for path in self.folders.paths}
         folder = known.get(manifest.save_dir, self.folders.work_dir)
-        changes = self.placement(folder) | ({"run_id": self.run_id} if as_own else {"origin": manifest.origin})
+        changes = self.placement(folder) | (
+            {"run_id": self.run_id, "inherited": True} if as_own else {"origin": manifest.origin}
+        )
         name = self.free_name(folder, naming.check_name(manifest.name))
         copy = commit.commit_copy(entry.prefix, folder, manifest.renamed(name, **changes))
         self.logger.info(f"Copied {entry} to {copy}.")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import logging
 from collections.abc import Iterable
-from pathlib import Path
 from typing import NamedTuple
 
 from ...config.schema import MirrorSettings
@@ -34,10 +33,10 @@ class RunStorage:
     """
 
     def __init__(
-        self, work_dir: Path, save_dirs: Iterable[str], mirror: MirrorSettings | None, logger: logging.Logger
+        self, home: Location, save_dirs: Iterable[str], mirror: MirrorSettings | None, logger: logging.Logger
     ) -> None:
-        self._work_dir, self._logger = work_dir, logger
-        self._folders = RunFolders(work_dir, logger)
+        self._work_dir, self._logger = home, logger
+        self._folders = RunFolders(home, logger)
         self._mirror: Mirror | None = None
         self._has_taken_over = False
         self._keeps_nothing = False  # The run keeps its id, but has left all of its checkpoints behind.
@@ -45,7 +44,7 @@ class RunStorage:
         try:
             self.history = RunHistory(self._folders, logger)
             if mirror is not None:
-                self._mirror = Mirror(mirror, work_dir, logger)
+                self._mirror = Mirror(mirror, home.local, logger)
                 self._mirror.open()
         except BaseException:
             self._folders.close()
@@ -75,6 +74,8 @@ class RunStorage:
     def was_started_from(self, name: Location, load_all_state: bool) -> bool:
         """Whether the run here has made progress of its own since it was started from `name`."""
         for entry in self.candidates():
+            if entry.summary.inherited:
+                continue
             try:
                 origin = entry.manifest().origin
             except DamagedCheckpointError:
@@ -178,8 +179,12 @@ class RunStorage:
                 self._folders.supersede([])  # Without checkpoints, the old run could not come back anyway.
         self._folders.note_start(start.summary.iter if start else None)
 
+    def check_held(self) -> None:
+        self._folders.check_held()
+
     def take_over(self) -> None:
         """Before the first save: move what was abandoned, and bring the mirror in line."""
+        self.check_held()
         if self._has_taken_over:
             return
         self._has_taken_over = True
@@ -211,7 +216,8 @@ class RunStorage:
         if start and self._folders.holds(start.folder):
             history.continue_run(start, run.origin)
             is_origin = run.origin is not None and str(start.prefix.absolute()) in run.origin["names"]
-            landing = Landing(in_place=True, needs_save=start.manifest().origin != run.origin and not is_origin)
+            is_borrowed = start.manifest().origin != run.origin or start.summary.inherited
+            landing = Landing(in_place=True, needs_save=is_borrowed and not is_origin)
         else:
             self._branch_from(start, run.origin, run.run_id)
             landing = Landing(in_place=False, needs_save=False)

@@ -18,6 +18,8 @@ from ..format.shards import version_of
 from ..snapshot import Snapshot
 
 _OWN_MAP_FROM = 2**21
+# Under `ulimit -v`, each of the writer's threads needs room for its stack, its heap and its block.
+_WRITERS_ADDRESSES = 2**29
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 Kind = tuple[torch.dtype, torch.Size, bool]
@@ -36,6 +38,10 @@ class HostCopy:
         self._torn: str | None = None
         if not late:
             self._released.set()
+
+    @property
+    def is_released(self) -> bool:
+        return self._released.is_set()
 
     def start(self, early: list[Pair], streams: dict[torch.device, torch.cuda.Stream]) -> None:
         """On the main thread. Returns once the early tensors are copied; a GPU's late ones are queued."""
@@ -108,7 +114,7 @@ class HostBuffers:
         `stable_tensors` has the addresses that may be copied late. `sharers` ranks on this machine each make a copy.
         """
         spare = {kind: list(buffers) for kind, buffers in self._buffers.items()}
-        self._buffers = {}
+        is_first, self._buffers = not spare, {}
         targets: dict[Any, torch.Tensor] = {}
         early: list[Pair] = []
         late: list[Pair] = []
@@ -126,7 +132,7 @@ class HostBuffers:
                 else:
                     # torch rounds a pinned block up to a power of two.
                     fresh += 1 << (source.nbytes - 1).bit_length() if source.is_cuda else source.nbytes
-                    if fresh > _OWN_MAP_FROM and fresh > allowance():
+                    if (fresh > _OWN_MAP_FROM or is_first) and fresh > allowance():
                         raise MemoryError
                     targets[key] = _allocate(source)
                 self._buffers.setdefault(kind, []).append(targets[key])
@@ -167,10 +173,16 @@ def _allocate(like: torch.Tensor) -> torch.Tensor:
 
 
 def available_memory() -> float:
-    """Bytes that this process can still take, under its container's limit too. Infinite if unknown."""
+    """Bytes that this process can still take, under its own and its container's limits too. Infinite if unknown."""
     limits = [float("inf")]
     with contextlib.suppress(OSError, KeyError, ValueError):
         limits.append(_numbers(Path("/proc/meminfo"))["MemAvailable:"] * 1024)
+    with contextlib.suppress(ImportError, OSError):
+        import resource
+
+        if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+            mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+            limits.append(limit - mapped - _WRITERS_ADDRESSES)
     with contextlib.suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)

@@ -16,6 +16,7 @@ from ..codecs import SnapshotWriter
 from ..format.manifest import FileRecord
 from ..format.shards import shard_suffix
 from ..history import commit
+from ..history.lock import TakenOverError
 from ..history.run_history import PlannedCheckpoint
 from ..snapshot import Snapshot
 from .divergence import find_divergence
@@ -40,12 +41,19 @@ class SaveJob:
         self.cancelled = False
         self.done = threading.Event()
 
+    def run_in_foreground(self) -> None:
+        if self.copy is not None:
+            self.copy.finish()
+            self.copy.wait_for_copy()
+        self.copy = None
+        self.run()
+
     def run(self) -> None:
         try:
             self._save()
         except BaseException as error:
             self.error = error
-            if self.ranks.is_main and not self.cancelled:
+            if self.ranks.is_main and not self.cancelled and not isinstance(error, TakenOverError):
                 with contextlib.suppress(OSError):
                     for target in self.targets:
                         commit.clear_leftovers(target.folder)
@@ -98,8 +106,8 @@ class SaveJob:
 
     def _commit(self, target: PlannedCheckpoint, twin: PlannedCheckpoint | None) -> None:
         with _saving(target):
+            self.before_commit()
             if twin is None:
-                self.before_commit()
                 commit.commit(target.folder, target.manifest)
             else:
                 commit.commit_links(twin.prefix, target.folder, target.manifest)

@@ -50,6 +50,12 @@ class Saver:
         return self._job.targets if self._job else []
 
     @property
+    def is_writing(self) -> bool:
+        """Whether a job is under way that can end without the training thread."""
+        job = self._job
+        return job is not None and not job.done.is_set() and (job.copy is None or job.copy.is_released)
+
+    @property
     def has_finished_save(self) -> bool:
         """Whether `poll` has something to return or to raise."""
         return bool(self._durable) or (self._job is not None and self._job.done.is_set())
@@ -105,13 +111,11 @@ class Saver:
         self._job = job
         # A rank that writes in the foreground waits for the others' shards, which must not wait for its next step.
         is_awaited = job.ranks.size > 1 and self._async_save == "overlap" and self._world.any(job.copy is None)
-        if job.copy is None:
-            job.run()
+        if job.copy is None or not _has_started(job):
+            job.run_in_foreground()
             self.join()
-        else:
-            threading.Thread(target=job.run, name="engine-save", daemon=True).start()
-            if is_awaited:
-                job.copy.wait_for_copy()
+        elif is_awaited:
+            job.copy.wait_for_copy()
 
     def wait_for_copy(self) -> float:
         """Call before the weights or the optimizers change. Returns the seconds that an overlapped copy held us."""
@@ -155,3 +159,11 @@ class Saver:
                 job.cancelled = True
             else:
                 self._job = None
+
+
+def _has_started(job: SaveJob) -> bool:
+    try:
+        threading.Thread(target=job.run, name="engine-save", daemon=True).start()
+    except RuntimeError:  # The process may have no more threads, or no room for one.
+        return False
+    return True

@@ -10,12 +10,12 @@ import torch
 from torch import nn
 
 from ...errors import CheckpointError
-from ...optim.averages import Averages
+from ...optim.averages import Averages, follow_names
 from ...wrappers import local, named_parameters
 from ..format.encoding import encode
 from ..format.shards import whole
 from ..snapshot import Snapshot
-from . import weights
+from . import pruning, weights
 from .frozen_base import FrozenBase, check_base
 from .weights import Purpose
 
@@ -35,6 +35,10 @@ class ModelState:
     def device(self) -> torch.device:
         return next((tensor.device for tensor in self.model.parameters()), torch.device("cpu"))
 
+    @property
+    def has_averages(self) -> bool:
+        return self._averages.evaluation_weights is not None
+
     def parameters(self) -> dict[str, nn.Parameter]:
         """Under every name that the model file has for them."""
         return named_parameters(self.model, aliases=True)
@@ -42,6 +46,7 @@ class ModelState:
     def capture(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """The model file's content, and the trained weights that averages have replaced in it."""
         model = encode(weights.state_of(self.model), ("model",))
+        follow_names(self._averages, self.model)
         averages = {key: value for key, value in (self._averages.evaluation_weights or {}).items() if key in model}
         raw = {key: model[key] for key in averages}
         model.update(averages)
@@ -67,7 +72,7 @@ class ModelState:
         return True
 
     def _live(self, snapshot: Snapshot, under: Snapshot | None) -> dict[str, Any]:
-        live = weights.state_of(self.model)
+        live = pruning.as_if_pruned(weights.state_of(self.model), snapshot.model, self.model)
         if under is not None:
             for key in weights.compare(live, under.model).matched:
                 if key not in snapshot.model and isinstance(live[key], torch.Tensor):
@@ -79,10 +84,14 @@ class ModelState:
         raw = state.get("raw_weights") or {}
         live = copy.copy(snapshot.model)
         live.update(raw)
+        pruning.prune_like(live, self.model)
         weights.load(self.model, live)
         if (averages := self._averages.evaluation_weights) is not None:
             averages.clear()
-            averages.update(weights.like_parameters(self.model, {key: snapshot.model[key] for key in raw}))
+            follow_names(self._averages, self.model)
+            saved = {key: snapshot.model[key] for key in raw if key in snapshot.model}
+            saved = next(iter(state.get("averages", {}).values()), saved)  # Some trainers keep them apart.
+            averages.update(weights.like_parameters(self.model, saved))
         self.base.reset(state.get("trained") or (snapshot.model if snapshot.meta.get("base") else ()))
 
     def drop_averages(self) -> None:

@@ -17,6 +17,7 @@ from ...optim.averages import Averages
 from ...wrappers import named_parameters
 from . import weights
 from .checkpointable import Checkpointable
+from .conditions import ConditionsPart, conditions
 from .model_state import ModelState
 from .optimizer_record import capture_optimizer
 from .optimizers import restore_optimizer
@@ -40,8 +41,15 @@ class NamedObjects(Checkpointable):
         model = nn.Module() if first is None else objects[first]
         others = {name: value for name, value in objects.items() if name != first}
         self.position = Position()
-        parts = {"position": self.position, "objects": _Others(model, others, world), "rng": RngPart()}
-        super().__init__(ModelState(model, Averages(), logger, first), parts, world)
+        model_state = ModelState(model, Averages(), logger, first)
+        noted = ConditionsPart(lambda: conditions(model_state.device, world.size))
+        parts = {
+            "position": self.position,
+            "conditions": noted,
+            "objects": _Others(model, others, world),
+            "rng": RngPart(),
+        }
+        super().__init__(model_state, parts, world)
 
 
 @dataclass

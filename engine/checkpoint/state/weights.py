@@ -77,9 +77,13 @@ def check(fit: WeightFit, source: str, purpose: Purpose, strict: bool | None, lo
     needs_all = purpose != "finetune" if strict is None else strict
     allows_more = purpose != "resume" if strict is None else not strict
     if (needs_all and (fit.missing or fit.reshaped)) or (fit.unexpected and not allows_more):
-        raise CheckpointError(
-            f"{source} does not fit this model:\n{fit.table()}\nPass strict=False to skip these keys."
-        )
+        advice = "Pass strict=False to skip these keys."
+        if purpose == "resume" and fit.unexpected:
+            advice = (
+                "If the saved run changed its model while it trained, make that change before you resume. "
+                "Pass strict=False only to skip these keys: the layers then keep the values that they have now."
+            )
+        raise CheckpointError(f"{source} does not fit this model:\n{fit.table()}\n{advice}")
     if fit.table():
         logger.warning(f"Loaded {len(fit.matched)} tensors from {source}, and skipped:\n{fit.table()}")
 

@@ -14,7 +14,7 @@ from ..foreign import read_foreign
 from ..format.manifest import MODEL_SUFFIX, STATE_SUFFIX, Manifest
 from ..format.pth_writer import identity
 from ..format.shards import Scattered, whole
-from ..history.catalog import CheckpointRef, locate
+from ..history.catalog import CheckpointRef, read_located
 from ..loading import LoadedCheckpoint, open_snapshot, read_found
 from ..processor import CheckpointProcessor
 
@@ -25,7 +25,12 @@ def open_checkpoint(
     name: str, processor: CheckpointProcessor | None, *, load_all_state: bool = True, verify: bool = True
 ) -> LoadedCheckpoint:
     """Without `verify`, local tensors are mapped and not read."""
-    found = locate(Location.parse(name))
+    return read_located(Location.parse(name), lambda found: open_found(found, processor, load_all_state, verify))
+
+
+def open_found(
+    found: CheckpointRef | Location, processor: CheckpointProcessor | None, load_all_state: bool, verify: bool
+) -> LoadedCheckpoint:
     if isinstance(found, CheckpointRef) and processor is None and (reason := needs_processor(found.manifest())):
         raise CheckpointError(f"{found} {reason}. Name its class with --processor my_module.MyProcessor.")
     processor = processor or CheckpointProcessor()

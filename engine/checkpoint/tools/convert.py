@@ -107,7 +107,7 @@ def _suffixes_at(prefix: Location) -> list[str]:
 
 def _commit(snapshot: Snapshot, manifest: Manifest, folder: Path) -> None:
     """What is in the way goes only once the new files are on the disk."""
-    folders = RunFolders(folder, logging.getLogger("engine"))
+    folders = RunFolders(Location(str(folder)), logging.getLogger("engine"))
     folders.open([])
     try:
         staged = commit.staging_prefix(folder, manifest.name)

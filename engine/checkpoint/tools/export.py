@@ -137,7 +137,8 @@ def _write(tensors: dict[str, torch.Tensor], tied: dict[str, str], target: Locat
         mode = draft.stat().st_mode  # What the user's umask gives. safetensors makes the file private.
         try:
             # transformers wants `format`. Other names of tied tensors are noted as `save_model` does.
-            save_file(tensors, draft, metadata={**tied, "format": "pt"})
+            with disk.spelled(draft) as name:
+                save_file(tensors, name, metadata={**tied, "format": "pt"})
         except (SafetensorError, KeyError) as error:
             raise CheckpointError(f"Can't write {target}: {error}.") from None
         draft.chmod(mode)

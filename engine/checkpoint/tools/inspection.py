@@ -14,19 +14,22 @@ from ..history.catalog import CheckpointRef
 from ..loading import CONVERTED
 from ..processor import CheckpointProcessor
 from ..snapshot import Snapshot
-from .contents import is_tensor, memory_of, needs_processor, open_checkpoint
+from .contents import is_tensor, memory_of, needs_processor, open_found
 
 
 def inspect(name: str, processor: CheckpointProcessor | None = None) -> dict[str, Any]:
     """What a checkpoint holds. Local tensors are mapped, and their values are never read."""
-    found = catalog.locate(Location.parse(name))
+    return catalog.read_located(Location.parse(name), lambda found: _inspect(found, processor))
+
+
+def _inspect(found: CheckpointRef | Location, processor: CheckpointProcessor | None) -> dict[str, Any]:
     if isinstance(found, CheckpointRef):
         manifest = found.manifest()
         report = {"checkpoint": str(found), **_from_manifest(manifest)}
         if processor is None and (reason := needs_processor(manifest)):
             return {**report, "notes": [f"It {reason}. To list its tensors, pass --processor."]}
-        return {**report, **_from_content(open_checkpoint(name, processor, verify=False).snapshot), "notes": []}
-    loaded = open_checkpoint(name, processor, verify=False)
+        return {**report, **_from_content(open_found(found, processor, True, verify=False).snapshot), "notes": []}
+    loaded = open_found(found, processor, True, verify=False)
     meta = loaded.snapshot.meta
     return {
         "checkpoint": str(found),

@@ -11,7 +11,7 @@ from pathlib import Path
 from ...errors import CheckpointError
 from ...storage import disk
 from ...storage.location import Location
-from ..format.manifest import SUFFIX
+from ..format.manifest import SUFFIX, Manifest
 from ..loading import LoadedCheckpoint
 
 
@@ -53,6 +53,7 @@ def draft_of(target: Location) -> Iterator[Path]:
 def _files_of(loaded: LoadedCheckpoint) -> list[Location]:
     location = loaded.location
     if loaded.stored is not None:
-        return [location + suffix for suffix in (SUFFIX, *loaded.stored.manifest().suffixes())]
+        suffixes = Manifest.model_validate(loaded.snapshot.meta).suffixes()  # A run may have pruned it since.
+        return [location + suffix for suffix in (SUFFIX, *suffixes)]
     folder = location if location.is_dir() else location.parent
     return [folder / Path(path).name for path in loaded.snapshot.meta["paths"]]

@@ -1,0 +1,44 @@
+"""What the bits of a run depend on, beside its config and its state."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from .parts import CapturedState, Part, Remarks, SavedState
+
+
+def conditions(device: torch.device, ranks: int) -> dict[str, Any]:
+    found = {"ranks": ranks, "threads": torch.get_num_threads(), "device": device.type, "torch": str(torch.__version__)}
+    found["NumPy"] = np.__version__.rpartition(".")[0]  # Its generators may change with a feature release.
+    backends: Any = torch.backends
+    if device.type == "cuda":
+        found |= {"GPU": torch.cuda.get_device_name(device), "cuDNN": backends.cudnn.version()}
+        kinds = {"matmul": backends.cuda.matmul, "convolutions": backends.cudnn.conv, "RNNs": backends.cudnn.rnn}
+        found |= {f"TF32 for {name}": kind.fp32_precision == "tf32" for name, kind in kinds.items()}
+    elif device.type == "cpu":
+        found["CPU instructions"] = backends.cpu.get_cpu_capability()
+        found["bf16 for fp32 matmul"] = backends.mkldnn.matmul.fp32_precision == "bf16"
+    return found
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    """What only one side has noted is from another version or another kind of device, and says nothing more."""
+    return [f"{key}: {old[key]} -> {new[key]}" for key in old if key in new and old[key] != new[key]]
+
+
+@dataclass
+class ConditionsPart(Part):
+    """For a manager. A restore only compares them."""
+
+    now: Callable[[], dict[str, Any]]
+
+    def capture(self, state: CapturedState) -> None:
+        state.shared["conditions"] = self.now()
+
+    def restore(self, saved: SavedState, remarks: Remarks) -> None:
+        remarks.inexact += differences(saved.shared.get("conditions", {}), self.now())
