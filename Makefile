@@ -35,7 +35,7 @@ kills: $(VENV)/.dev
 optimizers: $(VENV)/.dev
 	$(PYTEST) -q -s tests/exactness/test_optimizer_sweep.py --all-optimizers
 
-# For a machine with a GPU, and perhaps no network. It installs nothing: $(PYTHON) needs the dependencies and pytest.
+# For a machine with a GPU, and perhaps no network. It installs nothing: $(PYTHON) needs the dependencies, pytest and psutil.
 test-gpu:
 	$(PYTHON) -c 'import torch; print(torch.cuda.get_device_name())'
 	PYTHONPATH=. $(PYTHON) -m pytest -q -rs -m 'cuda or hardware' $(CUDA_TESTS)

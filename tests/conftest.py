@@ -6,6 +6,7 @@ import torch
 
 # As in the child processes that tests start: results depend on the number of threads.
 torch.set_num_threads(1)
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS reads it once, before any test asks for it.
 
 
 @pytest.fixture(autouse=True)

@@ -19,6 +19,8 @@ from .source import DataSource
 # ranks together have consumed after it.
 PlannedBatch = tuple[list[Any], int, int]
 
+_COMPARED = 32
+
 
 class BatchPlan:
     """An epoch's batches for one rank, from a position on. Building it reads no sample."""
@@ -64,6 +66,12 @@ class BatchPlan:
                 samples += len(batches[-1])
                 ahead += samples > self._offset
         return batches
+
+    def beginning(self) -> list[int]:
+        """The epoch's first few indices, as far as they are numbers, by which a resume knows its order again."""
+        firsts: Any = self._items[:_COMPARED]
+        items = (index for batch in firsts for index in batch) if self._ends is not None else iter(firsts)
+        return [int(index) for index in islice(items, _COMPARED) if isinstance(index, (int, np.integer))]
 
     def __iter__(self) -> Iterator[PlannedBatch]:
         mine, is_array = self._rank % self._sharing, isinstance(self._items, np.ndarray)

@@ -12,14 +12,14 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from .. import rng
 from ..distributed.world import WHOLE, World
-from ..errors import ConfigError
+from ..errors import ConfigError, first_few
 from . import workers
 from .batch_plan import BatchPlan, is_split, length_of, steps_per_epoch
 from .epochs import EpochTeller
 from .feed import Feed, Item
 from .generators import find_generators, seed_generators
 from .initial_state import InitialState
-from .sampler_state import SamplerState
+from .sampler_state import SamplerState, numbers_of
 from .source import DataSource, has_state, stack_tuples
 
 # The epoch (None in evaluation, which may share its dataset with training), the batch's seed and its samples.
@@ -72,6 +72,8 @@ class IndexedFeed(Feed):
         super().__init__(source, seed, world, logger)
         self._position, self._is_over = 0, False
         self._loader: DataLoader[Any] | None = None
+        self._beginning: list[int] = []  # Of the order that the position counts in.
+        self._numbers: dict[str, Any] = {}  # The dataset's, as persistent workers have them.
         samplers = [source.own_sampler, getattr(source.own_sampler, "sampler", None)]
         self._sampler_state = SamplerState(*samplers)
         self._initial = InitialState(counting=samplers, stateful=[*samplers, source.dataset])
@@ -83,14 +85,16 @@ class IndexedFeed(Feed):
     def train(self, epoch: int, limit: int | None, budget: int | None) -> Generator[Item, None, None]:
         if epoch != self._epoch:
             self._epoch, self._position, self._is_over = epoch, 0, False
+            self._beginning = []
         if limit is None and budget is not None and self.length is None:
             limit = budget + 1  # The sampler may be endless.
         self._initial.note()
-        self._teller.tell(epoch)
+        self._tell(epoch)
         with self._initial.during_pass(), self._sampler_state.during_pass():
             plan = BatchPlan(self.source, self.seed, epoch, self.world.share, self._position, limit)
         base = rng.derive(self.seed, "batch", epoch)
         left = plan.steps
+        self._check_same_order(plan)
         self._check_ranks_agree("training", left if budget is None else min(left, budget))
         if self.source.workers:
             fetched = self._from_workers((epoch, rng.offset(base, key), indices) for indices, key, _ in plan)
@@ -126,6 +130,28 @@ class IndexedFeed(Feed):
             batch = next(fetched)
             rng.come_back(bookmark)
             yield batch, len(indices) if fetcher.batched else None
+
+    def _tell(self, epoch: int) -> None:
+        dataset = self.source.dataset
+        is_copied = self._loader is not None and self._loader.persistent_workers
+        numbers = numbers_of(dataset) if is_copied else {}
+        if changed := [key for key, value in self._numbers.items() if repr(numbers.get(key, value)) != repr(value)]:
+            self.logger.warning(
+                f"The dataset's {first_few(changed)} changed, but persistent workers keep the copy that they started "
+                "with, and a resume would not be exact. Change it in set_epoch, or turn persistent_workers off."
+            )
+        self._teller.tell(epoch)
+        self._numbers = numbers_of(dataset)
+
+    def _check_same_order(self, plan: BatchPlan) -> None:
+        saved, self._beginning = self._beginning, plan.beginning()
+        if any(old != new for old, new in zip(saved, self._beginning, strict=False)):
+            sampler = self.source.own_sampler
+            who = "the trainer" if sampler is None else type(sampler).__name__
+            self.logger.warning(
+                f"The resume is not exact: {who} gives this epoch another order than in the saved run, so some "
+                "samples come twice and others not at all."
+            )
 
     def check_same_on_all_ranks(self) -> None:
         if type(self.source.sampler) is DistributedSampler or not is_split(self.source.own_sampler):
@@ -166,7 +192,7 @@ class IndexedFeed(Feed):
         self._loader = None
 
     def state_dict(self) -> dict[str, Any]:
-        state = {**self._common_state(), "position": self._position}
+        state = {**self._common_state(), "position": self._position, "beginning": self._beginning}
         state["sampler"] = self._sampler_state.state(pass_is_over=self._is_over)
         if has_state(self.source.dataset):
             state["dataset"] = self.source.dataset.state_dict()
@@ -175,6 +201,7 @@ class IndexedFeed(Feed):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._initial.note()
         self._epoch, self._position = state["epoch"], state["position"]
+        self._beginning = list(state.get("beginning", ()))
         self._enter_saved_epoch(state)  # Already now: an evaluation that is still to come may share the dataset.
         self._sampler_state.load(state.get("sampler", []))
         if "dataset" in state and has_state(self.source.dataset):

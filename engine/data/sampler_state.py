@@ -15,6 +15,7 @@ import torch
 from .source import has_state
 
 _SHORT = 256
+_NUMBERS = {bool, int, float}
 
 
 class SamplerState:
@@ -116,11 +117,7 @@ class _Held:
 
 
 def numbers_of(owner: Any) -> dict[str, Any]:
-    return {key: value for key, value in vars(owner).items() if _is_number(value)}
-
-
-def _is_number(value: Any) -> bool:
-    return type(value) in (bool, int, float)
+    return {key: value for key, value in getattr(owner, "__dict__", {}).items() if type(value) in _NUMBERS}
 
 
 def orders_in(value: Any) -> Iterator[Any]:

@@ -26,6 +26,9 @@ from .sampler_state import SamplerState
 from .source import DataSource, has_state
 from .stream_reader import Cursor, StreamBatch, StreamReader
 
+_SEEK_ADVICE = "If its state_dict leaves something out, set `resume: replay`."
+_REPLAY_ADVICE = "Its order must follow from the epoch and the global RNG."
+
 
 class StreamFeed(Feed):
     """Owns the epoch, and a cursor for each lane: a worker's copy of the stream, or the only copy."""
@@ -54,6 +57,7 @@ class StreamFeed(Feed):
         self._workers = self.source.workers
         self._cursors = [Cursor() for _ in range(max(self._workers, 1))]
         self._next_lane = 0
+        self._ahead: list[StreamBatch] | int | None = None  # The step that comes next, or its digest in a checkpoint.
         self._earlier_batch_size: int | None = None
         self._end: str | None = None  # Why the epoch has no more batches: "exhausted" or "cut".
 
@@ -95,6 +99,11 @@ class StreamFeed(Feed):
                     f"Replayed {replayed} items of the stream to reach the saved position, "
                     f"in {time.perf_counter() - started:.1f} s."
                 )
+            if isinstance(self._ahead, int) and self._ahead != _digest([read.batch for read in step], of_objects=False):
+                self.logger.warning(
+                    f"The resume is not exact: {type(self.source.dataset).__name__} goes on with another batch than "
+                    f"it would have. {_SEEK_ADVICE if self._seeks else _REPLAY_ADVICE}"
+                )
             count = 0
             while step:
                 count += 1
@@ -102,6 +111,7 @@ class StreamFeed(Feed):
                 if not following:
                     self._end = "cut" if count == limit else "exhausted"
                 self._consume(step)
+                self._ahead = following or None
                 self._return_to_streams(bookmark)
                 with self._sampler_state.between_reads():
                     yield step[turn % len(step)].batch, None if following else 0
@@ -176,12 +186,18 @@ class StreamFeed(Feed):
             "cursors": [vars(cursor).copy() for cursor in self._cursors],
             "carried": self._sampler_state.state(pass_is_over=bool(self._end)),
             "next_lane": self._next_lane,
+            "ahead": self._digest_ahead(),
             "end": self._end,
             "workers": self._workers,
             "batch_size": self._earlier_batch_size or self.source.batch_size,
             "is_split": self._is_split,
             "ranks": self.world.size,
         }
+
+    def _digest_ahead(self) -> int | None:
+        if not isinstance(self._ahead, list):
+            return self._ahead
+        return _digest([read.batch for read in self._ahead], of_objects=False)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._initial.note()
@@ -204,6 +220,8 @@ class StreamFeed(Feed):
             self._cursors = [Cursor(cursor.samples) for cursor in self._cursors]
         if state["batch_size"] != self.source.batch_size:
             self._earlier_batch_size = state["batch_size"]
+        elif state["ranks"] == self.world.size:
+            self._ahead = state.get("ahead")
         if cause := self._why_inexact(state):
             self.logger.warning(f"The resume is not exact: {cause}.")
         if self._end and not self._workers and self._cursors[0].state is not None:
@@ -230,13 +248,16 @@ class StreamFeed(Feed):
                     pass
 
 
-def _digest(value: Any) -> int:
+def _digest(value: Any, *, of_objects: bool = True) -> int:
+    """Without `of_objects`, it covers only what is the same in another process."""
     total = 0
     for _, leaf in leaves(value):
         if isinstance(leaf, torch.Tensor):
             leaf = leaf.detach().cpu().to_dense().contiguous().reshape(-1).view(torch.uint8).numpy()
-        if isinstance(leaf, np.ndarray):
+        if isinstance(leaf, np.ndarray) and (of_objects or not leaf.dtype.hasobject):
             total = zlib.crc32(leaf.tobytes(), total)
+        elif not of_objects and not isinstance(leaf, (str, bytes, int, float)):
+            continue
         elif hasattr(leaf, "__dict__"):
             total = zlib.crc32(str(_digest(vars(leaf))).encode(), total)
         else:

@@ -44,6 +44,10 @@ class Parallel:
     def after_evaluation(self) -> None:
         """Leave the model as a training step would."""
 
+    def why_inexact(self) -> str | None:
+        """What would make a resumed run add its gradients in another order."""
+        return None
+
     def show_shards(self) -> None:
         """Have the model's parameters be this rank's own part again, where a forward pass has gathered them."""
 
@@ -118,6 +122,12 @@ class DDP(Parallel):
     def after_evaluation(self) -> None:
         if self._wrapper is not None:
             self._wrapper.require_forward_param_sync = self._buffers_due
+
+    def why_inexact(self) -> str | None:
+        wrapper = self._wrapper
+        if wrapper is None or self.world.size < 3 or (wrapper.find_unused_parameters and not wrapper.static_graph):
+            return None
+        return "the model's own DDP wrapper regroups its gradients, unless it has find_unused_parameters=True"
 
     def _wrap(self, trainable: list[bool]) -> None:
         """DDP reduces only what was trainable when it was built, so unfreezing needs a new one."""

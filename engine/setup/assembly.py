@@ -48,6 +48,7 @@ from ..training.state import TrainState
 from ..training.state_parts import DataPart, HooksPart, PerRank, ProgressPart, Shared, Stateful
 from ..training.step import Step
 from ..training.undo import Undo
+from ..training.unsaved import UnsavedNumbers
 from ..training.validation import Validation
 from . import components
 from .datasets import Datasets
@@ -145,9 +146,10 @@ class Assembly:
         """Everything that a checkpoint holds, in the order in which it is restored. New state is a new part here."""
         model, loss, progress, world = self.parallel.model, self.forward.loss, self.progress, self.world
         seed = self.config.settings.seed
-        self.settings = GivenSettings(self.config, progress, self.hooks, self.feeds, world.size, self.device)
+        self.settings = GivenSettings(self.config, progress, self.hooks, self.feeds, self.parallel, self.device)
         self.requests = Requests(world, self.feeds.has_validation, self.settings.stop_holds)
         self._modes = ModelModes(model)
+        self._unsaved = UnsavedNumbers(model, self.hooks, self.feeds)
         parts = {
             "settings": self.settings,
             "optimizers": OptimizersPart(
@@ -162,6 +164,7 @@ class Assembly:
             "log_buffer": PerRank("log_buffer", self.log_buffer),
             "data": DataPart(self.feeds, progress),
             "modes": Shared("modes", self._modes),
+            "unsaved": self._unsaved,
             "rng": RngPart(lambda: rng.set_seed(rng.derive(seed, world.rank, progress.iter))),
         }
         weights, position = (
@@ -183,13 +186,30 @@ class Assembly:
             before_commit=self.records.sync,
         )
         saves = self.saves = Saves(
-            checkpointer, state, self.scores, self.config.stored, hooks, self.log_buffer, self.stopwatch
+            checkpointer,
+            state,
+            self.scores,
+            self.config.stored,
+            hooks,
+            self.log_buffer,
+            self.stopwatch,
+            self.optimization,
+            self.logger,
         )
         reader = CheckpointReader(
             checkpointer, state.weights, self.memory, self.scores, train.load_from, self.feeds, self.optimization, hooks
         )
         restorer = Restorer(
-            state, self.memory, self.replay, reader, checkpointer, saves, self.records, hooks, self.logger
+            state,
+            self.memory,
+            self.replay,
+            reader,
+            checkpointer,
+            saves,
+            self.records,
+            hooks,
+            self._unsaved,
+            self.logger,
         )
         self.starter = Starter(
             restorer, state, self.memory, self._modes, self.optimization, reader, checkpointer, hooks, self.logger

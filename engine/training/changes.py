@@ -14,6 +14,7 @@ from ..checkpoint.state.parts import CapturedState, Part, Remarks, SavedState
 from ..config.loading import LoadedConfig
 from ..config.secrets import storable
 from ..data.feed import Feeds
+from ..distributed.parallel import Parallel
 from ..errors import first_few
 from ..hooks import Hook
 from ..trees import dotted, leaves
@@ -34,7 +35,7 @@ class GivenSettings(Part):
     progress: Progress
     hooks: HookRunner
     feeds: Feeds
-    ranks: int
+    parallel: Parallel
     device: torch.device
 
     def capture(self, state: CapturedState) -> None:
@@ -47,6 +48,7 @@ class GivenSettings(Part):
             remarks.changed += _changed_settings(old, new)
             remarks.inexact += differences(old["conditions"], new["conditions"])
         remarks.inexact += saved.shared.get("inexact", [])
+        remarks.inexact += filter(None, [self.parallel.why_inexact()])
         if ignored := saved.shared.get("ignored"):
             remarks.notes.append(f"The file also holds, and the run does not use: {first_few(ignored, 12)}.")
         if self.device.type == "cuda" and (mode := self.config.settings.train.deterministic) is not True:
@@ -66,7 +68,7 @@ class GivenSettings(Part):
         return not is_raised and before == self._hook_settings().get(stop["by"])
 
     def _given(self) -> dict[str, Any]:
-        found = {**conditions(self.device, self.ranks), "seed": self.config.settings.seed}
+        found = {**conditions(self.device, self.parallel.world.size), "seed": self.config.settings.seed}
         return {
             "config": self.config.stored,
             "hooks": self._hook_settings(),

@@ -13,6 +13,7 @@ from ..checkpoint.checkpointer import Checkpointer, Name
 from ..checkpoint.loading import LoadedCheckpoint
 from ..checkpoint.snapshot import Snapshot
 from ..checkpoint.state.parts import Remarks
+from ..errors import first_few
 from ..reporting.records import RunRecords
 from ..storage.location import Location
 from .attributes import Replay
@@ -21,6 +22,7 @@ from .memory import Memory
 from .reader import CheckpointReader
 from .saves import Saves
 from .state import TrainState
+from .unsaved import UnsavedNumbers
 
 
 @dataclass
@@ -47,6 +49,7 @@ class Restorer:
     saves: Saves
     records: RunRecords
     hooks: HookRunner
+    unsaved: UnsavedNumbers
     logger: logging.Logger
     _restore: Restore | None = field(default=None, init=False)
 
@@ -75,6 +78,11 @@ class Restorer:
             if not restore.in_place:
                 state.requests.take_served()  # Those checkpoints belong in the folder where they were asked for.
         # 4. Saves and logs go on from here.
+        if lost := self.unsaved.begin_run():
+            self.logger.warning(
+                f"No checkpoint holds these, so if they affect training, the bits will differ: {first_few(lost)}. "
+                "Give a hook or a dataset a state_dict, and make a module's number a buffer."
+            )
         self.saves.begin_run()
         state.check_can_be_saved()
         self.records.open(self.checkpointer.work_dir, restore.rows)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -15,6 +16,7 @@ from ..checkpoint.history.request import SaveRequest
 from ..checkpoint.history.retention import RECOVERY
 from ..checkpoint.history.run_history import SavePoint
 from ..config.secrets import storable
+from ..optim.optimization import Optimization
 from ..reporting.log_buffer import LogBuffer
 from ..reporting.stopwatch import Stopwatch
 from .attributes import Scores
@@ -34,6 +36,9 @@ class Saves:
     hooks: HookRunner
     log_buffer: LogBuffer
     stopwatch: Stopwatch
+    optimization: Optimization
+    logger: logging.Logger
+    _has_warned: bool = field(default=False, init=False)
     last_resumable: float = field(default=0.0, init=False)  # When that save began, by `time.monotonic`.
     _updates_at_start: int | None = field(default=None, init=False)
 
@@ -106,10 +111,24 @@ class Saves:
         """Call `after_save` for what has become durable."""
         paths = self.checkpointer.poll()
         if paths and self.hooks.has_stage("after_save"):
+            before = self._writes()
             with rng.preserved():  # When this happens depends on the disk.
                 for path in paths:
                     self.hooks.invoke("after_save", path)
+            if self._writes() != before and not self._has_warned:
+                self._has_warned = True
+                self.logger.warning(
+                    "A hook has changed the weights or the rate in after_save. When that stage comes depends on the "
+                    "disk, so neither this run nor a resume is exact. Use another stage."
+                )
         return paths
+
+    def _writes(self) -> list[Any]:
+        """It differs after a change that torch counts."""
+        if not self.hooks.has_users_stage("after_save"):
+            return []
+        rates = [repr(schedule.rates) for schedule in self.optimization.schedules.values()]
+        return [*rates, *(parameter._version for parameter in self.state.weights.model.parameters())]
 
     def finish(self, *, finished: bool) -> list[str]:
         """Wait until every save is durable, and announce it."""

@@ -5,7 +5,6 @@ import random
 import subprocess
 import time
 
-import datasets
 import pytest
 import torch
 from jobs import Points, Probe, Stream, assert_same, contents, make
@@ -14,6 +13,8 @@ from torch.utils.data import DataLoader, IterableDataset
 from engine import Hook
 from engine.data.indexed import IndexedFeed
 from engine.distributed.world import Share
+
+datasets = pytest.importorskip("datasets")
 
 
 def interrupted(folder, at, data, *hooks, **train):

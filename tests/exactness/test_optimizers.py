@@ -8,7 +8,6 @@ import pytest
 import torch
 from jobs import GoBack, Net, Points, Probe, assert_same, make, manifest, state_of
 from torch import nn
-from transformers.optimization import Adafactor
 
 from engine import CheckpointError, CheckpointManager, Hook, set_seed
 
@@ -102,7 +101,7 @@ class WithHelpers(Counting):
 
 
 OTHERS = {
-    "adafactor": lambda model: Adafactor(model.parameters()),
+    "adafactor": lambda model: pytest.importorskip("transformers.optimization").Adafactor(model.parameters()),
     "counting": Counting,
     "key that is a name": CountingUnderAName,
     "wrapper": Lookahead,

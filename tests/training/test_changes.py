@@ -1,12 +1,18 @@
 """What differs from the saved run either takes effect or is named in the log."""
 
+import random
+import re
+from collections import deque
+from functools import partial
+
 import pytest
 import torch
-from jobs import Net, Probe, assert_same, contents, make
+from jobs import ROOT, Net, Points, Probe, SeekingStream, Stream, assert_same, config, contents, make
 from torch import nn
 from torch.nn.utils import prune
+from torch.utils.data import Sampler
 
-from engine import CheckpointError, CheckpointManager, ConfigError, Hook, rng
+from engine import CheckpointError, CheckpointManager, ConfigError, EpochBasedTrainer, Hook, rng
 from engine.training import precision
 
 
@@ -121,3 +127,131 @@ def test_a_kernel_that_is_never_deterministic_has_a_way_out(tmp_path):
         make(tmp_path / "a", deterministic=True, **job).train()
     with pytest.warns(UserWarning, match="put_ does not have a deterministic implementation"):
         assert make(tmp_path / "b", deterministic="warn", **job).train().stop_reason == "max_iters"
+
+
+class Counting(Hook):
+    def __init__(self):
+        self.steps, self.start_time = 0, 0.0
+
+    def after_train_iter(self, trainer):
+        self.steps, self.start_time = self.steps + 1, self.start_time + 1
+
+    def before_train_epoch(self, trainer):
+        self.epoch = trainer.epoch  # The replay of this stage sets it again.
+
+    def before_run(self, trainer):
+        self.epoch = -1
+
+
+class CountingNet(Net):
+    def __init__(self):
+        super().__init__()
+        self.calls = 0
+
+    def forward(self, x, y):
+        self.calls += self.training
+        return super().forward(x, y)
+
+
+class CountingPoints(Points):
+    def __init__(self):
+        super().__init__()
+        self.count = 0
+
+    def __getitem__(self, index):
+        self.count += 1
+        return super().__getitem__(index)
+
+
+class Pool(Sampler):
+    """It uses up a pool across epochs, and has no state_dict."""
+
+    def __init__(self):
+        self.pool = deque(range(400))
+
+    def __len__(self):
+        return 40
+
+    def __iter__(self):
+        return iter([self.pool.popleft() * 7 % 37 for _ in range(40)])
+
+
+class Forgetful(SeekingStream):
+    def load_state_dict(self, state):
+        self.start = state["position"] - 1
+
+
+class Unseeded(Stream):
+    def __iter__(self):
+        return (self.points[index] for index in random.SystemRandom().sample(range(40), 40))
+
+
+UNSAVED = {
+    "hook": (lambda: {"callbacks": [Counting()]}, "the bits will differ: Counting.steps is 0 and was 13."),
+    "module": (lambda: {"model": CountingNet()}, "the bits will differ: model.calls is 0 and was 13."),
+    "dataset": (lambda: {"train_dataset": CountingPoints()}, "will differ: CountingPoints.count is 0 and was 52."),
+    "sampler": (lambda: {"samplers": Pool()}, "not exact: Pool gives this epoch another order"),
+    "stream's state": (lambda: {"train_dataset": Forgetful()}, "not exact: Forgetful goes on with another batch"),
+    "stream's order": (lambda: {"train_dataset": Unseeded()}, "not exact: Unseeded goes on with another batch"),
+    "nothing": (lambda: {"train_dataset": SeekingStream()}, None),
+}
+
+
+@pytest.mark.parametrize("kind", UNSAVED)
+def test_state_that_no_checkpoint_holds_is_named_at_a_resume(tmp_path, caplog, kind):
+    arguments, line = UNSAVED[kind]
+    first = EpochBasedTrainer(cfg=config(tmp_path), device="cpu", **arguments())
+    first.register_hook(Probe(13, "SIGTERM"))
+    with pytest.raises(SystemExit):
+        first.train()
+    caplog.clear()
+    EpochBasedTrainer(cfg=config(tmp_path), device="cpu", **arguments()).train(resume=True)
+    warnings = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
+    assert [line in warning for warning in warnings] == ([True] if line else [])
+
+
+def test_a_change_that_persistent_workers_miss_is_named(tmp_path, caplog):
+    class Harden(Hook):
+        def before_train_epoch(self, trainer):
+            points.augment = trainer.epoch == 2
+
+    loader = {"batch_size_per_gpu": 4, "workers_per_gpu": 1, "persistent_workers": True}
+    make(tmp_path, Harden(), arguments={"train_dataset": (points := Points())}, dataloader=loader).train()
+    assert caplog.text.count("The dataset's augment changed, but persistent workers") == 1
+
+
+def test_a_hook_that_changes_training_in_after_save_is_named(tmp_path, caplog):
+    class Decay(Hook):
+        def after_save(self, trainer, path):
+            trainer.optimizer.param_groups[0]["lr"] /= 2
+
+    make(tmp_path, Decay()).train()
+    assert caplog.text.count("changed the weights or the rate in after_save") == 1
+
+
+def test_each_stage_sees_the_weights_mode_and_gradients_that_the_manual_says(tmp_path):
+    seen, hook = {}, Hook()
+
+    def look(stage, trainer, *_):
+        if trainer.iter > 10 and trainer.evaluation_weights:
+            weight, average = trainer.model.head.weight, trainer.evaluation_weights["head.weight"]
+            is_swapped = torch.equal(average, trained[0]) and not torch.equal(weight, average)
+            found = "average" if is_swapped else "trained", "train" if trainer.model.training else "eval"
+            seen[stage] = (*found, "on" if torch.is_grad_enabled() else "off")
+
+    class Note(Hook):
+        def after_optimizer_step(self, trainer):
+            trained[:] = [trainer.model.head.weight.detach().clone()]
+
+    trained = []
+    table = (ROOT / "docs/hooks.md").read_text().partition("| Stage | Weights |")[2].partition("\n\n")[0]
+    said = {
+        stage: tuple(cell.split()[0].lower().rstrip(",") for cell in row.split("|")[2:5])
+        for row in table.splitlines()[2:]
+        for stage in re.findall(r"`(\w+)`", row.split("|")[1])
+    }
+    for stage in said:
+        setattr(hook, stage, partial(look, stage))
+    make(tmp_path, hook, Note(), hooks=["EMAHook"]).train()
+    assert seen == {stage: cells for stage, cells in said.items() if stage in seen}
+    assert said.keys() - seen.keys() == {"after_init", "before_run", "on_exception"}

@@ -2,11 +2,12 @@
 
 import pytest
 import torch
-import transformers
 from jobs import Net, Points, assert_same, make, rows
 from torch import nn
 
 from engine import EngineError, Hook, set_seed
+
+transformers = pytest.importorskip("transformers")
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 SIZES = {"vocab_size": 11, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
