@@ -168,7 +168,7 @@ class Assembly:
             "rng": RngPart(lambda: rng.set_seed(rng.derive(seed, world.rank, progress.iter))),
         }
         weights, position = (
-            ModelState(model, self.averages, self.logger),
+            ModelState(model, self.averages, self.logger, {"loss": loss} if isinstance(loss, nn.Module) else {}),
             ProgressPart(progress, self._phase, self.batch),
         )
         self.state = TrainState(weights, position, self.requests, parts, self.optimization, world)

@@ -43,7 +43,7 @@ class ModelModes:
         for prefix, module in named_modules(self._model):
             module.training = training.get(prefix[:-1], module.training)
         for name, parameter in named_parameters(self._model).items():
-            parameter.requires_grad_(trainable.get(name, parameter.requires_grad))
+            parameter.requires_grad = trainable.get(name, parameter.requires_grad)  # A lazy one refuses the method.
 
     def in_eval_mode(self) -> list[str]:
         return [name or "the model itself" for name, training in self._flags()["training"].items() if not training]

@@ -78,6 +78,7 @@ class Restorer:
             if not restore.in_place:
                 state.requests.take_served()  # Those checkpoints belong in the folder where they were asked for.
         # 4. Saves and logs go on from here.
+        state.weights.buffers.begin()
         if lost := self.unsaved.begin_run():
             self.logger.warning(
                 f"No checkpoint holds these, so if they affect training, the bits will differ: {first_few(lost)}. "

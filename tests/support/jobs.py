@@ -131,7 +131,8 @@ class GoBack(Hook):
         if trainer.iter + 1 == self.at:
             self.at = None
             for parameter in trainer.model.parameters():
-                parameter.detach().mul_(3)
+                if not nn.parameter.is_lazy(parameter):
+                    parameter.detach().mul_(3)
             if self.rank in (None, trainer.world.rank):
                 self.ask(trainer)
 

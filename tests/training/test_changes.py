@@ -200,12 +200,13 @@ UNSAVED = {
 @pytest.mark.parametrize("kind", UNSAVED)
 def test_state_that_no_checkpoint_holds_is_named_at_a_resume(tmp_path, caplog, kind):
     arguments, line = UNSAVED[kind]
-    first = EpochBasedTrainer(cfg=config(tmp_path), device="cpu", **arguments())
+    first, second = (EpochBasedTrainer(cfg=config(tmp_path), device="cpu", **arguments()) for _ in range(2))
     first.register_hook(Probe(13, "SIGTERM"))
+    second.register_hook(Probe())
     with pytest.raises(SystemExit):
         first.train()
     caplog.clear()
-    EpochBasedTrainer(cfg=config(tmp_path), device="cpu", **arguments()).train(resume=True)
+    second.train(resume=True)
     warnings = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
     assert [line in warning for warning in warnings] == ([True] if line else [])
 

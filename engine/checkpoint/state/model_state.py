@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import logging
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from ..format.encoding import encode
 from ..format.shards import whole
 from ..snapshot import Snapshot
 from . import pruning, weights
+from .buffers import Buffers
 from .frozen_base import FrozenBase, check_base
 from .weights import Purpose
 
@@ -23,12 +25,19 @@ from .weights import Purpose
 class ModelState:
     """Captures and restores a model's weights and their averages, and owns the record of which were ever trained.
 
-    `name` is what the user calls the model, where a file may hold several.
+    `name` is what the user calls the model, where a file may hold several. `beside` are the run's other modules.
     """
 
-    def __init__(self, model: nn.Module, averages: Averages, logger: logging.Logger, name: str | None = None) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        averages: Averages,
+        logger: logging.Logger,
+        beside: Mapping[str, nn.Module],
+        name: str | None = None,
+    ) -> None:
         self.model, self.name = model, name
-        self.base = FrozenBase(model)
+        self.base, self.buffers = FrozenBase(model), Buffers(model, beside)
         self._averages, self._logger = averages, logger
 
     @property
@@ -45,7 +54,8 @@ class ModelState:
 
     def capture(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """The model file's content, and the trained weights that averages have replaced in it."""
-        model = encode(weights.state_of(self.model), ("model",))
+        self.buffers.note_in(state := weights.without_lazy(weights.state_of(self.model)))
+        model = encode(state, ("model",))
         follow_names(self._averages, self.model)
         averages = {key: value for key, value in (self._averages.evaluation_weights or {}).items() if key in model}
         raw = {key: model[key] for key in averages}
@@ -73,6 +83,7 @@ class ModelState:
 
     def _live(self, snapshot: Snapshot, under: Snapshot | None) -> dict[str, Any]:
         live = pruning.as_if_pruned(weights.state_of(self.model), snapshot.model, self.model)
+        live = self.buffers.as_if_shaped(live, snapshot.model, is_resume=snapshot.trainer_state is not None)
         if under is not None:
             for key in weights.compare(live, under.model).matched:
                 if key not in snapshot.model and isinstance(live[key], torch.Tensor):
@@ -85,6 +96,7 @@ class ModelState:
         live = copy.copy(snapshot.model)
         live.update(raw)
         pruning.prune_like(live, self.model)
+        self.buffers.shape_like(snapshot.model, is_resume=snapshot.trainer_state is not None)
         weights.load(self.model, live)
         if (averages := self._averages.evaluation_weights) is not None:
             averages.clear()

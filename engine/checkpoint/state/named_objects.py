@@ -41,7 +41,9 @@ class NamedObjects(Checkpointable):
         model = nn.Module() if first is None else objects[first]
         others = {name: value for name, value in objects.items() if name != first}
         self.position = Position()
-        model_state = ModelState(model, Averages(), logger, first)
+        modules = {name: value for name, value in others.items() if isinstance(value, nn.Module)}
+        model_state = ModelState(model, Averages(), logger, modules, first)
+        model_state.buffers.begin()
         noted = ConditionsPart(lambda: conditions(model_state.device, world.size))
         parts = {
             "position": self.position,
@@ -81,7 +83,9 @@ class _Others(Part):
             if isinstance(value, Optimizer):
                 capture_optimizer(state, name, value, parameters)
                 continue
-            saved = weights.state_of(value) if isinstance(value, nn.Module) else value.state_dict()
+            saved = (
+                weights.without_lazy(weights.state_of(value)) if isinstance(value, nn.Module) else value.state_dict()
+            )
             state.shared[kind := _kind_of(value)][name] = saved
             # A plain object, such as a loader, may be each rank's own.
             if self._world.rank and kind == "objects" and not isinstance(value, nn.Module):

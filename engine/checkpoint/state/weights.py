@@ -42,6 +42,13 @@ def state_of(model: nn.Module) -> dict[str, Any]:
         return plain.state_dict()
 
 
+def without_lazy(state: dict[str, Any]) -> dict[str, Any]:
+    """Takes out what lazy layers have before their first batch, which is no values."""
+    for key in [key for key, value in state.items() if nn.parameter.is_lazy(value)]:
+        del state[key]
+    return state
+
+
 def resizable_buffers(model: nn.Module) -> set[str]:
     """Buffers whose module has loading code of its own, as a quantization observer has to give them their shape."""
     with unwrapped(model) as plain:
@@ -63,7 +70,7 @@ def compare(
             fit.matched.append(key)
         else:
             fit.reshaped.append(f"{key} (file {shapes[0]}, model {shapes[1]})")
-    absent = [key for key in live if key not in saved and key not in left_out]
+    absent = [key for key in live if key not in saved and key not in left_out and not nn.parameter.is_lazy(live[key])]
     # A format that stores a tied tensor once has only one of its names.
     filled = {_memory(live[key]) for key in fit.matched} if absent else set()
     fit.missing = [key for key in absent if _memory(live[key]) not in filled]

@@ -1,0 +1,104 @@
+"""One module's buffers as a run found them. A hidden buffer is one that `state_dict` leaves out."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...storage.checksum import content_mark
+from ...wrappers import is_sharded
+
+_COPIED_BYTES = 2**20
+_PLAIN = (type(None), bool, int, float, str, torch.Size, torch.dtype, torch.Tensor)
+_OF_TORCH = {*vars(nn.Module()), "_compiled_call_impl"}
+
+
+class Holder:
+    """Owns a module's first buffers and plain attributes, and a copy of each hidden buffer that is small."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.first: dict[str, Any] = dict(module._buffers.items())
+        self.attributes = _attributes(module)
+        self.forms = {name: form_of(tensor) for name, tensor in self.first.items()}
+        hidden = {name: each for name, each in self.first.items() if self.is_hidden(name) and form_of(each)}
+        self._marks = {name: content_mark(each) for name, each in hidden.items()}
+        self._copies = {name: each.clone() for name, each in hidden.items() if _bytes(each) <= _COPIED_BYTES}
+
+    def is_hidden(self, name: str) -> bool:
+        return name in self.module._non_persistent_buffers_set
+
+    def is_replaced(self, name: str) -> bool:
+        now = self.module._buffers[name]
+        is_lazy = self.first.get(name) is now and self.forms[name] is None  # It got its shape at the first batch.
+        return not is_lazy and (now is not self.first.get(name) or form_of(now) != self.forms[name])
+
+    def replaced(self) -> list[tuple[str, torch.Tensor]]:
+        """The persistent buffers that are other tensors by now, or have another shape."""
+        now = self._now()
+        return [
+            (name, each) for name, each in now if not self.is_hidden(name) and self.is_replaced(name) and form_of(each)
+        ]
+
+    def differing(self) -> list[tuple[str, torch.Tensor]]:
+        """The hidden ones. Their values decide, since DDP writes to all buffers, and `.data` raises no version."""
+        return [
+            (name, now)
+            for name, now in self._now()
+            if self.is_hidden(name) and (form := form_of(now))
+            if form != self.forms.get(name) or content_mark(now) != self._marks.get(name)
+        ]
+
+    def _now(self) -> list[tuple[str, Any]]:
+        return list(self.module._buffers.items())
+
+    def changed_attributes(self) -> dict[str, Any]:
+        first = self.attributes
+        return {key: now for key, now in _attributes(self.module).items() if not _is_same(now, first.get(key, self))}
+
+    def put(self, name: str, tensor: torch.Tensor | None, *, is_hidden: bool) -> None:
+        if name in self.module._buffers:
+            self.module._buffers[name] = tensor
+        else:
+            vars(self.module).pop(name, None)
+            self.module.register_buffer(name, tensor, persistent=not is_hidden)
+
+    def put_back(self, name: str) -> bool:
+        """Returns whether a hidden buffer has its first values again."""
+        first, form = self.first.get(name), self.forms.get(name)
+        if name not in self.first:
+            delattr(self.module, name)
+            return True
+        if first is not None and form is not None and form_of(first) != form:  # It was resized in place.
+            first = self.first[name] = first.new_empty(form[0], dtype=form[1])
+        self.module._buffers[name] = first
+        if first is not None and name in self._copies:
+            first.detach().copy_(self._copies[name])
+        return name not in self._marks or content_mark(first) == self._marks[name]
+
+    def set_attributes(self, changed: Mapping[str, Any]) -> None:
+        for key in self.changed_attributes().keys() - self.attributes.keys():
+            delattr(self.module, key)
+        vars(self.module).update({**self.attributes, **changed})
+
+
+def form_of(tensor: Any) -> tuple[torch.Size, torch.dtype] | None:
+    """None for what has no values of its own."""
+    if not isinstance(tensor, torch.Tensor) or nn.parameter.is_lazy(tensor) or is_sharded(tensor) or tensor.is_meta:
+        return None
+    return tensor.shape, tensor.dtype
+
+
+def _bytes(tensor: torch.Tensor) -> int:
+    return tensor.numel() * tensor.element_size()
+
+
+def _attributes(module: nn.Module) -> dict[str, Any]:
+    return {key: value for key, value in vars(module).items() if type(value) in _PLAIN and key not in _OF_TORCH}
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    return one is other or (type(one) is type(other) is not torch.Tensor and one == other)

@@ -1,0 +1,133 @@
+"""Buffers that `load_state_dict` would not bring back: those that training replaces, and non-persistent ones."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...wrappers import named_modules
+from .buffer_holder import Holder, form_of
+from .parts import CapturedState, Part, Remarks, SavedState
+
+# In the `_metadata` of a model file: for each buffer that was replaced, whether it was on the model's device.
+_REPLACED = "replaced_buffers"
+
+
+class Buffers(Part):
+    """Owns the record of how the run found the buffers of the model, and of the modules `beside` it.
+
+    Only what the run itself has changed is treated here. A buffer that follows from a changed config stays as it is
+    built, or is refused for its shape.
+    """
+
+    def __init__(self, model: nn.Module, beside: Mapping[str, nn.Module]) -> None:
+        self._model, self._roots = model, {"": model} | {f"{name}/": module for name, module in beside.items()}
+        self._beside = tuple(self._roots)[1:]
+        self._holders: dict[str, Holder] = {}
+
+    def begin(self) -> None:
+        """Before the first batch. What is set up until then, the next start sets up too."""
+        for prefix, module in self._modules().items():
+            self._holder(prefix, module)
+
+    def note_in(self, state: Any) -> None:
+        """Say in the model's state dict which buffers the run has replaced, so that an evaluation knows it too."""
+        home = _device_of(self._model)
+        replaced = {key: now.device == home for key, _, _, now in self._changed(hidden=False) if key in state}
+        if replaced and hasattr(state, "_metadata"):
+            state._metadata[""] = {**state._metadata.get("", {}), _REPLACED: replaced}
+
+    def as_if_shaped(self, live: dict[str, Any], saved: Mapping[str, Any], *, is_resume: bool) -> dict[str, Any]:
+        """The model's state dict, with the buffers that `shape_like` would give it."""
+        for key in [*self._newer_than(saved, is_resume), *self._replaced_in(saved)]:
+            live.pop(key, None)
+            live |= {key: saved[key]} if key in saved else {}
+        return live
+
+    def shape_like(self, saved: Mapping[str, Any], *, is_resume: bool) -> None:
+        """Before a model file is loaded: a new tensor for each buffer that its run had replaced, and for no other."""
+        for holder, name in self._newer_than(saved, is_resume).values():
+            holder.put_back(name)
+        for key, (prefix, module, is_home) in self._replaced_in(saved).items():
+            tensor = torch.empty_like(saved[key], device=_device_of(self._model) if is_home else "cpu")
+            self._holder(prefix, module).put(key.removeprefix(prefix), tensor, is_hidden=False)
+
+    def capture(self, state: CapturedState) -> None:
+        found: dict[str, Any] = {}
+        for key, holder, name, now in self._outside_model_file():
+            # A cache goes with what the module has noted about it, such as the length that it was made for.
+            entry = found.setdefault(key.removesuffix(name), {"attributes": holder.changed_attributes(), "buffers": {}})
+            entry["buffers"][name] = now, holder.is_replaced(name), holder.is_hidden(name)
+        if found:
+            state.shared["buffers"] = found
+            state.need_format(2)
+
+    def restore(self, saved: SavedState, remarks: Remarks) -> None:
+        found = saved.take(saved.shared.get("buffers", {}))
+        for key, holder, name, _ in self._outside_model_file():
+            holder.set_attributes({})
+            if not holder.put_back(name) and name not in found.get(key.removesuffix(name), {}).get("buffers", ()):
+                remarks.inexact.append(f"the non-persistent buffer {key} has been written to since")
+        modules = self._modules() if found else {}
+        for prefix in found.keys() & modules.keys():
+            holder = self._holder(prefix, modules[prefix])
+            for name, (tensor, is_replaced, is_hidden) in found[prefix]["buffers"].items():
+                if is_replaced or holder.forms.get(name) != form_of(tensor):
+                    holder.put(name, tensor, is_hidden=is_hidden)
+                else:
+                    getattr(holder.module, name).detach().copy_(tensor)
+            holder.set_attributes(found[prefix]["attributes"])
+
+    def rewind(self, blank: SavedState, saved: SavedState) -> None:
+        """`restore` leaves nothing behind."""
+
+    def _modules(self) -> dict[str, nn.Module]:
+        return {top + prefix: module for top, root in self._roots.items() for prefix, module in named_modules(root)}
+
+    def _holder(self, prefix: str, module: nn.Module) -> Holder:
+        if prefix not in self._holders or self._holders[prefix].module is not module:
+            self._holders[prefix] = Holder(module)
+        return self._holders[prefix]
+
+    def _changed(self, *, hidden: bool) -> list[tuple[str, Holder, str, torch.Tensor]]:
+        """With its key, holder and name: each buffer that was replaced, or else each hidden one that differs."""
+        return [
+            (prefix + name, holder, name, now)
+            for prefix, holder in self._holders.items()
+            if holder.module._buffers
+            for name, now in (holder.differing() if hidden else holder.replaced())
+        ]
+
+    def _outside_model_file(self) -> list[tuple[str, Holder, str, torch.Tensor]]:
+        beside = (
+            [entry for entry in self._changed(hidden=False) if entry[0].startswith(self._beside)]
+            if self._beside
+            else []
+        )
+        return self._changed(hidden=True) + beside
+
+    def _replaced_in(self, saved: Mapping[str, Any]) -> dict[str, tuple[str, nn.Module, bool]]:
+        replaced = (getattr(saved, "_metadata", None) or {}).get("", {}).get(_REPLACED, {})
+        modules = self._modules() if replaced else {}
+        return {
+            key: (prefix, modules[prefix], is_home)
+            for key, is_home in replaced.items()
+            if form_of(saved.get(key)) and (prefix := key[: key.rfind(".") + 1]) in modules
+            if key.removeprefix(prefix) not in modules[prefix]._parameters
+        }
+
+    def _newer_than(self, saved: Mapping[str, Any], is_resume: bool) -> dict[str, tuple[Holder, str]]:
+        """The buffers that this run has replaced, and that `saved` has as they were at first."""
+        return {
+            key: (holder, name)
+            for key, holder, name, _ in self._changed(hidden=False)
+            if not key.startswith(self._beside) and form_of(saved.get(key)) == holder.forms.get(name)
+            if is_resume or key in saved
+        }
+
+
+def _device_of(model: nn.Module) -> torch.device:
+    return next((tensor.device for tensor in model.parameters()), torch.device("cpu"))
