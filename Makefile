@@ -47,11 +47,13 @@ test-newest:
 	$(VENV)-newest/bin/python -m pip install -q --upgrade -e '.[dev]' torch
 	$(VENV)-newest/bin/python -m pytest -q -n 2 --dist worksteal $(CORE_TESTS)
 
+# pip searches for more than ten minutes for test tools that fit the lowest versions, so uv installs them.
 test-oldest:
 	$(OLDEST_PYTHON) -m venv $(VENV)-oldest
 	sed '1,/^\[project\]/d' pyproject.toml | grep -oE '"[A-Za-z][A-Za-z0-9-]*>=[0-9.]+' | tr -d '"' | sed 's/>=/==/' \
 		> $(VENV)-oldest/lowest.txt
-	$(VENV)-oldest/bin/python -m pip install -q -c $(VENV)-oldest/lowest.txt -e '.[dev]'
+	$(VENV)-oldest/bin/python -m pip install -q uv
+	$(VENV)-oldest/bin/python -m uv pip install -q -c $(VENV)-oldest/lowest.txt -e '.[dev]'
 	$(VENV)-oldest/bin/python -m pytest -q -n 2 --dist worksteal $(CORE_TESTS)
 
 # Needs SeaweedFS's `weed` on the PATH, or in WEED.
