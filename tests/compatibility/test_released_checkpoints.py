@@ -1,7 +1,8 @@
-"""Checkpoints of format 1 must resume in every later release."""
+"""Checkpoints of each format must resume in every later release."""
 
 import shutil
 
+import format2_job
 import pytest
 import torch
 from format1_job import Tally, manager_loop, new_trainer
@@ -24,3 +25,12 @@ def test_a_released_checkpoint_resumes_and_ends_as_its_unbroken_run_did(tmp_path
     assert started_at == 7
     # Other processors round differently.
     torch.testing.assert_close(model.state_dict(), torch.load(folder / "expected.pth"), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["helpers", "layout", "buffers", "fetch", "zero"])
+def test_so_does_each_kind_of_format_2(tmp_path, kind):
+    folder = shutil.copytree(TESTS / "data/format2" / kind, tmp_path / "run")
+    assert manifest(folder / "recovery_7")["format"] == 2
+    (trainer := format2_job.new_trainer(folder, kind, tally := Tally())).train()
+    assert tally.started_at == 7
+    torch.testing.assert_close(trainer.model.state_dict(), torch.load(folder / "expected.pth"), rtol=0, atol=1e-5)
