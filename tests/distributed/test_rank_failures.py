@@ -139,6 +139,18 @@ def test_the_torchrun_script_passes_on_sigusr1_and_exits_with_its_status(tmp_pat
     assert saved(tmp_path / "run") == ["iter_4", "iter_8"]
 
 
+def test_the_torchrun_script_sets_how_long_a_rank_lives_after_a_signal(tmp_path):
+    hook = {"type": "rank_faults.Fault", "how": "dawdles_after_signal", "marker": str(tmp_path / "waiting"), "rank": 0}
+    command = [TORCHRUN, noisy_config(tmp_path, "run", hooks=[hook])]
+    with launching.started(command, tmp_path / "log", NPROC="1", SHUTDOWN_TIMEOUT="1", PYTHON=sys.executable) as script:
+        while not (tmp_path / "waiting").exists():
+            assert script.poll() is None, (tmp_path / "log").read_text()
+            time.sleep(0.05)
+        script.send_signal(signal.SIGTERM)
+        assert script.wait(launching.LIMIT) == 143
+    assert saved(tmp_path / "run") == ["iter_4"]
+
+
 def test_the_torchrun_script_does_not_restart_a_run_that_is_out_of_time(tmp_path):
     command = [TORCHRUN, noisy_config(tmp_path, "run", max_minutes=1e-9)]
     launching.run(command, tmp_path / "log", status=75, NPROC="1", PYTHON=sys.executable)

@@ -52,9 +52,11 @@ class Fault(Hook):
         if self.how == "hangs":
             while not Path(self.marker).with_name("gone").exists():
                 time.sleep(0.05)
-        elif self.how == "waits_for_signal":
+        elif self.how in ("waits_for_signal", "dawdles_after_signal"):
             while not trainer.interrupts.pending():
                 time.sleep(0.01)
+            if self.how == "dawdles_after_signal":
+                time.sleep(20)  # Less than torchrun's own 30 s.
         else:
             os.kill(os.getpid(), getattr(signal, self.how))
 
