@@ -18,7 +18,7 @@ from ..storage import disk
 from ..storage.location import Location
 from ..wrappers import is_sharded
 from .codecs import writer_for
-from .foreign.runs import last_of_other_trainer
+from .foreign.runs import last_of_other_trainer, last_of_own_loop
 from .format.manifest import MODEL_SUFFIX
 from .history import catalog, commit
 from .history.catalog import CheckpointIdentity, CheckpointRef
@@ -190,6 +190,11 @@ class Checkpointer:
                     f"{self._home} has another trainer's checkpoints, and resume looks only at ours. To go on from "
                     f"the last, pass {self._home / str(theirs)} as the checkpoint (--checkpoint). To start from zero, "
                     "use fresh (--fresh), which keeps these files."
+                )
+            if is_only_start and (theirs := last_of_own_loop(self.work_dir)):
+                self._logger.warning(
+                    f"{self._home / str(theirs)} holds an optimizer's state, but resume looks only at our checkpoints, "
+                    "so this run starts from zero. To go on from that file, pass it as the checkpoint (--checkpoint)."
                 )
             return None
 

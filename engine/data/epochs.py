@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import zlib
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
+
+import numpy as np
+import torch
 
 from .. import rng
 from .generators import find_generators, seed_generators
+from .hugging_face import first_rows
 from .sampler_state import orders_in
 
 _LOOKED_AT = 64
@@ -48,7 +53,7 @@ def _samples_of(dataset: Any) -> list[list[Any]]:
     """A few numbers or names from each list that could be an order. Other items have no stable text."""
     found = []
     for value in getattr(dataset, "__dict__", {}).values():
-        for order in orders_in(value):
+        for order in [*orders_in(value), *first_rows(value, _LOOKED_AT)]:
             items = order[:: len(order) // _LOOKED_AT + 1]
             items = items if isinstance(items, list) else items.tolist()
             found.append([_label(item) for item in items])
@@ -56,6 +61,13 @@ def _samples_of(dataset: Any) -> list[list[Any]]:
 
 
 def _label(item: Any) -> Any:
-    if isinstance(item, (tuple, list)):
-        return [_label(part) for part in item[:2]]
+    if isinstance(item, (tuple, list, dict)):
+        return [_label(part) for part in islice(item.values() if isinstance(item, dict) else item, 2)]
+    if (
+        type(item) in (torch.Tensor, np.ndarray)
+        and all(item.shape)
+        and getattr(item, "layout", torch.strided) is torch.strided
+    ):
+        item = item[tuple(size // 2 for size in item.shape)]  # An image's corner is often blank.
+        item = item.item() if hasattr(item, "item") else item
     return item if isinstance(item, (int, float, str)) else None

@@ -1,4 +1,4 @@
-"""When the state of a stream from Hugging Face's `datasets` does not lead back to where the stream was."""
+"""What the trainer must know of the inside of Hugging Face's `datasets`."""
 
 from __future__ import annotations
 
@@ -34,3 +34,10 @@ def forget_start(dataset: Any) -> None:
     """Such a stream starts from a loaded state until `set_epoch` changes its epoch, which a wrapper may never call."""
     for stream in find_parts([dataset], is_hugging_faces):
         stream.load_state_dict(None)
+
+
+def first_rows(value: Any, count: int) -> list[list[int]]:
+    """If `value` is a shuffled or selected table, one list: the numbers of the rows that it begins with."""
+    kind = getattr(sys.modules.get("datasets"), "Dataset", None)
+    indices = getattr(value, "_indices", None) if isinstance(kind, type) and isinstance(value, kind) else None
+    return [] if indices is None else [indices.column(0)[:count].to_pylist()]

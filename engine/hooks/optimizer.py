@@ -43,7 +43,9 @@ class OptimizerHook(Hook):
             raise ConfigError("loss_keys is empty.")
 
     def _engine_traits(self) -> Traits:
-        return replace(super()._engine_traits(), is_timed=False, loss_keys=tuple(self.keys))
+        return replace(
+            super()._engine_traits(), is_timed=False, loss_keys=tuple(self.keys), window=self.cumulative_iters
+        )
 
     def before_run(self, trainer: EpochBasedTrainer) -> None:
         core_of(trainer).optimization.configure(self.cumulative_iters, self.clip)

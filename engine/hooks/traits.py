@@ -12,7 +12,9 @@ class Traits:
     save_dir: str | None = None  # A folder that it saves to, which a run locks and lists at its start.
     trainable_only: bool = False  # Its checkpoints leave out the frozen base, which must then be watched.
     hosts_recovery: bool = False  # Recovery saves take its `save_dir` and `trainable_only`.
+    saves_state: bool = False  # It asks for checkpoints that have the trainer state.
     needs_own_name: bool = False  # Something is kept under its name, even if it has no state.
     is_timed: bool = True  # False where its time is really the step's or the start's.
     optimizer: str | None = None  # The one that it serves. It replaces no default that serves another.
     loss_keys: tuple[str, ...] = ()  # The outputs whose sum it trains.
+    window: int = 1  # The batches of an update, which it is going to set in `before_run`.

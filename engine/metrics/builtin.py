@@ -11,10 +11,9 @@ import torch
 
 from ..builder import METRICS
 from ..errors import ConfigError
-from .task import IGNORED, Task
+from .task import IGNORED, TARGET_KEYS, Task
 
 _PREDICTIONS = ("logits", "predictions", "preds", "output")
-TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 
 
 def predictions_of(outputs: Any) -> torch.Tensor:
@@ -63,8 +62,8 @@ class Accuracy:
     def add(self, outputs: Any, inputs: Any) -> None:
         scores, labels = predictions_of(outputs), targets_of(inputs)
         is_shifted = self._task.is_shifted(outputs, inputs) if self.shifted is None else self.shifted
-        if is_shifted and self.shifted is None and scores.shape[1] > labels.shape[1]:
-            scores = scores[:, -labels.shape[1] :]  # Prompt tuning puts positions of its own in front.
+        if is_shifted and self.shifted is None and scores.ndim > labels.ndim:
+            scores = scores[..., -labels.shape[-1] :, :]  # Prompt tuning puts positions of its own in front.
         chosen, wanted = self._choose(scores, labels)
         if chosen.numel() != wanted.numel():
             raise ConfigError(
@@ -90,7 +89,7 @@ class Accuracy:
         if axis is not None and not -scores.ndim <= axis < scores.ndim:
             raise ConfigError(f"accuracy: outputs of shape {list(scores.shape)} have no class_dim {axis}.")
         if axis is None and scores.numel() == labels.numel() and (scores.ndim == 1 or scores.shape[-1] == 1):
-            return scores > 0, labels
+            return scores > task.threshold, labels
         if axis is None and task.class_dim and labels.shape in (scores.shape, scores.shape[:1] + scores.shape[2:]):
             axis = task.class_dim
         if scores.shape == labels.shape:

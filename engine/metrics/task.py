@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import logging
+import math
+import re
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -10,33 +13,46 @@ import torch
 from torch import nn
 
 IGNORED = -100
+TARGET_KEYS = ("labels", "label", "targets", "target", "y")
+
+_BINARY = (nn.BCELoss, nn.BCEWithLogitsLoss, nn.MultiLabelSoftMarginLoss, nn.SoftMarginLoss)
+# The outputs of the transformers models that score each position against the next label.
+_SHIFTING = re.compile("CausalLM|DoubleHeads|WithLMHead")
 
 
 class Task:
     """Answers for one model and loss. Where it can't know, the answer is None or False."""
 
-    def __init__(self, model: nn.Module | None = None, loss: Any = None) -> None:
-        self._config = None if model is None else _config_of(model)
+    def __init__(self, model: nn.Module | None = None, loss: Any = None, logger: logging.Logger | None = None) -> None:
+        self._models = [] if model is None else _transformers_in(model)
+        self._logger = logger  # Until it has warned.
         # A subclass with a `forward` of its own may reshape what it is given.
         forward = getattr(type(loss), "forward", None)
         takes_classes = forward in (nn.CrossEntropyLoss.forward, nn.NLLLoss.forward)
         self.class_dim = 1 if takes_classes else None
         self.ignored = loss.ignore_index if takes_classes else IGNORED
         self.threshold = 0.5 if forward is nn.BCELoss.forward else 0.0
-        self._is_binary = isinstance(loss, (nn.BCELoss, nn.BCEWithLogitsLoss, nn.MultiLabelSoftMarginLoss))
-        self.counts_tokens = self._config is not None and loss is None
+        self._is_binary = isinstance(loss, _BINARY)
+        self.counts_tokens = bool(self._models) and loss is None
+        self.ignores_labels = takes_classes or self.counts_tokens
 
     @property
     def is_multilabel(self) -> bool:
         # A transformers model sets this at its first batch.
-        return self._is_binary or getattr(self._config, "problem_type", None) == "multi_label_classification"
+        kinds = [getattr(model.config, "problem_type", None) for model in self._models]
+        return self._is_binary or "multi_label_classification" in kinds
 
     def is_shifted(self, outputs: Any, batch: Any) -> bool:
         """Whether the model has scored each position against the next label, as a causal one does."""
-        if not self.counts_tokens or "CausalLM" not in type(outputs).__name__ or not _has_text(batch):
-            return False
         # BART's decoder and its kin leave the shift to the user.
-        return not hasattr(self._config, "decoder_layers")
+        if not self.counts_tokens or not _has_text(batch) or hasattr(self._models[0].config, "decoder_layers"):
+            return False
+        if _is_model_output(outputs):
+            return bool(_SHIFTING.search(type(outputs).__name__))
+        # A module of the user's has made the outputs. To a model that generates, its own input is no task unshifted.
+        labels, inputs = batch["labels"], batch.get("input_ids")
+        is_input = inputs is not None and bool(((labels == inputs) | (labels == IGNORED)).all())
+        return is_input and self._models[0].can_generate() and not self._models[0].config.is_encoder_decoder
 
     def scored_tokens(self, outputs: Any, batch: Any) -> torch.Tensor | None:
         """How many labels the loss in a transformers model's `outputs` is the mean of, if they are one per token."""
@@ -47,24 +63,48 @@ class Task:
             return None
         logits = outputs.get("logits")
         if self.is_shifted(outputs, batch):
-            labels = batch["shift_labels"] if batch.get("shift_labels") is not None else labels[..., 1:]
+            if batch.get("shift_labels") is not None:
+                labels = batch["shift_labels"]
+            elif logits is None or logits.shape[-2] <= labels.shape[-1]:  # Else a learned prompt predicts the first.
+                labels = labels[..., 1:]
         elif logits is None or logits.shape[:-1] != labels.shape:
             return None
         is_text = _has_text(batch) or "Seq2SeqLM" in type(outputs).__name__
         return (labels != IGNORED).sum() if is_text else None
 
+    def note_unweighted(self, outputs: Any, batch: Any) -> None:
+        """For a batch that shares its update with others, and has no weight."""
+        if self._logger is not None and not _is_model_output(outputs) and _has_text(batch):
+            self._logger.warning(
+                "Each batch of an update counts the same, however many tokens it scores, since the loss is not in a "
+                "transformers model's own outputs. Return those, or add the count of scored tokens as loss_weight."
+            )
+            self._logger = None
 
-def _config_of(model: nn.Module) -> Any:
-    """That of the one transformers model in `model`, which may be inside an adapter or a module of the user's."""
+    def zero_if_void(self, loss: Any, batch: Any) -> Any:
+        """The weight of a batch that has no other. It is 0 if no label counts, which makes the loss 0/0."""
+        if not isinstance(loss, torch.Tensor) or loss.ndim or (loss.is_cpu and not math.isnan(loss.item())):
+            return None
+        if isinstance(batch, Mapping):
+            labels = next((batch[key] for key in TARGET_KEYS if key in batch), None)
+        else:
+            labels = batch[-1] if isinstance(batch, (list, tuple)) else None
+        if not isinstance(labels, torch.Tensor) or labels.is_floating_point():
+            return None
+        return (labels != self.ignored).any()
+
+
+def _transformers_in(model: nn.Module) -> list[Any]:
+    """Its transformers models, which may be inside an adapter or a module of the user's. Frozen ones come last."""
     if (library := sys.modules.get("transformers.modeling_utils")) is None:
-        return None
+        return []
     found, waiting = [], [model]
     while waiting:
-        if isinstance(module := waiting.pop(), library.PreTrainedModel):
-            found.append(module.config)
+        if isinstance(module := waiting.pop(0), library.PreTrainedModel):
+            found.append(module)
         else:
             waiting += module.children()
-    return found[0] if len(found) == 1 else None
+    return sorted(found, key=lambda each: not any(parameter.requires_grad for parameter in each.parameters()))
 
 
 def _is_model_output(outputs: Any) -> bool:
@@ -76,4 +116,4 @@ def _has_text(batch: Any) -> bool:
     if not isinstance(batch, Mapping) or not isinstance(labels := batch.get("labels"), torch.Tensor):
         return False
     inputs = next((batch[key] for key in ("input_ids", "inputs_embeds") if batch.get(key) is not None), None)
-    return labels.ndim == 2 and isinstance(inputs, torch.Tensor) and inputs.shape[:2] == labels.shape
+    return labels.ndim >= 2 and isinstance(inputs, torch.Tensor) and inputs.shape[: labels.ndim] == labels.shape

@@ -45,7 +45,8 @@ class Schedule:
             self._given_groups, self._given_scheduler = given
         # During warm-up, the rates without it. Most schedulers compute the next rate from the current one.
         self._regular: list[float] | None = None
-        self._by_start: dict[str, Any] = {}
+        self._by_start: dict[str, Any] = {}  # The settings that others have changed before the first batch.
+        self._last_seen: dict[str, Any] | None = self._settings()  # None between two starts.
 
     @property
     def is_plateau(self) -> bool:
@@ -75,9 +76,11 @@ class Schedule:
         return None
 
     def drive(self, unit: str, warmup: Warmup | None) -> None:
+        self._note_changes()
         self._lift_warmup()
         self.unit, self.warmup = unit, warmup
         self._apply_warmup()
+        self._last_seen = self._last_seen and self._settings()
 
     def advance(self) -> None:
         self._lift_warmup()
@@ -158,10 +161,18 @@ class Schedule:
 
     @contextlib.contextmanager
     def starting(self) -> Iterator[None]:
-        """Around `before_run`, to note the settings that hooks change there."""
-        before = self._settings()
-        yield
-        self._by_start = {key: value for key, value in self._settings().items() if before.get(key, value) != value}
+        """Around `before_run`, to note the settings that have been changed there, or since the trainer was built."""
+        if self._last_seen is None:
+            self._by_start, self._last_seen = {}, self._settings()
+        try:
+            yield
+            self._note_changes()
+        finally:
+            self._last_seen = None
+
+    def _note_changes(self) -> None:
+        before = self._last_seen or {}
+        self._by_start |= {key: value for key, value in self._settings().items() if before.get(key, value) != value}
 
     def _settings(self) -> dict[str, Any]:
         groups = [
@@ -174,7 +185,7 @@ class Schedule:
         }
 
     def undone_at_start(self, state: Mapping[str, Any]) -> list[str]:
-        """After `restore`: what `before_run` has set, unlike in the saved run, and the checkpoint has replaced."""
+        """After `restore`: what was set at the start, unlike in the saved run, and the checkpoint has replaced."""
         now, earlier = self._settings(), state.get("by_start", {})
         return [
             f"{key} to {value}, and it is now {now.get(key)}"
@@ -295,10 +306,11 @@ def _needed_by(step: Callable[..., Any]) -> list[str]:
 
 
 def _state_of(scheduler: Any) -> dict[str, Any]:
-    """torch's default is all attributes, which for a user's class may include functions and other schedulers."""
+    """By default it is all attributes, which for a user's class may include functions and other schedulers."""
+    state = scheduler.state_dict() if hasattr(scheduler, "state_dict") else vars(scheduler)
     return {
         key: _state_of(value) if isinstance(value, LRScheduler) else value
-        for key, value in scheduler.state_dict().items()
+        for key, value in state.items()
         if isinstance(value, LRScheduler) or not (callable(value) or isinstance(value, Optimizer))
     }
 
@@ -307,7 +319,7 @@ def _load(scheduler: Any, state: Any) -> None:
     inner = {key: value for key, value in vars(scheduler).items() if isinstance(value, LRScheduler) and key in state}
     for key, value in inner.items():
         _load(value, state[key])
-    scheduler.load_state_dict({**state, **inner})
+    getattr(scheduler, "load_state_dict", vars(scheduler).update)({**state, **inner})
 
 
 def _copied(value: Any) -> Any:

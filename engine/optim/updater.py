@@ -108,7 +108,7 @@ class Updater:
             return None
         holders = [_with_dense_gradient(parameter) for parameter in self.parameters]
         if self.clip.clip_value is not None:
-            nn.utils.clip_grad_value_(holders, self.clip.clip_value)
+            nn.utils.clip_grad_value_(map(_with_real_gradient, holders), self.clip.clip_value)
             return None
         assert self.clip.max_norm is not None
         norm: Any = nn.utils.clip_grad_norm_(holders, self.clip.max_norm, float(self.clip.norm_type))
@@ -158,6 +158,14 @@ def _with_dense_gradient(parameter: nn.Parameter) -> Any:
     if gradient.is_sparse:  # An index may occur several times.
         gradient = parameter.grad = gradient.coalesce()
     return SimpleNamespace(grad=gradient.values())
+
+
+def _with_real_gradient(holder: Any) -> Any:
+    """Complex numbers have no order, so their two parts are clipped."""
+    if holder.grad is None or not holder.grad.is_complex():
+        return holder
+    holder.grad = holder.grad.resolve_conj()
+    return SimpleNamespace(grad=torch.view_as_real(holder.grad))
 
 
 @contextlib.contextmanager

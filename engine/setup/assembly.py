@@ -107,7 +107,7 @@ class Assembly:
         self.precision = precision.Precision(train, device, model, is_chosen=passed.device is not None)
         self.parallel = components.place_model(model, config, device, world, pairs, passed.has_own_step)
         self.forward = Forward(model, components.build_loss(config, device))
-        self._task = Task(model, self.forward.loss)
+        self._task = Task(model, self.forward.loss, self.logger)
         self.optimization = components.build_optimization(model, config, pairs, self.parallel, device)
         self.feeds = Datasets(config, data, passed.data_collator, passed.samplers, world, device, self.logger)
         has_scheduler = any(schedule.scheduler is not None for schedule in self.optimization.schedules.values())
@@ -149,7 +149,7 @@ class Assembly:
         self.settings = GivenSettings(self.config, progress, self.hooks, self.feeds, self.parallel, self.device)
         self.requests = Requests(world, self.feeds.has_validation, self.settings.stop_holds)
         self._modes = ModelModes(model)
-        self._unsaved = UnsavedNumbers(model, self.hooks, self.feeds)
+        self._unsaved = UnsavedNumbers(model, loss, self.hooks, self.feeds, self._phase)
         parts = {
             "settings": self.settings,
             "optimizers": OptimizersPart(

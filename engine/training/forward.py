@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 from ..errors import ConfigError
-from ..metrics.builtin import TARGET_KEYS, predictions_of
+from ..metrics.builtin import predictions_of
+from ..metrics.task import TARGET_KEYS
 from ..wrappers import unwrap
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)

@@ -54,7 +54,7 @@ class OptimizersPart(Part):
             history = saved.take(state.get("schedules", {}).get(key)) or {}
             if undone := self.optimization.schedules[name].undone_at_start(history):
                 remarks.notes.append(
-                    f"A hook's before_run set {first_few(undone, 2)}: the checkpoint's optimizer is restored after "
+                    f"Code up to before_run set {first_few(undone, 2)}: the checkpoint's optimizer is restored after "
                     "that stage. To go on with another value, change it in train.optimizer or in the optimizer that "
                     "you pass, or set it in before_train_iter."
                 )

@@ -78,5 +78,6 @@ class CheckpointReader:
 
     def _shape(self) -> RunShape:
         hooks = {name: type(hook).__name__ for name, hook in self.hooks.stateful().items()}
-        window, samples = self.optimization.cumulative_iters, self.feeds.train.samples_per_step
+        window = max([self.optimization.cumulative_iters, *(traits.window for traits in self.hooks.traits())])
+        samples = self.feeds.train.samples_per_step
         return RunShape(self.feeds.epoch_length, window, samples, hooks, self.weights.has_averages)

@@ -78,11 +78,11 @@ class Restorer:
             if not restore.in_place:
                 state.requests.take_served()  # Those checkpoints belong in the folder where they were asked for.
         # 4. Saves and logs go on from here.
-        state.weights.buffers.begin()
+        state.weights.begin()
         if lost := self.unsaved.begin_run():
             self.logger.warning(
                 f"No checkpoint holds these, so if they affect training, the bits will differ: {first_few(lost)}. "
-                "Give a hook or a dataset a state_dict, and make a module's number a buffer."
+                "Give a hook or a dataset a state_dict, and keep a module's numbers in a buffer."
             )
         self.saves.begin_run()
         state.check_can_be_saved()

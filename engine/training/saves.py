@@ -16,6 +16,7 @@ from ..checkpoint.history.request import SaveRequest
 from ..checkpoint.history.retention import RECOVERY
 from ..checkpoint.history.run_history import SavePoint
 from ..config.secrets import storable
+from ..errors import CheckpointError
 from ..optim.optimization import Optimization
 from ..reporting.log_buffer import LogBuffer
 from ..reporting.stopwatch import Stopwatch
@@ -59,7 +60,12 @@ class Saves:
 
     def check_optimizers(self) -> None:
         """Refuse now an optimizer's state that could not be saved, and not when an epoch's work would be lost."""
-        self.state.check_can_be_saved(only="optimizers")
+        try:
+            self.state.check_can_be_saved(only="optimizers")
+        except CheckpointError as error:
+            if any(traits.saves_state for traits in self.hooks.traits()):
+                raise
+            self.logger.warning(f"{error} No hook saves it, so training goes on, but a save on a signal would fail.")
 
     def recovery(self) -> SaveRequest:
         """The request for a recovery save. It takes the periodic hook's folder and `trainable_only`."""

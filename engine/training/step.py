@@ -62,6 +62,8 @@ class Step:
         weight = outputs.get("loss_weight", self._weight)
         if weight is None and self.task.counts_tokens:
             weight = self.task.scored_tokens(outputs, batch.data_batch)
+        if weight is None and self.task.ignores_labels:
+            weight = self.task.zero_if_void(outputs.get("loss"), batch.data_batch)
         self.log_buffer.add_outputs(outputs, weight)
         hooks.invoke("after_train_iter")
         if self.precision.has_graphs:  # A checkpoint reads them, perhaps after an evaluation.
@@ -86,6 +88,8 @@ class Step:
         if weight is None and self.task.counts_tokens and loss is (outputs := self.batch.train_outputs).get("loss"):
             tokens = self.task.scored_tokens(outputs, self.batch.data_batch)
             weight = None if tokens is None else Tokens(tokens)
+            if tokens is None and self.optimization.window * self.parallel.world.size > 1:
+                self.task.note_unweighted(outputs, self.batch.data_batch)
         if self.precision.is_mixed:
             with self.precision.suspended():
                 self._backward(updater, loss, weight)

@@ -58,7 +58,10 @@ class Validation:
                 weight = outputs.get("loss_weight")
                 if weight is None and keys == ("loss",):
                     weight = self.task.scored_tokens(outputs, self.batch.data_batch)
-                losses.append((loss, size or _size_of(batch) if weight is None else weight))
+                if weight is None:
+                    counts = self.task.zero_if_void(loss, self.batch.data_batch) if self.task.ignores_labels else None
+                    weight = (size or _size_of(batch)) * (1 if counts is None else counts)
+                losses.append((loss, weight))
             for metric in metrics:
                 metric.add(outputs, self.batch.data_batch)
             self.hooks.invoke("after_val_iter")

@@ -366,3 +366,31 @@ def test_a_compressed_sparse_parameter_trains_with_accumulation_and_clipping(tmp
     )
     trainer.train()
     assert 0.5 < trainer.model.weight.values().norm() < 0.2 + 12 * 0.1
+
+
+def test_both_parts_of_a_complex_gradient_are_clipped_by_value(tmp_path):
+    class Rotating(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.zeros(2, dtype=torch.cfloat))
+
+        def forward(self, x, y):
+            return {"loss": (self.weight * torch.tensor([3 + 0.25j, -3j])).real.sum(), "logits": x[:, :3]}
+
+    hooks = [{"type": "OptimizerHook", "grad_clip": {"clip_value": 0.5}}]
+    trainer = trainer_with(
+        tmp_path, lambda model: torch.optim.SGD(model.parameters(), 1), model=Rotating, hooks=hooks, max_iters=1
+    )
+    trainer.train()
+    assert trainer.model.weight.tolist() == [-0.5 + 0.25j, -0.5j]
+
+
+@pytest.mark.parametrize("period", [{"save_strategy": "no"}, {"save_trainer_state": False}])
+def test_state_that_cannot_be_saved_is_only_a_warning_in_a_run_that_saves_none(tmp_path, caplog, period):
+    class Closing(torch.optim.SGD):
+        def step(self):
+            self.state["later"] = {"call": lambda: None}
+
+    trainer = trainer_with(tmp_path, lambda model: Closing(model.parameters()), checkpoint={"period": period})
+    assert trainer.train().stop_reason == "max_epochs"
+    assert "a save on a signal would fail" in caplog.text

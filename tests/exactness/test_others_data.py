@@ -199,3 +199,27 @@ def test_an_expanded_tensor_in_a_workers_batch_is_pinned(tmp_path, kind):
     arguments = {"train_dataset": kind(), "data_collator": {"train": collate}, "device": "cuda"}
     trainer = make(tmp_path, arguments=arguments, dataloader={"batch_size_per_gpu": 4, "workers_per_gpu": 1})
     assert trainer.train().stop_reason == "max_epochs"
+
+
+class ReshufflingRows(Points):
+    def __init__(self, kind):
+        super().__init__()
+        numbers = list(range(40))
+        self.rows = {
+            "dicts": [{"number": number} for number in numbers],
+            "tensors": [torch.tensor([number]) for number in numbers],
+            "table": datasets.Dataset.from_dict({"number": numbers}),
+        }[kind]
+
+    def set_epoch(self, epoch):
+        if isinstance(self.rows, list):
+            random.shuffle(self.rows)
+        else:
+            self.rows = self.rows.shuffle(seed=epoch)
+
+
+@pytest.mark.parametrize("at", [3, 13])
+@pytest.mark.parametrize("kind", ["dicts", "tensors", "table"])
+def test_reshuffled_rows_of_any_kind_are_named_after_the_first_epoch(tmp_path, caplog, kind, at):
+    interrupted(tmp_path, at, lambda: ReshufflingRows(kind))
+    assert ("set_epoch(1) has given another order" in caplog.text) == ("not exact" in caplog.text) == (at == 13)

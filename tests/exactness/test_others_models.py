@@ -55,6 +55,36 @@ class StartsAsNone(Mixing):
         self.mean = x.mean(0).lerp(torch.as_tensor(self.remembered()).to(x).expand(4), 0.7)
 
 
+class BecomesNone(Mixing):
+    """As the state of a recurrent model does at the end of a sequence."""
+
+    def __init__(self, persistent=True):
+        super().__init__()
+        self.register_buffer("mean", torch.ones(4), persistent=persistent)
+        self.register_buffer("count", torch.tensor(0))
+
+    def remembered(self):
+        return 0 if self.mean is None else self.mean
+
+    def remember(self, x):
+        self.mean = None if int(self.count.add_(1)) in (10, 13, 17, 30) else x.mean(0)
+
+
+class ComesToShare(Mixing):
+    def __init__(self):
+        super().__init__()
+        for module in (self, self.head):
+            module.register_buffer("mean", torch.zeros(4))
+
+    def remembered(self):
+        return self.head.mean
+
+    def remember(self, x):
+        if not self.mean.any():
+            self.mean = self.head.mean = torch.ones_like(self.mean)
+        self.mean.lerp_(x.mean(0), 0.3)
+
+
 class RegistersLate(StartsAsNone):
     def __init__(self):
         Net.__init__(self)
@@ -154,6 +184,9 @@ MODELS = {
     "one that also is not persistent": lambda: Queue(persistent=False),
     "a memory bank": Bank,
     "a buffer that starts as None": StartsAsNone,
+    "a buffer that becomes None": BecomesNone,
+    "one that does and is not persistent": lambda: BecomesNone(persistent=False),
+    "two buffers that become one": ComesToShare,
     "a buffer that is registered late": RegistersLate,
     "a buffer that shares its first value": StartsAsItsPrior,
     "a buffer that changes its type": ChangesType,
@@ -185,7 +218,7 @@ def test_it_resumes_and_evaluates_as_the_unbroken_run(tmp_path, caplog, name, de
     assert_same(contents(tmp_path / "b"), contents(tmp_path / "a"))
     assert "not exact" not in caplog.text
     # The model file has no non-persistent buffer, and torch's observers also learn from an evaluation.
-    if name not in ("one that also is not persistent", "a memory bank", "quantization-aware training"):
+    if "not persistent" not in name and name not in ("a memory bank", "quantization-aware training"):
         assert trainer_for(tmp_path / "c", name, device=device).evaluate(tmp_path / "b/epoch_3") == result.metrics
 
 

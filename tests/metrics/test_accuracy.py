@@ -34,6 +34,20 @@ def test_a_causal_model_is_scored_against_the_next_token(tmp_path):
     assert (score(tmp_path, nn.Identity(), plain), score(tmp_path, nn.Identity(), plain, shifted=True)) == (0, 1)
 
 
+@pytest.mark.parametrize("is_shifted_already", [False, True])
+def test_so_is_one_inside_a_module_that_makes_outputs_of_its_own(tmp_path, is_shifted_already):
+    class Repacking(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = Counter()
+
+        def forward(self, input_ids, labels):
+            return {"logits": self.inner(input_ids, labels).logits}
+
+    data = [{"input_ids": torch.arange(5), "labels": torch.arange(5) + is_shifted_already}]
+    assert score(tmp_path, Repacking(), data) == 1
+
+
 LOGITS, TAGS = torch.tensor([3.0, -3, 4, -3]), torch.tensor([1.0, 0, 1, 0])
 
 
@@ -50,6 +64,12 @@ LOGITS, TAGS = torch.tensor([3.0, -3, 4, -3]), torch.tensor([1.0, 0, 1, 0])
 )
 def test_each_logit_is_a_label_of_its_own_under_a_binary_loss(tmp_path, outputs, loss, settings, expected):
     assert score(tmp_path, nn.Identity(), [(outputs, TAGS)], loss, **settings) == expected
+
+
+def test_a_single_score_is_judged_as_its_loss_means_it(tmp_path):
+    probabilities = list(zip(LOGITS.sigmoid()[:, None], TAGS[:, None], strict=True))
+    assert score(tmp_path, nn.Identity(), probabilities, "BCELoss", multilabel=False) == 1
+    assert score(tmp_path, nn.Identity(), list(zip(LOGITS, 2 * TAGS - 1, strict=True)), "SoftMarginLoss") == 1
 
 
 def test_the_classes_are_on_the_axis_that_the_loss_has_them_on(tmp_path):

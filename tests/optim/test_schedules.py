@@ -63,7 +63,9 @@ def test_a_schedule_that_seems_meant_for_another_unit_is_named_before_the_first_
     assert (doubt in look.said and KEY in look.said) if doubt else KEY not in caplog.text
 
 
-@pytest.mark.parametrize(("period", "expected"), [({}, [25]), ({"minutes": math.inf}, [])])
+@pytest.mark.parametrize(
+    ("period", "expected"), [({}, [25]), ({"minutes": math.inf}, []), ({"save_trainer_state": False}, [])]
+)
 def test_a_run_whose_epoch_never_ends_is_saved_within_half_an_hour(tmp_path, monkeypatch, period, expected):
     class Clock(Probe):
         def monotonic(self):  # A minute a step, and later than any real reading.
@@ -103,6 +105,21 @@ def test_a_scheduler_that_is_told_the_position_gets_it_also_after_a_resume(tmp_p
         scheduled(tmp_path, lambda each: Told(each, strategy is None), strategy=strategy, max_iters=limit).train()
     rates = [row["lr"] for row in rows(tmp_path) if row["mode"] == "train"]
     assert rates == [0.1 / (1 + done // length) for done in range(30)]
+
+
+def test_a_scheduler_without_a_state_dict_resumes_by_its_attributes(tmp_path):
+    from pytorch_optimizer import CosineScheduler
+
+    def cosine(optimizer):
+        return CosineScheduler(optimizer, t_max=30, max_lr=0.1, min_lr=0.001, init_lr=0.001, warmup_steps=3)
+
+    for limit in (13, None):
+        scheduled(tmp_path, cosine, strategy="by_step", max_iters=limit).train()
+    plain, expected = cosine(optimizer := torch.optim.SGD(Net().parameters(), lr=0.1)), []
+    for _ in range(30):
+        expected.append(optimizer.param_groups[0]["lr"])
+        plain.step()
+    assert [row["lr"] for row in rows(tmp_path) if row["mode"] == "train"] == expected
 
 
 class Needy(Told):

@@ -154,17 +154,18 @@ def misspelt(here, parallel):
 
 
 class Balanced(nn.Module):
-    def __init__(self):
+    def __init__(self, persistent):
         super().__init__()
-        self.register_buffer("mean", torch.ones(()))
+        self.register_buffer("mean", torch.ones(()), persistent=persistent)
 
     def forward(self, logits, labels):
         loss = nn.functional.cross_entropy(logits, labels)
         return loss / self.mean.lerp_(loss.detach(), 0.5 * self.training).clone()
 
 
-def own_loss(here):
-    options = {"model": {"type": "torch.nn.Linear", "in_features": 4, "out_features": 3}, "loss": {"type": Balanced}}
+def own_loss(here, kind):
+    options = {"model": {"type": "torch.nn.Linear", "in_features": 4, "out_features": 3}}
+    options["loss"] = {"type": Balanced, "persistent": kind == "persistent"}
     return stopped_and_unbroken(here, lambda folder, *hooks: make(folder, *hooks, options=options))
 
 

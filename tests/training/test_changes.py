@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 import torch
-from jobs import ROOT, Net, Points, Probe, SeekingStream, Stream, assert_same, config, contents, make
+from jobs import ROOT, GoBack, Net, Points, Probe, SeekingStream, Stream, assert_same, config, contents, make
 from torch import nn
 from torch.nn.utils import prune
 from torch.utils.data import Sampler
@@ -32,6 +32,23 @@ def test_a_rate_that_before_run_sets_and_the_resume_undoes_is_named(tmp_path, ca
     assert ("before_run set lr of group 0 to 0.5" in caplog.text and "train.optimizer" in caplog.text) == is_named
 
 
+class SetRateEarly(Hook):
+    def after_init(self, trainer):
+        trainer.optimizer.param_groups[0]["lr"] = 0.5
+
+
+@pytest.mark.parametrize("how", ["by a hook", "by hand", "not at all"])
+def test_so_is_one_that_is_set_earlier(tmp_path, caplog, how):
+    schedule = {"type": "StepLR", "step_size": 1, "options": {"warmup": {"type": "LinearWarmup", "warmup_iters": 2}}}
+    make(tmp_path, max_epochs=1, lr_scheduler=schedule).train()
+    options = {"train.optimizer.lr": 0.02}
+    trainer = make(tmp_path, *[SetRateEarly()] * (how == "by a hook"), lr_scheduler=schedule, options=options)
+    if how == "by hand":
+        trainer.optimizer.param_groups[0]["lr"] = 0.5
+    trainer.train(resume=True)
+    assert re.findall("set lr of group 0 to ([0-9.]+)", caplog.text) == ([] if how == "not at all" else ["0.5"])
+
+
 class Prune(Hook):
     def before_train_epoch(self, trainer):
         if trainer.epoch == 1:
@@ -48,6 +65,40 @@ def test_a_run_that_a_hook_has_pruned_resumes_exactly(tmp_path, at):
     assert_same(contents(tmp_path / "b"), contents(tmp_path / "a"))
     assert make(tmp_path / "c").evaluate(tmp_path / "b") == scores
     assert "body.0.weight_orig" in torch.load(tmp_path / "a/epoch_3_trainer_state.pth")["raw_weights"]
+
+
+class PruneGradually(Hook):
+    def before_train_iter(self, trainer):
+        if trainer.iter % 4 == 3:
+            prune.l1_unstructured(trainer.model.body[0], "weight", 0.2)
+
+
+@pytest.mark.parametrize("at", [7, 11, 15])
+def test_so_does_one_that_is_stopped_just_before_a_further_pruning(tmp_path, at):
+    job = {"resume": True, "max_epochs": 2, "optimizer": {"type": "Adam", "lr": 0.3}}
+    make(tmp_path / "a", PruneGradually(), **job).train()
+    with pytest.raises(SystemExit):
+        make(tmp_path / "b", PruneGradually(), Probe(at, "SIGTERM"), **job).train()
+    make(tmp_path / "b", PruneGradually(), probe := Probe(), **job).train()
+    assert probe.started_at == at
+    assert_same(contents(tmp_path / "b"), contents(tmp_path / "a"))
+
+
+def test_a_run_can_go_back_to_before_its_pruning(tmp_path):
+    job = {"hooks": [{"type": "EMAHook", "decay": 0.9}]}
+    (trainer := make(tmp_path / "a", Prune(), **job)).train()
+    make(tmp_path / "b", Prune(), back := GoBack(17, tmp_path / "b/epoch_1"), **job).train()
+    assert back.at is None
+    assert_same(contents(tmp_path / "b"), contents(tmp_path / "a"))
+    assert trainer.evaluate(tmp_path / "a/epoch_1") == make(tmp_path / "c").evaluate(tmp_path / "a/epoch_1")
+
+
+def test_a_mask_that_the_model_came_with_stays(tmp_path):
+    torch.save(Net().state_dict(), "dense.pth")
+    trainer = make(tmp_path, load_from="dense.pth", max_iters=1)
+    prune.l1_unstructured(trainer.model.body[0], "weight", 0.5)
+    trainer.train()
+    assert trainer.model.body[0].weight_mask.mean() == 0.5
 
 
 def test_another_change_of_the_model_is_refused_with_advice_that_loses_nothing(tmp_path):
@@ -89,7 +140,7 @@ def test_a_gpu_that_torch_cannot_use_is_named(tmp_path, caplog, monkeypatch):
 
 
 @pytest.mark.cuda
-def test_another_gpu_or_tf32_setting_is_named_at_a_resume(tmp_path, caplog, monkeypatch):
+def test_another_gpu_or_tf32_setting_is_named_at_a_resume(tmp_path, caplog, monkeypatch, request):
     job = {"arguments": {"device": "cuda"}, "deterministic": True, "resume": True}
     name = torch.cuda.get_device_name()
     make(tmp_path, max_epochs=1, **job).train()
@@ -97,7 +148,9 @@ def test_another_gpu_or_tf32_setting_is_named_at_a_resume(tmp_path, caplog, monk
     assert f"Training on cuda:0 ({name})" in caplog.text
     assert "not exact" not in caplog.text
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Another")
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+    matmul.fp32_precision = "tf32"
     make(tmp_path, **job).train()
     assert f"not exact: GPU: {name} -> Another; TF32 for matmul: False -> True." in caplog.text
 
@@ -163,6 +216,31 @@ class CountingPoints(Points):
         return super().__getitem__(index)
 
 
+class Diffusion(Hook):
+    timestep = 0
+
+    def after_train_iter(self, trainer):
+        self.timestep += 1
+
+
+class Carrying(Net):
+    def __init__(self):
+        super().__init__()
+        self.carried = torch.zeros(8)
+
+    def forward(self, x, y):
+        self.carried = self.carried + 1
+        return super().forward(x, y)
+
+
+class Annealed(nn.CrossEntropyLoss):
+    calls = 0
+
+    def forward(self, logits, labels):
+        self.calls += self.training
+        return super().forward(logits, labels)
+
+
 class Pool(Sampler):
     """It uses up a pool across epochs, and has no state_dict."""
 
@@ -189,6 +267,12 @@ class Unseeded(Stream):
 UNSAVED = {
     "hook": (lambda: {"callbacks": [Counting()]}, "the bits will differ: Counting.steps is 0 and was 13."),
     "module": (lambda: {"model": CountingNet()}, "the bits will differ: model.calls is 0 and was 13."),
+    "class's default": (lambda: {"callbacks": [Diffusion()]}, "differ: Diffusion.timestep is 0 and was 13."),
+    "tensor": (lambda: {"model": Carrying()}, "the bits will differ: model.carried[:8] is of checksum"),
+    "loss": (
+        lambda: {"model": nn.Linear(4, 3), "cfg_options": {"loss": {"type": Annealed}}},
+        "the bits will differ: loss.calls is 0 and was 13.",
+    ),
     "dataset": (lambda: {"train_dataset": CountingPoints()}, "will differ: CountingPoints.count is 0 and was 52."),
     "sampler": (lambda: {"samplers": Pool()}, "not exact: Pool gives this epoch another order"),
     "stream's state": (lambda: {"train_dataset": Forgetful()}, "not exact: Forgetful goes on with another batch"),
@@ -209,6 +293,22 @@ def test_state_that_no_checkpoint_holds_is_named_at_a_resume(tmp_path, caplog, k
     second.train(resume=True)
     warnings = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
     assert [line in warning for warning in warnings] == ([True] if line else [])
+
+
+@pytest.mark.parametrize("every_epoch", [False, True])
+def test_a_list_that_a_hook_has_set_in_a_stream_is_named_unless_it_is_as_it_was(tmp_path, caplog, every_epoch):
+    class Reweigh(Hook):
+        def before_run(self, trainer):
+            if every_epoch and trainer.epoch:
+                self.after_train_epoch(trainer)
+
+        def after_train_epoch(self, trainer):
+            stream.weights = [5, 0]
+
+    for epochs in (1, 2):
+        (stream := Stream()).weights = [1, 1]
+        make(tmp_path, Reweigh(), arguments={"train_dataset": stream}, max_epochs=epochs, resume=True).train()
+    assert ("Stream.weights[:2] is [1, 1] and was [5, 0]" in caplog.text) != every_epoch
 
 
 def test_a_change_that_persistent_workers_miss_is_named(tmp_path, caplog):

@@ -14,7 +14,32 @@ SIZES = {"vocab_size": 11, "hidden_size": 8, "num_hidden_layers": 1, "num_attent
 BART = {"vocab_size": 11, "d_model": 8, "dropout": 0, "encoder_layers": 1, "decoder_layers": 1}
 BART |= {"encoder_attention_heads": 2, "decoder_attention_heads": 2, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
 BERT = {**SIZES, "hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+
+
+class WithTeacher(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.teacher, self.student = MODELS["causal without a shift"]().requires_grad_(False), MODELS["causal"]()
+
+    def forward(self, **batch):
+        return self.student(**batch)
+
+
+def prompted():
+    import peft
+
+    return peft.get_peft_model(MODELS["causal"](), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3))
+
+
+def with_two_heads():
+    dropouts = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+    return transformers.GPT2DoubleHeadsModel(transformers.GPT2Config(**SIZES, **dropouts, summary_first_dropout=0.0))
+
+
 MODELS = {
+    "with a teacher": WithTeacher,
+    "with a learned prompt": prompted,
+    "with two heads": with_two_heads,
     "causal": lambda: transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES)),
     "masked": lambda: transformers.BertForMaskedLM(transformers.BertConfig(**BERT)),
     "sequence to sequence": lambda: transformers.BartForConditionalGeneration(transformers.BartConfig(**BART)),
@@ -44,6 +69,16 @@ def trained(folder, model, data, batch, window, *hooks, device="cpu", **train):
 def test_a_transformers_model_is_weighted_by_its_scored_tokens(tmp_path, kind, lengths):
     whole = trained(tmp_path / "a", MODELS[kind], texts(lengths), 2, 1)
     torch.testing.assert_close(trained(tmp_path / "b", MODELS[kind], texts(lengths), 1, 2), whole, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("window", [1, 2])
+def test_a_module_that_makes_outputs_of_its_own_is_told_of_loss_weight(tmp_path, caplog, window):
+    class Repacking(WithTeacher):
+        def forward(self, **batch):
+            return {"loss": self.student(**batch).loss}
+
+    trained(tmp_path, Repacking, texts((8, 2, 3, 7)), 1, window)
+    assert caplog.text.count("add the count of scored tokens as loss_weight") == window - 1
 
 
 def test_equal_counts_of_tokens_give_the_bits_of_a_plain_loop(tmp_path):
@@ -94,6 +129,18 @@ def test_a_window_without_labels_has_no_gradient(tmp_path):
     labelled = [pair for pair in data if pair[1] != -100]
     expected = trained(tmp_path / "a", lambda: Masked(True), labelled, 2, 1)
     assert_same(trained(tmp_path / "b", lambda: Masked(True), data, 2, 1), expected)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_batch_without_labels_is_no_divergence_under_the_configs_loss(tmp_path, device):
+    def run(name, data):
+        set_seed(0)
+        arguments = {"model": nn.Linear(4, 3), "train_dataset": data, "eval_dataset": data, "device": device}
+        options = {"loss": "CrossEntropyLoss", "train.dataloader": {"batch_size_per_gpu": 2, "shuffle": False}}
+        trainer = make(tmp_path / name, options=options, arguments=arguments, optimizer={"type": "SGD", "lr": 0.5})
+        return trainer.train().metrics, trainer.model.state_dict()
+
+    assert_same(run("a", half_labelled()), run("b", [pair for pair in half_labelled() if pair[1] != -100]))
 
 
 def test_a_loss_that_is_nan_with_labels_still_stops_the_run(tmp_path):

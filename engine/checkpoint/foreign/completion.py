@@ -6,6 +6,7 @@ stays absent, so that a restore leaves it as it is.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -64,6 +65,9 @@ def _counters(state: Mapping[str, Any], length: int | None, factor: int) -> dict
         done, updates = done * factor, done if updates is None else updates
     if done is None and epoch is None and updates is not None:
         done = updates * factor
+        if length and state.get("windows_end_with_epochs"):
+            epochs, rest = divmod(updates, math.ceil(length / factor))
+            done = epochs * length + rest * factor
     elif done is None:
         done = (epoch or 0) * (length or 0) + (inner or 0)
     if epoch is None:

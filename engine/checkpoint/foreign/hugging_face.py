@@ -21,6 +21,7 @@ def read(folder: Path, weights: dict[str, Any], files: ForeignFiles) -> ForeignC
     found = ForeignCheckpoint(
         "Hugging Face Trainer", weights, optimizers=optimizers_in(files.open(folder / _OPTIMIZER))
     )
+    found.windows_end_with_epochs = True
     try:
         found.updates = int(json.loads((folder / _STATE).read_bytes())["global_step"])
     except (OSError, ValueError, KeyError, TypeError):

@@ -35,6 +35,7 @@ class ForeignCheckpoint:
     model_name: str | None = None  # Where the user named the objects.
     epoch_end_pending: bool = False  # If this is an epoch's last batch, a schedule by epoch has yet to step.
     iter_counts_updates: bool = False  # Then it must be multiplied by the batches of a window.
+    windows_end_with_epochs: bool = False  # An epoch's last update may have had fewer batches.
     stale_rate: bool = False  # The optimizer has the rate of the last update, not of the next.
     metrics: dict[str, Any] = field(default_factory=dict)
     lacks: list[str] = field(default_factory=list)
@@ -55,10 +56,9 @@ class ForeignCheckpoint:
             *self.lacks,
         ]
         parts = ("optimizers", "schedulers", "scalers", "hooks", "objects", "raw_weights", "averages", "ignored")
+        flags = ("epoch_end_pending", "stale_rate", "iter_counts_updates", "windows_end_with_epochs")
         return {
-            **{
-                part: getattr(self, part) for part in (*parts, "epoch_end_pending", "stale_rate", "iter_counts_updates")
-            },
+            **{part: getattr(self, part) for part in (*parts, *flags)},
             "counters": counters,
             "ranks": [{"rng": self.rng} if self.rng else {}],
             "lacks": lacks,

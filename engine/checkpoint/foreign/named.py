@@ -76,7 +76,9 @@ def _read_position(found: ForeignCheckpoint, content: dict[str, Any]) -> None:
         found.iter = counts[name]
         # An optimizer that counts its steps settles it. Under fp16 it skips a few.
         steps = max((count_updates({"": each}) or 0 for each in found.optimizers.values()), default=0)
-        found.iter_counts_updates = counts[name] < 1.5 * steps if steps else name in _UPDATE_NAMES
+        found.iter_counts_updates = (
+            counts[name] < (1.1 if name in _BATCH_NAMES else 1.5) * steps if steps else name in _UPDATE_NAMES
+        )
     # Whether `epoch` counts from 0 or from 1 is anyone's guess, so it is the last resort.
     if found.iter is None and "epoch" in counts and found.optimizers and count_updates(found.optimizers) is None:
         found.epoch, found.inner_iter = counts["epoch"] + 1, 0

@@ -6,6 +6,7 @@ import contextlib
 import zipfile
 from pathlib import Path
 
+from ..format.manifest import STATE_SUFFIX
 from .hugging_face import is_trainers_folder
 
 _LIGHTNING = ("*.ckpt", "checkpoints/*.ckpt", "*/checkpoints/*.ckpt", "*/*/checkpoints/*.ckpt")
@@ -20,7 +21,17 @@ def last_of_other_trainer(folder: Path) -> Path | None:
     found += folder.glob("last.pth.tar")  # timm's.
     if (folder / "last_checkpoint").is_file():  # MMEngine's.
         found += [*folder.glob("epoch_*.pth"), *folder.glob("iter_*.pth")]
-    files = sorted(filter(Path.is_file, found), key=lambda path: path.stat().st_mtime, reverse=True)
+    return _newest_with_optimizer(found)
+
+
+def last_of_own_loop(folder: Path) -> Path | None:
+    """The same among files of any name. Such a one may as well be where the model's first weights come from."""
+    found = [path for ending in ("pt", "pth", "tar") for path in folder.glob(f"*.{ending}")]
+    return _newest_with_optimizer([path for path in found if not path.name.endswith(STATE_SUFFIX)])
+
+
+def _newest_with_optimizer(paths: list[Path]) -> Path | None:
+    files = sorted(filter(Path.is_file, paths), key=lambda path: path.stat().st_mtime, reverse=True)
     return next(filter(_has_optimizer, files), None)
 
 

@@ -66,6 +66,7 @@ class Summary(BaseModel):
     resumable: bool
     policy: Policy
     name: str
+    save_dir: str = "."  # As the run names it: relative to the work folder, unless it lies outside.
     inherited: bool = False  # Copied from the run that this one was started from, so no progress of its own.
 
 
@@ -78,7 +79,6 @@ class Manifest(Summary):
     updates: int = 0
     metrics: dict[str, Any] = {}
     shards: int = 0
-    save_dir: str = "."  # As the run names it: relative to the work folder, unless it lies outside.
     root: str = "."  # The work folder, seen from here.
     origin: dict[str, Any] | None = None  # The checkpoint that the run was started from.
     base: dict[str, Any] | None = None  # The fingerprint of the weights that `trainable_only` left out.

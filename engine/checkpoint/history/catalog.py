@@ -46,6 +46,7 @@ class CheckpointRef:
     name: str
     summary: Summary
     users_policy: Policy | None = None  # For one that the user has copied or renamed.
+    is_guest: bool = False  # Such a one from another run, which only its own name leads to.
 
     @property
     def prefix(self) -> Location:
@@ -120,8 +121,9 @@ def scan_run(work_dir: Location) -> Listing:
 
 
 def scan(folders: Iterable[Location]) -> Listing:
-    listing = Listing()
-    for folder in {folder.absolute(): folder for folder in folders}.values():
+    """`folders` are one run's, its work folder first."""
+    listing, places = Listing(), {folder.absolute(): folder for folder in folders}
+    for folder in places.values():
         names = set(folder.names())
         for name in sorted(names):
             if name.endswith(SUFFIX) and not name.startswith("."):
@@ -139,24 +141,34 @@ def scan(folders: Iterable[Location]) -> Listing:
                 and re.sub(r"_rank\d+$", "", name.removesuffix(STATE_SUFFIX)) + SUFFIX not in names
             ):
                 listing.orphans.append(folder / name)
-    _protect_renamed(listing.stored)
+    _protect_users(listing.stored, places)
     return listing
 
 
-def _protect_renamed(stored: list[CheckpointRef]) -> None:
-    """Whoever gives a checkpoint another name means to keep it. A copy takes no place from its original."""
-    if renamed := [entry for entry in stored if entry.name != entry.summary.name]:
-        taken = {entry.identity for entry in stored if entry.name == entry.summary.name}
-        for entry in renamed:
-            is_apart = entry.identity in taken or entry.policy.score is None
-            own = Policy(series=retention.NAMED + entry.name, permanent=True)
-            entry.users_policy = own if is_apart else entry.policy.model_copy(update={"permanent": True})
-            taken.add(entry.identity)
+def _protect_users(stored: list[CheckpointRef], places: dict[Location, Location]) -> None:
+    """Whoever gives a checkpoint another name or folder means to keep it. A copy takes no place from its original."""
+    home = next(iter(places.values()), None)
+    names = {entry.summary.save_dir for entry in stored} if len(places) > 1 else ()
+    saved_to = {name: places.get((home / name).absolute()) for name in names if home and "\0" not in name}
+    users = dict.fromkeys(
+        entry
+        for entry in stored
+        if entry.name != entry.summary.name or (saved_to.get(entry.summary.save_dir) or entry.folder) != entry.folder
+    )
+    taken = {entry.identity for entry in stored if entry not in users} if users else set()
+    runs = {identity.run_id for identity in taken}
+    for entry in users:
+        entry.is_guest = bool(runs) and entry.summary.run_id not in runs
+        is_apart = entry.is_guest or entry.identity in taken or entry.policy.score is None
+        own = Policy(series=retention.NAMED + entry.name, permanent=True)
+        entry.users_policy = own if is_apart else entry.policy.model_copy(update={"permanent": True})
+        taken.add(entry.identity)
 
 
 def latest(stored: Iterable[CheckpointRef]) -> CheckpointRef | None:
     """The furthest resumable checkpoint."""
-    return max((entry for entry in stored if entry.resumable), key=lambda entry: entry.progress, default=None)
+    own = (entry for entry in stored if entry.resumable and not entry.is_guest)
+    return max(own, key=lambda entry: entry.progress, default=None)
 
 
 def locate(target: Location) -> CheckpointRef | Location:

@@ -116,7 +116,7 @@ class RunHistory:
         own, self.abandoned, self.inherited = [], list(self.damaged), []
         for entry in self.listing.stored:
             is_own = entry.summary.run_id == self.run_id
-            if entry in self.damaged:
+            if entry in self.damaged or (entry.is_guest and not is_own):
                 continue
             if entry.serial > start.serial if is_own else entry.summary.iter > start.summary.iter:
                 self.abandoned.append(entry)

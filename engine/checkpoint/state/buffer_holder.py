@@ -36,21 +36,25 @@ class Holder:
         is_lazy = self.first.get(name) is now and self.forms[name] is None  # It got its shape at the first batch.
         return not is_lazy and (now is not self.first.get(name) or form_of(now) != self.forms[name])
 
-    def replaced(self) -> list[tuple[str, torch.Tensor]]:
-        """The persistent buffers that are other tensors by now, or have another shape."""
-        now = self._now()
+    def replaced(self) -> list[tuple[str, torch.Tensor | None]]:
+        """The persistent buffers that are other tensors by now, have another shape, or have become None."""
         return [
-            (name, each) for name, each in now if not self.is_hidden(name) and self.is_replaced(name) and form_of(each)
+            (name, now)
+            for name, now in self._now()
+            if not self.is_hidden(name) and (form_of(now) or self._is_emptied(name)) and self.is_replaced(name)
         ]
 
-    def differing(self) -> list[tuple[str, torch.Tensor]]:
+    def differing(self) -> list[tuple[str, torch.Tensor | None]]:
         """The hidden ones. Their values decide, since DDP writes to all buffers, and `.data` raises no version."""
         return [
             (name, now)
             for name, now in self._now()
-            if self.is_hidden(name) and (form := form_of(now))
+            if self.is_hidden(name) and ((form := form_of(now)) or self._is_emptied(name))
             if form != self.forms.get(name) or content_mark(now) != self._marks.get(name)
         ]
+
+    def _is_emptied(self, name: str) -> bool:
+        return self.module._buffers[name] is None and self.forms.get(name) is not None
 
     def _now(self) -> list[tuple[str, Any]]:
         return list(self.module._buffers.items())

@@ -12,7 +12,8 @@ from ...wrappers import named_modules
 from .buffer_holder import Holder, form_of
 from .parts import CapturedState, Part, Remarks, SavedState
 
-# In the `_metadata` of a model file: for each buffer that was replaced, whether it was on the model's device.
+# In the `_metadata` of a model file, for each buffer that was replaced: whether it was on the model's device, or None
+# if it became that, or the key of an earlier buffer that is the same tensor.
 _REPLACED = "replaced_buffers"
 
 
@@ -35,8 +36,13 @@ class Buffers(Part):
 
     def note_in(self, state: Any) -> None:
         """Say in the model's state dict which buffers the run has replaced, so that an evaluation knows it too."""
-        home = _device_of(self._model)
-        replaced = {key: now.device == home for key, _, _, now in self._changed(hidden=False) if key in state}
+        home, firsts = _device_of(self._model), dict[int, str]()
+        replaced: dict[str, bool | str | None] = {}
+        for key, _, _, now in self._changed(hidden=False):
+            if now is None and not key.startswith(self._beside):
+                replaced[key] = None
+            elif now is not None and key in state:
+                replaced[key] = now.device == home if firsts.setdefault(id(now), key) == key else firsts[id(now)]
         if replaced and hasattr(state, "_metadata"):
             state._metadata[""] = {**state._metadata.get("", {}), _REPLACED: replaced}
 
@@ -51,22 +57,25 @@ class Buffers(Part):
         """Before a model file is loaded: a new tensor for each buffer that its run had replaced, and for no other."""
         for holder, name in self._newer_than(saved, is_resume).values():
             holder.put_back(name)
-        for key, (prefix, module, is_home) in self._replaced_in(saved).items():
-            tensor = torch.empty_like(saved[key], device=_device_of(self._model) if is_home else "cpu")
-            self._holder(prefix, module).put(key.removeprefix(prefix), tensor, is_hidden=False)
+        made: dict[str, torch.Tensor | None] = {}
+        for key, (prefix, module, how) in self._replaced_in(saved).items():
+            if how is None or (isinstance(how, str) and how in made):
+                made[key] = None if how is None else made[how]
+            else:
+                made[key] = torch.empty_like(saved[key], device=_device_of(self._model) if how else "cpu")
+            self._holder(prefix, module).put(key.removeprefix(prefix), made[key], is_hidden=False)
 
     def capture(self, state: CapturedState) -> None:
-        found: dict[str, Any] = {}
         for key, holder, name, now in self._outside_model_file():
+            # Nothing makes the buffers of the other modules alike on all ranks.
+            found = (state.own if key.startswith(self._beside) else state.shared).setdefault("buffers", {})
             # A cache goes with what the module has noted about it, such as the length that it was made for.
             entry = found.setdefault(key.removesuffix(name), {"attributes": holder.changed_attributes(), "buffers": {}})
             entry["buffers"][name] = now, holder.is_replaced(name), holder.is_hidden(name)
-        if found:
-            state.shared["buffers"] = found
             state.need_format(2)
 
     def restore(self, saved: SavedState, remarks: Remarks) -> None:
-        found = saved.take(saved.shared.get("buffers", {}))
+        found = saved.take(saved.shared.get("buffers", {})) | saved.own.get("buffers", {})
         for key, holder, name, _ in self._outside_model_file():
             holder.set_attributes({})
             if not holder.put_back(name) and name not in found.get(key.removesuffix(name), {}).get("buffers", ()):
@@ -92,7 +101,7 @@ class Buffers(Part):
             self._holders[prefix] = Holder(module)
         return self._holders[prefix]
 
-    def _changed(self, *, hidden: bool) -> list[tuple[str, Holder, str, torch.Tensor]]:
+    def _changed(self, *, hidden: bool) -> list[tuple[str, Holder, str, torch.Tensor | None]]:
         """With its key, holder and name: each buffer that was replaced, or else each hidden one that differs."""
         return [
             (prefix + name, holder, name, now)
@@ -101,7 +110,7 @@ class Buffers(Part):
             for name, now in (holder.differing() if hidden else holder.replaced())
         ]
 
-    def _outside_model_file(self) -> list[tuple[str, Holder, str, torch.Tensor]]:
+    def _outside_model_file(self) -> list[tuple[str, Holder, str, torch.Tensor | None]]:
         beside = (
             [entry for entry in self._changed(hidden=False) if entry[0].startswith(self._beside)]
             if self._beside
@@ -109,13 +118,13 @@ class Buffers(Part):
         )
         return self._changed(hidden=True) + beside
 
-    def _replaced_in(self, saved: Mapping[str, Any]) -> dict[str, tuple[str, nn.Module, bool]]:
+    def _replaced_in(self, saved: Mapping[str, Any]) -> dict[str, tuple[str, nn.Module, bool | str | None]]:
         replaced = (getattr(saved, "_metadata", None) or {}).get("", {}).get(_REPLACED, {})
         modules = self._modules() if replaced else {}
         return {
-            key: (prefix, modules[prefix], is_home)
-            for key, is_home in replaced.items()
-            if form_of(saved.get(key)) and (prefix := key[: key.rfind(".") + 1]) in modules
+            key: (prefix, modules[prefix], how)
+            for key, how in replaced.items()
+            if (how is None or form_of(saved.get(key))) and (prefix := key[: key.rfind(".") + 1]) in modules
             if key.removeprefix(prefix) not in modules[prefix]._parameters
         }
 

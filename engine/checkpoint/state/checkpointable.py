@@ -22,7 +22,7 @@ class Checkpointable:
     def __init__(self, weights: ModelState, parts: Mapping[str, Part], world: World) -> None:
         self.weights = weights
         # The buffers come before the modules that other parts load.
-        self._parts, self._world = {"buffers": weights.buffers, **parts}, world
+        self._parts, self._world = {"buffers": weights.buffers, "pruning": weights.pruning, **parts}, world
 
     def capture(self, *, with_state: bool = True) -> Snapshot:
         """The state at this moment. Its tensors are the live ones. With the trainer state, this is a collective."""

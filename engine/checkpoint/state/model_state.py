@@ -16,9 +16,10 @@ from ...wrappers import local, named_parameters
 from ..format.encoding import encode
 from ..format.shards import whole
 from ..snapshot import Snapshot
-from . import pruning, weights
+from . import weights
 from .buffers import Buffers
 from .frozen_base import FrozenBase, check_base
+from .pruning import Pruning
 from .weights import Purpose
 
 
@@ -37,8 +38,13 @@ class ModelState:
         name: str | None = None,
     ) -> None:
         self.model, self.name = model, name
-        self.base, self.buffers = FrozenBase(model), Buffers(model, beside)
+        self.base, self.buffers, self.pruning = FrozenBase(model), Buffers(model, beside), Pruning(model)
         self._averages, self._logger = averages, logger
+
+    def begin(self) -> None:
+        """Before the first batch: what changes in the model's structure from here on is the run's doing."""
+        self.buffers.begin()
+        self.pruning.begin()
 
     @property
     def device(self) -> torch.device:
@@ -82,7 +88,7 @@ class ModelState:
         return True
 
     def _live(self, snapshot: Snapshot, under: Snapshot | None) -> dict[str, Any]:
-        live = pruning.as_if_pruned(weights.state_of(self.model), snapshot.model, self.model)
+        live = self.pruning.as_if_pruned(weights.state_of(self.model), snapshot.model)
         live = self.buffers.as_if_shaped(live, snapshot.model, is_resume=snapshot.trainer_state is not None)
         if under is not None:
             for key in weights.compare(live, under.model).matched:
@@ -95,9 +101,10 @@ class ModelState:
         raw = state.get("raw_weights") or {}
         live = copy.copy(snapshot.model)
         live.update(raw)
-        pruning.prune_like(live, self.model)
+        self.pruning.prune_like(live)
         self.buffers.shape_like(snapshot.model, is_resume=snapshot.trainer_state is not None)
         weights.load(self.model, live)
+        self.pruning.apply_masks()
         if (averages := self._averages.evaluation_weights) is not None:
             averages.clear()
             follow_names(self._averages, self.model)

@@ -43,7 +43,7 @@ class NamedObjects(Checkpointable):
         self.position = Position()
         modules = {name: value for name, value in others.items() if isinstance(value, nn.Module)}
         model_state = ModelState(model, Averages(), logger, modules, first)
-        model_state.buffers.begin()
+        model_state.begin()
         noted = ConditionsPart(lambda: conditions(model_state.device, world.size))
         parts = {
             "position": self.position,

@@ -6,35 +6,91 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
+from torch.nn.utils import prune
 
 from ...wrappers import is_sharded, named_modules
+from .parts import CapturedState, Part, Remarks, SavedState
+
+Layers = dict[str, tuple[nn.Module, str]]  # By a parameter's key without a suffix: its module, and its name there.
 
 
-def pruned_only_in(saved: Mapping[str, Any], model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
-    """By key, the parameters that are pruned in a file and not yet in the model: each one's module and name there."""
-    keys = {key.removesuffix("_mask") for key in saved if key.endswith("_mask")}
-    keys = {key for key in keys if f"{key}_orig" in saved and key not in saved}
-    modules = named_modules(model) if keys else []
-    return {
-        prefix + name: (module, name)
-        for prefix, module in modules
-        for name, parameter in module._parameters.items()
-        if prefix + name in keys and parameter is not None and not is_sharded(parameter)
-        if parameter.shape == saved[f"{prefix}{name}_mask"].shape
-    }
+class Pruning(Part):
+    """Makes the model as pruned as a checkpoint. It owns the record of which masks the run found, and those stay."""
 
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._found: set[str] | None = None
+        self._loaded: set[str] = set()
+        self._has_begun = False
 
-def as_if_pruned(live: dict[str, Any], saved: Mapping[str, Any], model: nn.Module) -> dict[str, Any]:
-    """The model's state dict, with the keys that `prune_like` would give it."""
-    for key in pruned_only_in(saved, model):
-        live[f"{key}_orig"] = live.pop(key)
-        live[f"{key}_mask"] = saved[f"{key}_mask"]
-    return live
+    def begin(self) -> None:
+        """Before the first batch. What is pruned until then, the next start prunes too."""
+        if not self._has_begun:
+            self._found, self._has_begun = self._pruned().keys() - self._loaded, True
 
+    def as_if_pruned(self, live: dict[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
+        """The model's state dict, with the keys that `prune_like` would give it."""
+        for key in self._only_in(saved):
+            live[f"{key}_orig"], live[f"{key}_mask"] = live.pop(key), saved[f"{key}_mask"]
+        for key in self._newer_than(saved):
+            live[key] = live.pop(f"{key}_orig")
+            del live[f"{key}_mask"]
+        return live
 
-def prune_like(saved: Mapping[str, Any], model: nn.Module) -> None:
-    """Give the model a mask wherever the file has one. Its parameters stay the same objects."""
-    from torch.nn.utils import prune
+    def prune_like(self, saved: Mapping[str, Any]) -> None:
+        """Before a model file is loaded. The parameters stay the same objects."""
+        if self._found is None:
+            self._found = set(self._pruned())
+        for module, name in dict.fromkeys(self._newer_than(saved).values()):
+            prune.remove(module, name)
+        self._loaded.update(missing := self._only_in(saved))
+        for module, name in dict.fromkeys(missing.values()):
+            prune.identity(module, name)
 
-    for module, name in dict.fromkeys(pruned_only_in(saved, model).values()):
-        prune.identity(module, name)
+    def apply_masks(self) -> None:
+        """After a model file is loaded. Else `weight` would be stale until the next forward pass."""
+        for module, name in self._pruned().values():
+            parameter = getattr(module, f"{name}_orig")
+            setattr(module, name, getattr(module, f"{name}_mask").to(parameter.dtype) * parameter)
+
+    def capture(self, state: CapturedState) -> None:
+        """A further pruning ranks by `weight`, which is that of the last forward pass and so one update behind."""
+        if pruned := self._pruned():
+            state.shared["pruned"] = {key: getattr(module, name) for key, (module, name) in pruned.items()}
+
+    def restore(self, saved: SavedState, remarks: Remarks) -> None:
+        weights = saved.take(saved.shared.get("pruned", {}))
+        for key, (module, name) in self._pruned().items() if weights else ():
+            if key in weights and weights[key].shape == getattr(module, name).shape:
+                setattr(module, name, weights[key].to(getattr(module, f"{name}_orig").device))
+
+    def rewind(self, blank: SavedState, saved: SavedState) -> None:
+        """`restore` leaves nothing behind."""
+
+    def _pruned(self) -> Layers:
+        if not prune.is_pruned(self._model):
+            return {}
+        return {
+            prefix + hook._tensor_name: (module, hook._tensor_name)
+            for prefix, module in named_modules(self._model)
+            for hook in module._forward_pre_hooks.values()
+            if isinstance(hook, prune.BasePruningMethod)
+            if not is_sharded(getattr(module, f"{hook._tensor_name}_orig"))
+        }
+
+    def _newer_than(self, saved: Mapping[str, Any]) -> Layers:
+        """Those that this run has pruned, and that the file has as they were before."""
+        pruned = {} if self._found is None else self._pruned()
+        return {key: layer for key, layer in pruned.items() if key in saved and key not in (self._found or ())}
+
+    def _only_in(self, saved: Mapping[str, Any]) -> Layers:
+        """Those that are pruned in the file, and not yet in the model."""
+        keys = {key.removesuffix("_mask") for key in saved if key.endswith("_mask")}
+        keys = {key for key in keys if f"{key}_orig" in saved and key not in saved}
+        return {
+            prefix + name: (module, name)
+            for prefix, module in (named_modules(self._model) if keys else [])
+            for name, parameter in module._parameters.items()
+            if prefix + name in keys and parameter is not None and not is_sharded(parameter)
+            if parameter.shape == saved[f"{prefix}{name}_mask"].shape
+        }

@@ -26,7 +26,7 @@ _USUAL_MINUTES = 25  # It leaves five for the window to close and the save to be
 class CheckpointHook(SaveHook):
     """Saves every `interval` epochs or iterations, and keeps the most recent and every `keep_every`-th.
 
-    It adds a recovery save when `minutes` have passed without a resumable one: 25, unless saving is off.
+    It adds a recovery save when `minutes` have passed without a resumable one: 25, unless it is to save no state.
     `interval: auto` saves each epoch, and adds recovery saves as often as `time_share` of the run's time allows.
     """
 
@@ -52,12 +52,13 @@ class CheckpointHook(SaveHook):
         if not 0 < self.time_share < 1:
             raise ConfigError(f"time_share must be between 0 and 1, found {self.time_share}.")
         self._by_clock = self.minutes is not None or self.interval == "auto"
-        self._seconds = 60 * (self.minutes or (math.inf if self.save_strategy == "no" else _USUAL_MINUTES))
+        self._saves_state = self._by_clock or (self.save_trainer_state and self.save_strategy != "no")
+        self._seconds = 60 * (self.minutes or (_USUAL_MINUTES if self._saves_state else math.inf))
         self._unit = "iter" if self._strategy == "by_step" else None
         self._asked = 0.0
 
     def _engine_traits(self) -> Traits:
-        return replace(super()._engine_traits(), hosts_recovery=True)
+        return replace(super()._engine_traits(), hosts_recovery=True, saves_state=self._saves_state)
 
     def before_run(self, trainer: EpochBasedTrainer) -> None:
         self.check_filename(trainer)

@@ -37,7 +37,7 @@ class SaveHook(Hook):
             self.save_dir = local_folder(self.save_dir, "save_dir")
 
     def _engine_traits(self) -> Traits:
-        return replace(super()._engine_traits(), needs_own_name=True)
+        return replace(super()._engine_traits(), needs_own_name=True, saves_state=self.save_trainer_state)
 
     def check_filename(self, trainer: EpochBasedTrainer) -> None:
         absent = [] if trainer.has_validation else [key for key in metrics_in(self.filename or "") if key != TRAIN_LOSS]

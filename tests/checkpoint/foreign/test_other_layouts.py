@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from jobs import assert_same, make
+from jobs import Probe, assert_same, make
 from safetensors.torch import save_file
 from test_foreign import SAMPLE, Net, Start, resumed, trainer_for, update
 
@@ -124,6 +124,22 @@ def test_a_resume_in_another_trainers_folder_is_refused_with_the_checkpoint_to_p
     with CheckpointManager(folder, model=Net()) as manager, pytest.raises(CheckpointError, match=f"pass {last}"):
         manager.resume()
     assert resumed(last, until=13, work_dir=folder, resume=True).positions[0][1] == done
+
+
+@pytest.mark.parametrize(("step", "done"), [(9, 15), (10, 17)])
+def test_hugging_faces_last_update_of_an_epoch_may_have_had_fewer_batches(tmp_path, step, done):
+    last, _ = hugging_face_run(tmp_path / "theirs")
+    (last / "trainer_state.json").write_text(json.dumps({"global_step": step}))
+    optimizer = {"type": "AdamW", "options": {"cumulative_iters": 2}}
+    trainer_for(probe := Probe(), optimizer=optimizer, train_iters_per_epoch=5, max_epochs=4).train(last)
+    assert probe.started_at == probe.iterations[0] == done
+
+
+@pytest.mark.parametrize("name", ["checkpoint_100.pt", "ckpt.pth", "checkpoint-3.pth.tar"])
+def test_a_resume_beside_the_file_of_a_hand_written_loop_names_it(tmp_path, caplog, name):
+    file = write(tmp_path / name, *trained())
+    assert resumed(None, until=1, work_dir=tmp_path, resume=True).positions == [(0, 0, 0)]
+    assert f"{file} holds an optimizer's state" in caplog.text
 
 
 def test_pretrained_weights_in_the_folder_do_not_stop_a_first_start(tmp_path):

@@ -50,6 +50,31 @@ def test_a_checkpoint_that_the_user_gave_another_name_is_never_pruned(tmp_path, 
     assert make(tmp_path / "c").evaluate(tmp_path / "a/keepme") == scores
 
 
+def copy_checkpoint(source, target):
+    for suffix in SUFFIXES:
+        shutil.copy(f"{source}{suffix}", f"{target}{suffix}")
+
+
+def test_nor_is_a_copy_in_another_of_the_runs_folders(tmp_path):
+    job = {"resume": True, "checkpoint": {"period": {"max_checkpoint_num": 1}, "best": {"save_dir": "kept"}}}
+    make(tmp_path, max_epochs=1, **job).train()
+    copy_checkpoint(tmp_path / "epoch_1", tmp_path / "kept/epoch_1")
+    for epochs in (2, 3):
+        make(tmp_path, max_epochs=epochs, **job).train()
+    assert saved(tmp_path) == ["epoch_3"]
+    assert "epoch_1" in saved(tmp_path / "kept")
+
+
+def test_a_copy_from_another_run_is_left_alone_and_is_never_the_latest(tmp_path):
+    scores = make(tmp_path / "other", options={"train.optimizer.lr": 0.1}, **KEEP_ONE).train().metrics
+    own = make(tmp_path / "a", max_epochs=1, **KEEP_ONE).train().metrics
+    copy_checkpoint(tmp_path / "other/epoch_3", tmp_path / "a/baseline")
+    assert make(tmp_path / "c").evaluate(tmp_path / "a/latest") == own
+    make(tmp_path / "a", probe := Probe(), **KEEP_ONE).train()
+    assert probe.started_at == 10
+    assert make(tmp_path / "c").evaluate(tmp_path / "a/baseline") == scores
+
+
 @pytest.mark.parametrize("field", ["iter", "serial", "score", "keep", "resumable", "format"])
 @pytest.mark.parametrize("is_key", [False, True])
 def test_a_manifest_with_a_flipped_bit_neither_ranks_nor_prunes(tmp_path, caplog, field, is_key):
