@@ -34,7 +34,7 @@ class Task:
         self.threshold = 0.5 if forward is nn.BCELoss.forward else 0.0
         self._is_binary = isinstance(loss, _BINARY)
         self.counts_tokens = bool(self._models) and loss is None
-        self.ignores_labels = takes_classes or self.counts_tokens
+        self._ignores_labels = takes_classes or self.counts_tokens
 
     @property
     def is_multilabel(self) -> bool:
@@ -82,15 +82,16 @@ class Task:
             self._logger = None
 
     def zero_if_void(self, loss: Any, batch: Any) -> Any:
-        """The weight of a batch that has no other. It is 0 if no label counts, which makes the loss 0/0."""
-        if not isinstance(loss, torch.Tensor) or loss.ndim or (loss.is_cpu and not math.isnan(loss.item())):
-            return None
+        """The factor on a batch that has no weight. It is 0 if no label counts, which makes the loss 0/0."""
+        is_loss = isinstance(loss, torch.Tensor) and not loss.ndim
+        if not self._ignores_labels or not is_loss or (loss.is_cpu and not math.isnan(loss.item())):
+            return 1
         if isinstance(batch, Mapping):
             labels = next((batch[key] for key in TARGET_KEYS if key in batch), None)
         else:
             labels = batch[-1] if isinstance(batch, (list, tuple)) else None
         if not isinstance(labels, torch.Tensor) or labels.is_floating_point():
-            return None
+            return 1
         return (labels != self.ignored).any()
 
 

@@ -42,7 +42,12 @@ class LogBuffer:
         self._add(key, value, count, 1.0)
 
     def _add(self, key: str, value: Any, count: float, weight: Any) -> None:
-        self._pending.append((key, self._kept(value), count, self.iteration, weight))
+        value = self._kept(value)
+        if type(value) is float and math.isfinite(value):
+            weight = 1.0
+        else:
+            weight = self._kept(weight() if callable(weight) else weight)
+        self._pending.append((key, value, count, self.iteration, weight))
         if len(self._pending) >= _MAX_PENDING:
             self.flush()
 
@@ -54,16 +59,19 @@ class LogBuffer:
         self._has_tensors = True
         return value.detach().clone()  # It may change before it is read.
 
-    def add_outputs(self, outputs: Mapping[str, Any], weight: Any = None) -> None:
-        """Each scalar whose key contains "loss", and `log_vars`. In a batch of `weight` 0, NaN is no value at all."""
+    def add_outputs(self, outputs: Mapping[str, Any], weight: Any = 1.0) -> None:
+        """Each scalar whose key contains "loss", and `log_vars`. In a batch of `weight` 0, NaN is no value at all.
+
+        `weight` may be a function, which is called only for a value that could be NaN.
+        """
         for key, value in outputs.items():
             if key == "loss" and type(value) is torch.Tensor and not value.ndim:
-                self._add(key, value, 1, 1.0 if weight is None else self._kept(weight))
+                self._add(key, value, 1, weight)
             elif key == "log_vars":
                 for name, each in value.items():
-                    self._add(name, _mean(each), 1, 1.0 if weight is None else self._kept(weight))
+                    self._add(name, _mean(each), 1, weight)
             elif "loss" in key and key != "loss_weight" and is_scalar(value):
-                self._add(key, value, 1, 1.0 if weight is None else self._kept(weight))
+                self._add(key, value, 1, weight)
 
     def add_reader(self, name: str) -> None:
         self.flush()

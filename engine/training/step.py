@@ -62,9 +62,7 @@ class Step:
         weight = outputs.get("loss_weight", self._weight)
         if weight is None and self.task.counts_tokens:
             weight = self.task.scored_tokens(outputs, batch.data_batch)
-        if weight is None and self.task.ignores_labels:
-            weight = self.task.zero_if_void(outputs.get("loss"), batch.data_batch)
-        self.log_buffer.add_outputs(outputs, weight)
+        self.log_buffer.add_outputs(outputs, self._zero_if_void if weight is None else weight)
         hooks.invoke("after_train_iter")
         if self.precision.has_graphs:  # A checkpoint reads them, perhaps after an evaluation.
             batch.train_outputs = map_tensors(_own_if_scalar, dict(batch.train_outputs))
@@ -74,6 +72,9 @@ class Step:
                     self._update(updater)
             optimization.close_window()
         return optimization.closes
+
+    def _zero_if_void(self) -> Any:
+        return self.task.zero_if_void(self.batch.train_outputs.get("loss"), self.batch.data_batch)
 
     def add_loss(self, loss: torch.Tensor, name: str, weight: Any) -> None:
         """Add the gradients of `loss` to the window, for the optimizer `name`, and update if the window closes."""

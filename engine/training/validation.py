@@ -59,8 +59,7 @@ class Validation:
                 if weight is None and keys == ("loss",):
                     weight = self.task.scored_tokens(outputs, self.batch.data_batch)
                 if weight is None:
-                    counts = self.task.zero_if_void(loss, self.batch.data_batch) if self.task.ignores_labels else None
-                    weight = (size or _size_of(batch)) * (1 if counts is None else counts)
+                    weight = (size or _size_of(batch)) * self.task.zero_if_void(loss, self.batch.data_batch)
                 losses.append((loss, weight))
             for metric in metrics:
                 metric.add(outputs, self.batch.data_batch)
