@@ -42,12 +42,13 @@ test-gpu:
 	PYTHONPATH=. $(PYTHON) -m tools.bench --no-others --only step pause overlap
 
 # The core's tests on the newest release of everything, and on the lowest versions that pyproject.toml allows.
+# Without constraints.txt, pip searches for more than ten minutes for versions that fit, so uv installs them.
 test-newest:
 	$(PYTHON) -m venv $(VENV)-newest
-	$(VENV)-newest/bin/python -m pip install -q --upgrade -e '.[dev]' torch
+	$(VENV)-newest/bin/python -m pip install -q uv
+	$(VENV)-newest/bin/python -m uv pip install -q --upgrade -e '.[dev]'
 	$(VENV)-newest/bin/python -m pytest -q -n 2 --dist worksteal $(CORE_TESTS)
 
-# pip searches for more than ten minutes for test tools that fit the lowest versions, so uv installs them.
 test-oldest:
 	$(OLDEST_PYTHON) -m venv $(VENV)-oldest
 	sed '1,/^\[project\]/d' pyproject.toml | grep -oE '"[A-Za-z][A-Za-z0-9-]*>=[0-9.]+' | tr -d '"' | sed 's/>=/==/' \

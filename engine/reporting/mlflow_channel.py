@@ -128,6 +128,8 @@ class _ThroughChild:
             while (answer := self._answer)["seen"] < self._count:
                 if not self._listener.is_alive():
                     return f"Can't log to MLflow at {self._name}: the process that sends to it has ended."
+                if self._count == 1 and "is_up" not in answer:  # Its imports are no fault of the server's.
+                    started = time.monotonic()
                 if gives_up(waited := time.monotonic() - started):
                     return f"MLflow at {self._name} has not answered within {waited:.0f} s."
                 time.sleep(0.01)

@@ -123,6 +123,7 @@ def _serve() -> None:
     threading.Thread(target=listen, daemon=True).start()
     os.environ.update(_PATIENCE | os.environ)
     sender, received, pause = Sender(MlflowStore(inbox.get())), 0, _PAUSES[0]
+    print(json.dumps({"run": None, "done": 0, "seen": 0, "is_up": True}), file=answers)
     while True:
         arrived = _next_messages(inbox, pause if sender.waiting else None)
         sender.waiting += arrived
