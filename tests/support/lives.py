@@ -200,12 +200,16 @@ def rollback(job, root):
 
 def kill(job, root, kills):
     dice, starts, folder = random.Random(0), [], root / "run"
-    for _ in range(int(kills)):
-        committed = furthest(folder)
+    for number in range(int(kills)):
+        committed, names = furthest(folder), set(saved(folder))
         child, pipe = fork(lambda started: job(folder, 10**9, started))
         with pipe:
             if dice.random() < 0.9:  # Else it dies while it starts.
                 assert int(pipe.readline()) == committed
+            # Some live until they have saved, so that the run gets on however slow the machine is.
+            while number % 4 == 1 and names.issuperset(saved(folder)):
+                assert os.waitpid(child, os.WNOHANG) == (0, 0)
+                time.sleep(0.005)
             time.sleep(dice.uniform(0, 0.12))
             os.kill(child, signal.SIGKILL)
             assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
