@@ -8,9 +8,12 @@ from __future__ import annotations
 import _compat_pickle
 import pickletools
 import re
+import tempfile
 import warnings
 import zipfile
 from collections import Counter, OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
@@ -19,9 +22,8 @@ import torch
 
 from ...errors import CheckpointError, DamagedCheckpointError
 from ...storage import disk
+from .old_format import repack
 
-# A file from before torch 1.6 starts with a magic number, a version and the system's sizes, each a pickle.
-_LEGACY_PICKLES = 4
 _CONTAINERS = {"collections.defaultdict": dict, "collections.deque": list}
 _FILLS = {"SETITEM": dict, "SETITEMS": dict, "APPEND": list, "APPENDS": list}
 _MARK = object()
@@ -45,17 +47,15 @@ class Opaque:
 
 def unpickle(path: Path, shown: str, *, verify: bool) -> Any:
     """The content as containers, tensors and NumPy values. What only code could rebuild is left out."""
-    with path.open("rb") as file:
-        is_zip = file.read(2) == b"PK"
     try:
-        usage = _scan_zip(path, shown, verify) if is_zip else _scan_legacy(path)
-        stand_ins: list[Any] = [
-            (_stand_in(name, kind), spelling) for name, kind in usage.items() for spelling in _spellings(name)
-        ]
-        with torch.serialization.safe_globals([*stand_ins, Opaque]), warnings.catch_warnings():
+        with _as_archive(path) as archive, warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            with disk.spelled(path) as spelled:
-                content = torch.load(spelled, map_location="cpu", weights_only=True, mmap=is_zip)
+            usage = _scan(archive, shown, verify)
+            stand_ins: list[Any] = [
+                (_stand_in(name, kind), spelling) for name, kind in usage.items() for spelling in _spellings(name)
+            ]
+            with torch.serialization.safe_globals([*stand_ins, Opaque]), disk.spelled(archive) as spelled:
+                content = torch.load(spelled, map_location="cpu", weights_only=True, mmap=archive == path)
         if isinstance(content, Opaque) and not content.origin.startswith("numpy"):
             raise CheckpointError(
                 f"{shown} holds a whole pickled {content.origin}, which only its own code can rebuild. "
@@ -66,6 +66,18 @@ def unpickle(path: Path, shown: str, *, verify: bool) -> Any:
         raise
     except Exception as error:  # Bytes that are no pickle can make a parser raise anything.
         raise CheckpointError(f"{shown} is not a checkpoint that can be opened safely: {_cause(error)}.") from None
+
+
+@contextmanager
+def _as_archive(path: Path) -> Iterator[Path]:
+    with path.open("rb") as file:
+        if file.read(2) == b"PK":
+            yield path
+            return
+        file.seek(0)
+        with tempfile.TemporaryDirectory() as folder:
+            repack(file, archive := Path(folder, "repacked"))
+            yield archive
 
 
 def _cause(error: Exception) -> str:
@@ -81,7 +93,7 @@ def _cause(error: Exception) -> str:
     return lines[0].rstrip(".")[:200] if lines else type(error).__name__
 
 
-def _scan_zip(path: Path, shown: str, verify: bool) -> dict[str, type | None]:
+def _scan(path: Path, shown: str, verify: bool) -> dict[str, type | None]:
     try:
         with zipfile.ZipFile(path) as archive:
             records = archive.infolist()
@@ -100,13 +112,6 @@ def _scan_zip(path: Path, shown: str, verify: bool) -> dict[str, type | None]:
     except zipfile.BadZipFile as error:
         cause = "checksum mismatch" if "CRC" in str(error) else "the archive is cut short or broken"
         raise DamagedCheckpointError(f"{shown} is damaged ({cause}).") from None
-
-
-def _scan_legacy(path: Path) -> dict[str, type | None]:
-    with path.open("rb") as file:
-        if torch.serialization.MAGIC_NUMBER not in [value for _, value, _ in pickletools.genops(file)]:
-            raise ValueError("it is a pickle that torch.save did not write")
-        return [_usage(file) for _ in range(_LEGACY_PICKLES - 1)][-1]
 
 
 def _usage(stream: IO[bytes]) -> dict[str, type | None]:

@@ -370,6 +370,16 @@ def test_a_bare_state_dict_loads_without_its_wrappers(prefix, is_zip):
     assert_same(loaded_weights(written(content, "pytorch_model.bin", _use_new_zipfile_serialization=is_zip)), weights)
 
 
+def test_the_format_from_before_torch_1_6_keeps_types_views_and_ties():
+    whole = torch.arange(12.0).view(3, 4)
+    content = {f"as_{dtype}": whole.to(dtype) for dtype in (torch.float64, torch.bfloat16, torch.int16, torch.bool)}
+    content |= {"whole": whole, "tied": whole, "part": whole.t()[1:, 1:], "empty": torch.zeros(0, 2)}
+    content |= {f"many.{index}": torch.tensor(index) for index in range(300)}  # The pickle's memo outgrows a byte.
+    found = read_foreign(Path(written(content, _use_new_zipfile_serialization=False)), False, "old").model
+    assert_same(found, content)
+    assert found["whole"].data_ptr() == found["tied"].data_ptr()
+
+
 def test_a_real_child_named_module_keeps_its_name():
     live = ["weight", "module.weight", "block.inner.weight"]
     assert align_keys(dict(zip(live, "abc", strict=True)), live) == dict(zip(live, "abc", strict=True))
@@ -496,6 +506,8 @@ def other_zip():
         (other_zip, "a zip archive that torch did not write"),
         (lambda: cut(SAMPLE["virtex"]), "cut short"),
         (lambda: cut(SAMPLE["hf"]), "is damaged"),
+        (lambda: cut(Path(written(Net().state_dict(), _use_new_zipfile_serialization=False))), "cut short"),
+        (lambda: written(nn.Linear(2, 2), "bad", _use_new_zipfile_serialization=False), "a whole pickled module"),
         (flipped, "checksum mismatch"),
         (lambda: written(torch.zeros(3), "bad"), "a value of type Tensor"),
         (lambda: written({"losses": [0.5]}, "bad"), "no state dict of a model. Its keys are 'losses'"),
