@@ -78,3 +78,7 @@ def local(tensor: Any) -> torch.Tensor:
     """This rank's part of a tensor, sharing its memory."""
     part: torch.Tensor = tensor.detach().to_local() if is_sharded(tensor) else tensor
     return part
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next((tensor.device for tensor in model.parameters()), torch.device("cpu"))

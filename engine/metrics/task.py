@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import re
 import sys
@@ -23,9 +22,8 @@ _SHIFTING = re.compile("CausalLM|DoubleHeads|WithLMHead")
 class Task:
     """Answers for one model and loss. Where it can't know, the answer is None or False."""
 
-    def __init__(self, model: nn.Module | None = None, loss: Any = None, logger: logging.Logger | None = None) -> None:
+    def __init__(self, model: nn.Module | None = None, loss: Any = None) -> None:
         self._models = [] if model is None else _transformers_in(model)
-        self._logger = logger  # Until it has warned.
         # A subclass with a `forward` of its own may reshape what it is given.
         forward = getattr(type(loss), "forward", None)
         takes_classes = forward in (nn.CrossEntropyLoss.forward, nn.NLLLoss.forward)
@@ -72,14 +70,9 @@ class Task:
         is_text = _has_text(batch) or "Seq2SeqLM" in type(outputs).__name__
         return (labels != IGNORED).sum() if is_text else None
 
-    def note_unweighted(self, outputs: Any, batch: Any) -> None:
-        """For a batch that shares its update with others, and has no weight."""
-        if self._logger is not None and not _is_model_output(outputs) and _has_text(batch):
-            self._logger.warning(
-                "Each batch of an update counts the same, however many tokens it scores, since the loss is not in a "
-                "transformers model's own outputs. Return those, or add the count of scored tokens as loss_weight."
-            )
-            self._logger = None
+    def may_score_tokens(self, outputs: Any, batch: Any) -> bool:
+        """Whether the labels are tokens, but a module of the user's has made the outputs and so hides their count."""
+        return not _is_model_output(outputs) and _has_text(batch)
 
     def zero_if_void(self, loss: Any, batch: Any) -> Any:
         """The factor on a batch that has no weight. It is 0 if no label counts, which makes the loss 0/0."""

@@ -41,15 +41,15 @@ class LogBuffer:
     def add(self, key: str, value: Any, count: float = 1) -> None:
         self._add(key, value, count, 1.0)
 
-    def _add(self, key: str, value: Any, count: float, weight: Any) -> None:
-        value = self._kept(value)
-        if type(value) is float and math.isfinite(value):
-            weight = 1.0
-        else:
-            weight = self._kept(weight() if callable(weight) else weight)
-        self._pending.append((key, value, count, self.iteration, weight))
+    def _add(self, key: str, value: Any, count: float, weight: Any) -> Any:
+        """Returns `weight`, or its value if that was needed."""
+        value, kept = self._kept(value), 1.0
+        if type(value) is not float or not math.isfinite(value):
+            kept = self._kept(weight := weight() if callable(weight) else weight)
+        self._pending.append((key, value, count, self.iteration, kept))
         if len(self._pending) >= _MAX_PENDING:
             self.flush()
+        return weight
 
     def _kept(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
@@ -62,16 +62,16 @@ class LogBuffer:
     def add_outputs(self, outputs: Mapping[str, Any], weight: Any = 1.0) -> None:
         """Each scalar whose key contains "loss", and `log_vars`. In a batch of `weight` 0, NaN is no value at all.
 
-        `weight` may be a function, which is called only for a value that could be NaN.
+        `weight` may be a function, which is called once at most, and only for a value that could be NaN.
         """
         for key, value in outputs.items():
             if key == "loss" and type(value) is torch.Tensor and not value.ndim:
-                self._add(key, value, 1, weight)
+                weight = self._add(key, value, 1, weight)
             elif key == "log_vars":
                 for name, each in value.items():
-                    self._add(name, _mean(each), 1, weight)
+                    weight = self._add(name, _mean(each), 1, weight)
             elif "loss" in key and key != "loss_weight" and is_scalar(value):
-                self._add(key, value, 1, weight)
+                weight = self._add(key, value, 1, weight)
 
     def add_reader(self, name: str) -> None:
         self.flush()

@@ -107,7 +107,7 @@ class Assembly:
         self.precision = precision.Precision(train, device, model, is_chosen=passed.device is not None)
         self.parallel = components.place_model(model, config, device, world, pairs, passed.has_own_step)
         self.forward = Forward(model, components.build_loss(config, device))
-        self._task = Task(model, self.forward.loss, self.logger)
+        self._task = Task(model, self.forward.loss)
         self.optimization = components.build_optimization(model, config, pairs, self.parallel, device)
         self.feeds = Datasets(config, data, passed.data_collator, passed.samplers, world, device, self.logger)
         has_scheduler = any(schedule.scheduler is not None for schedule in self.optimization.schedules.values())
@@ -238,6 +238,7 @@ class Assembly:
             log_buffer=self.log_buffer,
             task=self._task,
             base=state.weights.base,
+            logger=self.logger,
             before_update=saves.wait_for_copy if train.checkpoint.async_save == "overlap" else None,
         )
         plain: list[Stateful] = [self.evaluator, self.records, self._modes]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -36,8 +37,10 @@ class Step:
     log_buffer: LogBuffer
     task: Task
     base: FrozenBase
+    logger: logging.Logger
     before_update: Callable[[], None] | None  # For a save that needs the weights to hold still until then.
     _weight: Any = field(default=None, init=False)  # The current batch's.
+    _has_warned: bool = field(default=False, init=False)
 
     def run(self, data: Any) -> bool:
         """Train on one batch, with the iteration's stages. Returns whether that has closed the window."""
@@ -90,12 +93,20 @@ class Step:
             tokens = self.task.scored_tokens(outputs, self.batch.data_batch)
             weight = None if tokens is None else Tokens(tokens)
             if tokens is None and self.optimization.window * self.parallel.world.size > 1:
-                self.task.note_unweighted(outputs, self.batch.data_batch)
+                self._warn_if_unweighted()
         if self.precision.is_mixed:
             with self.precision.suspended():
                 self._backward(updater, loss, weight)
         else:
             self._backward(updater, loss, weight)
+
+    def _warn_if_unweighted(self) -> None:
+        if not self._has_warned and self.task.may_score_tokens(self.batch.train_outputs, self.batch.data_batch):
+            self._has_warned = True
+            self.logger.warning(
+                "Each batch of an update counts the same, however many tokens it scores, since the loss is not in a "
+                "transformers model's own outputs. Return those, or add the count of scored tokens as loss_weight."
+            )
 
     def _backward(self, updater: Updater, loss: torch.Tensor, weight: Any) -> None:
         updater.backward(loss, weight, self.optimization.window)

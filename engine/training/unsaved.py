@@ -22,6 +22,7 @@ from .progress import EpochPhase
 
 _CLOCK = re.compile(r"time|clock|elapsed|second|duration|^_*(t\d|tic|start|started|last)$")
 _NUMBERS = (bool, int, float)
+_ROWS = (list, tuple, dict, torch.Tensor, np.ndarray)
 _MAX_VALUES, _MAX_SHOWN = 1024, 4
 
 
@@ -63,7 +64,7 @@ class UnsavedNumbers(Part):
                     # Clocks differ in every run, the mode is restored, and NaN would always differ.
                     if key != "training" and not (type(value) is float and (value != value or _CLOCK.search(key))):
                         found[f"{owner}.{key}"] = value
-                elif (row := _row_of(value)) and not _CLOCK.search(key):
+                elif type(value) in _ROWS and not _CLOCK.search(key) and (row := _row_of(value)):
                     # With the length in its name, a log that grows is never compared.
                     found[f"{owner}.{key}[:{len(row)}]"] = _shown(row)
         return found

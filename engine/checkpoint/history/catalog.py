@@ -167,8 +167,11 @@ def _protect_users(stored: list[CheckpointRef], places: dict[Location, Location]
 
 def latest(stored: Iterable[CheckpointRef]) -> CheckpointRef | None:
     """The furthest resumable checkpoint."""
-    own = (entry for entry in stored if entry.resumable and not entry.is_guest)
-    return max(own, key=lambda entry: entry.progress, default=None)
+    return max(to_resume_from(stored), key=lambda entry: entry.progress, default=None)
+
+
+def to_resume_from(stored: Iterable[CheckpointRef]) -> list[CheckpointRef]:
+    return [entry for entry in stored if entry.resumable and not entry.is_guest]
 
 
 def locate(target: Location) -> CheckpointRef | Location:
@@ -239,7 +242,8 @@ def _by_alias(alias: str, listing: Listing, folder: Location) -> CheckpointRef:
     if alias == "best":
         found = retention.best(listing.stored)
     else:
-        found = latest(listing.stored) or max(listing.stored, key=lambda entry: entry.progress, default=None)
+        own = (entry for entry in listing.stored if not entry.is_guest)
+        found = max(own, key=lambda entry: (entry.resumable, entry.progress), default=None)
     if found is None and listing.stored:
         raise CheckpointError(
             f"{folder} has no best checkpoint. Set train.checkpoint.best, or use {folder / 'latest'}."

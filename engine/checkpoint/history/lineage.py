@@ -8,9 +8,7 @@ from .catalog import CheckpointRef
 
 def resumable_first(local: list[CheckpointRef], mirrored: list[CheckpointRef]) -> list[CheckpointRef]:
     """The checkpoints to resume from, furthest first. Of a local one and its mirrored copy, the local one."""
-    local, mirrored = (
-        [entry for entry in place if entry.resumable and not entry.is_guest] for place in (local, mirrored)
-    )
+    local, mirrored = catalog.to_resume_from(local), catalog.to_resume_from(mirrored)
     here, there = catalog.latest(local), catalog.latest(mirrored)
     if here and there and here.summary.time > there.summary.time:
         mirrored = _leading_to(here, mirrored)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...wrappers import named_modules
+from ...wrappers import device_of, named_modules
 from .buffer_holder import Holder, form_of
 from .parts import CapturedState, Part, Remarks, SavedState
 
@@ -36,7 +36,7 @@ class Buffers(Part):
 
     def note_in(self, state: Any) -> None:
         """Say in the model's state dict which buffers the run has replaced, so that an evaluation knows it too."""
-        home, firsts = _device_of(self._model), dict[int, str]()
+        home, firsts = device_of(self._model), dict[int, str]()
         replaced: dict[str, bool | str | None] = {}
         for key, _, _, now in self._changed(hidden=False):
             if now is None and not key.startswith(self._beside):
@@ -62,7 +62,7 @@ class Buffers(Part):
             if how is None or (isinstance(how, str) and how in made):
                 made[key] = None if how is None else made[how]
             else:
-                made[key] = torch.empty_like(saved[key], device=_device_of(self._model) if how else "cpu")
+                made[key] = torch.empty_like(saved[key], device=device_of(self._model) if how else "cpu")
             self._holder(prefix, module).put(key.removeprefix(prefix), made[key], is_hidden=False)
 
     def capture(self, state: CapturedState) -> None:
@@ -136,7 +136,3 @@ class Buffers(Part):
             if not key.startswith(self._beside) and form_of(saved.get(key)) == holder.forms.get(name)
             if is_resume or key in saved
         }
-
-
-def _device_of(model: nn.Module) -> torch.device:
-    return next((tensor.device for tensor in model.parameters()), torch.device("cpu"))

@@ -12,7 +12,7 @@ from torch import nn
 
 from ...errors import CheckpointError
 from ...optim.averages import Averages, follow_names
-from ...wrappers import local, named_parameters
+from ...wrappers import device_of, local, named_parameters
 from ..format.encoding import encode
 from ..format.shards import whole
 from ..snapshot import Snapshot
@@ -48,7 +48,7 @@ class ModelState:
 
     @property
     def device(self) -> torch.device:
-        return next((tensor.device for tensor in self.model.parameters()), torch.device("cpu"))
+        return device_of(self.model)
 
     @property
     def has_averages(self) -> bool:

@@ -75,6 +75,13 @@ def test_a_copy_from_another_run_is_left_alone_and_is_never_the_latest(tmp_path)
     assert make(tmp_path / "c").evaluate(tmp_path / "a/baseline") == scores
 
 
+def test_nor_is_it_the_latest_among_checkpoints_that_are_weights_alone(tmp_path):
+    make(tmp_path / "other", options={"train.optimizer.lr": 0.1}).train()
+    own = make(tmp_path / "a", max_epochs=1, checkpoint={"period": {"save_trainer_state": False}}).train().metrics
+    copy_checkpoint(tmp_path / "other/epoch_3", tmp_path / "a/baseline")
+    assert make(tmp_path / "c").evaluate(tmp_path / "a/latest") == own
+
+
 @pytest.mark.parametrize("field", ["iter", "serial", "score", "keep", "resumable", "format"])
 @pytest.mark.parametrize("is_key", [False, True])
 def test_a_manifest_with_a_flipped_bit_neither_ranks_nor_prunes(tmp_path, caplog, field, is_key):
