@@ -6,12 +6,13 @@ import contextlib
 import dataclasses
 import logging
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar, overload
 
 import torch
 from torch import nn
 
+from . import rng
 from .builder import TRAINERS, build_hook
 from .builder.build import construct
 from .checkpoint.history.request import SaveRequest, local_folder
@@ -29,7 +30,6 @@ from .setup.assembly import Assembly, Passed
 from .storage.location import Location
 from .training.attributes import expose
 from .training.hook_runner import HookRunner
-from .training.progress import last_iter, limit_reached
 from .training.requests import RollbackRequest
 from .training.start import StartOptions
 from .trees import map_leaves
@@ -54,6 +54,7 @@ class EpochBasedTrainer:
     inner_iter: int
     updates: int
     max_epochs: int | None
+    max_updates: int | None = None  # A limit only in a run whose config has one.
     mode: str
     replaying: bool
     evaluation_counts: bool
@@ -104,7 +105,10 @@ class EpochBasedTrainer:
         # These five are undocumented, and kept for the programs that read them.
         self.optimization, self.checkpoints, self.interrupts = core.optimization, core.checkpointer, core.interrupts
         self.records, self.stopwatch = core.records, stopwatch
-        expose(self, core.progress, core.batch, core.scores, core.replay, core.voice, core.averages)
+        records = [core.progress, core.batch, core.scores, core.replay, core.voice, core.averages]
+        expose(self, *records, *([core.update_limit] if config.settings.train.max_updates else []))
+        for hook in core.hooks.hooks:
+            hook._engine_attach(self)
         core.hooks.invoke("after_init")
         core.memory.keep_streams()
 
@@ -135,7 +139,8 @@ class EpochBasedTrainer:
     def update(self, loss: torch.Tensor, name: str = DEFAULT, *, weight: Any = None) -> None:
         """Add the gradients of `loss` to the window, for the optimizer `name` alone, and step when it closes.
 
-        `weight`, such as a count of tokens, is this batch's share in the window's mean.
+        Without a name, it is for all optimizers. `weight`, such as a count of tokens, is this batch's share in the
+        window's mean.
         """
         self._engine_core.step.add_loss(loss, name, weight)
 
@@ -161,9 +166,35 @@ class EpochBasedTrainer:
             return forward.call(model, data, training=False)[0]
         return forward(model, data, training=False)
 
+    @contextlib.contextmanager
+    def scored_weights(self) -> Iterator[Any]:
+        """Gives the plain model as an evaluation has it: averaged or schedule-free, in eval mode, without gradients.
+
+        Afterwards the weights, the modes and the random streams are as they were.
+        """
+        core = self._engine_core
+        core.saves.wait_for_copy()
+        with rng.preserved(), core.evaluator.with_scored_weights():
+            yield unwrap(self.model)
+
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         """The run's precision, for code that calls the model outside a step."""
         return self._engine_core.precision.autocast()
+
+    # Logging
+
+    def log_image(self, name: str, image: Any) -> None:
+        """Show a tensor, an array, a PIL image or a figure at this step, in every logger that can. A batch is a grid.
+
+        Only rank 0's calls count, and only during `train()`.
+        """
+        core = self._engine_core
+        core.media.log("image", name, image, is_training=core.calls.is_training)
+
+    def log_text(self, name: str, text: str) -> None:
+        """Show a text at this step, as `log_image` does an image."""
+        core = self._engine_core
+        core.media.log("text", name, text, is_training=core.calls.is_training)
 
     # Checkpoints and requests
 
@@ -229,6 +260,7 @@ class EpochBasedTrainer:
 
     def register_hook(self, hook: Hook) -> None:
         self._engine_core.hooks.add(hook)
+        hook._engine_attach(self)
         hook.after_init(self)
         if self._engine_core.calls.is_training:
             hook.before_run(self)
@@ -296,8 +328,8 @@ class EpochBasedTrainer:
 
     @property
     def max_iters(self) -> int | None:
-        """The iterations that the run will have at most, if that is known."""
-        return last_iter(self._engine_core.progress, self.iters_per_epoch if self.max_epochs else None)
+        """The iterations that the run will have, if that is known. Under `max_updates`, a skipped update adds more."""
+        return self._engine_core.length.last_iter()
 
     @max_iters.setter
     def max_iters(self, limit: int | None) -> None:
@@ -307,7 +339,7 @@ class EpochBasedTrainer:
     def stop_reason(self) -> str | None:
         """Why the run trains no further; None while it does."""
         stop = self._engine_core.requests.stop
-        return limit_reached(self._engine_core.progress) if stop is None else str(stop["reason"])
+        return self._engine_core.length.reached() if stop is None else str(stop["reason"])
 
     @property
     def is_finished(self) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -122,10 +123,31 @@ def build_hook(cfg: Spec, default_args: Arguments = None, *, place: ConfigPath |
 def build_optimizer(model: Any, cfg: Spec, default_args: Arguments = None, *, place: ConfigPath | None = None) -> Any:
     """An optimizer over the parameters of `model`, frozen ones too, since a hook may unfreeze them."""
     place = place or ConfigPath()
+    factory, given = _optimizer_and_arguments(cfg, place)
+    first = model if _takes_model(factory) else list(model.parameters())
+    return construct(factory, given, place, first, defaults=default_args)
+
+
+def build_optimizer_over(chosen: list[Any], cfg: Spec, place: ConfigPath) -> Any:
+    """An optimizer over some parameters, or groups of them."""
+    factory, given = _optimizer_and_arguments(cfg, place)
+    if _takes_model(factory):
+        raise place.error(f"{factory.__name__} takes the whole model, so the config can't choose or group parameters.")
+    return construct(factory, given, place, chosen)
+
+
+def _takes_model(factory: Callable[..., Any]) -> bool:
+    return next(iter(parameters(factory)[0]), None) == "model"
+
+
+def _optimizer_and_arguments(cfg: Spec, place: ConfigPath) -> tuple[Callable[..., Any], dict[str, Any]]:
+    """SAM and its kin take the class of the optimizer that they wrap, which a config can only name."""
     factory, given = split_spec(cfg, OPTIMIZERS, place)
     given.pop("options", None)
-    takes_model = next(iter(parameters(factory)[0]), None) == "model"
-    return construct(factory, given, place, model if takes_model else list(model.parameters()), defaults=default_args)
+    base = parameters(factory)[0].get("base_optimizer")
+    if base and isinstance(given.get(base.name), str) and re.search(r"[tT]ype\b|Callable", str(base.annotation)):
+        given[base.name] = split_spec(given[base.name], OPTIMIZERS, place / base.name)[0]
+    return factory, given
 
 
 def build_lr_scheduler(

@@ -26,6 +26,7 @@ class Registry:
         self._home = home  # The module that registers the built-in entries.
         self._adopt = adopt  # A module of torch, and the base class of what to take from it.
         self._entries: dict[str, Factory] = {}
+        self._fallbacks: dict[str, Factory] = {}
 
     @overload
     def register_module(self, module_name: F) -> F: ...
@@ -59,7 +60,7 @@ class Registry:
         if found is None:
             for entry_point in metadata.entry_points(group=f"engine.{self.name}", name=name):
                 found = self._entries[name] = entry_point.load()
-        return found
+        return found or self._fallbacks.get(name)
 
     def resolve(self, kind: Any) -> Factory:
         """What a config's `type` means: a name here, a dotted import path, or the class itself."""
@@ -82,7 +83,7 @@ class Registry:
     def __iter__(self) -> Iterator[str]:
         self._import_home()
         plugins = metadata.entry_points(group=f"engine.{self.name}").names
-        return iter(sorted({*self._entries, *self._adopted(), *plugins}))
+        return iter(sorted({*self._entries, *self._adopted(), *plugins, *self._fallbacks}))
 
     def _import_home(self) -> None:
         if self._home:
@@ -100,12 +101,24 @@ class Registry:
         }
 
 
+def fallback_in(registry: Registry) -> Callable[[F], F]:
+    """Registers a built-in under a name that users may have taken before it existed. Theirs wins, without `force`."""
+
+    def register(factory: F) -> F:
+        registry._fallbacks[factory.__name__] = factory
+        return factory
+
+    return register
+
+
 HOOKS = Registry("hooks", home="..hooks")
 TRAINERS = Registry("trainers", home="..trainer")
 MODELS = Registry("models")
 DATASETS = Registry("datasets")
 OPTIMIZERS = Registry("optimizers", adopt=("torch.optim", "Optimizer"))
-LR_SCHEDULERS = Registry("lr_schedulers", adopt=("torch.optim.lr_scheduler", "LRScheduler"))
+LR_SCHEDULERS = Registry(
+    "lr_schedulers", home="..optim.stable_decay", adopt=("torch.optim.lr_scheduler", "LRScheduler")
+)
 LOSSES = Registry("losses", adopt=("torch.nn.modules.loss", "_Loss"))
 METRICS = Registry("metrics", home="..metrics.builtin")
 # For the keys that take a dotted path only: collators, samplers, processors.

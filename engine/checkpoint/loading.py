@@ -14,7 +14,7 @@ from ..distributed.world import World
 from ..errors import CheckpointError
 from ..storage.location import Location
 from .codecs import reader_for
-from .foreign import keys, read_foreign
+from .foreign import hugging_face, keys, read_foreign
 from .foreign.completion import RunShape as RunShape
 from .foreign.completion import complete
 from .foreign.layout import is_weights
@@ -54,7 +54,12 @@ class LoadedCheckpoint:
             own = {prefix + key: value for key, value in own.items()}
         objects = source.pop("modules", None) or (snapshot.trainer_state or {}).get("objects", {})
         modules = {source.get("model_name") or "": own} | {k: each for k, each in objects.items() if is_weights(each)}
-        keys.fit(snapshot, weights.state_of(model), modules, name)
+        keys.fit(snapshot, live := weights.state_of(model), modules, name)
+        if kind := source.get("hugging_face"):
+            hugging_face.fit(snapshot, model, live, kind, str(self.location))
+        if source["format"] == hugging_face.TRAINER:
+            for optimizer in (snapshot.trainer_state or {}).get("optimizers", {}).values():
+                hugging_face.name_parameters(optimizer, model)
 
     def for_trainer(self, shape: Callable[[], RunShape]) -> Snapshot:
         """The snapshot, with a trainer's layout even if a manager or another trainer has saved it."""
@@ -133,7 +138,7 @@ def read_found(
     local = Path(scratch.name) / location.name if scratch else location.local
     if not isinstance(found, CheckpointRef):
         if scratch:
-            _download_relatives(location, local)
+            _download_relatives(location, local, load_all_state)
         return LoadedCheckpoint(read_foreign(local, load_all_state, shown=str(location)), location, None, scratch)
     manifest = found.manifest()
     records = reader_for(processor).files_to_read(manifest, load_all_state)
@@ -173,13 +178,15 @@ def open_snapshot(
     return Snapshot(snapshot.model, snapshot.trainer_state if with_state else None, meta)
 
 
-def _download_relatives(source: Location, target: Path) -> None:
+def _download_relatives(source: Location, target: Path, load_all_state: bool) -> None:
     """A file of another trainer, with the files that such formats keep beside it."""
     is_folder = source.is_dir()
     folder, into = (source, target) if is_folder else (source.parent, target.parent)
     stem = source.name.rpartition(".")[0].removesuffix("_trainer_state")
     is_model = is_folder or source.name.endswith(".index.json")
     beside = [] if is_folder else [source.name, f"{stem}.pth", f"{stem}{STATE_SUFFIX}"]
+    if is_model or source.name.endswith((".safetensors", ".bin")):
+        beside += [*hugging_face.BESIDE_WEIGHTS, *(hugging_face.TRAINERS_FILES if is_folder and load_all_state else ())]
     # A web server may not list its folders.
     for name in {*(folder.names() if is_model else ()), *(name for name in beside if (folder / name).is_file())}:
         is_part = is_model and name.endswith((".safetensors", ".bin", ".index.json"))

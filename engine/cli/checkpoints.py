@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from .common import CHECKPOINT_HELP, AsJson, print_json, stdout_kept_clean
+from .terminal import as_size, as_text, print_table, say
 
 if TYPE_CHECKING:
     from ..checkpoint.processor import CheckpointProcessor
@@ -42,17 +43,17 @@ def list_run(
             row["name"] + "".join(f" ({alias})" for alias in row["aliases"]),
             row["epoch"],
             row["iter"],
-            _size(row["size"]),
+            as_size(row["size"]),
             row["kept"] + ("" if row["resumable"] else "; weights only"),
             _pairs(row["metrics"]),
         ]
         for row in report["checkpoints"]
     ]
     if rows:
-        _table([["name", "epochs", "iter", "size", "kept", "metrics"], *rows])
+        print_table([["name", "epochs", "iter", "size", "kept", "metrics"], *rows])
     elif not report["damaged"]:
-        _say(f"{report['run']} has no checkpoints. For another trainer's file, use engine inspect.")
-    _say(*report["damaged"])
+        say(f"{report['run']} has no checkpoints. For another trainer's file, use engine inspect.")
+    say(*report["damaged"])
 
 
 @commands.command()
@@ -75,9 +76,9 @@ def inspect(
         "holds": "weights and trainer state" if report["resumable"] else "weights only",
         "counters": _pairs(report["counters"]),
         "metrics": _pairs(report["metrics"]),
-        "files": ", ".join(f"{file['name']} ({_size(file['size'])})" for file in report["files"]),
+        "files": ", ".join(f"{file['name']} ({as_size(file['size'])})" for file in report["files"]),
         "optimizers": ", ".join(
-            f"{name} ({each['type'] or 'type unknown'}, lr {' '.join(map(_text, dict.fromkeys(each['lr'])))})"
+            f"{name} ({each['type'] or 'type unknown'}, lr {' '.join(map(as_text, dict.fromkeys(each['lr'])))})"
             for name, each in optimizers.items()
         ),
         **{part: ", ".join(map(str, report.get(part, ()))) for part in ("schedulers", "scalers", "hooks", "objects")},
@@ -86,13 +87,13 @@ def inspect(
         "left out": report.get("base") and f"{report['base']['tensors']} frozen tensors (trainable_only)",
         "tensors": tensors and f"{len(tensors)}, with {report['values']:,} values",
     }
-    _table([[name, value] for name, value in facts.items() if value])
+    print_table([[name, value] for name, value in facts.items() if value])
     rows = [
         [key, each["dtype"], each["shape"], f"tied to {each['tied_to']}" if "tied_to" in each else ""]
         for key, each in tensors.items()
     ]
-    _table(rows, indent="  ", limit=None if everything else _SHORT)
-    _say(*report["notes"])
+    print_table(rows, indent="  ", limit=None if everything else _SHORT)
+    say(*report["notes"])
 
 
 @commands.command()
@@ -109,7 +110,7 @@ def verify(
     else:
         for each in report["checkpoints"]:
             details = [*each["problems"], *filter(None, [each.get("note")])]
-            _say(f"{'ok' if each['ok'] else 'DAMAGED':<8} {each['checkpoint']}", *(f"  {line}" for line in details))
+            say(f"{'ok' if each['ok'] else 'DAMAGED':<8} {each['checkpoint']}", *(f"  {line}" for line in details))
     if not report["ok"]:
         raise typer.Exit(1)
 
@@ -130,11 +131,11 @@ def diff(
     if as_json:
         print_json(report)
         return
-    _say(f"A: {report['a']}", f"B: {report['b']}")
+    say(f"A: {report['a']}", f"B: {report['b']}")
     for section in difference.SECTIONS:
-        _say(f"{section}: {f'{len(report[section])} differ' if report[section] else 'the same'}")
+        say(f"{section}: {f'{len(report[section])} differ' if report[section] else 'the same'}")
         rows = [[key, _change(each)] for key, each in report[section].items()]
-        _table(rows, indent="  ", limit=None if everything else _SHORT)
+        print_table(rows, indent="  ", limit=None if everything else _SHORT)
 
 
 @commands.command()
@@ -155,13 +156,13 @@ def convert(
     else:
         position = _pairs(report["counters"]) or "it has no counters"
         holds = f"to resume from ({position})" if report["resumable"] else "with weights only"
-        _say(f"Wrote {report['checkpoint']}, {holds}.")
+        say(f"Wrote {report['checkpoint']}, {holds}.")
 
 
 @commands.command()
 def export(
     checkpoints: Annotated[list[str], typer.Argument(metavar="CKPT...", help=_ANY)],
-    out: Annotated[str, typer.Argument(metavar="OUT", help="The file to write, or a folder for model.safetensors.")],
+    out: Annotated[str, typer.Argument(metavar="OUT", help="The file to write, or a folder, which ends in /.")],
     raw: Annotated[bool, typer.Option("--raw", help="Take the trained weights, not EMAHook's average.")] = False,
     base: Annotated[
         str | None, typer.Option(metavar="CKPT", help="Add the frozen weights that trainable_only left out from this.")
@@ -170,7 +171,10 @@ def export(
     as_json: AsJson = False,
     processor: Processor = None,
 ) -> None:
-    """Write the weights as safetensors. Several checkpoints are averaged."""
+    """Write the weights as safetensors. Several checkpoints are averaged.
+
+    For a transformers or peft model, a folder also gets what from_pretrained needs.
+    """
     from ..checkpoint.tools.export import export
 
     with stdout_kept_clean():
@@ -179,7 +183,8 @@ def export(
         print_json(report)
     else:
         source = report["sources"][0] if len(checkpoints) == 1 else f"the mean of {len(checkpoints)} checkpoints"
-        _say(f"Wrote {report['tensors']} tensors to {report['file']}, from {source}.", *report["notes"])
+        added = [f"For from_pretrained, the folder has {', '.join(report['added'])}."] if report["added"] else []
+        say(f"Wrote {report['tensors']} tensors to {report['file']}, from {source}.", *added, *report["notes"])
 
 
 def _build(name: str | None) -> CheckpointProcessor | None:
@@ -198,36 +203,11 @@ def _build(name: str | None) -> CheckpointProcessor | None:
 
 def _change(change: Mapping[str, Any]) -> str:
     if side := change.get("only_in"):
-        return f"only in {side.upper()}" + (f": {_text(change[side])}" if side in change else "")
+        return f"only in {side.upper()}" + (f": {as_text(change[side])}" if side in change else "")
     if "max_abs_diff" in change:
         return f"by up to {change['max_abs_diff']:.3g}"
     return f"{change['a']} -> {change['b']}"
 
 
-def _table(rows: Sequence[Iterable[Any]], indent: str = "", limit: int | None = None) -> None:
-    """Not wrapped to the terminal, so that a name can be copied or searched for whole."""
-    cells = [[_text(cell) for cell in row] for row in rows[:limit]]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    _say(*((indent + "  ".join(map(str.ljust, row, widths))).rstrip() for row in cells))
-    if len(rows) > len(cells):
-        _say(f"{indent}and {len(rows) - len(cells)} more (--all shows them)")
-
-
-def _say(*lines: str) -> None:
-    """Names come from files, and must not steer the terminal."""
-    for line in lines:
-        print("".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in line))
-
-
-def _text(value: Any) -> str:
-    return f"{value:.6g}" if isinstance(value, float) else str(value)
-
-
 def _pairs(values: Mapping[str, Any]) -> str:
-    return " ".join(f"{key}={_text(value)}" for key, value in values.items() if not isinstance(value, (list, dict)))
-
-
-def _size(count: int) -> str:
-    from rich.filesize import decimal
-
-    return decimal(count)
+    return " ".join(f"{key}={as_text(value)}" for key, value in values.items() if not isinstance(value, (list, dict)))

@@ -31,12 +31,17 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing el
 Device = Annotated[str | None, typer.Option(help="cpu, cuda, cuda:N or mps. By default, the best one present.")]
 
 
-def trainer_from(config: Path, overrides: list[str] | None, **arguments: Any) -> EpochBasedTrainer:
-    from ..builder import build_trainer
+def trainer_arguments(config: Path, overrides: list[str] | None, **arguments: Any) -> dict[str, Any]:
     from ..config.loading import parse_overrides
 
     given = {"cfg_file": config, "cfg_options": parse_overrides(overrides or []), **arguments}
-    trainer: EpochBasedTrainer = build_trainer(None, {key: value for key, value in given.items() if value is not None})
+    return {key: value for key, value in given.items() if value is not None}
+
+
+def trainer_from(config: Path, overrides: list[str] | None, **arguments: Any) -> EpochBasedTrainer:
+    from ..builder import build_trainer
+
+    trainer: EpochBasedTrainer = build_trainer(None, trainer_arguments(config, overrides, **arguments))
     return trainer
 
 

@@ -13,12 +13,12 @@ from ..checkpoint.history.folders import METRICS
 from ..errors import EngineError
 from ..storage.location import Location
 
-_NOT_CURVES = {"mode", "epoch", "iter", "time"}
+_NOT_CURVES = {"mode", "epoch", "iter", "updates", "time"}
 
 
 @dataclass
 class Curves:
-    """What `plot` draws of one run."""
+    """What `plot` draws of one run, and `compare` sums up."""
 
     name: str
     points: dict[tuple[str, str], dict[int, float]] = field(default_factory=dict)  # By (mode, key), then iteration.
@@ -35,8 +35,16 @@ def read_curves(name: str) -> Curves:
             if is_there
             else f"There is no folder {folder}."
         )
+    curves = curves_in(folder)
+    if not curves.points:
+        raise EngineError(f"{folder / METRICS} has no metrics yet, so there is nothing to plot.")
+    return curves
+
+
+def curves_in(folder: Location) -> Curves:
+    """There may be none."""
     curves = Curves(str(folder) if folder.scheme or folder.path != "." else folder.absolute().name)
-    lines = (folder / METRICS).read().splitlines()
+    lines = (folder / METRICS).read().splitlines() if (folder / METRICS).is_file() else []
     for number, line in enumerate(lines, 1):
         try:
             row = json.loads(line)
@@ -44,8 +52,6 @@ def read_curves(name: str) -> Curves:
         except (ValueError, TypeError, KeyError, OverflowError):
             if line.strip() and number < len(lines):  # The last line may be one that a crash cut short.
                 warnings.warn(f"{folder / METRICS}: line {number} is not a row of metrics. Skipped it.", stacklevel=1)
-    if not curves.points:
-        raise EngineError(f"{folder / METRICS} has no metrics yet, so there is nothing to plot.")
     curves.resumes = catalog.read_run_file(folder)["resumes"]
     curves.best = retention.best(catalog.scan_run(folder).stored)
     return curves

@@ -14,7 +14,7 @@ from ..builder import DATASETS, HOOKS, LOSSES, LR_SCHEDULERS, METRICS, MODELS, O
 from ..builder.arguments import data_type
 from ..config.schema import Settings
 from ..hooks import Priority
-from ..optim.updater import GradClip
+from ..optim.clipping import GradClip
 from .signatures import arguments_of, is_plain, summary_of
 
 Schema = dict[str, Any]

@@ -64,17 +64,10 @@ def _dataset(config: LoadedConfig, split: str | None) -> tuple[str, Any]:
     from ..builder import DATASETS
     from ..builder.build import build
     from ..builder.imports import import_custom
-    from ..setup.datasets import dataset_specs
+    from ..setup.datasets import split_named
 
-    specs = {
-        f"{key}/{name}" if name else key: found
-        for key in config.settings.dataset
-        for name, found in dataset_specs(config, key).items()
-    }
-    name = split or ("test" if "test" in specs else "val")
-    if name not in specs:
-        choices = f" Choose with --split from: {', '.join(specs)}." if specs else ""
-        raise (config.place / "dataset").error(f"there is no dataset {name!r}.{choices}")
+    name = split or ("test" if config.settings.dataset.get("test") is not None else "val")
+    spec, place = split_named(config, name)
     import_custom(config.settings.custom_imports, config.place / "custom_imports")
     with rng.preserved(config.settings.seed):  # As the trainer does, so that a random split is the same.
-        return name, build(specs[name][0], DATASETS, specs[name][1])
+        return name, build(spec, DATASETS, place)

@@ -104,11 +104,33 @@ class ParallelSettings(Section):
     """Seconds that a rank waits for the others before it gives up."""
 
 
-class NamedOptimizer(Section):
-    """One of several optimizers, and the module that it trains."""
+class Selection(Section):
+    """Chooses the parameters that meet all its conditions."""
+
+    match: str | list[str] | None = None
+    """A pattern for a parameter's whole name, such as `backbone.*`, or several of which one must fit."""
+    min_ndim: int | None = Field(default=None, ge=0)
+    """The fewest dimensions. 2 leaves out biases and the scales of norms."""
+    max_ndim: int | None = Field(default=None, ge=0)
+    """The most dimensions."""
+
+
+class ParamGroup(Selection):
+    """Parameters with settings of their own. Any other key, such as `weight_decay`, is one of the optimizer's."""
+
+    model_config = ConfigDict(extra="allow")
+
+    name: str | None = None
+    """What the log calls the group. By default, its conditions."""
+    lr_scale: float = Field(default=1, ge=0)
+    """A factor on the optimizer's rate."""
+
+
+class NamedOptimizer(Selection):
+    """One of several optimizers, and the parameters that it trains."""
 
     module: str | None = None
-    """The submodule whose parameters it trains. By default, the one with the optimizer's name."""
+    """The submodule that it trains. Without it and without conditions: the one of its name, or else the rest."""
     optimizer: Component
     lr_scheduler: Component | None = None
 
@@ -126,6 +148,8 @@ class TrainSettings(Section):
     """The folder for checkpoints and logs."""
     max_epochs: Count | None = None
     max_iters: Count | None = None
+    max_updates: Count | None = None
+    """End after this many updates. Saves, evaluations, logs and the scheduler then count updates too."""
     train_iters_per_epoch: Count | None = None
     """End each epoch after this many batches at most."""
     max_minutes: float | None = Field(default=None, gt=0)
@@ -147,10 +171,12 @@ class TrainSettings(Section):
     dataloader: LoaderSettings = LoaderSettings()
     optimizer: Component | None = None
     """An optimizer. Its `options` are the arguments of OptimizerHook."""
+    param_groups: list[ParamGroup] = []
+    """Rules that give some parameters other settings. The first that matches a parameter wins."""
     lr_scheduler: Component | None = None
     """A scheduler. Its `options` are the arguments of LrSchedulerHook."""
     optimizers: dict[str, NamedOptimizer] | None = None
-    """Several optimizers by name, for a `train_step` that calls `update` itself."""
+    """Several optimizers by name. They share one loss, unless `train_step` calls `update` for each."""
     checkpoint: Annotated[
         CheckpointSettings, BeforeValidator(_checkpoint_shorthand, json_schema_input_type=CheckpointSettings | bool)
     ] = CheckpointSettings()

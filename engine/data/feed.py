@@ -36,7 +36,7 @@ class Feed(ABC):
 
     @abstractmethod
     def train(self, epoch: int, limit: int | None, budget: int | None) -> Generator[Item, None, None]:
-        """The rest of `epoch`, which ends after `limit` more batches at most. The run needs `budget` at most."""
+        """The rest of `epoch`, which ends after `limit` more batches at most. The run expects to need `budget`."""
 
     @abstractmethod
     def evaluate(self, limit: int | None) -> Generator[tuple[Any, int | None], None, None]:

@@ -25,6 +25,8 @@ from .source import DataSource, has_state, stack_tuples
 # The epoch (None in evaluation, which may share its dataset with training), the batch's seed and its samples.
 Key = tuple[int | None, int, list[Any]]
 
+_LEAST_REFILL = 1000
+
 
 class _Fetcher:
     """Makes one batch under its own seed, in whichever process it runs."""
@@ -86,14 +88,15 @@ class IndexedFeed(Feed):
         if epoch != self._epoch:
             self._epoch, self._position, self._is_over = epoch, 0, False
             self._beginning = []
-        if limit is None and budget is not None and self.length is None:
-            limit = budget + 1  # The sampler may be endless.
+        is_budgeted = limit is None and self.length is None  # The sampler may be endless.
+        if is_budgeted and budget is not None:
+            limit = budget + 1
         self._initial.note()
         self._tell(epoch)
         with self._initial.during_pass(), self._sampler_state.during_pass():
             plan = BatchPlan(self.source, self.seed, epoch, self.world.share, self._position, limit)
         base = rng.derive(self.seed, "batch", epoch)
-        left = plan.steps
+        left, goes_on = plan.steps, is_budgeted and plan.steps == limit
         self._check_same_order(plan)
         self._check_ranks_agree("training", left if budget is None else min(left, budget))
         if self.source.workers:
@@ -111,7 +114,10 @@ class IndexedFeed(Feed):
             self._position = position
             left -= 1
             self._is_over = not left
-            yield batch, left
+            yield batch, None if goes_on else left
+            if goes_on and left == 1:  # Updates were skipped, so the run needs more than it had reckoned.
+                yield from self.train(epoch, None, max(plan.steps, _LEAST_REFILL))
+                return
 
     def evaluate(self, limit: int | None) -> Generator[tuple[Any, int | None], None, None]:
         source = self.source

@@ -41,6 +41,9 @@ class Parallel:
             buffers = [buffer for buffer in self._given.buffers() if not is_sharded(buffer)]
             _in_buckets(buffers, lambda flat: dist.broadcast(flat, src=0))
 
+    def before_evaluation(self) -> None:
+        """Let a rank call the model on its own, as far as that can be."""
+
     def after_evaluation(self) -> None:
         """Leave the model as a training step would."""
 
@@ -112,9 +115,8 @@ class DDP(Parallel):
         if self._wrapper is not None:
             self._wrapper.require_backward_grad_sync = closes_window  # What `no_sync()` sets.
 
-    def share_buffers(self) -> None:
-        """An evaluation begins. Its step may call the wrapper, whose own broadcast would miss a rank without data."""
-        super().share_buffers()
+    def before_evaluation(self) -> None:
+        """Its step may call the wrapper, whose own broadcast would miss a rank without data."""
         if self._wrapper is not None:
             self._buffers_due = self._wrapper.require_forward_param_sync
             self._wrapper.require_forward_param_sync = False

@@ -9,15 +9,18 @@ from .early_stop import EarlyStopHook
 from .ema import EMAHook
 from .evaluation import EvaluationHook
 from .hook import Hook
+from .logger import LoggerHook
 from .lr_scheduler import LrSchedulerHook, PlateauLrSchedulerHook
 from .mlflow import MLflowHook
 from .non_finite import NonFiniteHook
 from .optimizer import OptimizerHook
 from .priority import Priority
+from .profiler import ProfilerHook
 from .progress import ProgressHook
 from .tensorboard import TensorboardHook
 from .text_logger import TextLoggerHook
 from .timer import IterTimerHook
+from .wandb import WandbHook
 
 __all__ = [
     "BestCkptSaverHook",
@@ -30,13 +33,16 @@ __all__ = [
     "Hook",
     "IterTimerHook",
     "LoadCheckpointHook",
+    "LoggerHook",
     "LrSchedulerHook",
     "MLflowHook",
     "NonFiniteHook",
     "OptimizerHook",
     "PlateauLrSchedulerHook",
     "Priority",
+    "ProfilerHook",
     "ProgressHook",
     "TensorboardHook",
     "TextLoggerHook",
+    "WandbHook",
 ]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from ..builder import HOOKS
@@ -12,6 +12,7 @@ from .hook import Hook
 from .intervals import check_count
 from .optimizer import OptimizerHook
 from .priority import Priority
+from .traits import Traits
 
 if TYPE_CHECKING:
     from ..trainer import EpochBasedTrainer
@@ -37,6 +38,10 @@ class GradientAccumulationHook(Hook):
         for epoch, factor in self.scheduling.items():
             check_count(epoch, "an epoch in scheduling")
             check_count(factor, f"the factor for epoch {epoch}")
+
+    def _engine_traits(self) -> Traits:
+        changes = tuple((epoch - 1, factor) for epoch, factor in self.scheduling.items())
+        return replace(super()._engine_traits(), window_from=changes)
 
     def before_run(self, trainer: EpochBasedTrainer) -> None:
         if any(hook.cumulative_iters > 1 for hook in trainer.get_hook(OptimizerHook)):

@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from ..optim.averages import Averages
 from ..optim.optimization import Optimization
+from ..optim.stable_decay import Outlook
 from ..reporting.records import RunRecords
 from ..reporting.stopwatch import Stopwatch
+from ..reporting.work import Work
 
 if TYPE_CHECKING:
     from ..trainer import EpochBasedTrainer
@@ -21,6 +23,16 @@ class Position(Protocol):
 
     batches_left: int | None
     iter_limit: int | None
+
+
+class Length(Protocol):
+    """How the counters stand to the run's limits."""
+
+    @property
+    def max_updates(self) -> int | None: ...
+    def updates_by_batch(self) -> tuple[int, int]: ...
+    def is_last_batch(self) -> bool: ...
+    def outlook(self) -> Outlook: ...
 
 
 class SaveClock(Protocol):
@@ -75,6 +87,8 @@ class Core(Protocol):
     @property
     def progress(self) -> Position: ...
     @property
+    def length(self) -> Length: ...
+    @property
     def optimization(self) -> Optimization: ...
     @property
     def averages(self) -> Averages: ...
@@ -82,6 +96,8 @@ class Core(Protocol):
     def records(self) -> RunRecords: ...
     @property
     def stopwatch(self) -> Stopwatch: ...
+    @property
+    def work(self) -> Work: ...
     @property
     def saves(self) -> SaveClock: ...
     @property

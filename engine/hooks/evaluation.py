@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from ..builder import HOOKS
 from ..errors import ConfigError
 from .hook import Hook
-from .intervals import Strategy, check_count, occasion, strategy_of
+from .intervals import Strategy, Unset, check_count, counts_updates, occasion, strategy_of
+from .traits import Traits
 
 if TYPE_CHECKING:
     from ..trainer import EpochBasedTrainer
@@ -17,26 +18,39 @@ if TYPE_CHECKING:
 @HOOKS.register_module()
 @dataclass
 class EvaluationHook(Hook):
-    """Asks for an evaluation every `interval` epochs or iterations."""
+    """Asks for an evaluation every `interval` epochs, iterations or updates."""
 
-    interval: int = 1
+    interval: int = Unset(1)
     eval_strategy: Strategy | None = None
     by_epoch: bool | None = None
+
+    _has_interval = True
 
     def __post_init__(self) -> None:
         check_count(self.interval, "interval")
         self.strategy = strategy_of(self.eval_strategy, self.by_epoch)
+        self._has_interval, self.interval = not isinstance(self.interval, Unset), int(self.interval)
+
+    def _engine_attach(self, trainer: EpochBasedTrainer) -> None:
+        if self.eval_strategy is None and self.by_epoch is None and self.strategy in ("by_epoch", "by_update"):
+            self.strategy = "by_update" if counts_updates(trainer) else "by_epoch"
+
+    def _engine_traits(self) -> Traits:
+        return replace(super()._engine_traits(), evaluates=(getattr(self, "strategy", "no"), self._given_interval()))
+
+    def _given_interval(self) -> int | None:
+        return self.interval if self._has_interval or self.interval > 1 else None
 
     def before_run(self, trainer: EpochBasedTrainer) -> None:
         if self.strategy != "no" and not trainer.has_validation:
             raise ConfigError("EvaluationHook has no data. Set dataset.val, or pass eval_dataset.")
 
     def after_train_iter(self, trainer: EpochBasedTrainer) -> None:
-        if occasion(trainer, self.strategy, self.interval) or (
+        if occasion(trainer, self.strategy, self._given_interval()) or (
             self.is_last_iter(trainer) and self._ends_unscored(trainer)
         ):
             trainer.request_evaluation(all_ranks=True)
 
     def _ends_unscored(self, trainer: EpochBasedTrainer) -> bool:
-        is_cut_short = self.strategy == "by_epoch" and not self.end_of_epoch(trainer)
+        is_cut_short = self.strategy == "by_update" or (self.strategy == "by_epoch" and not self.end_of_epoch(trainer))
         return self.strategy != "no" and (is_cut_short or not trainer.metric_values)

@@ -79,6 +79,9 @@ class Hook:
         folder = getattr(self, "save_dir", None)
         return Traits(folder if isinstance(folder, str) else None, bool(getattr(self, "trainable_only", False)))
 
+    def _engine_attach(self, trainer: EpochBasedTrainer) -> None:
+        """What a built-in hook does before `after_init`, which a subclass may override without calling it."""
+
     def _engine_after_rollback(self, trainer: EpochBasedTrainer) -> None:
         """For a built-in hook that writes somewhere: the run has gone back, and its records may have moved."""
 
@@ -174,5 +177,5 @@ class Hook:
 
     @staticmethod
     def is_last_iter(trainer: EpochBasedTrainer) -> bool:
-        position = core_of(trainer).progress
-        return trainer.iter + 1 == position.iter_limit or (position.batches_left == 0 and Hook.is_last_epoch(trainer))
+        core = core_of(trainer)
+        return core.length.is_last_batch() or (core.progress.batches_left == 0 and Hook.is_last_epoch(trainer))

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from ..reporting.images import Pixels
 from .core import core_of
 from .hook import Hook
-from .intervals import check_count
+from .intervals import Strategy, Unset, check_count, counts_updates, occasion, strategy_of
 from .priority import Priority
 from .traits import Traits
 
@@ -19,38 +19,63 @@ if TYPE_CHECKING:
 
 @dataclass
 class LoggerHook(Hook, ABC):
-    """Calls `write` on rank 0 with the means of every `interval` iterations, and with each evaluation's metrics."""
+    """The base of a logger. Its `write` gets the means of every `interval`, and each evaluation's metrics.
+
+    The interval counts iterations, or updates in a run with `max_updates`. All three `write` methods are called on
+    rank 0 alone, and again for the steps that a resume repeats.
+    """
 
     PRIORITY = Priority.VERY_LOW
 
-    interval: int = 10
+    interval: int = Unset(10)
+    log_strategy: Strategy | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         check_count(self.interval, "interval")
-        self._rates: dict[str, float] = {}
-
-    def _engine_traits(self) -> Traits:
-        return replace(super()._engine_traits(), needs_own_name=True)
+        strategy_of(self.log_strategy, None)
+        if isinstance(self.interval, Unset):
+            self.interval = 1 if self.log_strategy == "by_epoch" else int(self.interval)
 
     @abstractmethod
     def write(self, trainer: EpochBasedTrainer, mode: str, iteration: int, values: dict[str, Any]) -> None:
         """`mode` is "train" or "val", and `iteration` counts the batches that are done."""
 
-    def after_init(self, trainer: EpochBasedTrainer) -> None:
+    def write_image(self, trainer: EpochBasedTrainer, name: str, iteration: int, image: Pixels) -> None:
+        """What `trainer.log_image` was given, as an array of bytes: height by width by 3 (RGB) or 4 (RGBA)."""
+
+    def write_text(self, trainer: EpochBasedTrainer, name: str, iteration: int, text: str) -> None:
+        """What `trainer.log_text` was given."""
+
+    def _engine_traits(self) -> Traits:
+        return replace(super()._engine_traits(), needs_own_name=True)
+
+    def _engine_attach(self, trainer: EpochBasedTrainer) -> None:
         trainer.log_buffer.add_reader(self.name)
+        self._strategy = self.log_strategy or ("by_update" if counts_updates(trainer) else "by_step")
+        self._rates: dict[str, float] = {}
 
     def before_train_iter(self, trainer: EpochBasedTrainer) -> None:
-        if (trainer.iter + 1) % self.interval == 0:  # By `after_train_iter`, the rate is the next batch's.
-            schedules = core_of(trainer).optimization.schedules
-            rates = {"lr" if len(schedules) == 1 else f"lr/{name}": each.rates[0] for name, each in schedules.items()}
-            self._rates = {key: rate for key, rate in rates.items() if not math.isnan(rate)}
+        """Notes the rates, which by `after_train_iter` are the next batch's."""
+        if self._strategy != "by_step" or (trainer.iter + 1) % self.interval == 0:
+            schedules, self._rates = core_of(trainer).optimization.schedules, {}
+            for name, schedule in schedules.items():
+                self._rates |= schedule.named_rates("lr" if len(schedules) == 1 else f"lr/{name}")
 
     def after_train_iter(self, trainer: EpochBasedTrainer) -> None:
-        if (trainer.iter + 1) % self.interval == 0:
-            values = {**self._rates, **trainer.log_buffer.read(self.name)}
-            if trainer.world.is_main:
-                self.write(trainer, "train", trainer.iter + 1, values)
+        if self._strategy == "by_step":  # The usual case, without a call.
+            if (trainer.iter + 1) % self.interval:
+                return
+        elif not occasion(trainer, self._strategy, self.interval):
+            return
+        means = trainer.log_buffer.read(self.name)
+        if trainer.world.is_main:
+            counted = {"updates": core_of(trainer).length.updates_by_batch()[1]} if self._shows_updates(trainer) else {}
+            self.write(trainer, "train", trainer.iter + 1, {**counted, **self._rates, **means})
 
     def after_val(self, trainer: EpochBasedTrainer) -> None:
         if trainer.evaluation_counts and trainer.world.is_main:
-            self.write(trainer, "val", trainer.iter, dict(trainer.metric_values))
+            counted = {"updates": trainer.updates} if self._shows_updates(trainer) else {}
+            self.write(trainer, "val", trainer.iter, {**counted, **trainer.metric_values})
+
+    def _shows_updates(self, trainer: EpochBasedTrainer) -> bool:
+        return self._strategy == "by_update" or counts_updates(trainer)

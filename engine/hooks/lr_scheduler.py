@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from ..builder import HOOKS
 from ..builder.build import construct
@@ -15,7 +15,7 @@ from ..optim.schedule import Schedule
 from ..optim.warmup import Warmup
 from .accumulation import GradientAccumulationHook
 from .core import core_of
-from .intervals import strategy_of
+from .intervals import Strategy, counts_updates, strategy_of
 from .priority import Priority
 from .traits import Traits
 from .watcher import MetricWatcher
@@ -23,8 +23,9 @@ from .watcher import MetricWatcher
 if TYPE_CHECKING:
     from ..trainer import EpochBasedTrainer
 
-# For each strategy: the trainer's counter that it follows, and that counter's name for people.
-_UNITS = {"by_epoch": ("epoch", "epochs"), "by_step": ("iter", "iterations"), "by_update": ("updates", "updates")}
+# The trainer's counter that each strategy follows, and each counter's name for people.
+_COUNTERS = {"by_epoch": "epoch", "by_step": "iter", "by_update": "updates"}
+_UNITS = {"epoch": "epochs", "iter": "iterations", "updates": "updates"}
 
 
 @HOOKS.register_module()
@@ -34,14 +35,14 @@ class LrSchedulerHook(MetricWatcher):
 
     PRIORITY = Priority.LOW
 
-    lr_strategy: Literal["by_epoch", "by_step", "by_update", "no"] | None = None
+    lr_strategy: Strategy | None = None
     warmup: dict[str, Any] | None = None
     metric_key: str | None = None
     by_epoch: bool | None = None
     optimizer: str | None = None
 
     def __post_init__(self) -> None:
-        self._strategy = strategy_of(self.lr_strategy, self.by_epoch, ("by_update",))
+        self._strategy = strategy_of(self.lr_strategy, self.by_epoch)
         self._warmup: Warmup | None = construct(Warmup, self.warmup, ConfigPath(("warmup",))) if self.warmup else None
         self._schedules: dict[str, Schedule] = {}
         self._stepped: set[str] = set()
@@ -65,15 +66,16 @@ class LrSchedulerHook(MetricWatcher):
             self._schedules = {}
         elif self.metric_key and self._schedules and self.watched is None:
             raise ConfigError("LrSchedulerHook: metric_key is for ReduceLROnPlateau, which the scheduler is not.")
+        is_unset = self.lr_strategy is None and self.by_epoch is None
         for schedule in self._schedules.values():
-            schedule.drive(_UNITS[self._strategy][0], self._warmup)
+            by_update = is_unset and (counts_updates(trainer) or schedule.reads_length)
+            schedule.drive("updates" if by_update else _COUNTERS[self._strategy], self._warmup)
 
     def before_run(self, trainer: EpochBasedTrainer) -> None:
         super().before_run(trainer)
-        if not self._schedules:
-            return
-        steps, unit = self._planned_steps(trainer), _UNITS[self._strategy][1]
+        planned = {str(each.unit): self._planned_steps(trainer, each) for each in self._schedules.values()}
         for schedule in self._schedules.values():
+            steps, unit = planned[str(schedule.unit)], _UNITS[str(schedule.unit)]
             self._check_settings(trainer, schedule)
             if steps is not None and (total := getattr(schedule.scheduler, "total_steps", steps)) < steps:
                 raise ConfigError(
@@ -85,10 +87,11 @@ class LrSchedulerHook(MetricWatcher):
                     f"{doubt} The schedule counts {unit}. For another unit, set "
                     "train.lr_scheduler.options.lr_strategy to by_epoch, by_step or by_update."
                 )
-        if self._warmup is not None:
-            trainer.logger.info(f"{self._warmup.type} lasts {self._warmup.warmup_iters} {unit}.")
-            if steps is not None and self._warmup.warmup_iters > steps:
-                trainer.logger.warning(f"The warm-up is longer than the run, which has {steps} {unit}.")
+        for counter, steps in planned.items():
+            if self._warmup is not None:
+                trainer.logger.info(f"{self._warmup.type} lasts {self._warmup.warmup_iters} {_UNITS[counter]}.")
+                if steps is not None and self._warmup.warmup_iters > steps:
+                    trainer.logger.warning(f"The warm-up is longer than the run, which has {steps} {_UNITS[counter]}.")
 
     def _check_settings(self, trainer: EpochBasedTrainer, schedule: Schedule) -> None:
         scheduler = schedule.scheduler
@@ -111,7 +114,7 @@ class LrSchedulerHook(MetricWatcher):
             return None
         if steps and (total := getattr(scheduler, "total_steps", 0)) >= 2 * steps:
             return f"{kind} has total_steps={total}, but this run steps it only {steps} times."
-        if self._strategy != "by_epoch" or self.lr_strategy is not None or self.by_epoch is not None:
+        if schedule.unit != "epoch" or self.lr_strategy is not None or self.by_epoch is not None:
             return None
         if not schedule.steps and not any(schedule.rates):
             return "The rate is 0 for the whole first epoch."
@@ -123,16 +126,18 @@ class LrSchedulerHook(MetricWatcher):
             return f"{kind} has T_max={total}, but this run steps it only {steps} times."
         return None
 
-    def _planned_steps(self, trainer: EpochBasedTrainer) -> int | None:
-        iterations, length = trainer.max_iters, trainer.iters_per_epoch
-        factor = core_of(trainer).optimization.cumulative_iters
-        if self._strategy == "by_epoch":
+    def _planned_steps(self, trainer: EpochBasedTrainer, schedule: Schedule) -> int | None:
+        iterations, length, core = trainer.max_iters, trainer.iters_per_epoch, core_of(trainer)
+        if schedule.unit == "epoch":
             if iterations and length:
                 return iterations // length
-            return None if core_of(trainer).progress.iter_limit else trainer.max_epochs
-        if iterations is None or (self._strategy == "by_update" and not length):
+            return None if core.progress.iter_limit or counts_updates(trainer) else trainer.max_epochs
+        if schedule.unit == "updates" and counts_updates(trainer):
+            return trainer.updates + (core.length.outlook().updates_left or 0)
+        if iterations is None or (schedule.unit == "updates" and not length):
             return None
-        if self._strategy == "by_step":
+        factor = core.optimization.cumulative_iters
+        if schedule.unit == "iter":
             return iterations - min(factor, length or factor) + 1
         if trainer.get_hook(GradientAccumulationHook):
             return None
@@ -140,20 +145,24 @@ class LrSchedulerHook(MetricWatcher):
         return iterations // length * -(-length // factor) + -(-(iterations % length) // factor)
 
     def after_optimizer_step(self, trainer: EpochBasedTrainer) -> None:
-        self._stepped.add(core_of(trainer).optimization.stepping)
+        optimization = core_of(trainer).optimization
+        self._stepped.update(optimization.stepping_updater.names)
+        if optimization.is_late:  # No checkpoint holds `_stepped`, so nothing may wait there for the next batch.
+            self._advance(by_step=False)
 
     def after_train_iter(self, trainer: EpochBasedTrainer) -> None:
+        self._advance(by_step=trainer.updates > 0)
+
+    def _advance(self, *, by_step: bool) -> None:
         for name, schedule in self._schedules.items():
-            if (self._strategy == "by_step" and trainer.updates) or (
-                self._strategy == "by_update" and name in self._stepped
-            ):
+            if (schedule.unit == "iter" and by_step) or (schedule.unit == "updates" and name in self._stepped):
                 schedule.advance()
         self._stepped.clear()
 
     def after_train_epoch(self, trainer: EpochBasedTrainer) -> None:
         super().after_train_epoch(trainer)
-        if self._strategy == "by_epoch":
-            for schedule in self._schedules.values():
+        for schedule in self._schedules.values():
+            if schedule.unit == "epoch":
                 schedule.advance()
 
     def check(self, trainer: EpochBasedTrainer, value: float) -> None:

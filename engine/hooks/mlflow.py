@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import json
 import re
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,7 @@ from .. import rng
 from ..builder import HOOKS
 from ..checkpoint.history import catalog
 from ..errors import ConfigError
+from ..reporting.images import Pixels, as_png
 from ..reporting.mlflow_channel import Channel, open_channel
 from ..reporting.mlflow_sender import RUN_TAG
 from ..reporting.mlflow_store import store_for
@@ -23,6 +25,7 @@ from ..storage.location import Location
 from ..trees import dotted, leaves
 from .core import core_of
 from .logger import LoggerHook
+from .traits import Traits
 
 if TYPE_CHECKING:
     from ..trainer import EpochBasedTrainer
@@ -39,7 +42,7 @@ _START_SECONDS, _END_SECONDS, _STOP_SECONDS = 15.0, 30.0, 2.0
 @HOOKS.register_module()
 @dataclass
 class MLflowHook(LoggerHook):
-    """Logs curves and the config to one MLflow run, however often the run is resumed.
+    """Logs curves, images, texts and the config to one MLflow run, however often the run is resumed.
 
     The store is `tracking_uri`, else MLflow's own setting, else `work_dir/mlflow.db`. MLflow can't delete
     a point, so a resume skips those that are there.
@@ -50,8 +53,11 @@ class MLflowHook(LoggerHook):
     run_name: str | None = None
     tags: dict[str, str] | None = None
 
-    def after_init(self, trainer: EpochBasedTrainer) -> None:
-        super().after_init(trainer)
+    def _engine_traits(self) -> Traits:
+        return replace(super()._engine_traits(), service="mlflow")
+
+    def _engine_attach(self, trainer: EpochBasedTrainer) -> None:
+        super()._engine_attach(trainer)
         self._channel: Channel | None = None
 
     def before_run(self, trainer: EpochBasedTrainer) -> None:
@@ -112,6 +118,16 @@ class MLflowHook(LoggerHook):
     def write(self, trainer: EpochBasedTrainer, mode: str, iteration: int, values: dict[str, Any]) -> None:
         now = int(time.time() * 1000)
         self._put(trainer, [[_as_key(name), value, now, iteration] for name, value in scalars(mode, values).items()])
+
+    def write_image(self, trainer: EpochBasedTrainer, name: str, iteration: int, image: Pixels) -> None:
+        self._put_file(trainer, f"images/{_as_key(name)}/{iteration:08d}.png", iteration, as_png(image, "mlflow"))
+
+    def write_text(self, trainer: EpochBasedTrainer, name: str, iteration: int, text: str) -> None:
+        self._put_file(trainer, f"texts/{_as_key(name)}/{iteration:08d}.txt", iteration, text.encode())
+
+    def _put_file(self, trainer: EpochBasedTrainer, path: str, step: int, content: bytes) -> None:
+        """An artifact, whose path has the step, so that a step which is repeated replaces it."""
+        self._put(trainer, [[path, base64.b64encode(content).decode(), int(time.time() * 1000), step]])
 
     def _put(self, trainer: EpochBasedTrainer, points: list[Any]) -> None:
         if self._channel is None or not points:

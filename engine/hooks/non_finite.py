@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 import torch
 
 from ..builder import HOOKS
 from ..errors import ConfigError, EngineError
+from ..optim.buffer_copy import BufferCopy
 from ..wrappers import local
 from .core import PendingRequests, core_of
 from .hook import Hook
@@ -34,7 +35,7 @@ class NonFiniteHook(Hook):
     def __post_init__(self) -> None:
         if self.action not in ("raise", "skip"):
             raise ConfigError(f"action must be raise or skip, found {self.action!r}.")
-        self._buffers: list[tuple[Any, str, torch.Tensor]] = []
+        self._buffers = BufferCopy()
 
     def before_run(self, trainer: EpochBasedTrainer) -> None:
         is_idle = self.action == "raise" and type(self) is NonFiniteHook
@@ -42,16 +43,12 @@ class NonFiniteHook(Hook):
         trainer.log_buffer.on_non_finite = (
             partial(_raise, core_of(trainer).requests) if self.action == "raise" else _leave_out
         )
-        for updater in core_of(trainer).optimization.updaters.values():
+        for updater in core_of(trainer).optimization.all_updaters:
             updater.tracks_loss = self.action == "skip"
 
     def before_train_iter(self, trainer: EpochBasedTrainer) -> None:
         if self.action == "skip" and not core_of(trainer).optimization.filled:
-            self._buffers = [
-                (module, name, buffer.clone())
-                for module in trainer.model.modules()
-                for name, buffer in module.named_buffers(recurse=False)
-            ]
+            self._buffers = BufferCopy(trainer.model)
 
     def before_optimizer_step(self, trainer: EpochBasedTrainer) -> None:
         if self.action != "skip":
@@ -66,11 +63,7 @@ class NonFiniteHook(Hook):
                 f"Skipped the update at iteration {trainer.iter + 1}: its loss or gradients are not finite."
             )
             core_of(trainer).optimization.skips_step = True
-            for module, name, saved in self._buffers:
-                if getattr(module, name).shape == saved.shape:
-                    getattr(module, name).copy_(saved)
-                else:
-                    setattr(module, name, saved)
+            self._buffers.put_back()
 
 
 def _raise(requests: PendingRequests, key: str, value: float, iteration: int) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,7 +11,8 @@ from ..builder import HOOKS
 from ..builder.build import construct
 from ..config.paths import ConfigPath
 from ..errors import ConfigError
-from ..optim.updater import GradClip
+from ..optim.clipping import GradClip
+from ..optim.optimization import DEFAULT
 from .core import core_of
 from .hook import Hook
 from .intervals import check_count
@@ -32,6 +33,7 @@ class OptimizerHook(Hook):
     cumulative_iters: int = 1
     grad_clip: dict[str, Any] | None = None
     loss_keys: str | list[str] = "loss"
+    closure: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         check_count(self.cumulative_iters, "cumulative_iters")
@@ -44,18 +46,29 @@ class OptimizerHook(Hook):
 
     def _engine_traits(self) -> Traits:
         return replace(
-            super()._engine_traits(), is_timed=False, loss_keys=tuple(self.keys), window=self.cumulative_iters
+            super()._engine_traits(),
+            is_timed=False,
+            loss_keys=tuple(self.keys),
+            window=self.cumulative_iters,
+            gives_closure=self.closure,
         )
 
     def before_run(self, trainer: EpochBasedTrainer) -> None:
-        core_of(trainer).optimization.configure(self.cumulative_iters, self.clip)
+        core_of(trainer).optimization.configure(self.cumulative_iters, self.clip, self.closure)
 
     def after_train_iter(self, trainer: EpochBasedTrainer) -> None:
         optimization, outputs = core_of(trainer).optimization, trainer.train_outputs
         if optimization.was_updated:
             return
-        if len(optimization.updaters) > 1 and self.keys[0] not in outputs:
-            return  # A custom step may leave out an update on some iterations.
+        if optimization.joint is not None and not optimization.is_joint:
+            if self.keys[0] not in outputs:  # A custom step may leave out an update on some iterations.
+                optimization.was_updated = True
+                return
+            if DEFAULT not in optimization.updaters:
+                raise ConfigError(
+                    "There are several optimizers, and train_step has updated none. Call update(loss, name) for "
+                    f"each of {', '.join(optimization.updaters)}, or update(loss) for all."
+                )
         loss = self._loss(outputs, self.keys[0])
         for key in self.keys[1:]:
             loss = loss + self._loss(outputs, key)
@@ -64,6 +77,12 @@ class OptimizerHook(Hook):
     @staticmethod
     def _loss(outputs: Any, key: str) -> torch.Tensor:
         if not isinstance(loss := outputs.get(key), torch.Tensor):
+            if isinstance(returned := outputs.get("output"), (tuple, list)) and len(outputs) == 1:
+                raise ConfigError(
+                    f"The model returned a {type(returned).__name__} of {len(returned)} values, and nothing says "
+                    f"which is the loss. Name it: return {{{key!r}: loss, 'logits': logits}}. A transformers model "
+                    "does that with return_dict=True."
+                )
             raise ConfigError(
                 f"The model returned no {key!r} tensor; its outputs are: {', '.join(outputs) or 'none'}. Return the "
                 "loss, or a mapping with `loss`, or name a loss function in the config, as in `loss: CrossEntropyLoss`."

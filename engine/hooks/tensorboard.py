@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import textwrap
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
@@ -13,6 +15,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 from .. import rng
 from ..builder import HOOKS
 from ..errors import import_extra
+from ..reporting.images import Pixels, as_png
 from ..reporting.scalars import scalars
 from ..storage import disk
 from .core import core_of
@@ -22,22 +25,25 @@ if TYPE_CHECKING:
     from ..trainer import EpochBasedTrainer
 
 _OURS = ".engine"
+_PROSE = re.compile(r"[^\W\d_](?:[^\W_]|[ ,.;:!?'()-])*")  # What Markdown leaves as it is.
 
 
 @HOOKS.register_module()
 @dataclass
 class TensorboardHook(LoggerHook):
-    """Writes curves to `work_dir/tensorboard`. Across resumes they show each step once.
+    """Writes curves, images and texts to `work_dir/tensorboard`. Across resumes they show each step once.
 
     Each start and rollback cuts the later steps off this hook's earlier files. TensorBoard's own restart mark would
     also drop what others have written to the folder. A checkpoint may lie between two writes of one step, so the
-    last step before it is cut too. Its points are the hook's state, and are written again.
+    last step before it is cut too. Its points are the hook's state, and are written again. So are the images and
+    texts that the state names.
     """
 
-    def after_init(self, trainer: EpochBasedTrainer) -> None:
-        super().after_init(trainer)
+    def _engine_attach(self, trainer: EpochBasedTrainer) -> None:
+        super()._engine_attach(trainer)
         self._step = 0
         self._points: dict[str, float] = {}
+        self._media: list[str] = []
         self._file: BinaryIO | None = None
 
     def before_run(self, trainer: EpochBasedTrainer) -> None:
@@ -49,29 +55,66 @@ class TensorboardHook(LoggerHook):
                 self._records = import_extra("tensorboard.summary.writer.record_writer", "tensorboard")
 
     def write(self, trainer: EpochBasedTrainer, mode: str, iteration: int, values: dict[str, Any]) -> None:
+        with self._writing(trainer, iteration):
+            points = {tag: value for tag, value in scalars(mode, values).items() if tag not in self._points}
+            self._add_points(iteration, points)
+            self._points |= points
+
+    def write_image(self, trainer: EpochBasedTrainer, name: str, iteration: int, image: Pixels) -> None:
+        sizes = dict(zip(("height", "width", "colorspace"), image.shape, strict=True))
+        self._add_media(trainer, iteration, name, image={**sizes, "encoded_image_string": as_png(image, "tensorboard")})
+
+    def write_text(self, trainer: EpochBasedTrainer, name: str, iteration: int, text: str) -> None:
+        """TensorBoard takes a text for Markdown, so any that would change by that goes in a block of code."""
+        shown = text if _PROSE.fullmatch(text) else textwrap.indent(text, "    ")
+        tensor = {"dtype": "DT_STRING", "string_val": [shown.encode()], "tensor_shape": {"dim": [{"size": 1}]}}
+        metadata = {"plugin_data": {"plugin_name": "text"}}
+        self._add_media(trainer, iteration, f"{name}/text_summary", tensor=tensor, metadata=metadata)
+
+    def _add_media(self, trainer: EpochBasedTrainer, step: int, tag: str, **content: Any) -> None:
+        with self._writing(trainer, step):
+            if tag not in self._media:
+                self._add(step, summary={"value": [{"tag": tag, **content}]})
+                self._media.append(tag)
+
+    @contextlib.contextmanager
+    def _writing(self, trainer: EpochBasedTrainer, step: int) -> Iterator[None]:
         folder = core_of(trainer).checkpointer.work_dir / "tensorboard"
-        written = self._points if iteration == self._step else {}
-        points = {tag: value for tag, value in scalars(mode, values).items() if tag not in written}
         with disk.writing(folder, verb="write to"):
             if self._file is None:
-                for path in folder.glob(f"events.out.tfevents.*{_OURS}"):
-                    self._cut(path, self._step or iteration)
-                self._file = _new_file(folder)
-                self._add(0, file_version="brain.Event:2")
-                self._add_points(self._step, self._points)
-            self._add_points(iteration, points)
-        self._step, self._points = iteration, written | points
+                self._begin_file(folder, self._step if self._step or self._media else step)
+            if step != self._step:
+                self._step, self._points, self._media = step, {}, []
+            yield
 
-    def _cut(self, path: Path, step: int) -> None:
-        """End a file before `step`. A record is a length, a checksum, an event and another checksum."""
-        content, end = path.read_bytes(), 0
-        with contextlib.suppress(self._damage):
-            while (following := end + 16 + int.from_bytes(content[end : end + 8], "little")) <= len(content):
-                if self._events.Event.FromString(content[end + 12 : following - 4]).step >= step:
+    def _begin_file(self, folder: Path, cut_at: int) -> None:
+        """The old files are cut last, since they alone have the images and texts that the new one takes over."""
+        found = {path: self._read(path, cut_at) for path in folder.glob(f"events.out.tfevents.*{_OURS}")}
+        self._file = _new_file(folder)
+        self._add(0, file_version="brain.Event:2")
+        self._add_points(self._step, self._points)
+        for value in {value.tag: value for _, media in found.values() for value in media}.values():
+            self._add(self._step, summary={"value": [value]})
+        for path, (end, _) in found.items():
+            if end < path.stat().st_size:
+                os.truncate(path, end)
+
+    def _read(self, path: Path, step: int) -> tuple[int, list[Any]]:
+        """Where `step` begins in a file, and what the state names of it.
+
+        A record is a length, a checksum, an event and another checksum.
+        """
+        size, end, media = path.stat().st_size, 0, []
+        with path.open("rb") as file, contextlib.suppress(self._damage):
+            while file.tell() + 16 + (length := int.from_bytes(file.read(8), "little")) <= size:
+                event = self._events.Event.FromString(file.read(length + 8)[4:-4])
+                if event.step > step:
                     break
-                end = following
-        if end < len(content):
-            os.truncate(path, end)
+                if event.step < step:
+                    end = file.tell()
+                else:
+                    media += [value for value in event.summary.value if value.tag in self._media]
+        return end, media
 
     def _add_points(self, step: int, points: dict[str, float]) -> None:
         if points:
@@ -97,10 +140,13 @@ class TensorboardHook(LoggerHook):
         self.after_run(trainer)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"step": self._step, "points": dict(self._points)}
+        return {"step": self._step, "points": dict(self._points)} | (
+            {"media": list(self._media)} if self._media else {}
+        )
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._step, self._points = state_dict["step"], dict(state_dict["points"])
+        self._media = list(state_dict.get("media", ()))
 
 
 def _new_file(folder: Path) -> BinaryIO:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 @HOOKS.register_module()
 @dataclass
 class TextLoggerHook(LoggerHook):
-    """A line in the log and a row in `metrics.jsonl`, every `interval` iterations and after each evaluation."""
+    """A line in the log and a row in `metrics.jsonl`, after every `interval` and each evaluation."""
 
     def before_run(self, trainer: EpochBasedTrainer) -> None:
         self._limits: object = None  # `max_iters` asks the data for its length, so it is read once an epoch.
@@ -25,6 +25,8 @@ class TextLoggerHook(LoggerHook):
     def write(self, trainer: EpochBasedTrainer, mode: str, iteration: int, values: dict[str, Any]) -> None:
         core, epoch = core_of(trainer), trainer.epoch + 1
         times = core.stopwatch.report() if core.stopwatch.is_reported else {}
+        if mode == "train" and times:
+            times["time"] |= core.work.report(times.get("iter_time"))
         own = {"mode": mode, "epoch": epoch, "iter": iteration}
         if not (own.keys().isdisjoint(values) and times.keys().isdisjoint(values)):  # A resume goes by the row's own.
             values = {f"{mode}/{key}" if key in own or key in times else key: value for key, value in values.items()}
@@ -33,7 +35,16 @@ class TextLoggerHook(LoggerHook):
         if self._limits != (limits := (trainer.epoch, trainer.max_epochs, core.progress.iter_limit)):
             self._limits, self._total = limits, trainer.max_iters
         position = f"epoch {_of(epoch, trainer.max_epochs)}  iter {_of(iteration, self._total)}"
+        if core.length.max_updates and "updates" in shown:
+            shown = {**shown, "updates": _of(shown["updates"], core.length.max_updates)}
         trainer.logger.info(f"{mode:<5} {position}  {_as_text(shown)}")
+
+    def write_text(self, trainer: EpochBasedTrainer, name: str, iteration: int, text: str) -> None:
+        """A model's output may have a terminal's control codes, which are shown and not obeyed."""
+        line = f"{name} at iter {iteration}: {text}"
+        trainer.logger.info(
+            "".join(each if each.isprintable() or each in "\n\t" else repr(each)[1:-1] for each in line)
+        )
 
 
 def _as_text(values: dict[str, Any]) -> str:

@@ -18,3 +18,8 @@ class Traits:
     optimizer: str | None = None  # The one that it serves. It replaces no default that serves another.
     loss_keys: tuple[str, ...] = ()  # The outputs whose sum it trains.
     window: int = 1  # The batches of an update, which it is going to set in `before_run`.
+    window_from: tuple[tuple[int, int], ...] = ()  # Epochs, from 0, from which it sets another such number.
+    gives_closure: bool = False  # It is going to have every optimizer called with one.
+    service: str | None = None  # The package by which it writes outside the run's folder, which a trial must not.
+    evaluates: tuple[str, int | None] | None = None  # The strategy and the interval by which it asks for evaluations.
+    saves: tuple[str, int | None] | None = None  # The same for checkpoints.

@@ -1,4 +1,4 @@
-"""Weights that stand in for the trained ones in an evaluation and in the model file."""
+"""Moving averages of the trained weights, by the names of their parameters."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from ..wrappers import local, named_parameters
+from ..wrappers import named_parameters
 
 
 @dataclass
@@ -39,17 +39,3 @@ def follow_names(averages: Averages, model: nn.Module) -> None:
 def names_in(averages: Averages) -> dict[torch.Tensor, list[str]]:
     """The keys of each parameter's average, as of the last `follow_names`."""
     return averages._engine_names
-
-
-def swap(averages: Averages, model: nn.Module) -> None:
-    """Exchange the averages with the model's parameters. A second call undoes it."""
-    if not (weights := averages.evaluation_weights):
-        return
-    follow_names(averages, model)
-    with torch.no_grad():
-        for name, parameter in named_parameters(model).items():
-            if name in weights:
-                live, average = local(parameter), local(weights[name])
-                kept = live.clone()
-                live.copy_(average)
-                average.copy_(kept)

@@ -2,17 +2,44 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 
 
 def is_torchs(optimizer: Any) -> bool:
     """Whether its step is one of torch's, and so the meaning of its state is known. Other packages reuse the names."""
-    return str(getattr(type(optimizer).step, "__module__", "")).startswith("torch.optim.")
+    is_in_torch = str(getattr(type(optimizer).step, "__module__", "")).startswith("torch.optim.")
+    return is_in_torch and not has_flat_state(optimizer)
+
+
+def has_flat_state(optimizer: Any) -> bool:
+    """Whether its state is of all parameters as one vector, although it is kept under the first."""
+    return isinstance(optimizer, torch.optim.LBFGS)
+
+
+def needs_closure(optimizer: Any) -> bool:
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
+
+
+def takes_closure(optimizer: Any) -> bool:
+    listed = inspect.signature(type(optimizer).step).parameters.values()
+    return any(each.name == "closure" or each.kind is each.VAR_KEYWORD for each in listed)
+
+
+def has_modes(optimizer: Any) -> bool:
+    """Whether it trains other weights than it scores with, as a schedule-free one does."""
+    return callable(getattr(optimizer, "train", None)) and callable(getattr(optimizer, "eval", None))
+
+
+def parameters_of(optimizer: Any) -> list[nn.Parameter]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def own_share(optimizer: Any) -> Optimizer | None:

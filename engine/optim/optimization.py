@@ -11,8 +11,11 @@ from torch.optim import Optimizer
 from ..distributed.parallel import Parallel
 from ..errors import ConfigError, suggest
 from . import kinds
+from .clipping import GradClip
+from .groups import check_disjoint
 from .schedule import Schedule
-from .updater import GradClip, Updater
+from .shared_loss import SharedLoss
+from .updater import JointUpdater, Updater
 
 DEFAULT = "default"
 
@@ -29,12 +32,22 @@ class Optimization:
             name: Updater(name, optimizer, make_scaler(), parallel, is_alone=len(pairs) == 1)
             for name, (optimizer, _) in pairs.items()
         }
+        named = list(self.updaters.values())
+        self.joint = JointUpdater(DEFAULT, named, make_scaler(), parallel) if len(named) > 1 else None
+        self.all_updaters = [*named, self.joint] if self.joint else named
+        self.shared_loss = SharedLoss(named, parallel) if self.joint else None
+        self.is_joint = False  # Whether the loss that `train_step` returns is for all of several optimizers.
+        self.layout = ""  # A table of the groups that the config has made.
+        self.has_closures = self._is_joint_checked = False
+        self._model = parallel.model
         self.cumulative_iters = 1
+        self.opened_at = (0, 0)  # The run's iterations and updates when the window opened.
         self.filled = 0  # Batches in the open window.
         self.window = 1  # Batches that it is expected to get.
         self.closes = True  # Whether the current batch is its last.
         self.was_updated = False  # Whether `update` was called for the current batch.
         self.stepping = DEFAULT  # The optimizer whose step the `*_optimizer_step` stages surround.
+        self.is_late = False  # Whether that step comes after the batch's `after_train_iter`.
         self.skips_step = False  # Set in `before_optimizer_step` to drop the window.
 
     @property
@@ -47,13 +60,16 @@ class Optimization:
 
     @property
     def stepping_updater(self) -> Updater:
-        return self.updaters[self.stepping]
+        return self.updater(self.stepping)
 
-    def configure(self, cumulative_iters: int, clip: GradClip | None) -> None:
+    def configure(self, cumulative_iters: int, clip: GradClip | None, closure: bool = False) -> None:
         """`clip` is for the optimizers that have none of their own."""
         self.cumulative_iters = cumulative_iters
-        for updater in self.updaters.values():
+        for updater in self.all_updaters:
             updater.clip = updater.own_clip or clip
+        for updater in self.updaters.values():
+            updater.has_closure = updater.has_own_closure or closure
+        self.has_closures = any(updater.has_closure for updater in self.all_updaters)
 
     def group_counts(self) -> dict[str, int]:
         return {name: len(optimizer.param_groups) for name, optimizer in self.optimizers.items()}
@@ -62,6 +78,8 @@ class Optimization:
         """Take away the parameter groups that were added since `group_counts` gave `counts`."""
         for name in self.updaters.keys() & counts.keys():
             self.updaters[name].keep_groups(counts[name])
+        if self.joint is not None:
+            self.joint.forget_groups()
 
     def mark(self) -> Callable[[], None]:
         """Returns what puts the groups, their settings and the schedules back to what they are now."""
@@ -86,16 +104,44 @@ class Optimization:
         self.filled = 0
 
     def updater(self, name: str) -> Updater:
+        """The default name means all optimizers, unless one has it."""
+        if name == DEFAULT and self.joint is not None and (self.is_joint or name not in self.updaters):
+            return self.joint
         if name in self.updaters:
             return self.updaters[name]
         if name == DEFAULT and len(self.updaters) == 1:
             return next(iter(self.updaters.values()))
         raise ConfigError(f"There is no optimizer {name!r}.{suggest(name, self.updaters)}")
 
+    def backward(self, updater: Updater, loss: torch.Tensor, weight: Any) -> None:
+        """Add a batch's gradients to the window of `updater`."""
+        if self.joint is None or self.shared_loss is None:
+            updater.backward(updater.add_batch(loss, weight, self.window))
+        elif any(each.batches for each in self.all_updaters if (each is self.joint) != (updater is self.joint)):
+            raise ConfigError("In one window, call update either without a name, for all optimizers, or with names.")
+        elif updater is self.joint:
+            if not self._is_joint_checked:
+                self.check_joint(self.has_closures)
+            updater.backward(updater.add_batch(loss, weight, self.window))
+        else:
+            self.shared_loss.backward(updater, loss, weight, self.window)
+
+    def check_joint(self, has_closures: bool) -> None:
+        """Refuse optimizers that can't share a loss."""
+        if has_closures:
+            raise ConfigError(
+                "An optimizer with a closure can't share its loss with others, whose gradients the closure would "
+                "replace. Override train_step, and call update(loss, name) for each."
+            )
+        check_disjoint({name: each.parameters for name, each in self.updaters.items()}, self._model)
+        self._is_joint_checked = True
+
     def discard(self) -> None:
-        self.filled = 0
-        for updater in self.updaters.values():
+        self.filled, self.is_late = 0, False
+        for updater in self.all_updaters:
             updater.discard()
+        if self.shared_loss is not None:
+            self.shared_loss.end_batch()
 
     def step_tensors(self) -> list[torch.Tensor]:
         """The optimizers' state, which changes in their step alone."""

@@ -18,6 +18,7 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from ..errors import ConfigError
 from ..trees import leaves, map_leaves
+from .stable_decay import Outlook, WarmupStableDecay
 from .warmup import Warmup
 
 _NOT_SETTINGS = ("params", "param_names")
@@ -36,6 +37,7 @@ class Schedule:
         self.warmup: Warmup | None = None
         self.unit: str | None = None  # "epoch", "iter" or "updates", once a hook drives the schedule.
         self.steps = 0
+        self.group_names: list[str | None] = []  # Of the groups that rules have made. None for that of the rest.
         self._takes_count = hasattr(scheduler, "step") and _needed_by(scheduler.step) == ["epoch"]
         self._given_groups = self._groups()
         self._given_scheduler = copy.deepcopy(self.scheduler_state())
@@ -57,6 +59,24 @@ class Schedule:
         """NaN for a group that has none, because the optimizer finds its own."""
         return [math.nan if group.get("lr") is None else float(group["lr"]) for group in self.optimizer.param_groups]
 
+    def named_rates(self, key: str) -> dict[str, float]:
+        """For the log: the main rate under `key`, and that of each group that a rule has made."""
+        rates, names = self.rates, self.group_names
+        named = {key: rates[names.index(None) if None in names else 0]}
+        named |= {f"{key}/{name}": rate for name, rate in zip(names, rates, strict=False) if name is not None}
+        return {name: rate for name, rate in named.items() if not math.isnan(rate)}
+
+    @property
+    def reads_length(self) -> bool:
+        return isinstance(self.scheduler, WarmupStableDecay)
+
+    def fit_to(self, outlook: Outlook) -> str | None:
+        """For a schedule that `reads_length`, once all is restored. Returns a remark for the log."""
+        self._lift_warmup()
+        remark: str | None = self.scheduler.fit_to(outlook)
+        self._apply_warmup()
+        return remark
+
     @property
     def fault(self) -> str | None:
         """Why this schedule can't be driven in its unit."""
@@ -65,6 +85,10 @@ class Schedule:
             return f"A warm-up needs a rate, and {type(self.optimizer).__name__} has lr=None."
         if self.scheduler is None or self.is_plateau:
             return None
+        if self.reads_length and self.unit != "updates":
+            return f"{kind} counts updates, so it needs lr_strategy: by_update, which is its default."
+        if any(isinstance(each, WarmupStableDecay) for each in getattr(self.scheduler, "_schedulers", ())):
+            return f"WarmupStableDecay spans the whole run, so it can't be a part of {kind}."
         if not callable(step) or (needed := _needed_by(step)) not in ([], ["epoch"]):
             lack = f"needs {', '.join(needed)}" if callable(step) else "does not exist"
             return f"{kind}.step {lack}. Set lr_strategy to no, and step it in a hook of your own."
@@ -228,6 +252,8 @@ class Schedule:
                 self._set_rates(
                     [new["groups"][i].get("lr") if i in rescale else rate for i, rate in enumerate(self.rates)]
                 )
+            elif self.reads_length:
+                self._rebuild(scheduler_state.get("phases") if same_kind and scheduler_state else None)
             else:
                 self._rebuild()
                 changes.append(
@@ -264,13 +290,18 @@ class Schedule:
         pairs = zip(scheduler.base_lrs, scheduler.lr_lambdas, strict=True)
         return [base * factor(scheduler.last_epoch) for base, factor in pairs] != scheduler.get_last_lr()
 
-    def _rebuild(self) -> None:
+    def _rebuild(self, phases: dict[str, Any] | None = None) -> None:
+        """`phases` are those that a schedule which reads the run's length has had so far."""
         for group, given in zip(self.optimizer.param_groups, self._given_groups, strict=False):
             group.pop("initial_lr", None)
             group.update(copy.deepcopy(given))
         if self.scheduler is None:
             return
         _load(self.scheduler, copy.deepcopy(self._given_scheduler))
+        if self.reads_length:
+            self.scheduler.phases = phases
+            self.scheduler.go_to(self.steps)
+            return
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             try:

@@ -4,60 +4,49 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
-from dataclasses import dataclass
-from types import SimpleNamespace
-from typing import Any, Literal
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
 
 from ..distributed.parallel import Parallel
-from ..errors import ConfigError
 from . import kinds
+from .clipping import GradClip
 from .weighting import Weighting, as_tensor
 
 _DIVISIBLE = (torch.strided, torch.sparse_coo)
-
-
-@dataclass(frozen=True)
-class GradClip:
-    """How gradients are clipped: by their norm, or each by its value."""
-
-    max_norm: float | None = None
-    norm_type: float | Literal["inf"] = 2.0
-    clip_value: float | None = None
-
-    def __post_init__(self) -> None:
-        limits = [limit for limit in (self.max_norm, self.clip_value) if limit is not None]
-        if len(limits) != 1 or not limits[0] > 0:
-            raise ConfigError("give either max_norm or clip_value, above 0.")
 
 
 class Updater:
     """One optimizer's share of the accumulation window."""
 
     def __init__(
-        self, name: str, optimizer: Optimizer, scaler: torch.amp.GradScaler | None, parallel: Parallel, is_alone: bool
+        self, name: str, optimizer: Any, scaler: torch.amp.GradScaler | None, parallel: Parallel, is_alone: bool
     ) -> None:
         self.name = name
+        self.names = [name]  # Of the optimizers that its step moves.
         self.optimizer = optimizer
         self.scaler = scaler
         self.clip: GradClip | None = None
         self.own_clip: GradClip | None = None  # From this optimizer's options, where there are several.
+        self.has_closure = self.has_own_closure = kinds.needs_closure(optimizer)
+        # How rules have grouped the parameters must not change the order in which their norms are added.
+        self.clips_in_model_order = False
         self.batches = 0  # Backward passes since the last step.
         self.loss: torch.Tensor | None = None  # The sum of their losses, where `tracks_loss` asks for it.
         self.tracks_loss = False
+        self.mean_loss: Any = 0  # With a closure: the loss whose gradients `finish_gradients` has left.
         self._parallel = parallel
         self._is_alone = is_alone
         self._weighting = Weighting(parallel)
+        self._norm_key = "grad_norm" if is_alone else f"grad_norm/{name}"
         self._groups = 0
         self._others: list[nn.Parameter] = []
 
     @property
     def parameters(self) -> list[nn.Parameter]:
-        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        return kinds.parameters_of(self.optimizer)
 
     def keep_groups(self, count: int) -> None:
         """Take the later groups out of the optimizer, with their state."""
@@ -67,25 +56,29 @@ class Updater:
         del self.optimizer.param_groups[count:]
         self._groups = 0
 
-    def backward(self, loss: torch.Tensor, weight: Any, window: int) -> None:
-        """Add a batch to the window, which is expected to have `window` of them."""
+    def add_batch(self, loss: torch.Tensor, weight: Any, window: int) -> torch.Tensor:
+        """Count a batch in the window, which is expected to have `window` of them. Returns what to differentiate."""
         if self.tracks_loss:
-            value = loss.detach() if weight is None else loss.detach().masked_fill(as_tensor(weight, loss) == 0, 0)
-            self.loss = value.clone() if self.loss is None else self.loss + value
+            self.loss = _value_of(loss, weight) + (0 if self.loss is None else self.loss)
         loss = self._weighting.scale(loss, weight, window)
         self.batches += 1
-        if self.scaler is not None:
-            loss = self.scaler.scale(loss)
+        if self.has_closure:
+            self.mean_loss = self.mean_loss + _value_of(loss, weight)
+        return loss if self.scaler is None else self.scaler.scale(loss)
+
+    def backward(self, loss: torch.Tensor, guests: Sequence[nn.Parameter] = ()) -> None:
+        """The gradients reach its own parameters and `guests`, and no others."""
         if self._groups != len(self.optimizer.param_groups):
             self._groups, own = len(self.optimizer.param_groups), set(self.parameters)
             self._others = [parameter for parameter in self._parallel.model.parameters() if parameter not in own]
-        if not self._others:
+        others = list(set(self._others).difference(guests)) if guests else self._others
+        if not others:
             torch.autograd.backward(loss)
         elif self._is_alone or self._parallel.hooked:
-            with _gradients_kept(self._others):
+            with gradients_kept(others):
                 loss.backward()
         else:
-            loss.backward(inputs=[parameter for parameter in self.parameters if parameter.requires_grad])
+            loss.backward(inputs=[parameter for parameter in (*self.parameters, *guests) if parameter.requires_grad])
 
     def own_gradients(self) -> None:
         """Copy the gradients out of memory that the next backward pass will write to."""
@@ -93,29 +86,40 @@ class Updater:
             if parameter.grad is not None:
                 parameter.grad = parameter.grad.clone()
 
-    def finish_gradients(self) -> torch.Tensor | None:
-        """Make the gradients the window's mean, unscaled and clipped. Returns the norm before clipping."""
+    def finish_gradients(self) -> dict[str, torch.Tensor]:
+        """Make the gradients the window's mean, unscaled and clipped. Returns the norms before clipping, to log."""
         if self._parallel.world.size > 1:
-            keeps_sparse = isinstance(self.optimizer, torch.optim.SparseAdam)
-            self._parallel.reduce_gradients(self.parameters, keeps_sparse=keeps_sparse)
-        for divisor in self._weighting.divisors():
+            self._reduce()
+        divisors = self._weighting.divisors()
+        for divisor in divisors:
             for parameter in self.parameters:
                 if (gradient := parameter.grad) is not None:
                     (gradient if gradient.layout in _DIVISIBLE else gradient.values()).div_(divisor)
+        if self.has_closure:
+            self.mean_loss = functools.reduce(torch.div, divisors, self._parallel.mean(self.mean_loss))
         if self.scaler is not None:
             self.scaler.unscale_(self.optimizer)
-        if self.clip is None:
-            return None
-        holders = [_with_dense_gradient(parameter) for parameter in self.parameters]
-        if self.clip.clip_value is not None:
-            nn.utils.clip_grad_value_(map(_with_real_gradient, holders), self.clip.clip_value)
-            return None
-        assert self.clip.max_norm is not None
-        norm: Any = nn.utils.clip_grad_norm_(holders, self.clip.max_norm, float(self.clip.norm_type))
-        return norm.full_tensor() if self._parallel.sharded else norm  # type: ignore[no-any-return]
+        return self._clip()
 
-    def step(self) -> bool:
+    def _reduce(self) -> None:
+        keeps_sparse = isinstance(self.optimizer, torch.optim.SparseAdam)
+        self._parallel.reduce_gradients(self.parameters, keeps_sparse=keeps_sparse)
+
+    def _clip(self, parameters: list[nn.Parameter] | None = None) -> dict[str, torch.Tensor]:
+        if self.clip is None:
+            return {}
+        parameters = self.parameters if parameters is None else parameters
+        if self.clips_in_model_order:
+            places = {parameter: place for place, parameter in enumerate(self._parallel.model.parameters())}
+            parameters.sort(key=lambda parameter: places.get(parameter, len(places)))
+        norm = self.clip.apply(parameters)
+        return {} if norm is None else {self._norm_key: norm}
+
+    def step(self, closure: Callable[[], torch.Tensor] | None = None) -> bool:
         """Returns False if the scaler found an overflow and left the weights alone."""
+        if closure is not None:
+            self.optimizer.step(closure=closure)
+            return True
         if self.scaler is None:
             self.optimizer.step()
             return True
@@ -144,35 +148,65 @@ class Updater:
         self.discard()
 
     def discard(self) -> None:
-        self.batches, self.loss = 0, None
+        self.batches, self.loss, self.mean_loss = 0, None, 0
         self._weighting.reset()
         for group in self.optimizer.param_groups:  # `zero_grad()` spends 15 µs on its profiler annotation.
             for parameter in group["params"]:
                 parameter.grad = None
 
 
-def _with_dense_gradient(parameter: nn.Parameter) -> Any:
-    """What torch's clipping takes in place of a parameter whose gradient is sparse: the stored values."""
-    if (gradient := parameter.grad) is None or gradient.layout is torch.strided:
-        return parameter
-    if gradient.is_sparse:  # An index may occur several times.
-        gradient = parameter.grad = gradient.coalesce()
-    return SimpleNamespace(grad=gradient.values())
+class JointUpdater(Updater):
+    """Several optimizers on one loss: one backward pass, one scaler, and one update that all make or none.
+
+    Those that have no clipping of their own are clipped by their joint norm.
+    """
+
+    def __init__(self, name: str, members: list[Updater], scaler: torch.amp.GradScaler | None, parallel: Parallel):
+        super().__init__(name, _Together([each.optimizer for each in members]), scaler, parallel, is_alone=True)
+        self.names, self.clips_in_model_order = [each.name for each in members], True
+        self._members = members
+
+    def forget_groups(self) -> None:
+        self._groups = 0
+
+    def _reduce(self) -> None:
+        for member in self._members:
+            member._reduce()
+
+    def _clip(self, parameters: list[nn.Parameter] | None = None) -> dict[str, torch.Tensor]:
+        norms = {key: norm for each in self._members if each.own_clip for key, norm in each._clip().items()}
+        rest = [parameter for each in self._members if not each.own_clip for parameter in each.parameters]
+        return norms | (super()._clip(rest) if rest else {})
 
 
-def _with_real_gradient(holder: Any) -> Any:
-    """Complex numbers have no order, so their two parts are clipped."""
-    if holder.grad is None or not holder.grad.is_complex():
-        return holder
-    holder.grad = holder.grad.resolve_conj()
-    return SimpleNamespace(grad=torch.view_as_real(holder.grad))
+class _Together:
+    """What an updater and a scaler need of an optimizer, for several."""
+
+    def __init__(self, optimizers: list[Any]) -> None:
+        self._optimizers = optimizers
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self._optimizers for group in optimizer.param_groups]
+
+    def step(self) -> None:
+        for optimizer in self._optimizers:
+            optimizer.step()
+
+
+def _value_of(loss: torch.Tensor, weight: Any) -> torch.Tensor:
+    """In a batch of weight 0, the loss may be 0/0."""
+    return loss.detach() if weight is None else loss.detach().masked_fill(as_tensor(weight, loss) == 0, 0)
 
 
 @contextlib.contextmanager
-def _gradients_kept(parameters: list[nn.Parameter]) -> Iterator[None]:
+def gradients_kept(parameters: list[nn.Parameter]) -> Iterator[None]:
+    """The block finds no gradients on `parameters`, and leaves none of its own."""
     kept = [parameter.grad for parameter in parameters]
     for parameter in parameters:
         parameter.grad = None
-    yield
-    for parameter, gradient in zip(parameters, kept, strict=True):
-        parameter.grad = gradient
+    try:
+        yield
+    finally:
+        for parameter, gradient in zip(parameters, kept, strict=True):
+            parameter.grad = gradient

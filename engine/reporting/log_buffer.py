@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from ..distributed.world import World
+from .work import Work
 
 _MAX_PENDING = 4096
 
@@ -23,12 +24,12 @@ class LogBuffer:
     Values on a GPU stay there until they are read, so that a step does not wait for the device.
     """
 
-    def __init__(self, world: World) -> None:
+    def __init__(self, world: World, work: Work) -> None:
         self.output: dict[str, float] = {}  # The means that were read last.
         self.iteration = 0
         # With this set, a loss that is not finite goes to it and stays out of the means.
         self.on_non_finite: Callable[[str, float, int], None] | None = None
-        self._world = world
+        self._world, self._work = world, work
         self._pending: list[tuple[str, Any, float, int, Any]] = []
         self._has_tensors = False
         self._readers: dict[str, Sums] = {}
@@ -70,7 +71,7 @@ class LogBuffer:
             elif key == "log_vars":
                 for name, each in value.items():
                     weight = self._add(name, _mean(each), 1, weight)
-            elif "loss" in key and key != "loss_weight" and is_scalar(value):
+            elif _is_loss(key, value):
                 weight = self._add(key, value, 1, weight)
 
     def add_reader(self, name: str) -> None:
@@ -100,11 +101,13 @@ class LogBuffer:
                 cell[1] += count
 
     def read(self, name: str) -> dict[str, float]:
-        """The means over iterations and ranks. On several ranks this is a collective."""
+        """The means over iterations and ranks. On several ranks this is a collective, which shares `Work` too."""
         self.flush()
         own, self._readers[name] = self._readers[name], {}
         total: Sums = {}
-        for sums in self._world.gather(own):
+        ranks = self._world.gather((own, self._work.own()))
+        self._work.share([amounts for _, amounts in ranks])
+        for sums, _ in ranks:
             for key, (value, count) in sums.items():
                 cell = total.setdefault(key, [0.0, 0.0])
                 cell[0] += value
@@ -129,6 +132,18 @@ class LogBuffer:
         self._pending, self._has_tensors = [], False
         self._readers = {name: state["readers"].get(name, {}) for name in self._readers}
         self.output = state["output"]
+
+
+def logged_in(outputs: Mapping[str, Any]) -> dict[str, Any]:
+    """The numbers that `add_outputs` takes."""
+    listed = outputs.get("log_vars")
+    means = {name: _mean(each) for name, each in listed.items()} if isinstance(listed, Mapping) else {}
+    losses = {key: value for key, value in outputs.items() if isinstance(key, str) and _is_loss(key, value)}
+    return losses | {name: mean for name, mean in means.items() if is_scalar(mean)}
+
+
+def _is_loss(key: str, value: Any) -> bool:
+    return "loss" in key and key != "loss_weight" and is_scalar(value)
 
 
 def _mean(value: Any) -> Any:

@@ -71,6 +71,7 @@ class _Direct:
             self._logger.warning(f"{fault} {_LATER}")
 
     def drain(self, gives_up: Callable[[float], bool]) -> str | None:
+        had_remark = self._sender.remark is not None
         try:
             with rng.preserved():
                 self._sender.flush()
@@ -78,6 +79,9 @@ class _Direct:
             if self.run is None:
                 raise
             return str(error)
+        finally:
+            if self._sender.remark and not had_remark:
+                self._logger.warning(self._sender.remark)
         return None
 
     def close(self) -> None:
@@ -118,7 +122,9 @@ class _ThroughChild:
 
     def _listen(self) -> None:
         for line in self._child.stdout or ():
-            had_failed, self._answer = "error" in self._answer, json.loads(line)
+            if (answer := json.loads(line)).get("remark") and not self._answer.get("remark"):
+                self._logger.warning(answer["remark"])
+            had_failed, self._answer = "error" in self._answer, answer
             if "error" in self._answer and not had_failed and not self._is_awaited:
                 self._logger.warning(f"{self._answer['error']} {_LATER}")
 

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import json
 import os
 import queue
 import signal
 import sys
+import tempfile
 import threading
 import time
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from ..errors import EngineError
 from .mlflow_store import MlflowStore, UnreachableError
 
-# Its `kind` is "open", "points", "back" or "end". A point is a key, a value, a time and a step.
+# Its `kind` is "open", "points", "back" or "end". A point is a key, a value, a time and a step. If the value is
+# text, the point is an artifact: its path, and its content in base64.
 Message = dict[str, Any]
 
 RUN_TAG = "engine.run_id"
@@ -31,6 +35,7 @@ class Sender:
     def __init__(self, store: MlflowStore) -> None:
         self.waiting: list[Message] = []
         self.run: str | None = None
+        self.remark: str | None = None  # Why the first artifact that was left out could not be stored.
         self._store = store
         self._present: dict[int, set[str]] = {}  # The store's keys by step, from the one that was sent last.
 
@@ -52,7 +57,7 @@ class Sender:
             del self.waiting[:count]
 
     def _open(self, client: Any, message: Message) -> None:
-        experiment = _experiment_id(client, message["experiment"])
+        experiment = _experiment_id(client, message["experiment"], self._store.artifacts)
         if message["unsaved"] and (stub := _find(client, experiment, message["unsaved"])):
             client.delete_run(stub.info.run_id)
         if run := _find(client, experiment, message["tags"][RUN_TAG]):
@@ -77,6 +82,9 @@ class Sender:
         return present
 
     def _send(self, client: Any, points: list[Any]) -> None:
+        for path, content, _, _ in (point for point in points if isinstance(point[1], str)):
+            self._send_file(PurePosixPath(path), base64.b64decode(content))
+        points = [point for point in points if not isinstance(point[1], str)]
         firsts = {(point[3], point[0]): point for point in reversed(points)}
         new = [point for (step, key), point in reversed(firsts.items()) if key not in self._present.get(step, ())]
         for start in range(0, len(new), _MAX_METRICS):
@@ -87,11 +95,23 @@ class Sender:
         if points:
             self._present = {step: keys for step, keys in self._present.items() if step >= points[-1][3]}
 
+    def _send_file(self, path: PurePosixPath, content: bytes) -> None:
+        """Artifacts have a store of their own. If that refuses them, the curves must still get through."""
+        try:
+            with self._store.reaching() as client, tempfile.TemporaryDirectory() as folder:
+                (file := Path(folder, path.name)).write_bytes(content)
+                client.log_artifact(self.run, str(file), str(path.parent))
+        except EngineError as error:
+            if isinstance(error, UnreachableError):
+                with self._store.reaching() as client:
+                    client.get_run(self.run)  # It fails too if the whole server is away, and then all is tried again.
+            self.remark = self.remark or f"{error} Images and texts that it does not take are left out."
 
-def _experiment_id(client: Any, name: str) -> str:
+
+def _experiment_id(client: Any, name: str, artifacts: str | None) -> str:
     if (found := client.get_experiment_by_name(name)) is None:
         try:
-            return str(client.create_experiment(name))
+            return str(client.create_experiment(name, artifacts))
         except Exception:
             if (found := client.get_experiment_by_name(name)) is None:  # Else another run was faster.
                 raise
@@ -135,10 +155,8 @@ def _serve() -> None:
         except EngineError as error:
             answer = {"error": str(error), "is_refusal": not isinstance(error, UnreachableError)}
             pause = min(2 * pause, _PAUSES[1])
-        print(
-            json.dumps({"run": sender.run, "done": received - len(sender.waiting), "seen": received, **answer}),
-            file=answers,
-        )
+        answer |= {"run": sender.run, "done": received - len(sender.waiting), "seen": received, "remark": sender.remark}
+        print(json.dumps(answer), file=answers)
 
 
 def _next_messages(inbox: queue.SimpleQueue[Any], pause: float | None) -> list[Message]:

@@ -42,6 +42,8 @@ class MlflowStore:
         self._mlflow = _import_mlflow()
         self.entities, self.uri, self._file = self._mlflow.entities, uri, file
         self.is_local = uri.startswith(("sqlite", "file:")) or ("://" not in uri and uri != "databricks")
+        # MLflow's own choice is the folder where the process happens to be.
+        self.artifacts = None if file is None else file.with_name("mlruns").as_uri()
         self._client: Any = None
         if uri.startswith("sqlite"):
             for package in ("sqlalchemy", "alembic"):
@@ -56,7 +58,7 @@ class MlflowStore:
         with self._hiding_credentials():
             if self._client is None:
                 if self._file is not None and not self._file.exists():
-                    _create(self._mlflow, self._file)
+                    _create(self._file, self.artifacts)
                 self._client = self._mlflow.MlflowClient(self.uri)
             yield self._client
 
@@ -107,11 +109,12 @@ def _environment(defaults: dict[str, str]) -> Iterator[None]:
             del os.environ[name]
 
 
-def _create(mlflow: Any, file: Path) -> None:
+def _create(file: Path, artifacts: str | None) -> None:
     """MLflow builds its tables in many steps, and can't open a database that a kill left half built."""
     for leftover in file.parent.glob(f"{_DRAFT}*"):
         shutil.rmtree(leftover, ignore_errors=True)
     with tempfile.TemporaryDirectory(prefix=_DRAFT, dir=file.parent, ignore_cleanup_errors=True) as folder:
-        mlflow.MlflowClient(f"sqlite:///{folder}/{file.name}").search_experiments(max_results=1)
+        stores = import_extra("mlflow.store.tracking.sqlalchemy_store", "mlflow")
+        stores.SqlAlchemyStore(f"sqlite:///{folder}/{file.name}", artifacts)
         shutil.copyfile(Path(folder, file.name), whole := Path(folder, "whole"))  # MLflow keeps the draft open.
         os.replace(whole, file)

@@ -14,4 +14,4 @@ class TrainResult:
     best_score: float | None
     best_checkpoint: str | None
     last_checkpoint: str | None
-    stop_reason: str  # "max_epochs", "max_iters", "early_stop", or what `request_stop` was given.
+    stop_reason: str  # "max_epochs", "max_iters", "max_updates", "early_stop", or what `request_stop` was given.

@@ -22,18 +22,23 @@ from ..hooks import Hook
 from ..logs import relay
 from ..metrics.task import Task
 from ..optim.averages import Averages
+from ..optim.scored import ScoredWeights
 from ..reporting.log_buffer import LogBuffer
 from ..reporting.records import RunRecords
 from ..reporting.stopwatch import Stopwatch
+from ..reporting.work import Work
 from ..training import precision
-from ..training.attributes import Batch, Progress, Replay, Scores, Voice
+from ..training.attributes import Batch, Progress, Replay, Scores, UpdateLimit, Voice
 from ..training.calls import Calls
 from ..training.changes import GivenSettings
+from ..training.closure import WindowRecord
 from ..training.evaluation import Evaluator
 from ..training.forward import Forward
 from ..training.hook_runner import HookRunner
 from ..training.interrupts import Interrupts
+from ..training.length import RunLength
 from ..training.loop import Loop
+from ..training.media import Media
 from ..training.memory import Memory
 from ..training.modes import ModelModes
 from ..training.optimizers_part import OptimizersPart
@@ -50,10 +55,11 @@ from ..training.step import Step
 from ..training.undo import Undo
 from ..training.unsaved import UnsavedNumbers
 from ..training.validation import Validation
-from . import components
+from . import components, optimizers
 from .datasets import Datasets
 from .default_hooks import add_configured_hooks
 from .metrics import build_metrics
+from .param_groups import errors_at
 
 
 @dataclass
@@ -80,6 +86,7 @@ class Assembly:
         train = config.settings.train
         self.progress, self._phase = Progress(train.max_epochs, train.max_iters), EpochPhase()
         self.batch, self.scores, self.replay, self.averages = Batch(), Scores(), Replay(), Averages()
+        self.update_limit = UpdateLimit(train.max_updates)
         self.memory, self.interrupts = Memory(), Interrupts()
         self._build_components(passed)
         self._build_evaluator()
@@ -92,13 +99,14 @@ class Assembly:
         """The user's objects. Their order decides what each draws from the seed, so it must stay."""
         config, train = self.config, self.config.settings.train
         import_custom(config.settings.custom_imports, config.place / "custom_imports")
-        pairs = components.given_pairs(passed.optimizers)
+        pairs = optimizers.given_pairs(passed.optimizers)
         data = {"train": passed.train_dataset, "val": passed.eval_dataset}
         components.check_components(config, passed={"model": passed.model, **data})
         precision.prepare(train)
         device = self.device = launch.choose_device(passed.device)
         world = self.world = launch.join(device, train.parallel.timeout)
-        self.records, self.log_buffer = RunRecords(world, config.stored), LogBuffer(world)
+        self.work = Work(device)
+        self.records, self.log_buffer = RunRecords(world, config.stored), LogBuffer(world, self.work)
         voice = self.voice = Voice(self.records.logger)
         self.logger = relay(lambda: voice.logger)
 
@@ -108,8 +116,12 @@ class Assembly:
         self.parallel = components.place_model(model, config, device, world, pairs, passed.has_own_step)
         self.forward = Forward(model, components.build_loss(config, device))
         self._task = Task(model, self.forward.loss)
-        self.optimization = components.build_optimization(model, config, pairs, self.parallel, device)
+        self.optimization = optimizers.build_optimization(
+            model, config, pairs, self.parallel, device, custom_step=passed.has_own_step
+        )
+        self.scored = ScoredWeights(model, self.averages, self.optimization.optimizers.values())
         self.feeds = Datasets(config, data, passed.data_collator, passed.samplers, world, device, self.logger)
+        self.length = RunLength(self.progress, self.update_limit, self.optimization, self.feeds, self.hooks)
         has_scheduler = any(schedule.scheduler is not None for schedule in self.optimization.schedules.values())
         add_configured_hooks(self.hooks, config, has_validation=self.feeds.has_validation, has_scheduler=has_scheduler)
         for hook in [passed.callbacks] if isinstance(passed.callbacks, Hook) else passed.callbacks or ():
@@ -135,7 +147,7 @@ class Assembly:
             feeds=self.feeds,
             hooks=self.hooks,
             parallel=self.parallel,
-            averages=self.averages,
+            scored=self.scored,
             precision=self.precision,
             log_buffer=self.log_buffer,
             seed=self.config.settings.seed,
@@ -146,7 +158,9 @@ class Assembly:
         """Everything that a checkpoint holds, in the order in which it is restored. New state is a new part here."""
         model, loss, progress, world = self.parallel.model, self.forward.loss, self.progress, self.world
         seed = self.config.settings.seed
-        self.settings = GivenSettings(self.config, progress, self.hooks, self.feeds, self.parallel, self.device)
+        self.settings = GivenSettings(
+            self.config, progress, self.length, self.hooks, self.feeds, self.parallel, self.device
+        )
         self.requests = Requests(world, self.feeds.has_validation, self.settings.stop_holds)
         self._modes = ModelModes(model)
         self._unsaved = UnsavedNumbers(model, loss, self.hooks, self.feeds, self._phase)
@@ -168,7 +182,7 @@ class Assembly:
             "rng": RngPart(lambda: rng.set_seed(rng.derive(seed, world.rank, progress.iter))),
         }
         weights, position = (
-            ModelState(model, self.averages, self.logger, {"loss": loss} if isinstance(loss, nn.Module) else {}),
+            ModelState(model, self.scored, self.logger, {"loss": loss} if isinstance(loss, nn.Module) else {}),
             ProgressPart(progress, self._phase, self.batch),
         )
         self.state = TrainState(weights, position, self.requests, parts, self.optimization, world)
@@ -209,6 +223,7 @@ class Assembly:
             self.records,
             hooks,
             self._unsaved,
+            self.length,
             self.logger,
         )
         self.starter = Starter(
@@ -228,6 +243,7 @@ class Assembly:
             hooks=hooks,
             logger=self.logger,
         )
+        modules = [each for each in (state.weights.model, self.forward.loss) if isinstance(each, nn.Module)]
         self.step = Step(
             progress=self.progress,
             batch=self.batch,
@@ -236,8 +252,12 @@ class Assembly:
             precision=self.precision,
             hooks=hooks,
             log_buffer=self.log_buffer,
+            work=self.work,
             task=self._task,
             base=state.weights.base,
+            scored=self.scored,
+            limit=self.update_limit,
+            record=WindowRecord(modules, self.batch, self.log_buffer),
             logger=self.logger,
             before_update=saves.wait_for_copy if train.checkpoint.async_save == "overlap" else None,
         )
@@ -246,6 +266,7 @@ class Assembly:
         loop = Loop(
             progress=self.progress,
             phase=self._phase,
+            length=self.length,
             requests=self.requests,
             feeds=self.feeds,
             step=self.step,
@@ -261,6 +282,7 @@ class Assembly:
             device=self.device,
             logger=self.logger,
         )
+        self.media = Media(self.length, self.replay, hooks, self.world.is_main, self.logger)
         self.calls = Calls(
             settings=train,
             progress=self.progress,
@@ -280,6 +302,7 @@ class Assembly:
             interrupts=self.interrupts,
             records=self.records,
             log_buffer=self.log_buffer,
+            media=self.media,
             stopwatch=self.stopwatch,
             world=self.world,
             logger=self.logger,
@@ -290,16 +313,24 @@ class Assembly:
         place = self.config.place
         if self.calls.is_training:
             raise EngineError("train() is running already.")
-        if self.progress.max_epochs is None and self.progress.iter_limit is None:
-            raise place.error("the run has no end. Set train.max_epochs or train.max_iters.")
-        components.check_optimizers(
+        if self.scored.are_in_place:
+            raise EngineError("train() can't be called inside scored_weights().")
+        if all(limit is None for limit in self.length.limits().values()):
+            raise place.error("the run has no end. Set train.max_epochs or train.max_iters, or train.max_updates.")
+        closure = any(traits.gives_closure for traits in self.hooks.traits())
+        optimizers.check_optimizers(
             self.optimization,
-            self.parallel.model,
+            self.parallel,
             self.forward.loss,
-            place,
+            self.config,
             self.logger,
+            closure=closure,
             custom_step=self._has_own_step,
         )
+        for schedule in self.optimization.schedules.values():
+            if schedule.reads_length:
+                with errors_at(place / "train" / "lr_scheduler"):
+                    schedule.scheduler.phases_for(self.length.outlook())
         if self.feeds.train and self.feeds.validation:
             with rng.preserved():
                 self._build_metrics()

@@ -1,19 +1,17 @@
-"""Builds the model and the optimizers from what was passed, and the rest from the config."""
+"""Checks the config's components, and builds the model, the loss and the processor."""
 
 from __future__ import annotations
 
 import functools
-import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
 
 from ..builder import DATASETS, LOSSES, LR_SCHEDULERS, METRICS, MODELS, OPTIMIZERS, Registry
 from ..builder.arguments import check_arguments, parameters
-from ..builder.build import build, build_lr_scheduler, build_optimizer, split_spec
+from ..builder.build import build, split_spec
 from ..builder.registry import IMPORTABLE
 from ..checkpoint.processor import CheckpointProcessor
 from ..checkpoint.state.optimizers import follow_parameters
@@ -23,13 +21,9 @@ from ..distributed import fsdp
 from ..distributed.parallel import Parallel, parallelize, share_parameters
 from ..distributed.world import World
 from ..errors import ConfigError, suggest
-from ..hooks import OptimizerHook
-from ..optim.optimization import DEFAULT, Optimization
 from ..wrappers import named_parameters, unwrap
 from .datasets import dataset_specs
-from .default_hooks import options_of
-
-Pairs = dict[str, tuple[Optimizer | None, Any]]
+from .optimizers import Pairs
 
 
 def check_components(config: LoadedConfig, passed: Mapping[str, Any]) -> None:
@@ -91,23 +85,6 @@ def build_processor(config: LoadedConfig) -> CheckpointProcessor:
     return processor
 
 
-def given_pairs(optimizers: Any) -> Pairs:
-    """The `optimizers` argument by name."""
-    pairs: Pairs = {}
-    for name, pair in (optimizers if isinstance(optimizers, Mapping) else {DEFAULT: optimizers}).items():
-        pair = pair if isinstance(pair, (tuple, list)) else (pair, None)
-        if (
-            len(pair) != 2
-            or isinstance(pair[1], Optimizer)
-            or not (pair[0] is None or hasattr(pair[0], "param_groups"))
-        ):
-            raise ConfigError("optimizers must be (optimizer, scheduler), or a mapping of names to such pairs.")
-        optimizer = pair[0] or getattr(pair[1], "optimizer", None)
-        if optimizer is not None:
-            pairs[name] = (optimizer, pair[1])
-    return pairs
-
-
 def place_model(
     model: nn.Module, config: LoadedConfig, device: torch.device, world: World, given: Pairs, custom_step: bool
 ) -> Parallel:
@@ -137,64 +114,3 @@ def place_model(
     if isinstance(backend, str) and backend not in (known := torch.compiler.list_backends(())):
         raise (config.place / "train" / "compile").error(f"there is no backend {backend!r}.{suggest(backend, known)}")
     return parallelize(model, world, compile_model, custom_step)
-
-
-def build_optimization(
-    model: nn.Module, config: LoadedConfig, given: Pairs, parallel: Parallel, device: torch.device
-) -> Optimization:
-    train, at = config.settings.train, config.place / "train"
-    sections: dict[str, tuple[Any, ConfigPath]] = {
-        name: (named, at / "optimizers" / name) for name, named in (train.optimizers or {}).items()
-    }
-    if not sections and set(given) <= {DEFAULT}:
-        sections = {DEFAULT: (train, at)}
-    pairs = {}
-    for name in {**sections, **given}:
-        section, place = sections.get(name, (None, at))
-        optimizer, scheduler = given.get(name, (None, None))
-        if optimizer is None and section.optimizer is not None:
-            part = unwrap(model) if section is train else _submodule(unwrap(model), section.module, name, place)
-            optimizer = build_optimizer(part, section.optimizer, place=place / "optimizer")
-        if optimizer is not None:
-            if scheduler is None and section is not None and section.lr_scheduler is not None:
-                scheduler = build_lr_scheduler(optimizer, section.lr_scheduler, place=place / "lr_scheduler")
-            pairs[name] = (optimizer, scheduler)
-    scales = train.precision == "fp16"
-    optimization = Optimization(pairs, parallel, lambda: torch.amp.GradScaler(device.type) if scales else None)
-    for name, named in (train.optimizers or {}).items():
-        clip = options_of(named.optimizer, at / "optimizers" / name / "optimizer").get("grad_clip")
-        optimization.updaters[name].own_clip = OptimizerHook(grad_clip=clip).clip
-    return optimization
-
-
-def check_optimizers(
-    optimization: Optimization,
-    model: nn.Module,
-    loss: Any,
-    place: ConfigPath,
-    logger: logging.Logger,
-    *,
-    custom_step: bool,
-) -> None:
-    updaters = optimization.updaters.values()
-    if not updaters:
-        raise place.error("there is no optimizer. Set train.optimizer, or pass optimizers=(optimizer, scheduler).")
-    if len(updaters) > 1 and not custom_step:
-        raise place.error("with several optimizers, override train_step and call update(loss, name) for each.")
-    if any(isinstance(updater.optimizer, torch.optim.LBFGS) for updater in updaters):
-        raise place.error("LBFGS needs a closure, which the trainer does not support.")
-    trained = {parameter for updater in updaters for parameter in updater.parameters}
-    if trained.isdisjoint(own := list(model.parameters())) and any(each.requires_grad for each in own):
-        raise ConfigError("The optimizer has none of this model's parameters. Build it from the model that you pass.")
-    if isinstance(loss, nn.Module) and not trained.issuperset(loss.parameters()):
-        logger.warning("No optimizer has the loss's parameters. To train them, make the loss part of the model.")
-
-
-def _submodule(model: nn.Module, module: str | None, name: str, place: ConfigPath) -> nn.Module:
-    try:
-        return model.get_submodule(name if module is None else module)
-    except AttributeError:
-        known = (path for path, _ in model.named_modules() if path and path.count(".") < 2)
-        raise (place / "module").error(
-            f"the model has no submodule {module or name!r}.{suggest(module or name, known)}"
-        ) from None

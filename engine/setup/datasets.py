@@ -41,6 +41,19 @@ def dataset_specs(config: LoadedConfig, split: str) -> dict[str, tuple[Any, Conf
     return {} if spec is None else {"": (spec, place)}
 
 
+def split_named(config: LoadedConfig, name: str) -> tuple[Any, ConfigPath]:
+    """What `--split` means: a key of `dataset`, or `val/NAME`."""
+    specs = {
+        f"{key}/{inner}" if inner else key: found
+        for key in config.settings.dataset
+        for inner, found in dataset_specs(config, key).items()
+    }
+    if name not in specs:
+        choices = f" Choose with --split from: {', '.join(specs)}." if specs else ""
+        raise (config.place / "dataset").error(f"there is no dataset {name!r}.{choices}")
+    return specs[name]
+
+
 class Datasets:
     """Owns a run's feeds, of the data that was passed or else of the config's."""
 

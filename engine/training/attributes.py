@@ -27,6 +27,13 @@ class Progress:
 
 
 @dataclass
+class UpdateLimit:
+    """Only a run that counts updates exposes it, since a subclass of the trainer may have this name for its own use."""
+
+    max_updates: int | None
+
+
+@dataclass
 class Batch:
     """The batch in hand and its outputs. The step owns it. An evaluation borrows `data_batch`, and puts it back."""
 

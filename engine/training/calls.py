@@ -29,6 +29,7 @@ from .evaluation import Evaluator
 from .hook_runner import HookRunner
 from .interrupts import Interrupts
 from .loop import Loop
+from .media import Media
 from .memory import Memory
 from .precision import Precision
 from .requests import Requests
@@ -62,6 +63,7 @@ class Calls:
     interrupts: Interrupts
     records: RunRecords
     log_buffer: LogBuffer
+    media: Media
     stopwatch: Stopwatch
     world: World
     logger: logging.Logger
@@ -99,10 +101,13 @@ class Calls:
         self.rollbacks.begin_run()
         self.memory.resume_streams()
         self.precision.describe(self.logger)
+        if self.optimization.layout:
+            self.logger.info(f"Parameter groups:\n{self.optimization.layout}")
         self.logger.info(f"Hooks, by stage and priority:\n{self.hooks.describe()}")
         if self.memory.is_new:
             self.evaluator.load_state_dict({})  # A baseline that the user took is not the run's result.
-        self.starter.start(options)
+        with self.media.starting():
+            self.starter.start(options)
         self.requests.note_started()
         self.hooks.refresh()
         self.stopwatch.restart()
@@ -118,7 +123,8 @@ class Calls:
                 self.requests.share_rollback()
             if self.requests.rollback is None:
                 break
-            self.rollbacks.serve(self.requests.rollback)
+            with self.media.starting():
+                self.rollbacks.serve(self.requests.rollback)
         if status := self.requests.interrupt:
             cause, done = interrupts.describe(status), self.progress.iter
             self.logger.warning(f"Stopped by {cause} after iteration {done}. A resume goes on from there.")

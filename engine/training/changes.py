@@ -20,7 +20,7 @@ from ..hooks import Hook
 from ..trees import dotted, leaves
 from .attributes import Progress
 from .hook_runner import HookRunner, is_built_in
-from .progress import limits_of
+from .length import RunLength
 
 # These say where a run lives and how it starts, not what it computes.
 _NOT_SETTINGS = ("train.work_dir", "train.resume", "custom_imports", "train.hooks")
@@ -33,6 +33,7 @@ class GivenSettings(Part):
 
     config: LoadedConfig
     progress: Progress
+    length: RunLength
     hooks: HookRunner
     feeds: Feeds
     parallel: Parallel
@@ -58,11 +59,11 @@ class GivenSettings(Part):
 
     def stop_terms(self, hook: Hook) -> dict[str, Any]:
         """What a stop that `hook` makes final depends on."""
-        return {"by": hook.name, "limits": limits_of(self.progress), "settings": self._hook_settings().get(hook.name)}
+        return {"by": hook.name, "limits": self.length.limits(), "settings": self._hook_settings().get(hook.name)}
 
     def stop_holds(self, stop: Mapping[str, Any]) -> bool:
         """Such a stop holds until that hook's settings change, or a limit is raised."""
-        limits = ((stop["limits"].get(key), limit) for key, limit in limits_of(self.progress).items())
+        limits = ((stop["limits"].get(key), limit) for key, limit in self.length.limits().items())
         is_raised = any(before is not None and (after is None or after > before) for before, after in limits)
         before = None if stop["settings"] is None else self._with_new_fields(stop["by"], stop["settings"])
         return not is_raised and before == self._hook_settings().get(stop["by"])
@@ -72,7 +73,7 @@ class GivenSettings(Part):
         return {
             "config": self.config.stored,
             "hooks": self._hook_settings(),
-            "limits": limits_of(self.progress),
+            "limits": self.length.limits(),
             "conditions": found | (self.feeds.train.settings() if self.progress.iter else {}),
         }
 

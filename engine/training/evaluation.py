@@ -13,7 +13,7 @@ from .. import rng
 from ..data.feed import Feeds
 from ..distributed.parallel import Parallel
 from ..hooks.watcher import TRAIN_LOSS
-from ..optim.averages import Averages, swap
+from ..optim.scored import ScoredWeights
 from ..reporting.log_buffer import LogBuffer
 from .attributes import Batch, Mode, Scores
 from .hook_runner import HookRunner
@@ -31,7 +31,7 @@ class Evaluator:
     feeds: Feeds
     hooks: HookRunner
     parallel: Parallel
-    averages: Averages
+    scored: ScoredWeights
     precision: Precision
     log_buffer: LogBuffer
     seed: int
@@ -55,11 +55,8 @@ class Evaluator:
     def with_trained_weights(self, look: Callable[[], bool]) -> bool:
         """Inside an evaluation, call `look` with the model as it would be once that is over."""
         self.parallel.show_shards()
-        swap(self.averages, self.parallel.model)
-        try:
+        with self.scored.set_aside():
             return look()
-        finally:
-            swap(self.averages, self.parallel.model)
 
     def score_epoch(self) -> None:
         """Without validation data, the hooks that watch a metric look at the training loss."""
@@ -127,21 +124,34 @@ class Evaluator:
 
     @contextlib.contextmanager
     def _in_eval_mode(self) -> Iterator[None]:
-        """With the averaged weights, if there are any, and without gradients."""
-        model, batch = self.parallel.model, self.batch.data_batch
+        batch = self.batch.data_batch
+        self.parallel.share_buffers()
+        try:
+            with self.with_scored_weights():
+                yield
+        finally:
+            self.batch.data_batch, self.scores.eval_outputs = batch, {}
+
+    @contextlib.contextmanager
+    def with_scored_weights(self) -> Iterator[None]:
+        """In eval mode, and without gradients. No rank waits for another."""
+        model, is_outermost = self.parallel.model, not self.scored.are_in_place
         roots = [model, self.loss] if isinstance(self.loss, torch.nn.Module) else [model]
         modes = [(module, module.training) for root in roots for module in root.modules()]
-        self.parallel.share_buffers()
-        swap(self.averages, model)
-        try:
+        with contextlib.ExitStack() as stack:
+            stack.callback(_restore_modes, modes)
+            if is_outermost:
+                self.parallel.show_shards()
+                stack.enter_context(self.scored.in_place())
+                self.parallel.before_evaluation()
+                stack.callback(self.parallel.after_evaluation)
             for root in roots:
                 root.eval()
             with torch.no_grad():
                 yield
-        finally:
-            self.parallel.after_evaluation()
-            swap(self.averages, model)
-            for module, training in modes:  # Outermost first, and `train` may be the user's own.
-                if module.training != training:
-                    module.train(training)
-            self.batch.data_batch, self.scores.eval_outputs = batch, {}
+
+
+def _restore_modes(modes: list[tuple[torch.nn.Module, bool]]) -> None:
+    for module, training in modes:  # Outermost first, and `train` may be the user's own.
+        if module.training != training:
+            module.train(training)

@@ -11,7 +11,7 @@ from torch import nn
 
 from ..checkpoint.checkpointer import Name
 from ..errors import ConfigError
-from ..hooks import Hook, LoadCheckpointHook
+from ..hooks import Hook, LoadCheckpointHook, LoggerHook
 from ..hooks.hook import STAGES
 from ..hooks.traits import Traits
 from ..reporting.stopwatch import Stopwatch
@@ -50,6 +50,10 @@ class HookRunner:
             self._defaults.append(hook)
         self._arguments[id(hook)] = arguments or {}
         self.hooks = [*others, hook]
+        self.refresh()
+
+    def remove(self, hook: Hook) -> None:
+        self.hooks = [other for other in self.hooks if other is not hook]
         self.refresh()
 
     def refresh(self) -> None:
@@ -120,6 +124,14 @@ class HookRunner:
         for hook in list(self.hooks):
             if hasattr(hook, stage):
                 getattr(hook, stage)(self._trainer, *arguments)
+
+    def show(self, method: str, *arguments: Any) -> bool:
+        """Call `write_image` or `write_text` on the loggers that have it. Returns whether there is one."""
+        loggers = [hook for hook in self.hooks if isinstance(hook, LoggerHook)]
+        able = [hook for hook in loggers if getattr(type(hook), method) is not getattr(LoggerHook, method)]
+        for hook in able:
+            getattr(hook, method)(self._trainer, *arguments)
+        return bool(able)
 
     def tell_of_error(self, error: BaseException, on_failure: Callable[[], None]) -> None:
         """Call `on_exception` on every hook, also after one of them has failed."""

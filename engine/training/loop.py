@@ -23,7 +23,8 @@ from .attributes import Progress
 from .evaluation import Evaluator
 from .hook_runner import HookRunner
 from .interrupts import OUT_OF_TIME, Interrupts
-from .progress import EpochPhase, is_past_limit
+from .length import RunLength
+from .progress import EpochPhase
 from .requests import Requests
 from .saves import Saves
 from .step import Step
@@ -40,6 +41,7 @@ class Loop:
 
     progress: Progress
     phase: EpochPhase
+    length: RunLength
     requests: Requests
     feeds: Feeds
     step: Step
@@ -100,9 +102,8 @@ class Loop:
         progress, feed, cap = self.progress, self.feeds.train, self.feeds.epoch_cap
         moves, pins = self.device.type != "cpu", self.device.type == "cuda" and feed.source.pin_memory
         limit = None if cap is None else max(cap - progress.inner_iter, 0)
-        budget = None if progress.iter_limit is None else progress.iter_limit - progress.iter
         started = perf_counter()
-        with contextlib.closing(feed.train(progress.epoch, limit, budget)) as batches:
+        with contextlib.closing(feed.train(progress.epoch, limit, self.length.budget())) as batches:
             while True:
                 try:
                     batch, left = next(batches)
@@ -222,6 +223,6 @@ class Loop:
         requests = self.requests
         if requests.saves or requests.served or requests.interrupt or is_finished:
             unless_saved = requests.take_served()
-            unless_saved += requests.at_end.values() if is_finished and not is_past_limit(self.progress) else []
+            unless_saved += requests.at_end.values() if is_finished and not self.length.is_past() else []
             unless_saved += [self.saves.recovery()] if requests.interrupt else []
             self.saves.save(requests.take_saves(), unless_saved)

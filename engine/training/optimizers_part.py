@@ -11,11 +11,14 @@ from torch import nn
 
 from ..checkpoint.format.encoding import decode
 from ..checkpoint.state.optimizer_record import capture_optimizer
-from ..checkpoint.state.optimizers import check_optimizer, restore_optimizer
+from ..checkpoint.state.optimizers import check_optimizer, matching_groups, restore_optimizer
 from ..checkpoint.state.parts import CapturedState, Part, Remarks, SavedState
 from ..errors import first_few
 from ..optim.optimization import Optimization
+from ..optim.schedule import Schedule
 from ..wrappers import named_parameters
+
+_JOINT = "*"  # The key of the scaler that several optimizers have on one loss.
 
 
 @dataclass
@@ -28,7 +31,8 @@ class OptimizersPart(Part):
     is_main: bool
 
     def capture(self, state: CapturedState) -> None:
-        schedules, updaters = self.optimization.schedules, self.optimization.updaters
+        schedules, joint = self.optimization.schedules, self.optimization.joint
+        updaters = self.optimization.updaters | ({_JOINT: joint} if joint else {})
         parameters = named_parameters(self.model)
         state.shared |= {
             "optimizers": {},
@@ -58,6 +62,8 @@ class OptimizersPart(Part):
                     "that stage. To go on with another value, change it in train.optimizer or in the optimizer that "
                     "you pass, or set it in before_train_iter."
                 )
+        if (joint := self.optimization.joint) and joint.scaler and state.get("scalers", {}).get(_JOINT):
+            joint.scaler.load_state_dict(saved.take(state["scalers"][_JOINT]))
         if self.loss is not None and "loss" in state.get("objects", {}):
             self.loss.load_state_dict(saved.own.get("loss") or saved.take(state["objects"]["loss"]), strict=False)
         self.optimization.discard()
@@ -101,8 +107,19 @@ class OptimizersPart(Part):
         if history is not None:
             lines += schedule.restore(history, scheduler, state["counters"])
         else:
-            has_rate = optimizer is not None and "lr" in decode(optimizer["param_groups"][0])
-            schedule.catch_up(scheduler, state["counters"], keeps_rate=has_rate)
+            self._catch_up(schedule, optimizer, scheduler, state["counters"])
         if scaler_state and (scaler := self.optimization.updaters[name].scaler) is not None:
             scaler.load_state_dict(scaler_state)
         return lines
+
+    def _catch_up(self, schedule: Schedule, record: Any, scheduler: Any, counters: Mapping[str, int]) -> None:
+        """For another trainer's file, whose scheduler has lists with an entry for each of its own groups."""
+        groups = [] if record is None else decode(record["param_groups"])
+        order = matching_groups(schedule.optimizer, record, named_parameters(self.model)) if groups else []
+        if scheduler and order is None:
+            scheduler = {key: value for key, value in scheduler.items() if key == "last_epoch"}
+        elif scheduler and order:
+            listed = {key: each for key, each in scheduler.items() if type(each) is list and len(each) == len(groups)}
+            by_group = {key: each for key, each in listed.items() if "lr" in key or "momentum" in key}
+            scheduler = scheduler | {key: [each[at] for at in order] for key, each in by_group.items()}
+        schedule.catch_up(scheduler, counters, keeps_rate=bool(order) and "lr" in groups[0])

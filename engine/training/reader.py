@@ -62,11 +62,11 @@ class CheckpointReader:
         return base
 
     def _base_of(self, partial: LoadedCheckpoint) -> LoadedCheckpoint | None:
-        """For a `trainable_only` checkpoint, the weights that its run was started from."""
+        """For a `trainable_only` checkpoint or an adapter, the weights that it was trained on."""
         meta = partial.snapshot.meta
         origin = meta.get("origin")
         name = self.load_from or (origin["names"][-1] if origin and not origin["load_all_state"] else None)
-        if not meta.get("base") or not name:
+        if not (meta.get("base") or meta.get("left_out")) or not name:
             return None
         base = self.checkpointer.read(self.checkpointer.location(name), False)
         self.weights.check(base.snapshot, str(base.location), "finetune", None)

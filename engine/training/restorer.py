@@ -18,6 +18,7 @@ from ..reporting.records import RunRecords
 from ..storage.location import Location
 from .attributes import Replay
 from .hook_runner import HookRunner
+from .length import RunLength
 from .memory import Memory
 from .reader import CheckpointReader
 from .saves import Saves
@@ -50,6 +51,7 @@ class Restorer:
     records: RunRecords
     hooks: HookRunner
     unsaved: UnsavedNumbers
+    length: RunLength
     logger: logging.Logger
     _restore: Restore | None = field(default=None, init=False)
 
@@ -77,7 +79,10 @@ class Restorer:
                 state.restore(snapshot)
             if not restore.in_place:
                 state.requests.take_served()  # Those checkpoints belong in the folder where they were asked for.
-        # 4. Saves and logs go on from here.
+        # 4. Schedules, saves and logs go on from here.
+        for schedule in self.length.optimization.schedules.values():
+            if schedule.reads_length and (remark := schedule.fit_to(self.length.outlook())):
+                self.logger.warning(remark)
         state.weights.begin()
         if lost := self.unsaved.begin_run():
             self.logger.warning(

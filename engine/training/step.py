@@ -3,25 +3,32 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial, reduce
 from typing import Any
 
 import torch
 
 from ..checkpoint.state.frozen_base import FrozenBase
 from ..distributed.parallel import Parallel
-from ..errors import ConfigError
+from ..errors import ConfigError, EngineError
 from ..metrics.task import Task
-from ..optim.optimization import Optimization
+from ..optim.optimization import DEFAULT, Optimization
+from ..optim.scored import ScoredWeights
 from ..optim.updater import Updater
 from ..optim.weighting import Tokens
 from ..reporting.log_buffer import LogBuffer
+from ..reporting.work import Work
 from ..trees import map_tensors
-from .attributes import Batch, Progress
+from .attributes import Batch, Progress, UpdateLimit
+from .closure import WindowRecord
 from .forward import as_outputs
 from .hook_runner import HookRunner
 from .precision import Precision
+
+_MAX_IDLE_WINDOWS = 1000
 
 
 @dataclass
@@ -35,12 +42,18 @@ class Step:
     precision: Precision
     hooks: HookRunner
     log_buffer: LogBuffer
+    work: Work
     task: Task
     base: FrozenBase
+    scored: ScoredWeights
+    limit: UpdateLimit
+    record: WindowRecord
     logger: logging.Logger
     before_update: Callable[[], None] | None  # For a save that needs the weights to hold still until then.
     _weight: Any = field(default=None, init=False)  # The current batch's.
     _has_warned: bool = field(default=False, init=False)
+    _idle_windows: int = field(default=0, init=False)  # In a row, without an update.
+    _repeating: Updater | None = field(default=None, init=False)  # The one whose closure is running.
 
     def run(self, data: Any) -> bool:
         """Train on one batch, with the iteration's stages. Returns whether that has closed the window."""
@@ -51,17 +64,18 @@ class Step:
         left = progress.batches_left
         if progress.iter_limit is not None and (left is None or left >= progress.iter_limit - progress.iter):
             left = progress.iter_limit - progress.iter - 1
+        if opens := not optimization.filled:
+            optimization.opened_at = progress.iter, progress.updates
+            if self.scored.optimizers:
+                self.scored.begin_window()
         optimization.next_batch(left)
-        self.parallel.before_step(optimization.filled == 1, optimization.closes)
-        batch.train_outputs, self._weight = {}, None
-        if self.precision.reseeds or self.precision.has_graphs:
-            self.precision.before_step()
-        if self.precision.is_mixed:
-            with hooks.autocast():
-                outputs = hooks.train_step(self.parallel.model, batch.data_batch)
-        else:
-            outputs = hooks.train_step(self.parallel.model, batch.data_batch)
-        outputs = batch.train_outputs = as_outputs(batch.train_outputs if outputs is None else outputs)
+        self.parallel.before_step(opens, optimization.closes)
+        if optimization.has_closures:
+            self.record.note_batch(opens_window=opens)
+        self.work.add(batch.data_batch)
+        outputs = self._forward()
+        if optimization.has_closures:
+            self.record.note_losses(outputs, hooks.loss_keys())
         weight = outputs.get("loss_weight", self._weight)
         if weight is None and self.task.counts_tokens:
             weight = self.task.scored_tokens(outputs, batch.data_batch)
@@ -69,12 +83,39 @@ class Step:
         hooks.invoke("after_train_iter")
         if self.precision.has_graphs:  # A checkpoint reads them, perhaps after an evaluation.
             batch.train_outputs = map_tensors(_own_if_scalar, dict(batch.train_outputs))
+        if optimization.shared_loss is not None:
+            optimization.shared_loss.end_batch()
         if optimization.closes:
-            for updater in optimization.updaters.values():
+            for updater in optimization.all_updaters:
                 if updater.batches:  # A custom step gave it gradients earlier in the window, but not now.
+                    optimization.is_late = True
                     self._update(updater)
+                    optimization.is_late = False
             optimization.close_window()
+            if self.limit.max_updates is not None:
+                self._check_advances()
         return optimization.closes
+
+    def _forward(self) -> Mapping[str, Any]:
+        batch = self.batch
+        batch.train_outputs, self._weight = {}, None
+        if self.precision.reseeds or self.precision.has_graphs:
+            self.precision.before_step()
+        if self.precision.is_mixed:
+            with self.hooks.autocast():
+                outputs = self.hooks.train_step(self.parallel.model, batch.data_batch)
+        else:
+            outputs = self.hooks.train_step(self.parallel.model, batch.data_batch)
+        batch.train_outputs = as_outputs(batch.train_outputs if outputs is None else outputs)
+        return batch.train_outputs
+
+    def _check_advances(self) -> None:
+        self._idle_windows = 0 if self.progress.updates > self.optimization.opened_at[1] else self._idle_windows + 1
+        if self._idle_windows >= _MAX_IDLE_WINDOWS:
+            raise EngineError(
+                f"None of the last {_MAX_IDLE_WINDOWS} windows has made an update, so the run would never reach "
+                "max_updates. Their gradients were not finite, or nothing called update."
+            )
 
     def _zero_if_void(self) -> Any:
         return self.task.zero_if_void(self.batch.train_outputs.get("loss"), self.batch.data_batch)
@@ -89,6 +130,10 @@ class Step:
                 "The loss must be one number with a gradient, but it does not depend on a trainable parameter."
             )
         self.optimization.was_updated, self._weight = True, weight
+        if updater.has_closure and self._repeating is None:
+            self.record.check_losses()
+        elif self._repeating not in (None, updater):
+            return
         if weight is None and self.task.counts_tokens and loss is (outputs := self.batch.train_outputs).get("loss"):
             tokens = self.task.scored_tokens(outputs, self.batch.data_batch)
             weight = None if tokens is None else Tokens(tokens)
@@ -109,25 +154,52 @@ class Step:
             )
 
     def _backward(self, updater: Updater, loss: torch.Tensor, weight: Any) -> None:
-        updater.backward(loss, weight, self.optimization.window)
-        if self.optimization.closes:
+        optimization = self.optimization
+        if self._repeating is None:
+            optimization.backward(updater, loss, weight)
+        else:
+            updater.backward(updater.add_batch(loss, weight, optimization.window))
+        if optimization.closes and self._repeating is None:
             self._update(updater)
         elif self.precision.has_graphs and updater.batches == 1:
             updater.own_gradients()
 
     def _update(self, updater: Updater) -> None:
-        optimization = self.optimization
-        if (norm := updater.finish_gradients()) is not None:
-            self.log_buffer.add("grad_norm" if len(optimization.updaters) == 1 else f"grad_norm/{updater.name}", norm)
+        optimization, progress = self.optimization, self.progress
+        for key, norm in updater.finish_gradients().items():
+            self.log_buffer.add(key, norm)
         self.base.note_gradients()
         if self.before_update is not None:
             self.before_update()
         optimization.stepping, optimization.skips_step = updater.name, False
         self.hooks.invoke("before_optimizer_step")
-        if not optimization.skips_step and updater.step():
-            self.progress.updates += 1
+        if not optimization.skips_step and updater.step(
+            partial(self._repeat, updater) if updater.has_closure else None
+        ):
+            # In a run that counts updates, a window is one however many optimizers step in it.
+            if self.limit.max_updates is None or progress.updates == optimization.opened_at[1]:
+                progress.updates += 1
             self.hooks.invoke("after_optimizer_step")
         updater.close_window()
+
+    def _repeat(self, updater: Updater) -> torch.Tensor:
+        """The closure: the window's gradients and its mean loss, at the weights that the model has now."""
+        optimization, found = self.optimization, (self.optimization.was_updated, self._weight)
+        self._repeating = updater
+        updater.discard()
+        try:
+            with self.record.again() as turns:
+                for index in turns:
+                    optimization.was_updated = False
+                    self.parallel.before_step(index == 0, index == len(self.record) - 1)
+                    outputs, keys = self._forward(), self.hooks.loss_keys()
+                    if not optimization.was_updated and keys[0] in outputs:
+                        loss = reduce(operator.add, (outputs[key] for key in keys))
+                        self.add_loss(loss, DEFAULT, outputs.get("loss_weight"))
+        finally:
+            self._repeating, (optimization.was_updated, self._weight) = None, found
+        updater.finish_gradients()
+        return updater.mean_loss  # type: ignore[no-any-return]
 
 
 def _own_if_scalar(tensor: torch.Tensor) -> torch.Tensor:

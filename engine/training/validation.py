@@ -16,7 +16,9 @@ from ..distributed.parallel import Parallel
 from ..errors import ConfigError
 from ..metrics.task import Task
 from ..metrics.torchmetrics import TorchMetric
-from ..trees import leaves, map_leaves, map_tensors, to_device
+from ..reporting.log_buffer import logged_in
+from ..reporting.work import size_of
+from ..trees import map_leaves, map_tensors, to_device
 from .attributes import Batch, Scores
 from .forward import as_outputs
 from .hook_runner import HookRunner
@@ -45,34 +47,28 @@ class Validation:
             saving_fn(batch, self._step(batch))
 
     def score(self, feed: Feed, should_stop: Callable[[], bool]) -> dict[str, Any]:
-        metrics, trained, batches = self.build_metrics(), self.hooks.loss_keys(), 0
-        losses: list[tuple[Any, Any]] = []
+        metrics, batches = self.build_metrics(), 0
+        terms: dict[str, list[tuple[Any, Any]]] = {}  # For each logged value, the batches' with their weights.
         for batch, size in self._batches(feed, self.max_batches, should_stop):
             batches += 1
             self.batch.data_batch = batch
             self.hooks.invoke("before_val_iter")
             self.scores.eval_outputs = outputs = as_outputs(self._step(self.batch.data_batch))
-            keys = trained if all(key in outputs for key in trained) else ("loss",)
-            if outputs.get(keys[0]) is not None:
-                loss = sum(torch.as_tensor(outputs[key]).mean() for key in keys)
-                weight = outputs.get("loss_weight")
-                if weight is None and keys == ("loss",):
-                    weight = self.task.scored_tokens(outputs, self.batch.data_batch)
-                if weight is None:
-                    weight = (size or _size_of(batch)) * self.task.zero_if_void(loss, self.batch.data_batch)
-                losses.append((loss, weight))
+            logged, weight = self._logged(outputs, size or size_of(batch))
+            for key, value in logged.items():
+                terms.setdefault(f"val_{key}", []).append((value, weight))
             for metric in metrics:
                 metric.add(outputs, self.batch.data_batch)
             self.hooks.invoke("after_val_iter")
         ours = [metric.states() if isinstance(metric, TorchMetric) else metric for metric in metrics]
-        parts = self.parallel.world.gather(
-            (should_stop(), batches, [(float(loss), float(weight)) for loss, weight in losses], ours)
-        )
+        numbers = {key: [(float(value), float(weight)) for value, weight in pairs] for key, pairs in terms.items()}
+        parts = self.parallel.world.gather((should_stop(), batches, numbers, ours))
         if any(part[0] for part in parts):
             raise AbandonedError
         if not any(part[1] for part in parts):
             raise ConfigError("The validation data gives no batch: it is empty.")
-        values = _mean_loss([pair for part in parts for pair in part[2]])
+        means = _means([part[2] for part in parts])
+        values = {"val_loss": means["val_loss"]} if "val_loss" in means else {}
         for index, metric in enumerate(metrics):
             busy = {rank: part[3][index] for rank, part in enumerate(parts) if part[1]}
             if not isinstance(result := self._merged_result(metric, busy), Mapping):
@@ -80,7 +76,20 @@ class Validation:
             if clash := values.keys() & result.keys():
                 raise ConfigError(f"Two metrics are named {clash.pop()!r}. Give one another name.")
             values.update(map_leaves(_plain, dict(result)))
-        return values
+        return values | {key: mean for key, mean in means.items() if key not in values}
+
+    def _logged(self, outputs: Mapping[str, Any], size: int) -> tuple[dict[str, Any], Any]:
+        """What training would log of a batch, with the trained sum as `loss`, and the batch's weight."""
+        trained, batch = self.hooks.loss_keys(), self.batch.data_batch
+        keys = trained if all(key in outputs for key in trained) else ("loss",)
+        # A model may give one of its buffers, which the next batch changes.
+        logged = map_tensors(torch.Tensor.clone, logged_in(outputs))
+        if outputs.get(keys[0]) is not None:
+            logged["loss"] = sum(torch.as_tensor(outputs[key]).mean() for key in keys)
+        weight = outputs.get("loss_weight")
+        if weight is None and keys == ("loss",) and "loss" in outputs:
+            weight = self.task.scored_tokens(outputs, batch)
+        return logged, size * self.task.zero_if_void(logged.get("loss"), batch) if weight is None else weight
 
     def _merged_result(self, metric: Any, busy: dict[int, Any]) -> Any:
         """`busy` has what the ranks that had a batch made of this metric."""
@@ -132,18 +141,15 @@ class Validation:
                 yield (item[0] if device.type == "cpu" else to_device(item[0], device)), item[1]
 
 
-def _mean_loss(pairs: list[tuple[float, float]]) -> dict[str, Any]:
-    """The sum is exact, so it is the same however the batches were shared among ranks."""
-    counted = [(loss, weight) for loss, weight in pairs if weight]
-    if not counted:
-        return {}
-    terms = [loss * weight for loss, weight in counted]
-    total = math.fsum(terms) if all(map(math.isfinite, terms)) else sum(terms)
-    return {"val_loss": total / math.fsum(weight for _, weight in counted)}
-
-
-def _size_of(batch: Any) -> int:
-    return next((len(leaf) for _, leaf in leaves(batch) if getattr(leaf, "ndim", 0)), 1)
+def _means(ranks: list[dict[str, list[tuple[float, float]]]]) -> dict[str, float]:
+    """The sums are exact, so they are the same however the batches were shared among ranks."""
+    means = {}
+    for key in dict.fromkeys(key for rank in ranks for key in rank):
+        if counted := [(value, weight) for rank in ranks for value, weight in rank.get(key, ()) if weight]:
+            terms = [value * weight for value, weight in counted]
+            total = math.fsum(terms) if all(map(math.isfinite, terms)) else sum(terms)
+            means[key] = total / math.fsum(weight for _, weight in counted)
+    return means
 
 
 def _plain(value: Any) -> Any:

@@ -53,6 +53,7 @@ def read_foreign(path: Path, load_all_state: bool, shown: str, *, verify: bool =
         "warnings": found.warnings,
         "paths": [str(file) for file in files.opened],
         "model_name": found.model_name,
+        "hugging_face": hugging_face.kind_of(path, files) if is_weights(content) else None,
         "modules": encode({name: value for name, value in found.objects.items() if is_weights(value)}),
     }
     return Snapshot(encode(found.model), encode(found.trainer_state()) if load_all_state else None, meta)

@@ -14,6 +14,7 @@ from .unpickling import unpickle
 
 _INDEX = ".index.json"
 _USUAL = ("model.safetensors", f"model.safetensors{_INDEX}", "pytorch_model.bin", f"pytorch_model.bin{_INDEX}")
+_ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin")
 _ENDINGS = (".safetensors", ".bin", ".pth", ".pt", ".ckpt")
 
 
@@ -84,6 +85,8 @@ def weights_in(folder: Path, shown: str) -> Path:
     for ending in (_INDEX, ".safetensors"):
         if len(found := [name for name in names if name.endswith(ending)]) == 1:
             return folder / found[0]
+    if adapters := [name for name in _ADAPTERS if name in names]:
+        return folder / adapters[0]
     others = [name for name in names if name.endswith(_ENDINGS)]
     hint = f" To open a file without a manifest, name it: {first_few(others)}." if others else ""
     raise CheckpointError(f"{shown} has no checkpoints.{hint}")

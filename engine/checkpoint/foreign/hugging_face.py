@@ -1,16 +1,36 @@
-"""The `checkpoint-N` folder of Hugging Face's Trainer, which has a file for each object."""
+"""Hugging Face's folders: a model's, a peft adapter's, and the Trainer's `checkpoint-N`, which is one of those too."""
 
 from __future__ import annotations
 
 import json
+import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from ...errors import CheckpointError
+from ...wrappers import named_modules, named_parameters
+from ..snapshot import Snapshot
 from .files import ForeignFiles
 from .layout import ForeignCheckpoint, optimizers_in, pair_schedulers
+from .pretrained import ADAPTER_CONFIG, CONFIG, Pretrained, pretrained_in
 
+TRAINER = "Hugging Face Trainer"
 _STATE, _OPTIMIZER = "trainer_state.json", "optimizer.pt"
+BESIDE_WEIGHTS = (CONFIG, ADAPTER_CONFIG)
+TRAINERS_FILES = (_STATE, _OPTIMIZER, "scheduler.pt", "scaler.pt")
+
+# The settings that change what an adapter's weights mean, although they have the same shapes.
+_ADAPTER_SETTINGS = ("peft_type", "r", "lora_alpha", "alpha", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern")
+_NORM_NAMES = re.compile(r"bias|layernorm|rmsnorm|(^|\.)norm($|\.)|_norm($|\.)")
+# Given a parameter's name and its module: whether the Trainer gives it no weight decay. Its versions differ.
+_NO_DECAY: tuple[Callable[[str, nn.Module], bool], ...] = (
+    lambda name, module: isinstance(module, nn.LayerNorm) or bool(_NORM_NAMES.search(name.lower())),
+    lambda name, module: type(module).__name__.endswith(("LayerNorm", "RMSNorm")) or "bias" in name,
+    lambda name, module: isinstance(module, nn.LayerNorm) or "bias" in name,
+)
 
 
 def is_trainers_folder(folder: Path) -> bool:
@@ -18,9 +38,7 @@ def is_trainers_folder(folder: Path) -> bool:
 
 
 def read(folder: Path, weights: dict[str, Any], files: ForeignFiles) -> ForeignCheckpoint:
-    found = ForeignCheckpoint(
-        "Hugging Face Trainer", weights, optimizers=optimizers_in(files.open(folder / _OPTIMIZER))
-    )
+    found = ForeignCheckpoint(TRAINER, weights, optimizers=optimizers_in(files.open(folder / _OPTIMIZER)))
     found.windows_end_with_epochs = True
     try:
         found.updates = int(json.loads((folder / _STATE).read_bytes())["global_step"])
@@ -32,3 +50,80 @@ def read(folder: Path, weights: dict[str, Any], files: ForeignFiles) -> ForeignC
         found.scalers = dict.fromkeys(found.optimizers, files.open(folder / "scaler.pt"))
     found.ignored = sorted(path.name for path in folder.glob("rng_state*.pth"))
     return found
+
+
+def kind_of(weights: Path, files: ForeignFiles) -> dict[str, Any] | None:
+    """What `fit` must know of the folder that a file of weights is in. None if it is not one of Hugging Face's."""
+    config, has_model = weights.with_name(ADAPTER_CONFIG), weights.with_name(CONFIG).is_file()
+    if not config.is_file() or (has_model and not weights.name.startswith("adapter_")):
+        return {"adapter": None} if has_model else None
+    try:
+        settings = json.loads(config.read_bytes())
+        return {"adapter": {key: settings[key] for key in _ADAPTER_SETTINGS if key in settings}}
+    except (OSError, ValueError, TypeError):
+        raise CheckpointError(f"{files.shown(config)} is damaged: it is not an adapter's config.") from None
+
+
+def fit(snapshot: Snapshot, model: nn.Module, live: Mapping[str, Any], kind: Mapping[str, Any], shown: str) -> None:
+    """Give the weights the keys that the model has for them."""
+    inner = pretrained_in(model)
+    if kind["adapter"] is not None and inner is not None and inner.adapters:
+        _fit_adapter(snapshot, inner, live, kind["adapter"], shown)
+    elif kind["adapter"] is not None and live.keys().isdisjoint(snapshot.model):
+        raise CheckpointError(
+            f"{shown} is a peft adapter, and this model has none. Wrap it in peft.get_peft_model, with the settings "
+            f"in {ADAPTER_CONFIG}."
+        )
+    elif inner is not None and not inner.adapters and not live.keys() >= snapshot.model.keys():
+        options = [snapshot.model, {inner.prefix + key: value for key, value in snapshot.model.items()}]
+        if not live.keys() >= options[-1].keys():
+            options.append({inner.prefix + key: value for key, value in inner.converted(snapshot.model).items()})
+        snapshot.model = max(options, key=lambda option: len(live.keys() & option.keys()))
+
+
+def _fit_adapter(
+    snapshot: Snapshot, inner: Pretrained, live: Mapping[str, Any], settings: Mapping[str, Any], shown: str
+) -> None:
+    """The file leaves out the base, so none of that is missing."""
+    name, config = next(iter(inner.adapters.items()))
+    for key, theirs in settings.items():
+        if ((ours := getattr(config, key, theirs)) or None) != (theirs or None):
+            raise CheckpointError(
+                f"The adapter {shown} has {key}={theirs}, and this model's has {getattr(ours, 'value', ours)}. "
+                f"Build the model with the settings in {ADAPTER_CONFIG}."
+            )
+    names = inner.adapter_keys(name, live)
+
+    def name_of(key: str) -> str:
+        return key if key in live else names.get(key) or inner.prefix + key.removeprefix(inner.file_prefix)
+
+    snapshot.model = {name_of(key): value for key, value in snapshot.model.items()}
+    own = set(names.values())
+    snapshot.meta["left_out"] = [key for key in live if key.startswith(inner.prefix) and key not in own]
+
+
+def name_parameters(optimizer: Mapping[str, Any], model: nn.Module) -> None:
+    """The Trainer's optimizer has two groups, with and without weight decay, and knows parameters by position alone.
+
+    So its rule is applied to the model. The names are taken if the groups' sizes and the moments' shapes bear them out.
+    """
+    groups, owners = optimizer["param_groups"], dict(named_modules(model))
+    trained = {name: parameter for name, parameter in named_parameters(model).items() if parameter.requires_grad}
+    if len(groups) != 2 or any(group.get("param_names") for group in groups):
+        return
+    outer = inner.prefix if (inner := pretrained_in(model)) else ""
+    for rule in _NO_DECAY:
+        is_spared = {name: rule(name.removeprefix(outer), owners[name[: name.rfind(".") + 1]]) for name in trained}
+        listed = [[name for name in trained if is_spared[name] is spared] for spared in (False, True)]
+        if [len(names) for names in listed] != [len(group["params"]) for group in groups]:
+            continue
+        pairs = (
+            pair
+            for group, names in zip(groups, listed, strict=True)
+            for pair in zip(group["params"], names, strict=True)
+        )
+        states = ((optimizer["state"].get(position, {}), trained[name].shape) for position, name in pairs)
+        if all(getattr(state.get("exp_avg"), "shape", shape) == shape for state, shape in states):
+            for group, names in zip(groups, listed, strict=True):
+                group["param_names"] = names
+            return

@@ -82,6 +82,7 @@ class Manifest(Summary):
     root: str = "."  # The work folder, seen from here.
     origin: dict[str, Any] | None = None  # The checkpoint that the run was started from.
     base: dict[str, Any] | None = None  # The fingerprint of the weights that `trainable_only` left out.
+    pretrained: dict[str, Any] | None = None  # What `export` needs to write a folder for `from_pretrained`.
     files: list[FileRecord] = []
     config: dict[str, Any] = {}
 

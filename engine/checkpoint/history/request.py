@@ -20,7 +20,7 @@ class SaveRequest:
     name: str | None = None
     series: str = "requested"
     filename: str | None = None
-    unit: Literal["iter", "checkpoint"] | None = None
+    unit: Literal["iter", "update", "checkpoint"] | None = None
     save_dir: str | None = None
     save_trainer_state: bool = True
     trainable_only: bool = False

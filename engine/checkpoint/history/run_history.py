@@ -61,7 +61,8 @@ class SavePoint:
             metrics = self.metrics or dict.fromkeys(naming.metrics_in(request.filename), float("nan"))
             return naming.from_template(request.filename, {**metrics, **counters})
         unit = request.unit or ("epoch" if self.between_epochs else "iter")
-        return naming.default_name(unit, epoch if unit == "epoch" else self.iter, request.metric_key, request.score)
+        number = {"epoch": epoch, "update": self.updates}.get(unit, self.iter)
+        return naming.default_name(unit, number, request.metric_key, request.score)
 
 
 @dataclasses.dataclass

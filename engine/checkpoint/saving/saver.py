@@ -84,7 +84,9 @@ class Saver:
         if whole.trainer_state is not None:
             whole.trainer_state["trained"] = sorted(base.trained)
         snapshots: dict[bool, Snapshot] = {}
+        note = self._subject.weights.pretrained.make(whole.model, base.trained) if self._world.is_main else None
         for target in targets:
+            target.manifest.pretrained = note
             snapshots.setdefault(target.trainable_only, whole)
             if target.manifest.resumable:
                 target.manifest.format = (whole.trainer_state or {}).get("format", 1)

@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 from ...errors import CheckpointError
-from ...optim.averages import Averages, follow_names
+from ...optim.averages import follow_names
+from ...optim.scored import ScoredWeights
 from ...wrappers import device_of, local, named_parameters
 from ..format.encoding import encode
 from ..format.shards import whole
@@ -19,6 +20,7 @@ from ..snapshot import Snapshot
 from . import weights
 from .buffers import Buffers
 from .frozen_base import FrozenBase, check_base
+from .pretrained_note import PretrainedNote
 from .pruning import Pruning
 from .weights import Purpose
 
@@ -32,14 +34,15 @@ class ModelState:
     def __init__(
         self,
         model: nn.Module,
-        averages: Averages,
+        scored: ScoredWeights,
         logger: logging.Logger,
         beside: Mapping[str, nn.Module],
         name: str | None = None,
     ) -> None:
         self.model, self.name = model, name
         self.base, self.buffers, self.pruning = FrozenBase(model), Buffers(model, beside), Pruning(model)
-        self._averages, self._logger = averages, logger
+        self.pretrained = PretrainedNote(model)
+        self._scored, self._averages, self._logger = scored, scored.averages, logger
 
     def begin(self) -> None:
         """Before the first batch: what changes in the model's structure from here on is the run's doing."""
@@ -62,8 +65,7 @@ class ModelState:
         """The model file's content, and the trained weights that averages have replaced in it."""
         self.buffers.note_in(state := weights.without_lazy(weights.state_of(self.model)))
         model = encode(state, ("model",))
-        follow_names(self._averages, self.model)
-        averages = {key: value for key, value in (self._averages.evaluation_weights or {}).items() if key in model}
+        averages = {key: value for key, value in self._scored.for_file().items() if key in model}
         raw = {key: model[key] for key in averages}
         model.update(averages)
         return model, raw
@@ -74,7 +76,7 @@ class ModelState:
         """Refuse a snapshot that does not fit the model, as it is or once `under` is restored. Nothing changes."""
         live = self._live(snapshot, under)
         base = snapshot.meta.get("base")
-        left_out = check_base(live, snapshot.model, base, source) if base else []
+        left_out = check_base(live, snapshot.model, base, source) if base else snapshot.meta.get("left_out", [])
         fit = weights.compare(live, snapshot.model, set(left_out), weights.resizable_buffers(self.model))
         weights.check(fit, source, purpose, strict, self._logger)
 
@@ -105,6 +107,7 @@ class ModelState:
         self.buffers.shape_like(snapshot.model, is_resume=snapshot.trainer_state is not None)
         weights.load(self.model, live)
         self.pruning.apply_masks()
+        self._scored.are_trained = bool(raw)
         if (averages := self._averages.evaluation_weights) is not None:
             averages.clear()
             follow_names(self._averages, self.model)

@@ -86,7 +86,7 @@ def record_of(optimizer: Optimizer, parameters: Parameters) -> dict[str, Any]:
 
 def _by_name(packed: Any, optimizer: Optimizer, members: list[Member]) -> dict[Any, Any] | None:
     """The state with names for indices. What belongs to no parameter, such as a count of steps, keeps its key."""
-    if (indices := indices_in(packed, optimizer)) is None or "whole" in packed:
+    if (indices := indices_in(packed, optimizer)) is None or "whole" in packed or kinds.has_flat_state(optimizer):
         return None
     name_of = {index: member.name for index, member in zip(indices, members, strict=True)}
     others = packed["state"].keys() - name_of.keys()

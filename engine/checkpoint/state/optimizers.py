@@ -53,7 +53,24 @@ def restore_optimizer(saved: SavedState, key: str, optimizer: Optimizer, paramet
     if not _is_by_name(record):
         names = _names_of_positions(optimizer, record, members)
         states = {names.get(position, position): state for position, state in states.items()}
-    return _load_by_name(optimizer, record, states, members, values)
+    return _load_by_name(optimizer, record, states, members, values, matching_groups(optimizer, record, parameters))
+
+
+def matching_groups(optimizer: Optimizer, record: Record, parameters: Parameters) -> list[int] | None:
+    """For each of the optimizer's groups, the place in `record` of the one whose settings it goes on with.
+
+    Another trainer's file that names its parameters may have them grouped in another order, or in another way, which
+    gives None. In all others the order is the same.
+    """
+    groups, members = decode(record["param_groups"]), members_of(optimizer, parameters)
+    theirs = [set(group.get("param_names", ())) for group in groups]
+    named = set().union(*theirs)
+    if "type" in record or not named or not named <= {member.name for member in members}:
+        return list(range(len(groups))) if len(groups) == len(optimizer.param_groups) else None
+    ours = [{each.name for each in members if each.group == at} & named for at in range(len(optimizer.param_groups))]
+    if ours == theirs:
+        return list(range(len(groups)))
+    return [theirs.index(names) for names in ours] if all(names in theirs for names in ours) else None
 
 
 def follow_parameters(optimizer: Optimizer, parameters: Parameters) -> None:
@@ -65,7 +82,12 @@ def follow_parameters(optimizer: Optimizer, parameters: Parameters) -> None:
 
 
 def _load_by_name(
-    optimizer: Optimizer, record: Record, states: dict[Any, tuple[Any, Forms]], members: list[Member], values: _Values
+    optimizer: Optimizer,
+    record: Record,
+    states: dict[Any, tuple[Any, Forms]],
+    members: list[Member],
+    values: _Values,
+    order: list[int] | None,
 ) -> list[str]:
     holder = kinds.own_share(optimizer) or optimizer
     packed = holder.state_dict()
@@ -92,9 +114,11 @@ def _load_by_name(
                 )
     remarks = [f"the saved optimizer state fits no parameter for {first_few(map(str, lost))}"] if lost else []
     groups = values.take(record["param_groups"])
-    if len(groups) != len(optimizer.param_groups):
+    if order is None and len(groups) != len(optimizer.param_groups):
         remarks.append(f"the optimizer has {len(optimizer.param_groups)} parameter groups, not {len(groups)}")
-        groups = optimizer.param_groups
+    elif order is None:
+        remarks.append("the optimizer groups its parameters in another way than the file, so it keeps its own settings")
+    groups = optimizer.param_groups if order is None else [groups[at] for at in order]
     settings = [{key: value for key, value in each.items() if key not in ("params", "param_names")} for each in groups]
     merged = [own | group for own, group in zip(packed["param_groups"], settings, strict=True)]
     rest = {key: values.take(value) for key, value in record.items() if key not in RECORD_KEYS}

@@ -76,10 +76,13 @@ def _converted(loaded: LoadedCheckpoint, name: str) -> tuple[Snapshot, Manifest]
     meta, model = loaded.snapshot.meta, loaded.snapshot.model
     if loaded.stored is None:
         model, prefix = without_wrappers(model)
-        source = {"source": str(loaded.location), "format": meta["format"], "model_name": meta["model_name"]}
+        source = {
+            "source": str(loaded.location),
+            **{key: meta[key] for key in ("format", "model_name", "hugging_face")},
+        }
         kept: dict[str, Any] = {"config": {CONVERTED: {**source, "prefix": prefix}}}
     else:
-        kept = {key: meta[key] for key in ("config", "base", "origin")}
+        kept = {key: meta[key] for key in ("config", "base", "origin", "pretrained")}
     state = loaded.snapshot.trainer_state
     manifest = Manifest(
         format=(state or {}).get("format", 1),

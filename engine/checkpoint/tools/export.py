@@ -1,4 +1,4 @@
-"""Writes the weights of a checkpoint, or the mean of several, as safetensors."""
+"""Writes the weights of a checkpoint, or the mean of several, as safetensors, and a folder for `from_pretrained`."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from ..processor import CheckpointProcessor
 from ..state.frozen_base import check_base
 from . import output
 from .contents import gathered, is_tensor, memory_of, open_checkpoint
+from .pretrained_folder import Additions, additions
 
 
 def export(
@@ -33,18 +34,16 @@ def export(
     """`raw` takes the trained weights in place of a moving average. `base` completes a `trainable_only` checkpoint."""
     inputs = [open_checkpoint(source, processor, load_all_state=raw) for source in sources]
     bases = [] if base is None else [open_checkpoint(base, processor, load_all_state=False)]
-    target = _target(out, inputs + bases, force)
+    target, is_folder = _target(out, inputs + bases, force)
 
     states = [_weights(loaded, raw) for loaded in inputs]
     for loaded, state in zip(inputs[1:], states[1:], strict=True):
         _check_alike(inputs[0], states[0], loaded, state)
-    notes = []
-    if bases:
-        frozen = _frozen(inputs[0], states[0], bases[0])
-    else:
-        frozen = {}
-        if fingerprint := inputs[0].snapshot.meta.get("base"):
-            notes.append(f"It lacks the {fingerprint['tensors']} frozen tensors of its base. --base CKPT adds them.")
+    meta, notes = inputs[0].snapshot.meta, []
+    frozen = _frozen(inputs[0], states[0], bases[0]) if bases else {}
+    lacked = None if bases else meta.get("base")
+    if lacked and not (is_folder and "adapters" in (meta.get("pretrained") or {})):
+        notes.append(f"It lacks the {lacked['tensors']} frozen tensors of its base. --base CKPT adds them.")
     if others := [key for key, value in states[0].items() if not is_tensor(value)]:
         notes.append(f"safetensors holds only tensors, so it lacks {first_few(others)}.")
 
@@ -57,13 +56,41 @@ def export(
             tied[key] = first
         else:
             tensors[key] = _mean(values)
+    added = additions(meta, {**tensors, **tied}, is_whole=not lacked) if is_folder else Additions()
+    output.check_targets([target.parent / name for name in added.weights], inputs + bases, force)
     _write(tensors, tied, target)
-    shown = [str(loaded.location) for loaded in inputs]
-    return {"file": str(target), "sources": shown, "tensors": len(tensors), "tied": tied, "notes": notes}
+    written = _add(added, tensors, tied, target.parent, force)
+    return {
+        "file": str(target),
+        "sources": [str(loaded.location) for loaded in inputs],
+        "tensors": len(tensors),
+        "tied": tied,
+        "notes": notes + added.notes,
+        "added": written,
+    }
 
 
-def _target(out: str, inputs: list[LoadedCheckpoint], force: bool) -> Location:
-    """If OUT was forgotten, the last checkpoint takes its place, and must not be offered for `--force`."""
+def _add(
+    added: Additions, tensors: dict[str, torch.Tensor], tied: dict[str, str], folder: Location, force: bool
+) -> list[str]:
+    """Returns the names that it has written. A config that is there already may be the user's own."""
+    for name, keys in added.weights.items():
+        own = {new: tensors[key] if key in tensors else tensors[tied[key]].clone() for new, key in keys.items()}
+        _write(own, {}, folder / name)
+    kept = [name for name in added.texts if not force and (folder / name).is_file()]
+    added.notes += [f"{name} was there already, and is kept. --force replaces it." for name in kept]
+    for name, text in added.texts.items():
+        if name not in kept:
+            with disk.writing(folder / name, CheckpointError), output.draft_of(folder / name) as draft:
+                draft.write_bytes(text.encode())
+    return [name for name in (*added.weights, *added.texts) if name not in kept]
+
+
+def _target(out: str, inputs: list[LoadedCheckpoint], force: bool) -> tuple[Location, bool]:
+    """The file of weights, and whether OUT is its folder.
+
+    If OUT was forgotten, the last checkpoint takes its place, and must not be offered for `--force`.
+    """
     named = Location.parse(out)
     target = named / "model.safetensors" if output.names_folder(out, named) else named
     output.check_targets([target], inputs, force=True)
@@ -79,7 +106,7 @@ def _target(out: str, inputs: list[LoadedCheckpoint], force: bool) -> Location:
             f"The last argument, {named}, is the output. End it in .safetensors, or in / for a folder."
         )
     output.check_targets([target], [], force)
-    return target
+    return target, target is not named
 
 
 def _weights(loaded: LoadedCheckpoint, raw: bool) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from ...builder import HOOKS
 from ...metrics.ranking import direction
 from ..core import core_of
-from ..intervals import check_count
+from ..intervals import check_count, counts_updates
 from ..watcher import MetricWatcher
 from .saver import SaveHook
 
@@ -55,7 +55,8 @@ class BestCkptSaverHook(SaveHook, MetricWatcher):
             trainer.logger.warning(f"{self.metric_key} is NaN, which does not rank.")
             return
         is_first = trainer.get_hook(BestCkptSaverHook)[0] is self
-        self.request(trainer, score=value, rule=self._rule, metric_key=self.metric_key, primary=is_first)
+        unit = "update" if counts_updates(trainer) else None
+        self.request(trainer, unit=unit, score=value, rule=self._rule, metric_key=self.metric_key, primary=is_first)
 
     def after_run(self, trainer: EpochBasedTrainer) -> None:
         if 0 < self.evaluations < self.interval:

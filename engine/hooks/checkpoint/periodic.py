@@ -11,7 +11,7 @@ from ...builder import HOOKS
 from ...checkpoint.history.retention import RECOVERY
 from ...errors import ConfigError
 from ..core import core_of
-from ..intervals import Strategy, check_count, occasion, strategy_of
+from ..intervals import Strategy, Unset, check_count, counts_updates, occasion, strategy_of
 from ..traits import Traits
 from .saver import SaveHook
 
@@ -24,13 +24,13 @@ _USUAL_MINUTES = 25  # It leaves five for the window to close and the save to be
 @HOOKS.register_module()
 @dataclass
 class CheckpointHook(SaveHook):
-    """Saves every `interval` epochs or iterations, and keeps the most recent and every `keep_every`-th.
+    """Saves every `interval` epochs, iterations or updates, and keeps the most recent and every `keep_every`-th.
 
     It adds a recovery save when `minutes` have passed without a resumable one: 25, unless it is to save no state.
     `interval: auto` saves each epoch, and adds recovery saves as often as `time_share` of the run's time allows.
     """
 
-    interval: int | Literal["auto"] = 1
+    interval: int | Literal["auto"] = Unset(1)
     save_strategy: Strategy | None = None
     by_epoch: bool | None = None
     minutes: float | None = None
@@ -41,8 +41,12 @@ class CheckpointHook(SaveHook):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._strategy = strategy_of(self.save_strategy, self.by_epoch)
-        self._interval = 1 if self.interval == "auto" else self.interval
-        check_count(self._interval, "interval")
+        self._interval: int | None = None
+        if isinstance(self.interval, Unset):
+            self.interval = int(self.interval)
+        elif self.interval != "auto":
+            check_count(self.interval, "interval")
+            self._interval = self.interval
         if self.interval == "auto" and self._strategy == "by_step":
             self._strategy = "no"
         if self.keep_every is not None:
@@ -54,11 +58,19 @@ class CheckpointHook(SaveHook):
         self._by_clock = self.minutes is not None or self.interval == "auto"
         self._saves_state = self._by_clock or (self.save_trainer_state and self.save_strategy != "no")
         self._seconds = 60 * (self.minutes or (_USUAL_MINUTES if self._saves_state else math.inf))
-        self._unit = "iter" if self._strategy == "by_step" else None
         self._asked = 0.0
 
+    @property
+    def _unit(self) -> str | None:
+        return {"by_step": "iter", "by_update": "update"}.get(self._strategy)
+
+    def _engine_attach(self, trainer: EpochBasedTrainer) -> None:
+        if self.save_strategy is None and self.by_epoch is None:
+            self._strategy = "by_update" if counts_updates(trainer) else "by_epoch"
+
     def _engine_traits(self) -> Traits:
-        return replace(super()._engine_traits(), hosts_recovery=True, saves_state=self._saves_state)
+        every = self._strategy, self._interval
+        return replace(super()._engine_traits(), hosts_recovery=True, saves_state=self._saves_state, saves=every)
 
     def before_run(self, trainer: EpochBasedTrainer) -> None:
         self.check_filename(trainer)

@@ -1,0 +1,179 @@
+"""`train --dry-run`: a few steps, an evaluation, a save and a resume, and what they say of the whole run."""
+
+from __future__ import annotations
+
+import gc
+import resource
+import statistics
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from ..builder import build_trainer
+from ..checkpoint.history import catalog
+from ..errors import EngineError
+from ..hooks import Hook, Priority
+from ..hooks.intervals import occasions_in
+from ..storage.location import Location
+from ..trainer import EpochBasedTrainer
+from ..wrappers import local
+from .scratch import confine_config, confine_hooks, scratch_folder
+
+_LEAST_ITERATIONS, _LEAST_WINDOWS, _EVALUATION_BATCHES = 10, 3, 4
+_NAME = "dry_run"
+
+
+@dataclass
+class Findings:
+    """Sizes are in bytes, and of the rank that has most. Times are in seconds. None is what can't be known."""
+
+    parameters: int = 0
+    trainable: int = 0
+    memory: dict[str, int] = field(default_factory=dict)
+    trained: int = 0  # The trial's iterations before its save, and after the resume.
+    resumed: int = 0
+    iteration_time: float = 0.0
+    evaluation_time: float | None = 0.0  # Of all the validation data.
+    metrics: dict[str, Any] = field(default_factory=dict)
+    checkpoint_size: int = 0
+    save_pause: float = 0.0
+    iterations: int | None = None  # The whole run's, as are the next three.
+    updates: int | None = None
+    evaluations: int = 0
+    saves: int = 0
+    left_out: list[str] = field(default_factory=list)
+
+    @property
+    def total_time(self) -> float | None:
+        if self.iterations is None:
+            return None
+        others = self.evaluations * (self.evaluation_time or 0) + self.saves * self.save_pause
+        return self.iterations * self.iteration_time + others
+
+
+class Pilot(Hook):
+    """Times the iterations and the evaluation. After a few windows it asks for an evaluation, a save and a stop."""
+
+    PRIORITY = Priority.LOWEST
+
+    def __init__(self, findings: Findings, *, is_resumed: bool) -> None:
+        self._findings, self._is_resumed = findings, is_resumed
+
+    def before_run(self, trainer: EpochBasedTrainer) -> None:
+        self.first, self._mark = trainer.iter, (trainer.iter, _now(trainer))
+        self._windows: list[float] = []  # Each one's seconds per iteration.
+        self._batches: list[float] = []
+
+    def after_train_iter(self, trainer: EpochBasedTrainer) -> None:
+        core, done = trainer._engine_core, trainer.iter + 1
+        if not core.optimization.closes:
+            return
+        if not self._windows and not self._is_resumed:
+            self._plan(trainer)
+        self._windows.append((_now(trainer) - self._mark[1]) / (done - self._mark[0]))
+        self._mark = done, _now(trainer)
+        has_enough = len(self._windows) >= _LEAST_WINDOWS and done - self.first >= _LEAST_ITERATIONS
+        is_half_way = 2 * (done - self.first) >= (self._findings.iterations or sys.maxsize)
+        if self._is_resumed:
+            trainer.request_stop("dry run", all_ranks=True)
+        elif has_enough or is_half_way or self.is_last_iter(trainer):
+            if trainer.has_validation:
+                trainer.request_evaluation(all_ranks=True)
+            trainer.request_checkpoint(_NAME, trainable_only=core.saves.recovery().trainable_only, all_ranks=True)
+            trainer.request_stop("dry run", all_ranks=True)
+
+    def _plan(self, trainer: EpochBasedTrainer) -> None:
+        core, found, last = trainer._engine_core, self._findings, trainer.max_iters
+        if last is None:
+            return
+        found.iterations, found.updates = last - self.first, core.length.outlook().updates_left
+        epochs = found.iterations // trainer.iters_per_epoch if trainer.iters_per_epoch else 0
+        totals = {"by_step": found.iterations, "by_update": found.updates or 0, "by_epoch": epochs}
+
+        def count(schedules: Iterable[tuple[str, int | None] | None]) -> int:
+            active = [each for each in schedules if each is not None and each[0] != "no"]
+            return sum(max(occasions_in(*each, totals, core.length.max_updates), 1) for each in active)
+
+        found.evaluations = count(traits.evaluates for traits in core.hooks.traits())
+        found.saves = count(traits.saves for traits in core.hooks.traits())
+
+    def before_val(self, trainer: EpochBasedTrainer) -> None:
+        self._evaluated = _now(trainer)
+
+    def after_val_iter(self, trainer: EpochBasedTrainer) -> None:
+        self._batches.append(_now(trainer) - self._evaluated)
+        self._evaluated = _now(trainer)
+
+    def times(self) -> tuple[float, float]:
+        """Of a training batch and of a validation batch. The first of each has paid for starting and compiling."""
+        windows, batches = (each[1:] or each or [0.0] for each in (self._windows, self._batches))
+        return statistics.median(windows), statistics.median(batches)
+
+
+def dry_run(arguments: Mapping[str, Any], checkpoint: str | None, load_all_state: bool) -> Findings | None:
+    """`arguments` build the trainer. The run keeps its limits, so schedules are the real ones. None but on rank 0."""
+    found = Findings()
+    with scratch_folder(arguments) as folder:
+
+        def prepared(pilot: Pilot) -> EpochBasedTrainer:
+            trainer: EpochBasedTrainer = build_trainer(
+                None, {**arguments, "work_dir": folder, "cfg_modify_fn": confine_config}
+            )
+            found.left_out = confine_hooks(trainer)
+            validation = trainer._engine_core.evaluator.validation
+            validation.max_batches = min(
+                validation.max_batches or sys.maxsize, _EVALUATION_BATCHES * trainer.world.size
+            )
+            trainer.register_hook(pilot)
+            return trainer
+
+        trainer = prepared(pilot := Pilot(found, is_resumed=False))
+        found.metrics = trainer.train(checkpoint, load_all_state).metrics
+        if trainer.iter == pilot.first:
+            raise EngineError("The run is at its end already, so there is no step to try.")
+        _measure(trainer, pilot, found)
+        stopped_at = trainer.iter
+        del trainer
+        gc.collect()  # There may be no room for two models.
+        trainer = prepared(Pilot(found, is_resumed=True))
+        trainer.train(resume=True)
+        found.resumed = trainer.iter - stopped_at
+        return found if trainer.world.is_main else None
+
+
+def _measure(trainer: EpochBasedTrainer, pilot: Pilot, found: Findings) -> None:
+    core = trainer._engine_core
+    parameters = [each for each in trainer.model.parameters() if not torch.nn.parameter.is_lazy(each)]
+    trainable = [each for each in parameters if each.requires_grad]
+    found.parameters, found.trainable = (sum(map(torch.numel, some)) for some in (parameters, trainable))
+    memory = {
+        "weights": _size(parameters),
+        "gradients": _size(trainable),
+        "optimizer": _size(core.optimization.step_tensors()),
+        "gpu_peak": core.work.own().peak_bytes,
+        "host_peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024),
+    }
+    found.memory = {key: max(each[key] for each in ranks) for ranks in [trainer.world.gather(memory)] for key in memory}
+    found.trained, found.save_pause = trainer.iter - pilot.first, core.saves.cost
+    found.iteration_time, batch_time = pilot.times()
+    cap = core.config.settings.evaluation.val_iters_per_epoch
+    lengths = [min(filter(None, [feed.length, cap]), default=None) for feed in core.feeds.validation.values()]
+    found.evaluation_time = None if None in lengths else batch_time * sum(filter(None, lengths))
+    if trainer.world.is_main:
+        stored = [entry for entry in catalog.scan_run(Location(trainer.work_dir)).stored if entry.summary.resumable]
+        last = max(stored, key=lambda entry: entry.summary.serial, default=None)
+        found.checkpoint_size = sum(record.size for record in last.manifest().files) if last else 0
+
+
+def _size(tensors: Iterable[torch.Tensor]) -> int:
+    return sum(local(tensor).numel() * tensor.element_size() for tensor in tensors)
+
+
+def _now(trainer: EpochBasedTrainer) -> float:
+    if trainer.device.type != "cpu":
+        getattr(torch, trainer.device.type).synchronize()
+    return perf_counter()

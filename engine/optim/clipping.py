@@ -1,0 +1,54 @@
+"""Clips gradients, also sparse, complex and sharded ones."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from ..errors import ConfigError
+from ..wrappers import is_sharded
+
+
+@dataclass(frozen=True)
+class GradClip:
+    """How gradients are clipped: by their norm, or each by its value."""
+
+    max_norm: float | None = None
+    norm_type: float | Literal["inf"] = 2.0
+    clip_value: float | None = None
+
+    def __post_init__(self) -> None:
+        limits = [limit for limit in (self.max_norm, self.clip_value) if limit is not None]
+        if len(limits) != 1 or not limits[0] > 0:
+            raise ConfigError("give either max_norm or clip_value, above 0.")
+
+    def apply(self, parameters: list[nn.Parameter]) -> torch.Tensor | None:
+        """Returns the norm before clipping, if it goes by that."""
+        holders = [_with_dense_gradient(parameter) for parameter in parameters]
+        if self.clip_value is not None:
+            nn.utils.clip_grad_value_(map(_with_real_gradient, holders), self.clip_value)
+            return None
+        assert self.max_norm is not None
+        norm: Any = nn.utils.clip_grad_norm_(holders, self.max_norm, float(self.norm_type))
+        return norm.full_tensor() if is_sharded(norm) else norm  # type: ignore[no-any-return]
+
+
+def _with_dense_gradient(parameter: nn.Parameter) -> Any:
+    """What torch's clipping takes in place of a parameter whose gradient is sparse: the stored values."""
+    if (gradient := parameter.grad) is None or gradient.layout is torch.strided:
+        return parameter
+    if gradient.is_sparse:  # An index may occur several times.
+        gradient = parameter.grad = gradient.coalesce()
+    return SimpleNamespace(grad=gradient.values())
+
+
+def _with_real_gradient(holder: Any) -> Any:
+    """Complex numbers have no order, so their two parts are clipped."""
+    if holder.grad is None or not holder.grad.is_complex():
+        return holder
+    holder.grad = holder.grad.resolve_conj()
+    return SimpleNamespace(grad=torch.view_as_real(holder.grad))

@@ -1,0 +1,78 @@
+"""Counts the samples and tokens that are trained on, for the speeds in a row's `time`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ..trees import leaves
+
+
+class Amounts(NamedTuple):
+    """One rank's totals."""
+
+    batches: int = 0
+    samples: int = 0
+    tokens: int = 0
+    peak_bytes: int = 0
+
+
+class Work:
+    """Owns the totals. They are no part of a checkpoint, and a step does not wait for a device to count.
+
+    Tokens are those of `input_ids` without padding, or of a pair of integer matrices, as in `(inputs, targets)`.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._batches = self._samples = 0
+        self._tokens: Any = 0
+        self._shared = self._reported = Amounts()  # Over all ranks.
+
+    def add(self, batch: Any) -> None:
+        self._batches += 1
+        if type(batch) in (list, tuple) and batch and type(batch[0]) is torch.Tensor and not batch[0].is_nested:
+            shape = batch[0].shape
+            self._samples += shape[0] if shape else 1
+            if batch[0].dtype is torch.int64 and len(shape) == 2 and _are_alike(batch):
+                self._tokens += shape[0] * shape[1]
+        elif isinstance(batch, Mapping) and type(ids := batch.get("input_ids")) is torch.Tensor and not ids.is_nested:
+            mask = batch.get("attention_mask")
+            is_masked = type(mask) is torch.Tensor and mask.shape == ids.shape
+            self._samples += ids.shape[0] if ids.ndim > 1 else 1
+            self._tokens = self._tokens + (mask.count_nonzero() if is_masked else ids.numel())  # type: ignore[union-attr]
+        else:
+            self._samples += size_of(batch)
+
+    def own(self) -> Amounts:
+        peak = torch.cuda.max_memory_allocated(self._device) if self._device.type == "cuda" else 0
+        return Amounts(self._batches, self._samples, int(self._tokens), peak)
+
+    def share(self, ranks: Sequence[Amounts]) -> None:
+        """Take what `own` gave on each rank."""
+        batches, samples, tokens, peaks = zip(*ranks, strict=True)
+        self._shared = Amounts(batches[0], sum(samples), sum(tokens), max(peaks))
+
+    def report(self, iter_time: float | None) -> dict[str, float]:
+        """The speeds of all ranks together since the last report, and the largest of their peaks."""
+        before, now = self._reported, self._shared
+        self._reported, found = now, dict[str, float]()
+        if iter_time and (batches := now.batches - before.batches):
+            found["samples_per_second"] = (now.samples - before.samples) / batches / iter_time
+            if now.tokens > before.tokens:
+                found["tokens_per_second"] = (now.tokens - before.tokens) / batches / iter_time
+        return found | ({"peak_gpu_bytes": now.peak_bytes} if now.peak_bytes else {})
+
+
+def size_of(batch: Any) -> int:
+    """The samples in a batch: the length of its first array."""
+    arrays = (leaf for _, leaf in leaves(batch) if isinstance(getattr(leaf, "ndim", None), int) and leaf.ndim)
+    return next((leaf.size(0) if isinstance(leaf, torch.Tensor) else len(leaf) for leaf in arrays), 1)
+
+
+def _are_alike(pair: Sequence[Any]) -> bool:
+    if len(pair) != 2 or type(pair[1]) is not torch.Tensor or pair[1].is_nested:
+        return False
+    return bool(pair[1].dtype is pair[0].dtype and pair[1].shape == pair[0].shape)

@@ -1,0 +1,78 @@
+"""Takes the images and texts that users log to the loggers that can show them."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from .. import rng
+from ..errors import ConfigError
+from ..reporting.images import as_pixels
+from .attributes import Replay
+from .hook_runner import HookRunner
+from .length import RunLength
+
+Kind = Literal["image", "text"]
+
+
+@dataclass
+class Media:
+    """Owns what `before_run` has logged before the loggers were ready, and the names that the current step has had."""
+
+    length: RunLength
+    replay: Replay
+    hooks: HookRunner
+    is_main: bool
+    logger: logging.Logger
+    _held: list[tuple[Kind, str, Any]] | None = field(default=None, init=False)
+    _step: int = field(default=0, init=False)
+    _names: set[tuple[Kind, str]] = field(default_factory=set, init=False)
+    _warned: set[str] = field(default_factory=set, init=False)
+
+    def log(self, kind: Kind, name: str, content: Any, *, is_training: bool) -> None:
+        """An evaluation on its own writes nothing, and an epoch's start that is replayed has been logged."""
+        if not isinstance(name, str) or not name:
+            raise ConfigError(f"log_{kind} takes a name first, found {name!r:.60}.")
+        if kind == "text" and not isinstance(content, str):
+            raise ConfigError(f"log_text takes a str, found {type(content).__name__}.")
+        if not is_training or self.replay.replaying or not self.is_main:
+            return
+        with rng.preserved():
+            content = as_pixels(content) if kind == "image" else content.encode(errors="replace").decode()
+        if self._held is None:
+            self._send(kind, name, content)
+        else:
+            self._held.append((kind, name, content))
+
+    @contextmanager
+    def starting(self) -> Iterator[None]:
+        """Around a start or a rollback, after which the step is known and the loggers have their state."""
+        held = self._held = []
+        self._names = set()
+        try:
+            yield
+        finally:
+            self._held = None
+        for each in held:
+            self._send(*each)
+
+    def _send(self, kind: Kind, name: str, content: Any) -> None:
+        """A step is the count of batches, with the one in hand once its `train_step` has begun."""
+        step = self.length.progress.iter + self.length.is_in_batch
+        if step != self._step:
+            self._step, self._names = step, set()
+        if (kind, name) in self._names:
+            self._warn(f"The {kind} {name!r} was logged twice in one step, and the first is kept. Give each a name.")
+            return
+        self._names.add((kind, name))
+        with rng.preserved():
+            if not self.hooks.show(f"write_{kind}", name, step, content):
+                self._warn(f"No logger can show the {kind} {name!r}. Add TensorboardHook, MLflowHook or WandbHook.")
+
+    def _warn(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            self.logger.warning(text)
