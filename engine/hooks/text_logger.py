@@ -26,7 +26,7 @@ class TextLoggerHook(LoggerHook):
         core, epoch = core_of(trainer), trainer.epoch + 1
         times = core.stopwatch.report() if core.stopwatch.is_reported else {}
         if mode == "train" and times:
-            times["time"] |= core.work.report(times.get("iter_time"))
+            times["time"] |= core.work.report(core.stopwatch)
         own = {"mode": mode, "epoch": epoch, "iter": iteration}
         if not (own.keys().isdisjoint(values) and times.keys().isdisjoint(values)):  # A resume goes by the row's own.
             values = {f"{mode}/{key}" if key in own or key in times else key: value for key, value in values.items()}

@@ -97,8 +97,8 @@ class WandbHook(LoggerHook):
                     console="off", silent=True, finish_timeout=_END_SECONDS, finish_timeout_raises=True
                 ),
             )
-        except (wandb.Error, ValueError) as error:
-            cause = f"Can't log to W&B: {redact(str(error)).strip().rstrip('.')}."
+        except Exception as error:
+            cause = f"Can't log to W&B: {_cause_of(error)}."
             if not re.search(r"timed? ?out|deadline exceeded", cause, re.IGNORECASE):
                 raise EngineError(cause) from None
             trainer.logger.warning(f"{cause} {_LATER}")
@@ -143,9 +143,9 @@ class WandbHook(LoggerHook):
                     row = {entry.key: self._as_value(entry) for entry in reversed(list(entries))}
                     self._run.log(row, step=step, commit=True)
                     self._sent = step
-        except (self._wandb.Error, OSError) as error:
+        except Exception as error:  # Its errors have no class in common.
             self._run = None
-            trainer.logger.warning(f"W&B's client has failed: {redact(str(error)).rstrip('.')}. {_LATER}")
+            trainer.logger.warning(f"W&B's client has failed: {_cause_of(error)}. {_LATER}")
 
     def _as_value(self, entry: Entry) -> Any:
         assert self._journal is not None
@@ -176,7 +176,7 @@ class WandbHook(LoggerHook):
         try:
             with rng.preserved():
                 run.finish(exit_code)
-        except (self._wandb.Error, OSError):  # It has timed out, or its process has had the job's signal too.
+        except Exception:  # It has timed out, or its process has had the job's signal too.
             trainer.logger.warning("W&B may lack the end of this run. A resume sends it.")
         else:
             journal.sent, journal.client_dir = self._sent, None
@@ -187,3 +187,7 @@ class WandbHook(LoggerHook):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._last = [Entry(*entry) for entry in state_dict["last"]]
+
+
+def _cause_of(error: Exception) -> str:
+    return redact(str(error)).strip().rstrip(".") or type(error).__name__

@@ -58,11 +58,13 @@ class ScoredWeights:
             yield
             return
         has_average = self.averages.evaluation_weights is not None
+        torch.clear_autocast_cache()  # Inside a step, it has casts of the other weights.
         try:
             with self._swapping_average() if has_average else self._switching_optimizers():
                 yield
         finally:
             self._aside = None
+            torch.clear_autocast_cache()
 
     @contextmanager
     def set_aside(self) -> Iterator[None]:
@@ -82,19 +84,21 @@ class ScoredWeights:
     @contextmanager
     def _switching_optimizers(self) -> Iterator[None]:
         self._aside = kept = self._copies() if self.are_trained and self.optimizers else {}
-        switched = []
-        try:
-            for optimizer in self.optimizers if kept else ():
-                flags = _flags_of(optimizer)
-                optimizer.eval()
-                if not flags or _flags_of(optimizer) != flags:  # Else the user's own hook has switched it already.
-                    switched.append(optimizer)
-            yield
-        finally:
-            for optimizer in switched:
-                optimizer.train()
-            for name, parameter in named_parameters(self._model).items() if switched else ():
-                if name in kept:
+        switched, named = [], named_parameters(self._model)
+        changed = {name: named[name] for name in kept if name in named}
+        # The values come back as they were, so a graph that has yet to be differentiated may keep them.
+        with torch.autograd._unsafe_preserve_version_counter(tuple(changed.values())):
+            try:
+                for optimizer in self.optimizers if kept else ():
+                    flags = _flags_of(optimizer)
+                    optimizer.eval()
+                    if not flags or _flags_of(optimizer) != flags:  # Else the user's own hook has switched it already.
+                        switched.append(optimizer)
+                yield
+            finally:
+                for optimizer in switched:
+                    optimizer.train()
+                for name, parameter in changed.items() if switched else ():
                     local(parameter).data.copy_(local(kept[name]))
 
     def _copies(self) -> dict[str, torch.Tensor]:

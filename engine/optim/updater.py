@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from ..distributed.parallel import Parallel
+from ..errors import ConfigError
 from . import kinds
 from .clipping import GradClip
 from .weighting import Weighting, as_tensor
@@ -121,7 +122,12 @@ class Updater:
             self.optimizer.step(closure=closure)
             return True
         if self.scaler is None:
-            self.optimizer.step()
+            try:
+                self.optimizer.step()
+            except Exception as error:
+                if "closure" in str(error).lower():
+                    raise ConfigError(f"{str(error).rstrip('.')}. Give it `options: {{closure: true}}`.") from error
+                raise
             return True
         # The scaler does not say whether it has stepped, and not every optimizer takes a hook.
         optimizer, stepped = self.optimizer, [False]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..trees import leaves
+from .stopwatch import Stopwatch
 
 
 class Amounts(NamedTuple):
@@ -27,9 +28,13 @@ class Work:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
+        self.restart()
+
+    def restart(self) -> None:
         self._batches = self._samples = 0
         self._tokens: Any = 0
         self._shared = self._reported = Amounts()  # Over all ranks.
+        self._timed = 0, 0.0
 
     def add(self, batch: Any) -> None:
         self._batches += 1
@@ -55,10 +60,15 @@ class Work:
         batches, samples, tokens, peaks = zip(*ranks, strict=True)
         self._shared = Amounts(batches[0], sum(samples), sum(tokens), max(peaks))
 
-    def report(self, iter_time: float | None) -> dict[str, float]:
-        """The speeds of all ranks together since the last report, and the largest of their peaks."""
-        before, now = self._reported, self._shared
-        self._reported, found = now, dict[str, float]()
+    def report(self, stopwatch: Stopwatch) -> dict[str, float]:
+        """The speeds of all ranks together since the last report, and the largest of their peaks.
+
+        The stopwatch does not have the batch in hand yet, so both are taken per batch.
+        """
+        before, now, timed = self._reported, self._shared, (stopwatch.iterations, stopwatch.data + stopwatch.step)
+        iterations, seconds = timed[0] - self._timed[0], timed[1] - self._timed[1]
+        self._reported, self._timed, found = now, timed, dict[str, float]()
+        iter_time = seconds / iterations if iterations > 0 and seconds > 0 else None
         if iter_time and (batches := now.batches - before.batches):
             found["samples_per_second"] = (now.samples - before.samples) / batches / iter_time
             if now.tokens > before.tokens:

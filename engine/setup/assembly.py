@@ -303,6 +303,7 @@ class Assembly:
             records=self.records,
             log_buffer=self.log_buffer,
             media=self.media,
+            work=self.work,
             stopwatch=self.stopwatch,
             world=self.world,
             logger=self.logger,

@@ -22,6 +22,7 @@ from ..optim.optimization import Optimization
 from ..reporting.log_buffer import LogBuffer
 from ..reporting.records import RunRecords
 from ..reporting.stopwatch import Stopwatch
+from ..reporting.work import Work
 from ..run.result import TrainResult
 from . import interrupts
 from .attributes import Mode, Progress
@@ -65,6 +66,7 @@ class Calls:
     log_buffer: LogBuffer
     media: Media
     stopwatch: Stopwatch
+    work: Work
     world: World
     logger: logging.Logger
     is_training: bool = field(default=False, init=False)  # For all of `train()`, `after_run` included.
@@ -111,6 +113,7 @@ class Calls:
         self.requests.note_started()
         self.hooks.refresh()
         self.stopwatch.restart()
+        self.work.restart()
 
     def _run_loop(self) -> None:
         while True:

@@ -29,7 +29,8 @@ class Forward:
         self._names = set(self._signature.parameters)
         # torch's own layers call their tensor `input` too.
         self._is_torchs = str(getattr(unwrap(model).forward, "__module__", "")).startswith("torch.nn.")
-        self._takes_whole = self._names in ({"input"}, {"inputs"}) and not self._is_torchs
+        takes_keywords = any(parameter.kind is parameter.VAR_KEYWORD for parameter in listed)
+        self._takes_whole = self._names in ({"input"}, {"inputs"}) and not (self._is_torchs or takes_keywords)
         is_open = any(parameter.kind is parameter.VAR_POSITIONAL for parameter in listed)
         self._positional = None if is_open else sum(parameter.kind in _POSITIONAL for parameter in listed)
         self._checked: set[Any] = set()

@@ -12,21 +12,13 @@ from pathlib import Path
 import jsonschema
 import pytest
 import torch
-from jobs import ROOT, Crash, Net, Points, Probe, assert_same, config, contents, make, rows, write_config
+from jobs import ROOT, Crash, Net, Points, Probe, assert_same, cli, config, contents, make, rows, write_config
 from torch import nn
-from typer.testing import CliRunner
 
 from engine import ConfigError, EngineError, EpochBasedTrainer
-from engine.cli import app
 from engine.cli.curves import read_curves
 from engine.cli.figure import draw
 from engine.config.reader import read_file
-
-
-def cli(*arguments):
-    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == 0, result.output
-    return result.stdout
 
 
 @pytest.fixture(scope="module")

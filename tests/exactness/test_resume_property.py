@@ -128,6 +128,48 @@ SCHEDULERS = [
 ]
 
 
+def vary(dice, train, options):
+    """Make the job one that counts updates, groups its parameters or has a less usual optimizer, perhaps all."""
+    pick, chance = dice.choice, lambda share: dice.random() < share
+    window = train["optimizer"]["options"]
+    if chance(0.5):
+        train |= {"max_updates": dice.randint(4, 12), "max_epochs": pick([None, 3]), "max_iters": None}
+        train["checkpoint"]["period"] |= {"save_strategy": pick([None, "by_update"])}
+        if chance(0.6):
+            shape = pick(["cosine", "linear", "sqrt"])
+            train["lr_scheduler"] = {
+                "type": "WarmupStableDecay",
+                "warmup": 0.3,
+                "decay": pick([None, 0.4]),
+                "shape": shape,
+            }
+    if chance(0.3):
+        train["logging"]["log_strategy"] = pick(["by_update", "by_epoch"])
+        options["evaluation.period"] = {"eval_strategy": "by_update", "interval": dice.randint(1, 4)}
+    for hook in train["hooks"]:
+        hook |= {"warmup": True} if hook["type"] == "EMAHook" and chance(0.5) else {}
+    kind = pick(["as it is", "joint", "schedule-free", "LBFGS", "SAM"])
+    if kind != "LBFGS" and chance(0.5):
+        train["param_groups"] = [{"max_ndim": 1, "weight_decay": 0}, {"match": "body.*", "lr_scale": 0.5}]
+    if kind in ("LBFGS", "SAM") and train["precision"] == "fp16":
+        train["precision"] = "fp32"
+    if kind == "joint":
+        rest = {"optimizer": train["optimizer"], "lr_scheduler": train.pop("lr_scheduler", None)}
+        muon = {"min_ndim": 2, "optimizer": {"type": "Muon", "lr": 0.02, "options": window}}
+        train |= {"optimizer": None, "optimizers": {"muon": muon, "rest": rest}}
+    elif kind != "as it is":
+        train["optimizer"] = {**UNUSUAL[kind], "options": {**window, "closure": kind == "SAM"}}
+        if kind != "SAM" and train.get("lr_scheduler", {}).get("type") == "OneCycleLR":
+            train["lr_scheduler"] = {**train["lr_scheduler"], "cycle_momentum": False}
+
+
+UNUSUAL = {
+    "schedule-free": {"type": "schedulefree.AdamWScheduleFree", "lr": 0.02},
+    "LBFGS": {"type": "LBFGS", "lr": 0.02, "max_iter": 2, "history_size": 3},
+    "SAM": {"type": "pytorch_optimizer.SAM", "base_optimizer": "SGD", "lr": 0.05, "momentum": 0.9},
+}
+
+
 def draw_job(dice):
     """A function that builds the drawn trainer in a folder."""
     pick, chance = dice.choice, lambda share: dice.random() < share
@@ -185,6 +227,8 @@ def draw_job(dice):
         train["lr_scheduler"] = {**scheduler, "options": options}
     evaluation = {"eval_strategy": "by_step", "interval": dice.randint(2, 5)} if chance(0.5) else {}
     options = {"evaluation.period": evaluation, "model": {"type": Weighted if is_weighted else Net}}
+    if chance(0.5):
+        vary(dice, train, options)
 
     def build(folder, *extra):
         own = [Meddler()] if meddles else []

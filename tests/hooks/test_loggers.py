@@ -1,6 +1,8 @@
 """TensorBoard and MLflow, read back with their own readers and held against an unbroken run's metrics.jsonl."""
 
+import contextlib
 import http.server
+import io
 import json
 import os
 import random
@@ -14,6 +16,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from jobs import Crash, GoBack, Probe, assert_same, environment, make, rows, state_of
+from showing import IMAGES, TEXTS, Showing, value_of
 from tensorboard.backend.event_processing import event_accumulator, plugin_event_multiplexer
 
 from engine import ConfigError, EngineError, Hook
@@ -374,3 +377,36 @@ def test_a_run_starts_while_its_server_is_down(server, unbroken, caplog):
     make("run", MLflowHook(interval=2, tracking_uri=server.uri), Recovery(), **EVERY).train()
     assert "Training goes on, and the points are sent later" in caplog.text
     assert (server.curves(), server.status) == (unbroken[0], "FINISHED")
+
+
+@pytest.mark.parametrize("how", ["crash", "SIGTERM"])
+def test_images_and_texts_are_there_once_for_each_step_across_resumes(run, how):
+    for at in (5, 10, 11, 11, 17, 20, 26):
+        with contextlib.suppress(Crash, SystemExit):
+            make(run, *loggers(), Showing(), Probe(at, how), **EVERY).train()
+    make(run, *loggers(), Showing(), GoBack(28, "epoch_1"), **EVERY).train()
+
+    events = event_accumulator.EventAccumulator(str(run / "tensorboard"), {"images": 0, "tensors": 0}).Reload()
+    images = {tag: events.Images(tag) for tag in events.Tags()["images"]}
+    assert {
+        tag: [(each.step, value_of(io.BytesIO(each.encoded_image_string))) for each in images[tag]] for tag in images
+    } == IMAGES
+    texts = [(each.step, each.tensor_proto.string_val[0].decode()) for each in events.Tensors("epoch/text_summary")]
+    assert texts == [(step, f"    {text}") for step, text in TEXTS["epoch"]]
+    assert list(events.PluginTagToContent("text")) == ["epoch/text_summary"]
+
+    [found] = client(run).search_runs(["0"])
+    folder = Path(client(run).download_artifacts(found.info.run_id, ""))
+    files = {name: sorted((folder / "images" / name).iterdir()) for name in IMAGES}
+    assert {name: [(int(file.stem), value_of(file)) for file in files[name]] for name in files} == IMAGES
+    assert [(int(file.stem), file.read_text()) for file in sorted(folder.glob("texts/epoch/*"))] == TEXTS["epoch"]
+    assert not Path("mlruns").exists()
+
+
+def test_artifacts_that_the_store_refuses_do_not_hold_up_the_curves(run, unbroken, caplog):
+    Path("taken").touch()
+    client(run).create_experiment("mine", str(Path("taken/artifacts").absolute()))
+    make(run, MLflowHook(interval=2, experiment="mine"), Showing(), **EVERY).train()
+    [found] = client(run).search_runs([client(run).get_experiment_by_name("mine").experiment_id])
+    assert len(client(run).get_metric_history(found.info.run_id, "train/loss")) == len(unbroken[0]["train/loss"])
+    assert caplog.text.count("Images and texts that it does not take are left out") == 1

@@ -233,3 +233,14 @@ def engine(*arguments, cwd=None, timeout=300, **variables):
     return subprocess.run(
         command, env=environment(**variables), cwd=cwd, capture_output=True, text=True, timeout=timeout, check=False
     )
+
+
+def cli(*arguments):
+    """Run the command line in this process."""
+    from typer.testing import CliRunner
+
+    from engine.cli import app
+
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
