@@ -15,10 +15,9 @@ train:
   dataloader: {batch_size_per_gpu: 2, collate_fn: {type: lora.collator, base: *base}}
   optimizer: {type: AdamW, lr: 2e-3, weight_decay: 0, options: {cumulative_iters: 2, grad_clip: {max_norm: 1.0}}}
   lr_scheduler: {type: StepLR, step_size: 1, gamma: 0.4}
-  hooks: [SaveAdapterHook]
   checkpoint:
     period: {interval: 20, save_strategy: by_step, max_checkpoint_num: 2, trainable_only: true}
-    best: {metric_key: perplexity, restore_best: true, trainable_only: true}
+    best: {metric_key: perplexity, trainable_only: true}
   logging: {interval: 10}
 evaluation:
   metrics: [perplexity]

@@ -18,7 +18,7 @@ from engine import DATASETS, MODELS, ConfigError
 HOW_TO_GET = (
     "Run `apt-get install dataset-fashion-mnist`, or put the four files of "
     "https://github.com/zalandoresearch/fashion-mnist in a folder, and name it: "
-    "--set dataset.train.folder=FOLDER --set dataset.val.folder=FOLDER"
+    "--set dataset.train.folder=FOLDER --set dataset.val.folder=FOLDER --set dataset.test.folder=FOLDER"
 )
 
 

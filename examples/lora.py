@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from engine import DATASETS, HOOKS, MODELS, ConfigError, EpochBasedTrainer, Hook
+from engine import DATASETS, MODELS, ConfigError
 from engine.errors import import_extra
 
 
@@ -31,10 +31,8 @@ class LoraLM(nn.Module):
         self.lm = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **lora))
         self.train()  # A pretrained model arrives in eval mode.
 
-    def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor, labels: torch.Tensor) -> dict[str, Any]:
-        loss = self.lm(input_ids=input_ids, attention_mask=attention_mask, labels=labels, use_cache=False).loss
-        # The loss is a mean over these tokens. With their count, each token of a window weighs the same.
-        return {"loss": loss, "loss_weight": (labels[:, 1:] != -100).sum()}
+    def forward(self, **batch: torch.Tensor) -> Any:
+        return self.lm(**batch, use_cache=False)
 
 
 def read_text(path: Path, encoding: str | None) -> str:
@@ -77,14 +75,3 @@ def collator(base: str) -> Any:
     tokenizer = pretrained("AutoTokenizer", base, padding_side="right")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     return import_extra("transformers", "lora").DataCollatorForLanguageModeling(tokenizer, mlm=False)
-
-
-@HOOKS.register_module()
-class SaveAdapterHook(Hook):
-    """Leaves the weights that the run ends with in `<work_dir>/adapter`, for peft's `from_pretrained`."""
-
-    def after_run(self, trainer: EpochBasedTrainer) -> None:
-        if trainer.world.is_main:
-            folder = Path(trainer.work_dir) / "adapter"
-            trainer.unwrap_module(trainer.model).lm.save_pretrained(str(folder), save_embedding_layers=False)
-            trainer.logger.info(f"The adapter is in {folder}.")

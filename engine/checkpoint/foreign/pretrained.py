@@ -50,7 +50,8 @@ class Pretrained(NamedTuple):
             warnings.simplefilter("ignore")
             # peft would run a prompt's encoder, which may draw random numbers or wait for other ranks.
             own = [key for key in state if key.startswith(f"prompt_encoder.{name}.")]
-            model = copy.copy(plain)
+            model = object.__new__(type(plain))  # `copy.copy` would have FSDP build another.
+            vars(model).update(vars(plain))
             vars(model)["get_prompt_embedding_to_save"] = lambda *_: state[own[0]] if len(own) == 1 else torch.empty(0)
             found = sys.modules["peft"].get_peft_model_state_dict(model, state, name, save_embedding_layers=False)
         key_of = {id(value): key for key, value in standing_in.items()}
@@ -58,10 +59,9 @@ class Pretrained(NamedTuple):
 
     def converted(self, saved: Mapping[str, Any]) -> dict[str, Any]:
         """A `save_pretrained` file under the module's keys. transformers renames and fuses tensors as it loads them."""
-        kind: Any = next(kind for kind in type(self.module).__mro__ if not kind.__name__.startswith("FSDP"))
         with rng.preserved(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            twin, report = kind.from_pretrained(
+            twin, report = class_of(self.module).from_pretrained(
                 None,
                 config=copy.deepcopy(self.module.config),
                 state_dict=dict(saved),
@@ -87,6 +87,11 @@ def pretrained_in(model: nn.Module) -> Pretrained | None:
     if len(found) > 1:
         found = [each for each in found if any(parameter.requires_grad for parameter in each.module.parameters())]
     return found[0] if len(found) == 1 else None
+
+
+def class_of(module: nn.Module) -> Any:
+    """FSDP gives a module a subclass of its own making."""
+    return next(kind for kind in type(module).__mro__ if not kind.__name__.startswith("FSDP"))
 
 
 def _has_adapters(module: nn.Module) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from ..foreign.pretrained import CONFIG, Pretrained, pretrained_in
+from ..foreign.pretrained import CONFIG, Pretrained, class_of, pretrained_in
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
@@ -54,7 +54,7 @@ class PretrainedNote:
 
 def _files(inner: Pretrained) -> dict[str, str]:
     model, config = inner.module, copy.deepcopy(inner.module.config)
-    config.architectures, config.dtype = [type(model).__name__.removeprefix("FSDP")], model.dtype
+    config.architectures, config.dtype = [class_of(model).__name__], model.dtype
     files = {CONFIG: config.to_json_string()}
     if model.can_generate() and model.generation_config is not None:
         files["generation_config.json"] = model.generation_config.to_json_string()
@@ -67,5 +67,6 @@ def _adapter_config(inner: Pretrained, config: Any) -> str:
     if not settings.get("base_model_name_or_path"):
         settings["base_model_name_or_path"] = getattr(base, "name_or_path", None) or None
     if settings.get("task_type") is None:  # Then peft's Auto classes go by this.
-        settings["auto_mapping"] = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
+        kind = class_of(base)
+        settings["auto_mapping"] = {"base_model_class": kind.__name__, "parent_library": kind.__module__}
     return json.dumps(settings, indent=2, sort_keys=True, default=sorted) + "\n"

@@ -1,0 +1,40 @@
+"""What `test_docs.py` can't show by running the recipes once."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import optuna
+from jobs import ROOT, environment
+from test_docs import blocks
+
+# The process kills itself at that many evaluations from its start.
+KILL = """
+import os, sys
+evaluations, evaluate = [], Prune.after_val
+def after_val(self, trainer):
+    evaluate(self, trainer)
+    evaluations.append(trainer.updates)
+    if len(evaluations) == int(sys.argv[1]):
+        os.kill(os.getpid(), 9)
+Prune.after_val = after_val
+"""
+
+
+def sweep(folder, *kills):
+    first, *_, last = blocks(ROOT / "docs/recipes.md", "python")
+    Path(folder).mkdir()
+    Path(folder, "sweep.py").write_text(first + last.replace("\nstorage =", f"{KILL}\nstorage ="))
+    for at in (*kills, 0):
+        command = [sys.executable, "sweep.py", str(at)]
+        done = subprocess.run(command, cwd=folder, env=environment(), capture_output=True, text=True, check=False)
+        assert done.returncode == (-9 if at else 0), done.stderr
+    study = optuna.load_study(study_name="rate", storage=f"sqlite:///{Path(folder).absolute()}/sweep.db")
+    return [(trial.state.name, trial.params, trial.value, trial.intermediate_values) for trial in study.trials]
+
+
+def test_the_sweep_ends_as_an_unbroken_one_after_kills():
+    unbroken = sweep("unbroken")
+    assert {trial[0] for trial in unbroken} == {"COMPLETE", "PRUNED"}
+    assert sweep("killed", 6, 17) == unbroken
+    assert "Resuming from" in Path("killed/sweep/0/train.log").read_text()
