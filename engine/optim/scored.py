@@ -87,7 +87,7 @@ class ScoredWeights:
         switched, named = [], named_parameters(self._model)
         changed = {name: named[name] for name in kept if name in named}
         # The values come back as they were, so a graph that has yet to be differentiated may keep them.
-        with torch.autograd._unsafe_preserve_version_counter(tuple(changed.values())):
+        with torch.autograd.grad_mode._unsafe_preserve_version_counter(tuple(changed.values())):
             try:
                 for optimizer in self.optimizers if kept else ():
                     flags = _flags_of(optimizer)
