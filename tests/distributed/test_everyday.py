@@ -20,18 +20,16 @@ FEATURES = [
 ]
 WATCHED = [(parallel, name) for parallel in ("ddp", "fsdp") for name in ("updates", "schedule_free")]
 SCENARIOS = [*(":".join(("feature", *each)) for each in FEATURES), *(":".join(("watched", *each)) for each in WATCHED)]
-SCENARIOS += ["refused:fsdp:lbfgs", "pretrained:whole", "pretrained:adapter", "from_their_trainer"]
+SCENARIOS += ["refused:fsdp:lbfgs", "pretrained:whole", "pretrained:adapter"]
 SCENARIOS += ["trials:ddp", "trials:fsdp"]
 
 
 @pytest.fixture(scope="module")
 def played(tmp_path_factory):
     def fill(folder):
-        with pytest.MonkeyPatch.context() as patch:
-            patch.syspath_prepend(TESTS / "checkpoint/foreign")
-            from test_hugging_face import causal, train_theirs
+        from hugging_face_jobs import causal
+
         causal().save_pretrained(folder / "base")
-        torch.save(train_theirs(causal("mixtral"), folder / "theirs").state_dict(), folder / "theirs.pt")
         launch("rank_everyday.py", folder, 2, SCENARIOS, "log")
 
     return Played(launching.once(tmp_path_factory, "everyday", fill))
@@ -78,9 +76,13 @@ def test_a_sharded_checkpoint_is_exported_for_from_pretrained(played, kind):
     torch.testing.assert_close(logits_of(AutoModelForCausalLM.from_pretrained("out")), expected)
 
 
-def test_sharded_ranks_go_on_from_the_hugging_face_trainer(played):
-    weights = played(2, "from_their_trainer")[0]
-    torch.testing.assert_close(weights, dict(torch.load(played.root / "theirs.pt")), atol=5e-6, rtol=0)
+def test_sharded_ranks_go_on_from_the_hugging_face_trainer(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(TESTS / "checkpoint/foreign")
+    from test_hugging_face import causal, train_theirs
+
+    expected = train_theirs(causal("mixtral"), tmp_path / "theirs").state_dict()
+    launch("rank_everyday.py", tmp_path, 2, ["from_their_trainer"], "log")
+    torch.testing.assert_close(Played(tmp_path)(2, "from_their_trainer")[0], dict(expected), atol=5e-6, rtol=0)
 
 
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])

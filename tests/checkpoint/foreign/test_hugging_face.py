@@ -32,6 +32,8 @@ GROUPS = {
 
 
 def train_theirs(model, folder):
+    if not hasattr(transformers.TrainingArguments, "train_sampling_strategy"):
+        pytest.skip("this Trainer always shuffles, and counts each row's unscored first token")
     arguments = transformers.TrainingArguments(
         str(folder),
         per_device_train_batch_size=2,
