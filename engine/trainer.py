@@ -129,6 +129,8 @@ class EpochBasedTrainer:
         run to `superseded/`. After a signal or `max_minutes`, this saves and then raises.
         """
         self._engine_core.check_can_train()
+        if self.max_updates != self._engine_core.length.max_updates:
+            self.logger.warning("trainer.max_updates is no limit unless the config has one. Set train.max_updates.")
         options = StartOptions(checkpoint_path, load_all_state, strict, resume, fresh)
         return self._engine_core.calls.train(options, Location.parse(self.work_dir).local)
 

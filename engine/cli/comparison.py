@@ -42,7 +42,7 @@ def _summary(folder: Location) -> dict[str, Any]:
     if config is None and not curves.points:
         raise EngineError(f"{folder} has no {METRICS} and no checkpoint. Name the work_dir of a run.")
     rules = {each.summary.policy.metric_key: each.summary.policy.rule for each in stored}
-    metrics, best = _metrics_of(curves), {}
+    metrics, best = _metrics_of(curves) or _saved_metrics(stored), {}
     for key, points in metrics.items():
         with contextlib.suppress(ConfigError):  # Nothing says which way this one should go.
             choose = min if direction(key, rules.get(key, "auto")) == "min" else max
@@ -64,6 +64,16 @@ def _metrics_of(curves: Curves) -> dict[str, dict[int, float]]:
     """The evaluations' values, or the training losses of a run that has had none."""
     scored = {key: points for (mode, key), points in curves.points.items() if mode == "val" and key not in _TIMES}
     return scored or {key: points for (_, key), points in curves.points.items() if "loss" in key}
+
+
+def _saved_metrics(stored: list[catalog.CheckpointRef]) -> dict[str, dict[int, float]]:
+    """For a run that logs no rows."""
+    found: dict[str, dict[int, float]] = {}
+    for manifest in (each.manifest() for each in sorted(stored, key=lambda each: each.summary.serial)):
+        for key, value in manifest.metrics.items():
+            if isinstance(value, (int, float)):
+                found.setdefault(key, {})[manifest.iter] = value
+    return found
 
 
 def _config_of(folder: Location, stored: list[catalog.CheckpointRef]) -> Any:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from ..errors import ConfigError
 from .common import (
     CHECKPOINT_HELP,
     AsJson,
@@ -70,6 +71,8 @@ def train(
         arguments = trainer_arguments(config, overrides, work_dir=work_dir, device=device)
         if found := trial.dry_run(arguments, checkpoint, not weights_only):
             _report(found)
+            if found.taken_folder and not (resume or fresh or checkpoint):
+                say(f"{found.taken_folder} has checkpoints already, so the run itself needs --resume or --fresh.")
     elif overfit:
         from ..diagnosis.overfit import overfit as repeat
 
@@ -131,8 +134,12 @@ def evaluate(
     if untrained == (checkpoint is not None):
         raise typer.BadParameter("Give either --checkpoint CKPT or --untrained.")
     with stdout_kept_clean():
-        trainer = trainer_from(config, device=device, **_for_split(config, overrides or [], split))
-        metrics = trainer.evaluate(checkpoint)
+        arguments = _for_split(config, overrides or [], split)
+        try:
+            trainer = trainer_from(config, device=device, **arguments)
+            metrics = trainer.evaluate(checkpoint)
+        except ConfigError as error:  # To the trainer, the split is its validation data.
+            raise ConfigError(str(error).replace("dataset.val", f"dataset.{split.replace('/', '.')}")) from None
     if trainer.world.is_main and as_json:
         print_json(metrics)
     elif trainer.world.is_main:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from ..builder import build_trainer
+from ..checkpoint.format.manifest import SUFFIX
 from ..checkpoint.history import catalog
 from ..errors import EngineError
 from ..hooks import Hook, Priority
@@ -46,6 +47,7 @@ class Findings:
     evaluations: int = 0
     saves: int = 0
     left_out: list[str] = field(default_factory=list)
+    taken_folder: str | None = None  # The real work folder, if it has a run and the config does not resume.
 
     @property
     def total_time(self) -> float | None:
@@ -96,7 +98,7 @@ class Pilot(Hook):
 
         def count(schedules: Iterable[tuple[str, int | None] | None]) -> int:
             active = [each for each in schedules if each is not None and each[0] != "no"]
-            return sum(max(occasions_in(*each, totals, core.length.max_updates), 1) for each in active)
+            return sum(max(occasions_in(*each, totals, core.length.total_updates()), 1) for each in active)
 
         found.evaluations = count(traits.evaluates for traits in core.hooks.traits())
         found.saves = count(traits.saves for traits in core.hooks.traits())
@@ -117,7 +119,7 @@ class Pilot(Hook):
 def dry_run(arguments: Mapping[str, Any], checkpoint: str | None, load_all_state: bool) -> Findings | None:
     """`arguments` build the trainer. The run keeps its limits, so schedules are the real ones. None but on rank 0."""
     found = Findings()
-    with scratch_folder(arguments) as folder:
+    with scratch_folder(arguments) as (folder, work_dir):
 
         def prepared(pilot: Pilot) -> EpochBasedTrainer:
             trainer: EpochBasedTrainer = build_trainer(
@@ -136,6 +138,8 @@ def dry_run(arguments: Mapping[str, Any], checkpoint: str | None, load_all_state
         if trainer.iter == pilot.first:
             raise EngineError("The run is at its end already, so there is no step to try.")
         _measure(trainer, pilot, found)
+        if not trainer._engine_core.config.settings.train.resume and any(work_dir.glob(f"*{SUFFIX}")):
+            found.taken_folder = str(work_dir)
         stopped_at = trainer.iter
         del trainer
         gc.collect()  # There may be no room for two models.

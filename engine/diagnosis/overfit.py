@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import copy
 import itertools
-from collections.abc import Generator, Mapping
+import signal
+import sys
+from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -63,6 +65,16 @@ class LossWatch(Hook):
             self.first = self.first if len(self.first) == self.count else self.last
 
 
+@contextlib.contextmanager
+def _ending_on_sigterm() -> Iterator[None]:
+    """By an exception, so that the scratch folder is removed."""
+    found = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, found)
+
+
 def overfit(arguments: Mapping[str, Any], count: int, checkpoint: str | None) -> str | None:
     """Of `checkpoint` it takes the weights. Returns how it went, on rank 0."""
 
@@ -72,7 +84,7 @@ def overfit(arguments: Mapping[str, Any], count: int, checkpoint: str | None) ->
         evaluation = section(cfg, "evaluation")
         evaluation.val_iters_per_epoch = min(evaluation.get("val_iters_per_epoch") or count, count)
 
-    with scratch_folder(arguments) as folder:
+    with scratch_folder(arguments) as (folder, _), _ending_on_sigterm():
         trainer: EpochBasedTrainer = build_trainer(None, {**arguments, "work_dir": folder, "cfg_modify_fn": change})
         core = trainer._engine_core
         confine_hooks(trainer)

@@ -26,8 +26,8 @@ _SERVICES = ("MLflowHook", "WandbHook")
 
 
 @contextmanager
-def scratch_folder(arguments: Mapping[str, Any]) -> Iterator[Path]:
-    """One for all ranks of the trainer that `arguments` would build, on the disk where its run would be."""
+def scratch_folder(arguments: Mapping[str, Any]) -> Iterator[tuple[Path, Path]]:
+    """One for all ranks of the trainer that `arguments` would build, on the disk of its `work_dir`. Gives both."""
     given = {"train.work_dir": arguments.get("work_dir")}
     config = load_config(arguments["cfg_file"], None, arguments["cfg_options"], None, given)
     train = config.settings.train
@@ -44,7 +44,7 @@ def scratch_folder(arguments: Mapping[str, Any]) -> Iterator[Path]:
 
     folder = Path(world.on_main(make))
     try:
-        yield folder
+        yield folder, work_dir
         world.gather(None)  # No rank reads it any more.
     finally:
         shutil.rmtree(folder, ignore_errors=True)

@@ -25,14 +25,14 @@ if TYPE_CHECKING:
 class EMAHook(Hook):
     """After each update: average = decay * average + (1 - decay) * weights. Buffers are not averaged.
 
-    Evaluation and the model file use the average. The raw weights go in the trainer state. With `warmup`, the decay
-    after update n is (1 + n) / (10 + n) at most, so that the average soon forgets the first weights.
+    Evaluation and the model file use the average. The raw weights go in the trainer state. With `decay_warmup`,
+    the decay after update n is (1 + n) / (10 + n) at most, so that the average soon forgets the first weights.
     """
 
     PRIORITY = Priority.ABOVE_NORMAL
 
     decay: float = 0.999
-    warmup: bool = field(default=False, kw_only=True)
+    decay_warmup: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         if not 0 <= self.decay < 1:
@@ -59,7 +59,7 @@ class EMAHook(Hook):
         live = [parameter for parameter in self._stepping(trainer) if names[parameter][0] in averages]
         if live:
             kept = [local(averages[names[parameter][0]]) for parameter in live]
-            decay = min(self.decay, (1 + trainer.updates) / (10 + trainer.updates)) if self.warmup else self.decay
+            decay = min(self.decay, (1 + trainer.updates) / (10 + trainer.updates)) if self.decay_warmup else self.decay
             get_ema_multi_avg_fn(decay)(kept, [local(parameter) for parameter in live], None)
 
     def _stepping(self, trainer: EpochBasedTrainer) -> list[torch.nn.Parameter]:

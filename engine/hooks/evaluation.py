@@ -24,7 +24,7 @@ class EvaluationHook(Hook):
     eval_strategy: Strategy | None = None
     by_epoch: bool | None = None
 
-    _has_interval = True
+    strategy, _has_interval = "no", True  # For a subclass that has an `__init__` of its own.
 
     def __post_init__(self) -> None:
         check_count(self.interval, "interval")
@@ -36,10 +36,10 @@ class EvaluationHook(Hook):
             self.strategy = "by_update" if counts_updates(trainer) else "by_epoch"
 
     def _engine_traits(self) -> Traits:
-        return replace(super()._engine_traits(), evaluates=(getattr(self, "strategy", "no"), self._given_interval()))
+        return replace(super()._engine_traits(), evaluates=(self.strategy, self._given_interval()))
 
     def _given_interval(self) -> int | None:
-        return self.interval if self._has_interval or self.interval > 1 else None
+        return self.interval if self._has_interval or self.interval != 1 else None
 
     def before_run(self, trainer: EpochBasedTrainer) -> None:
         if self.strategy != "no" and not trainer.has_validation:

@@ -42,23 +42,26 @@ def counts_updates(trainer: EpochBasedTrainer) -> bool:
 
 
 def occasion(trainer: EpochBasedTrainer, strategy: str, interval: int | None) -> int:
-    """In `after_train_iter`: n if this batch ends the n-th interval, else 0. None is a tenth of `max_updates`."""
+    """In `after_train_iter`: n if this batch ends the n-th interval, else 0. None is a tenth of a run by updates."""
     if strategy == "by_step":
         done = trainer.iter + 1
     elif strategy == "by_epoch" and core_of(trainer).progress.batches_left == 0:
         done = trainer.epoch + 1
     elif strategy == "by_update":
         length = core_of(trainer).length
-        times, span = (_TIMES, length.max_updates) if interval is None and length.max_updates else (1, interval or 1)
-        before, after = (updates * min(times, span) // span for updates in length.updates_by_batch())
+        if (counts := length.updates_by_batch())[0] == counts[1]:
+            return 0
+        total = length.total_updates() if interval is None else None
+        times, span = (_TIMES, total) if total else (1, interval or 1)
+        before, after = (updates * min(times, span) // span for updates in counts)
         return after if after > before else 0
     else:
         return 0
     return 0 if done % (interval or 1) else done // (interval or 1)
 
 
-def occasions_in(strategy: str, interval: int | None, totals: Mapping[str, int], max_updates: int | None) -> int:
+def occasions_in(strategy: str, interval: int | None, totals: Mapping[str, int], total_updates: int | None) -> int:
     """How often `occasion` comes in a run, whose `totals` are by strategy."""
-    if strategy == "by_update" and interval is None and max_updates:
-        return totals[strategy] * min(_TIMES, max_updates) // max_updates
+    if strategy == "by_update" and interval is None and total_updates:
+        return totals[strategy] * min(_TIMES, total_updates) // total_updates
     return totals.get(strategy, 0) // (interval or 1)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 from ..reporting.images import Pixels
 from .core import core_of
@@ -51,7 +51,8 @@ class LoggerHook(Hook, ABC):
 
     def _engine_attach(self, trainer: EpochBasedTrainer) -> None:
         trainer.log_buffer.add_reader(self.name)
-        self._strategy = self.log_strategy or ("by_update" if counts_updates(trainer) else "by_step")
+        usual = "by_update" if counts_updates(trainer) else "by_step"
+        self._strategy = str(self.log_strategy) if self.log_strategy in get_args(Strategy) else usual
         self._rates: dict[str, float] = {}
 
     def before_train_iter(self, trainer: EpochBasedTrainer) -> None:
@@ -69,13 +70,17 @@ class LoggerHook(Hook, ABC):
             return
         means = trainer.log_buffer.read(self.name)
         if trainer.world.is_main:
-            counted = {"updates": core_of(trainer).length.updates_by_batch()[1]} if self._shows_updates(trainer) else {}
-            self.write(trainer, "train", trainer.iter + 1, {**counted, **self._rates, **means})
+            values = self._counted(trainer, "train", core_of(trainer).length.updates_by_batch()[1], self._rates | means)
+            self.write(trainer, "train", trainer.iter + 1, values)
 
     def after_val(self, trainer: EpochBasedTrainer) -> None:
         if trainer.evaluation_counts and trainer.world.is_main:
-            counted = {"updates": trainer.updates} if self._shows_updates(trainer) else {}
-            self.write(trainer, "val", trainer.iter, {**counted, **trainer.metric_values})
+            self.write(
+                trainer, "val", trainer.iter, self._counted(trainer, "val", trainer.updates, trainer.metric_values)
+            )
 
-    def _shows_updates(self, trainer: EpochBasedTrainer) -> bool:
-        return self._strategy == "by_update" or counts_updates(trainer)
+    def _counted(self, trainer: EpochBasedTrainer, mode: str, updates: int, values: dict[str, Any]) -> dict[str, Any]:
+        """A copy of `values`, with the count of updates if the run or this logger goes by them."""
+        if self._strategy != "by_update" and not counts_updates(trainer):
+            return dict(values)
+        return {"updates": updates} | {f"{mode}/{key}" if key == "updates" else key: values[key] for key in values}

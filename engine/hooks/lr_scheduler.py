@@ -46,6 +46,7 @@ class LrSchedulerHook(MetricWatcher):
         self._warmup: Warmup | None = construct(Warmup, self.warmup, ConfigPath(("warmup",))) if self.warmup else None
         self._schedules: dict[str, Schedule] = {}
         self._stepped: set[str] = set()
+        self._window: object = None  # The last that had an update. Each has a tuple of its own, also if it is repeated.
 
     def _engine_traits(self) -> Traits:
         return replace(super()._engine_traits(), optimizer=self.optimizer)
@@ -114,8 +115,10 @@ class LrSchedulerHook(MetricWatcher):
             return None
         if steps and (total := getattr(scheduler, "total_steps", 0)) >= 2 * steps:
             return f"{kind} has total_steps={total}, but this run steps it only {steps} times."
-        if schedule.unit != "epoch" or self.lr_strategy is not None or self.by_epoch is not None:
+        if self.lr_strategy is not None or self.by_epoch is not None or schedule.reads_length:
             return None
+        if schedule.unit != "epoch":
+            return f"The run has both max_epochs and max_updates, and {kind} no unit." if trainer.max_epochs else None
         if not schedule.steps and not any(schedule.rates):
             return "The rate is 0 for the whole first epoch."
         if steps == 0:
@@ -148,16 +151,22 @@ class LrSchedulerHook(MetricWatcher):
         optimization = core_of(trainer).optimization
         self._stepped.update(optimization.stepping_updater.names)
         if optimization.is_late:  # No checkpoint holds `_stepped`, so nothing may wait there for the next batch.
-            self._advance(by_step=False)
+            self._advance(trainer, by_step=False)
 
     def after_train_iter(self, trainer: EpochBasedTrainer) -> None:
-        self._advance(by_step=trainer.updates > 0)
+        self._advance(trainer, by_step=trainer.updates > 0)
 
-    def _advance(self, *, by_step: bool) -> None:
+    def _advance(self, trainer: EpochBasedTrainer, *, by_step: bool) -> None:
+        window = core_of(trainer).optimization.opened_at
         for name, schedule in self._schedules.items():
-            if (schedule.unit == "iter" and by_step) or (schedule.unit == "updates" and name in self._stepped):
+            has_stepped = name in self._stepped
+            if schedule.reads_length:  # It ends with the run, also if its own optimizer leaves out some updates.
+                has_stepped = bool(self._stepped) and window is not self._window
+            if (schedule.unit == "iter" and by_step) or (schedule.unit == "updates" and has_stepped):
                 schedule.advance()
-        self._stepped.clear()
+        if self._stepped:
+            self._window = window
+            self._stepped.clear()
 
     def after_train_epoch(self, trainer: EpochBasedTrainer) -> None:
         super().after_train_epoch(trainer)

@@ -50,11 +50,11 @@ class OptimizerHook(Hook):
             is_timed=False,
             loss_keys=tuple(self.keys),
             window=self.cumulative_iters,
-            gives_closure=self.closure,
+            gives_closure=self.closure is True,
         )
 
     def before_run(self, trainer: EpochBasedTrainer) -> None:
-        core_of(trainer).optimization.configure(self.cumulative_iters, self.clip, self.closure)
+        core_of(trainer).optimization.configure(self.cumulative_iters, self.clip, self.closure is True)
 
     def after_train_iter(self, trainer: EpochBasedTrainer) -> None:
         optimization, outputs = core_of(trainer).optimization, trainer.train_outputs

@@ -21,6 +21,7 @@ from ..trees import leaves, map_leaves
 from .stable_decay import Outlook, WarmupStableDecay
 from .warmup import Warmup
 
+_SCHEDULED = ("lr", "initial_lr", "momentum", "betas", "weight_decay")
 _NOT_SETTINGS = ("params", "param_names")
 # The state that torch's optimizers create at their first step only, by the setting that needs it.
 _STATE_FOR = {"amsgrad": "max_exp_avg_sq", "centered": "grad_avg", "momentum": "momentum_buffer"}
@@ -73,9 +74,10 @@ class Schedule:
     def fit_to(self, outlook: Outlook) -> str | None:
         """For a schedule that `reads_length`, once all is restored. Returns a remark for the log."""
         self._lift_warmup()
-        remark: str | None = self.scheduler.fit_to(outlook)
-        self._apply_warmup()
-        return remark
+        try:
+            return self.scheduler.fit_to(outlook)  # type: ignore[no-any-return]
+        finally:
+            self._apply_warmup()
 
     @property
     def fault(self) -> str | None:
@@ -226,13 +228,22 @@ class Schedule:
             vars(self.scheduler).pop(key, None)
 
     def restore(
-        self, state: Mapping[str, Any], scheduler_state: Mapping[str, Any] | None, counters: Mapping[str, int]
+        self,
+        state: Mapping[str, Any],
+        scheduler_state: Mapping[str, Any] | None,
+        counters: Mapping[str, int],
+        order: Sequence[int | None],
     ) -> list[str]:
-        """Go on from a checkpoint whose optimizer was just loaded. Returns a line for each changed setting."""
+        """Go on from a checkpoint whose optimizer was just loaded. Returns a line for each changed setting.
+
+        `order` has, for each group, the place of the saved one that it comes from.
+        """
         old, new = state["given"], self.given()
-        self.steps, self._regular = state["steps"], state["regular"]
+        self.steps, regular = state["steps"], state["regular"]
+        self._regular = regular and [_entry(regular, at, rate) for at, rate in zip(order, self.rates, strict=False)]
         self._lift_warmup()
-        changes, rescale = self._take_changed_groups(old["groups"], new["groups"])
+        before = [_entry(old["groups"], at, {}) for at in order] or old["groups"]
+        changes, rescale = self._take_changed_groups(before, new["groups"])
         same_kind = all(old[key] == new[key] for key in ("optimizer", "scheduler", "unit"))
         is_same = same_kind and not rescale and list(leaves(old["state"])) == list(leaves(new["state"]))
         if not same_kind and self.unit is not None:
@@ -268,7 +279,7 @@ class Schedule:
         """Set what the user changed, but for rates. For those, return the factor by group."""
         changes, rescale = {}, {}
         for index, (group, after) in enumerate(zip(self.optimizer.param_groups, new, strict=False)):
-            before = old[index] if len(old) == len(new) else {}
+            before = _entry(old, index, {})
             rate_before, rate = (given.get("initial_lr", given.get("lr")) for given in (before, after))
             if rate_before != rate:
                 rescale[index] = rate / rate_before if rate_before and rate is not None else 1.0
@@ -292,9 +303,12 @@ class Schedule:
 
     def _rebuild(self, phases: dict[str, Any] | None = None) -> None:
         """`phases` are those that a schedule which reads the run's length has had so far."""
+        # Some optimizers keep their progress among the settings, such as a count of steps. No argument sets that.
+        arguments = {*_SCHEDULED, *inspect.signature(type(self.optimizer)).parameters}
+        progress = getattr(self.optimizer, "defaults", {}).keys() - arguments
         for group, given in zip(self.optimizer.param_groups, self._given_groups, strict=False):
             group.pop("initial_lr", None)
-            group.update(copy.deepcopy(given))
+            group.update({key: copy.deepcopy(given[key]) for key in given if key not in progress})
         if self.scheduler is None:
             return
         _load(self.scheduler, copy.deepcopy(self._given_scheduler))
@@ -327,6 +341,10 @@ class Schedule:
         if keeps_rate:
             for group, values in zip(self.optimizer.param_groups, saved, strict=True):
                 group.update(values)
+
+
+def _entry(values: Sequence[Any], at: int | None, default: Any) -> Any:
+    return default if at is None or at >= len(values) else values[at]
 
 
 def _needed_by(step: Callable[..., Any]) -> list[str]:

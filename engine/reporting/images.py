@@ -21,7 +21,7 @@ _CHANNELS = (1, 3, 4)
 def as_pixels(image: Any) -> Pixels:
     """From a tensor, an array, a PIL image or a matplotlib figure. A batch becomes a grid.
 
-    Bytes are taken as they are, and numbers from 0 to 1 as shares of white. Others are stretched over that range.
+    Bytes are taken as they are, and numbers from 0 to 1 as shares of white. A wider range is narrowed to that.
     """
     if hasattr(image, "savefig"):
         image.savefig(file := io.BytesIO(), format="png")
@@ -59,9 +59,8 @@ def _as_batch(array: NDArray[Any], *, channels_first: bool) -> NDArray[Any]:
 
 def _as_bytes(batch: NDArray[np.float64]) -> Pixels:
     finite = batch[np.isfinite(batch)]
-    low, high = (finite.min(), finite.max()) if finite.size else (0, 1)
-    if low < 0 or high > 1:
-        batch = (batch - low) / (high - low or 1)
+    low, high = finite.min(initial=0), finite.max(initial=1)
+    batch = (batch - low) / (high - low)
     return np.asarray(np.rint(np.nan_to_num(batch).clip(0, 1) * 255), np.uint8)
 
 

@@ -37,6 +37,7 @@ from ..training.forward import Forward
 from ..training.hook_runner import HookRunner
 from ..training.interrupts import Interrupts
 from ..training.length import RunLength
+from ..training.length_watch import LengthWatch
 from ..training.loop import Loop
 from ..training.media import Media
 from ..training.memory import Memory
@@ -213,6 +214,7 @@ class Assembly:
         reader = CheckpointReader(
             checkpointer, state.weights, self.memory, self.scores, train.load_from, self.feeds, self.optimization, hooks
         )
+        watch = LengthWatch(self.length, self.logger)
         restorer = Restorer(
             state,
             self.memory,
@@ -223,7 +225,7 @@ class Assembly:
             self.records,
             hooks,
             self._unsaved,
-            self.length,
+            watch,
             self.logger,
         )
         self.starter = Starter(
@@ -257,6 +259,7 @@ class Assembly:
             base=state.weights.base,
             scored=self.scored,
             limit=self.update_limit,
+            watch=watch,
             record=WindowRecord(modules, self.batch, self.log_buffer),
             logger=self.logger,
             before_update=saves.wait_for_copy if train.checkpoint.async_save == "overlap" else None,

@@ -9,12 +9,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from ..builder import LR_SCHEDULERS, OPTIMIZERS
 from ..builder.arguments import check_arguments, parameters
-from ..builder.build import build_lr_scheduler, build_optimizer_over, split_spec
+from ..builder.build import build_lr_scheduler, build_optimizer_over, construct, split_spec
 from ..config.paths import ConfigPath
 from ..config.schema import ParamGroup
 from ..errors import ConfigError, first_few, suggest
@@ -60,6 +61,8 @@ class GroupedOptimizer:
         )
         if len(set(before)) > 1 and len(after := set(self._rates())) == 1 and after != {0}:
             raise place.error(f"{type(scheduler).__name__} gives all groups one rate, which undoes train.param_groups.")
+        if (floor := getattr(scheduler, "eta_min", 0)) > min(before):
+            raise place.error(f"eta_min is {floor:g} for all groups, so the rate of {min(before):g} would rise to it.")
         return scheduler
 
     def _rates(self) -> list[float]:
@@ -115,6 +118,9 @@ class Grouping:
         for key in ("lr", "weight_decay"):  # An optimizer checks its own arguments, but not a group's.
             if isinstance(settings.get(key), (int, float)) and not settings[key] >= 0:
                 raise (place / key).error(f"expected 0 or more, found {settings[key]}.")
+        if factory in vars(torch.optim).values():  # torch's are safe to build twice.
+            own = {key: value for key, value in {**given, **settings}.items() if key in known}
+            construct(factory, own, place, [nn.Parameter(torch.zeros(2, 2))])
         return settings
 
     def check_all_used(self) -> None:

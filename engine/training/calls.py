@@ -232,7 +232,13 @@ class Calls:
 
     def evaluate(self, checkpoint: Name | None, strict: bool | None) -> dict[str, Any]:
         with self._inferring("eval", checkpoint, strict):
-            return self.evaluator.evaluate(keeps_result=self.memory.is_new and not self.is_training)
+            values = self.evaluator.evaluate(keeps_result=self.memory.is_new and not self.is_training)
+        if not values:
+            self.logger.warning(
+                "The evaluation has no result: there are no metrics, and the model has named no loss, as a tuple "
+                "can't. Return {'loss': loss}, or set evaluation.metrics."
+            )
+        return values
 
     def predict(self, dataset: Any, saving_fn: Callable[[Any, Any], Any], checkpoint: Name | None) -> None:
         with self._inferring("predict", checkpoint, None):

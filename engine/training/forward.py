@@ -23,6 +23,7 @@ class Forward:
 
     def __init__(self, model: nn.Module, loss: Any) -> None:
         self.loss = loss
+        self._is_torchs_loss = str(getattr(getattr(loss, "forward", None), "__module__", "")).startswith("torch.nn.")
         self._name = type(unwrap(model)).__name__
         self._signature = inspect.signature(unwrap(model).forward)
         listed = self._signature.parameters.values()
@@ -41,6 +42,11 @@ class Forward:
             return as_outputs(output)
         if type(output) is not torch.Tensor and isinstance(output, Mapping):
             return {**output, "loss": self.loss(predictions_of(output), target)}
+        if type(output) is not torch.Tensor and isinstance(output, (tuple, list)) and self._is_torchs_loss:
+            raise ConfigError(
+                f"The model returned a {type(output).__name__} of {len(output)} values, and nothing says which is for "
+                f"{type(self.loss).__name__}. Name it: return {{'logits': logits}}, or your own {{'loss': loss}}."
+            )
         return {"loss": self.loss(output, target), "logits": output}
 
     def call(self, model: nn.Module, batch: Any, training: bool) -> tuple[Any, Any]:

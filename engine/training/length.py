@@ -82,6 +82,12 @@ class RunLength:
         by_updates = None if self.max_updates is None else self._start()[0] + self._iterations_for_updates_left()
         return min(filter(None, [self._last_by_batches(), by_updates]), default=None)
 
+    def total_updates(self) -> int | None:
+        """In a run that counts updates: those that it will have, which another limit may make fewer."""
+        if self.max_updates is None or (self.progress.max_epochs is None and self.progress.iter_limit is None):
+            return self.max_updates
+        return self._start()[1] + (self.outlook().updates_left or 0)
+
     def budget(self) -> int | None:
         """The batches that the run is going to need at most, as far as that is known without the data's length."""
         progress, counts = self.progress, []

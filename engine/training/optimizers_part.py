@@ -104,22 +104,32 @@ class OptimizersPart(Part):
         history, scheduler, scaler_state = (
             saved.take(state.get(part, {}).get(key)) for part in ("schedules", "schedulers", "scalers")
         )
+        order = (
+            [] if optimizer is None else matching_groups(schedule.optimizer, optimizer, named_parameters(self.model))
+        )
         if history is not None:
-            lines += schedule.restore(history, scheduler, state["counters"])
+            lines += schedule.restore(history, scheduler, state["counters"], order)
         else:
-            self._catch_up(schedule, optimizer, scheduler, state["counters"])
+            _catch_up(
+                schedule,
+                [] if optimizer is None else decode(optimizer["param_groups"]),
+                order,
+                scheduler,
+                state["counters"],
+            )
         if scaler_state and (scaler := self.optimization.updaters[name].scaler) is not None:
             scaler.load_state_dict(scaler_state)
         return lines
 
-    def _catch_up(self, schedule: Schedule, record: Any, scheduler: Any, counters: Mapping[str, int]) -> None:
-        """For another trainer's file, whose scheduler has lists with an entry for each of its own groups."""
-        groups = [] if record is None else decode(record["param_groups"])
-        order = matching_groups(schedule.optimizer, record, named_parameters(self.model)) if groups else []
-        if scheduler and order is None:
-            scheduler = {key: value for key, value in scheduler.items() if key == "last_epoch"}
-        elif scheduler and order:
-            listed = {key: each for key, each in scheduler.items() if type(each) is list and len(each) == len(groups)}
-            by_group = {key: each for key, each in listed.items() if "lr" in key or "momentum" in key}
-            scheduler = scheduler | {key: [each[at] for at in order] for key, each in by_group.items()}
-        schedule.catch_up(scheduler, counters, keeps_rate=bool(order) and "lr" in groups[0])
+
+def _catch_up(
+    schedule: Schedule, groups: list[Any], order: list[Any], scheduler: Any, counters: Mapping[str, int]
+) -> None:
+    """For another trainer's file, whose scheduler has lists with an entry for each of its own `groups`."""
+    if scheduler and None in order:
+        scheduler = {key: value for key, value in scheduler.items() if key == "last_epoch"}
+    elif scheduler and order:
+        listed = {key: each for key, each in scheduler.items() if type(each) is list and len(each) == len(groups)}
+        by_group = {key: each for key, each in listed.items() if "lr" in key or "momentum" in key}
+        scheduler = scheduler | {key: [each[at] for at in order] for key, each in by_group.items()}
+    schedule.catch_up(scheduler, counters, keeps_rate=bool(order) and None not in order and "lr" in groups[0])

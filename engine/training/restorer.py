@@ -18,7 +18,7 @@ from ..reporting.records import RunRecords
 from ..storage.location import Location
 from .attributes import Replay
 from .hook_runner import HookRunner
-from .length import RunLength
+from .length_watch import LengthWatch
 from .memory import Memory
 from .reader import CheckpointReader
 from .saves import Saves
@@ -51,7 +51,7 @@ class Restorer:
     records: RunRecords
     hooks: HookRunner
     unsaved: UnsavedNumbers
-    length: RunLength
+    watch: LengthWatch
     logger: logging.Logger
     _restore: Restore | None = field(default=None, init=False)
 
@@ -80,9 +80,7 @@ class Restorer:
             if not restore.in_place:
                 state.requests.take_served()  # Those checkpoints belong in the folder where they were asked for.
         # 4. Schedules, saves and logs go on from here.
-        for schedule in self.length.optimization.schedules.values():
-            if schedule.reads_length and (remark := schedule.fit_to(self.length.outlook())):
-                self.logger.warning(remark)
+        self.watch.fit()
         state.weights.begin()
         if lost := self.unsaved.begin_run():
             self.logger.warning(

@@ -21,11 +21,13 @@ from ..optim.updater import Updater
 from ..optim.weighting import Tokens
 from ..reporting.log_buffer import LogBuffer
 from ..reporting.work import Work
+from ..storage.checksum import content_mark
 from ..trees import map_tensors
 from .attributes import Batch, Progress, UpdateLimit
 from .closure import WindowRecord
 from .forward import as_outputs
 from .hook_runner import HookRunner
+from .length_watch import LengthWatch
 from .precision import Precision
 
 _MAX_IDLE_WINDOWS = 1000
@@ -47,11 +49,13 @@ class Step:
     base: FrozenBase
     scored: ScoredWeights
     limit: UpdateLimit
+    watch: LengthWatch
     record: WindowRecord
     logger: logging.Logger
     before_update: Callable[[], None] | None  # For a save that needs the weights to hold still until then.
     _weight: Any = field(default=None, init=False)  # The current batch's.
     _has_warned: bool = field(default=False, init=False)
+    _has_warned_of_closure: bool = field(default=False, init=False)
     _idle_windows: int = field(default=0, init=False)  # In a row, without an update.
     _repeating: Updater | None = field(default=None, init=False)  # The one whose closure is running.
 
@@ -60,7 +64,11 @@ class Step:
         progress, batch, optimization, hooks = self.progress, self.batch, self.optimization, self.hooks
         batch.data_batch = data
         self.log_buffer.iteration = progress.iter + 1
+        if follows := self.watch.schedules and not optimization.filled:
+            self.watch.follow()
         hooks.invoke("before_train_iter")
+        if follows:
+            self.watch.follow()
         left = progress.batches_left
         if progress.iter_limit is not None and (left is None or left >= progress.iter_limit - progress.iter):
             left = progress.iter_limit - progress.iter - 1
@@ -172,7 +180,14 @@ class Step:
         if self.before_update is not None:
             self.before_update()
         optimization.stepping, optimization.skips_step = updater.name, False
-        self.hooks.invoke("before_optimizer_step")
+        if (
+            updater.has_closure
+            and not self._has_warned_of_closure
+            and self.hooks.has_users_stage("before_optimizer_step")
+        ):
+            self._watch_gradients(updater)
+        else:
+            self.hooks.invoke("before_optimizer_step")
         if not optimization.skips_step and updater.step(
             partial(self._repeat, updater) if updater.has_closure else None
         ):
@@ -181,6 +196,19 @@ class Step:
                 progress.updates += 1
             self.hooks.invoke("after_optimizer_step")
         updater.close_window()
+
+    def _watch_gradients(self, updater: Updater) -> None:
+        def marks() -> list[int | None]:
+            return [None if each.grad is None else content_mark(each.grad.to_dense()) for each in updater.parameters]
+
+        before = marks()
+        self.hooks.invoke("before_optimizer_step")
+        if marks() != before:
+            self._has_warned_of_closure = True
+            self.logger.warning(
+                "A hook has changed the gradients in before_optimizer_step, but the optimizer's closure computes them "
+                "anew without it. Use grad_clip, or register a hook on the parameter."
+            )
 
     def _repeat(self, updater: Updater) -> torch.Tensor:
         """The closure: the window's gradients and its mean loss, at the weights that the model has now."""

@@ -52,6 +52,8 @@ def test_it_takes_runs_that_failed_early_or_never_evaluate_and_a_config_of_the_u
     make("own", max_epochs=1, options={"evaluation.period": False}).train()
     failed, own = json.loads(cli("compare", "failed", "own", "--json"))["runs"]
     assert (failed["last"], failed["iter"], own["settings"]["train.max_epochs"]) == ({}, 0, 1)
+    result = make("quiet", logging=False).train()
+    assert json.loads(cli("compare", "quiet", "--json"))["runs"][0]["last"].items() >= result.metrics.items()
     assert own["last"] == {"loss": rows("own")[-1]["loss"]}
 
 
@@ -81,3 +83,5 @@ def test_evaluate_scores_all_of_the_split_that_is_named():
         EngineError, match=r"no dataset 'tst'.* Choose with --split from: train, val/near, val/far, test"
     ):
         scores("--split", "tst")
+    with pytest.raises(EngineError, match=r"dataset\.test: Points has no argument 'sise'"):
+        scores("--split", "test", "--set=dataset.test.sise=3")

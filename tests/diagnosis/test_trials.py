@@ -64,6 +64,7 @@ def test_a_dry_run_leaves_a_run_in_the_folder_alone_and_can_start_from_it(calls)
     before = {path: path.read_bytes() for path in Path("runs/a").iterdir() if path.is_file()}
     report = report_of(cli("train", job(resume=True), "--dry-run", "--checkpoint", "runs/a"))
     assert (calls[0][0], "iterations 20," in report["whole run"]) == (10, True)
+    assert "needs --resume or --fresh" in cli("train", job(), "--dry-run")
     assert {path: path.read_bytes() for path in Path("runs").rglob("*") if path.is_file()} == before
 
 
@@ -99,6 +100,11 @@ def test_overfit_trains_on_so_many_batches_and_saves_nothing(calls, data, iterat
     first, last = map(float, re.search(r"on 2 batches, and the loss went from (\S+) to (\S+)\. Nothing", text).groups())
     assert last < first / 3
     assert ("Saved" in caplog.text, [path.name for path in Path().iterdir()]) == (False, ["job.json"])
+
+
+def test_overfit_leaves_nothing_after_sigterm():
+    done = engine("train", job(False, hooks=[{"type": "jobs.Probe", "at": 3, "how": "SIGTERM"}]), "--overfit", 1)
+    assert (done.returncode, [path.name for path in Path().iterdir()]) == (143, ["job.json"])
 
 
 def test_check_resume_fits_a_long_schedule_by_updates_into_its_trials():

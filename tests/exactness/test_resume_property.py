@@ -147,7 +147,7 @@ def vary(dice, train, options):
         train["logging"]["log_strategy"] = pick(["by_update", "by_epoch"])
         options["evaluation.period"] = {"eval_strategy": "by_update", "interval": dice.randint(1, 4)}
     for hook in train["hooks"]:
-        hook |= {"warmup": True} if hook["type"] == "EMAHook" and chance(0.5) else {}
+        hook |= {"decay_warmup": True} if hook["type"] == "EMAHook" and chance(0.5) else {}
     kind = pick(["as it is", "joint", "schedule-free", "LBFGS", "SAM"])
     if kind != "LBFGS" and chance(0.5):
         train["param_groups"] = [{"max_ndim": 1, "weight_decay": 0}, {"match": "body.*", "lr_scale": 0.5}]

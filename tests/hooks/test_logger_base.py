@@ -102,6 +102,7 @@ def test_an_image_may_be_held_in_any_usual_way(image):
 def test_a_batch_is_a_grid_and_a_figure_is_drawn():
     batch = torch.tensor([0.0, 0.2, torch.nan]).reshape(3, 1, 1, 1).expand(3, 1, 2, 5)
     assert as_pixels(batch)[::2, ::5, 0].tolist() == [[0, 51], [0, 0]]
+    assert as_pixels(np.full((1, 1), 255.0)).tolist() == [[[255] * 3]]
     assert as_pixels(torch.eye(3).bool())[:, :, 1].tolist() == (255 * np.eye(3)).tolist()
     assert as_pixels(Figure(figsize=(2, 1), dpi=10, facecolor="red"))[9, 19].tolist() == [255, 0, 0, 255]
 

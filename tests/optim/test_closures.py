@@ -100,3 +100,13 @@ def test_a_closure_cannot_share_its_loss():
     optimizers = {"body": {"optimizer": LBFGS}, "head": {"optimizer": {"type": "SGD"}}}
     with pytest.raises(ConfigError, match="can't share its loss"):
         job("run", optimizers=optimizers).train()
+
+
+@pytest.mark.parametrize("factor", [1, 0])
+def test_a_hook_that_changes_the_gradients_is_warned_that_the_closure_does_not(factor, caplog):
+    class Mask(Hook):
+        def before_optimizer_step(self, trainer):
+            trainer.model.head.weight.grad.data.mul_(factor)
+
+    job("run", Mask(), optimizer=LBFGS, max_epochs=1).train()
+    assert caplog.text.count("closure computes them anew") == 1 - factor

@@ -140,6 +140,14 @@ def entry(**choice):
             "no setting 'weight_decy'. Did you mean 'weight_decay'",
         ),
         ({"param_groups": [{"max_ndim": 1, "lr": -1}]}, "0 or more"),
+        ({"param_groups": [{"max_ndim": 1, "betas": [0.9, 1.5]}]}, r"param_groups\[0\].*Invalid beta"),
+        (
+            {
+                "param_groups": [{"lr_scale": 0.01}],
+                "lr_scheduler": {"type": "CosineAnnealingLR", "T_max": 3, "eta_min": 1e-3},
+            },
+            "would rise to it",
+        ),
         ({"optimizers": {"a": entry(min_ndim=2), "b": entry(match="head.*")}}, "'a' and 'b' both have head.weight"),
         ({"optimizers": {"a": entry(min_ndim=2), "head": entry()}}, "'a' and 'head' both have head.weight"),
         ({"optimizers": {"a": entry(match="tail.*"), "b": entry()}}, "optimizers.a: 'tail.*' matches no parameter"),
@@ -163,6 +171,15 @@ def test_a_model_that_returns_a_tuple_is_told_how_to_name_its_loss():
         job("run", model={"type": Paired}).train()
 
 
+def test_so_is_one_whose_tuple_is_for_the_configs_loss_or_is_evaluated(caplog):
+    with pytest.raises(ConfigError, match="a tuple of 2 values, and nothing says which is for CrossEntropyLoss"):
+        job(
+            "run", model={"type": nn.GRU, "input_size": 4, "hidden_size": 3}, options={"loss": "CrossEntropyLoss"}
+        ).train()
+    assert job("run", model={"type": Paired}, options={"evaluation.metrics": []}).evaluate() == {}
+    assert "Return {'loss': loss}" in caplog.text
+
+
 def test_a_tied_parameter_is_matched_by_either_name_and_is_in_one_group():
     def tied():
         model = Net(width=4)
@@ -174,3 +191,30 @@ def test_a_tied_parameter_is_matched_by_either_name_and_is_in_one_group():
     first, rest = trainer.optimizer.param_groups
     assert [id(each) for each in first["params"]] == [id(trainer.model.body[0].weight)]
     assert len(rest["params"]) == 6
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"optimizer": {"type": "prodigyopt.Prodigy"}, "lr_scheduler": {"type": "CosineAnnealingLR", "T_max": 3}},
+        {"optimizer": {"type": "schedulefree.AdamWScheduleFree"}},
+        {"optimizer": {"type": "schedulefree.AdamWScheduleFree"}, "lr_scheduler": {"type": "WarmupStableDecay"}},
+        {"lr_scheduler": {"type": "ReduceLROnPlateau", "patience": 0, "threshold": 0.9}},
+        {
+            "lr_scheduler": {
+                "type": "StepLR",
+                "step_size": 1,
+                "options": {"warmup": {"type": "LinearWarmup", "warmup_iters": 3}},
+            }
+        },
+    ],
+    ids=["prodigy", "schedule-free", "with a schedule", "plateau", "warm-up"],
+)
+@pytest.mark.parametrize("turn", [1, -1], ids=["added", "removed"])
+def test_a_rule_that_changes_nothing_may_come_or_go_at_a_resume(settings, turn):
+    before, after = [[], [{"max_ndim": 1}]][::turn]
+    (unbroken := job("unbroken", **settings)).train()
+    with pytest.raises(SystemExit):
+        job("run", Probe(24, "SIGTERM"), param_groups=before, **settings).train()
+    (resumed := job("run", param_groups=after, **settings)).train(resume=True)
+    torch.testing.assert_close(resumed.model.state_dict(), unbroken.model.state_dict(), atol=1e-4, rtol=1e-4)

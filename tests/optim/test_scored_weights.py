@@ -92,7 +92,7 @@ def test_the_decay_of_an_average_warms_up(tmp_path):
         optimizer.step()
         optimizer.zero_grad()
         average.lerp_(model.head.weight.detach(), 1 - min(0.7, (1 + done) / (10 + done)))
-    hooks = [{"type": "EMAHook", "decay": 0.7, "warmup": True}]
+    hooks = [{"type": "EMAHook", "decay": 0.7, "decay_warmup": True}]
     assert_bits_and_resume(tmp_path, model, lambda *given: job(*given, hooks=hooks))
     torch.testing.assert_close(
         torch.load(tmp_path / "stopped/epoch_3.pth", map_location=DEVICE)["head.weight"], average
@@ -113,3 +113,24 @@ def test_an_average_can_teach_inside_a_step_in_mixed_precision():
     model = {"type": "jobs.Net", "dropout": 0.0, "norm": False}
     (trainer := job("run", kind=Taught, model=model, hooks=[EMA], precision="bf16", max_epochs=1)).train()
     assert trainer.updates == 10
+
+
+def test_a_program_that_switches_the_optimizer_itself_keeps_the_bits_of_that(tmp_path):
+    class Switch(Hook):
+        def before_val(self, trainer):
+            trainer.optimizer.eval()
+
+        def after_val(self, trainer):
+            trainer.optimizer.train()
+
+    optimizer = AdamWScheduleFree((model := fresh()).parameters(), lr=0.05, warmup_steps=3)
+    optimizer.train()
+    for done, window in enumerate(windows(3), 1):
+        backward(model, window)
+        optimizer.step()
+        optimizer.zero_grad()
+        if done % 10 == 0:
+            optimizer.eval()
+            optimizer.train()
+    assert not torch.equal(model.head.weight, by_hand()[0].head.weight)
+    assert_bits_and_resume(tmp_path, model, lambda *given: job(*given, Switch(), optimizer=FREE))

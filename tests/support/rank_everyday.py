@@ -23,7 +23,7 @@ FEATURES = {
         "train.optimizer": sgd(**WINDOW),
         "train.lr_scheduler": {"type": "WarmupStableDecay", "warmup": 2, "decay": 0.5},
         "train.param_groups": [{"max_ndim": 1, "momentum": 0.5}, {"match": "blocks.*", "lr_scale": 3}],
-        "train.hooks": [{"type": "EMAHook", "warmup": True}],
+        "train.hooks": [{"type": "EMAHook", "decay_warmup": True}],
     },
     "joint": {**JOINT, "train.optimizers": SPLIT},
     "twice": {**JOINT, "train.optimizers": SPLIT},

@@ -7,7 +7,8 @@ import torch
 from by_hand import assert_bits_and_resume, backward, fresh, job, windows
 from jobs import Probe, Stream, assert_same, make, rows, saved, state_of
 
-from engine import LR_SCHEDULERS, ConfigError, EngineError, Hook
+from engine import LR_SCHEDULERS, ConfigError, EngineError, EpochBasedTrainer, Hook
+from engine.hooks import EvaluationHook, TextLoggerHook
 
 
 def accumulating(factor):
@@ -208,3 +209,68 @@ def test_a_users_scheduler_of_that_name_wins(monkeypatch):
         pass
 
     assert type(job("run", lr_scheduler=wsd()).lr_scheduler) is WarmupStableDecay
+
+
+def test_where_another_limit_comes_first_the_ten_are_of_the_real_length(caplog):
+    job("run", max_epochs=3, max_updates=10**5, lr_scheduler={"type": "StepLR", "step_size": 1}).train()
+    assert column("run", "val", "updates") == list(range(3, 31, 3))
+    assert "both max_epochs and max_updates, and StepLR no unit" in caplog.text
+
+
+def test_the_schedule_follows_a_limit_that_a_hook_changes(tmp_path):
+    class Shorten(Hook):
+        def before_train_iter(self, trainer):
+            trainer.max_updates = 30 if trainer.iter >= 8 else 100
+
+    settings = {"lr_scheduler": wsd(warmup=2, decay=10), "options": {"train.checkpoint.period": {"interval": 5}}}
+    (planned := job("planned", max_updates=30, **settings)).train()
+    assert_bits_and_resume(tmp_path, planned.model, lambda *given: job(*given, Shorten(), max_updates=100, **settings))
+
+
+def test_an_attribute_that_is_no_limit_is_warned_of(caplog):
+    (trainer := job("run")).max_updates = 5
+    trainer.train()
+    assert "trainer.max_updates is no limit" in caplog.text
+
+
+def test_the_schedule_of_an_optimizer_that_leaves_out_updates_still_ends_with_the_run():
+    class Uneven(EpochBasedTrainer):
+        def train_step(self, model, inputs):
+            for name in ("head", "body")[: 1 if self.iter % 3 else 2]:
+                self.update(model(*inputs)["loss"], name)
+
+    entry = {"optimizer": {"type": "SGD", "lr": 1e-3}, "lr_scheduler": wsd(shape="linear", final=0.5)}
+    (trainer := job("run", kind=Uneven, max_updates=12, optimizers={"head": entry, "body": entry})).train()
+    assert [(each.scheduler.last_epoch, *each.rates) for each in trainer.optimization.schedules.values()] == [
+        (12, 5e-4)
+    ] * 2
+
+
+def test_a_logged_value_named_updates_leaves_the_count():
+    class Logs(Hook):
+        def before_train_iter(self, trainer):
+            trainer.log_buffer.add("updates", 0.5)
+
+    job("run", Logs(), max_updates=10).train()
+    assert (column("run", "train", "updates"), column("run", "train", "train/updates")) == ([10], [0.5])
+
+
+def test_a_subclass_with_an_init_or_names_of_its_own_works_as_before():
+    class Scoring(EvaluationHook):
+        def __init__(self):
+            pass
+
+        def before_run(self, trainer):
+            pass
+
+        def after_train_iter(self, trainer):
+            if trainer.iter == 4:
+                trainer.request_evaluation()
+
+    class Logging(TextLoggerHook):
+        def __init__(self):
+            super().__init__()
+            self.log_strategy = "verbose"
+
+    job("run", Scoring(), Logging()).train()
+    assert (column("run", "val", "iter"), column("run", "train", "iter")) == ([5], [10, 20, 30])

@@ -75,8 +75,12 @@ def fit(snapshot: Snapshot, model: nn.Module, live: Mapping[str, Any], kind: Map
             f"in {ADAPTER_CONFIG}."
         )
     elif inner is not None and not inner.adapters and not live.keys() >= snapshot.model.keys():
-        options = [snapshot.model, {inner.prefix + key: value for key, value in snapshot.model.items()}]
-        if not live.keys() >= options[-1].keys():
+        # The file may be of the bare model, or of another module around it.
+        first = next(key for key in live if key.startswith(inner.prefix)).removeprefix(inner.prefix)
+        outer = next((key.removesuffix(first) for key in snapshot.model if key.endswith(f".{first}")), "")
+        moved = {inner.prefix + key.removeprefix(outer): value for key, value in snapshot.model.items()}
+        options = [snapshot.model, moved]
+        if not live.keys() >= moved.keys():
             options.append({inner.prefix + key: value for key, value in inner.converted(snapshot.model).items()})
         snapshot.model = max(options, key=lambda option: len(live.keys() & option.keys()))
 

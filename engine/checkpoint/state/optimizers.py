@@ -39,7 +39,8 @@ def restore_optimizer(saved: SavedState, key: str, optimizer: Optimizer, paramet
         kind, package = type_of(optimizer)
         now = f"{package}'s {kind}" if kind == record["type"] else kind
         return [f"the optimizer is now {now}, not {record['type']}, so it starts without state"]
-    _add_missing_groups(optimizer, decode(record["param_groups"]), parameters)
+    if _is_by_name(record):
+        _add_missing_groups(optimizer, decode(record["param_groups"]), parameters)
     members = members_of(optimizer, parameters)
     for name, parameter, _ in members:
         if (value := record.get("outside", {}).get(name)) is not None and value.shape == parameter.shape:
@@ -56,21 +57,24 @@ def restore_optimizer(saved: SavedState, key: str, optimizer: Optimizer, paramet
     return _load_by_name(optimizer, record, states, members, values, matching_groups(optimizer, record, parameters))
 
 
-def matching_groups(optimizer: Optimizer, record: Record, parameters: Parameters) -> list[int] | None:
-    """For each of the optimizer's groups, the place in `record` of the one whose settings it goes on with.
+def matching_groups(optimizer: Optimizer, record: Record, parameters: Parameters) -> list[int | None]:
+    """For each of the optimizer's groups, the place in `record` of the one whose values it goes on with, if any.
 
-    Another trainer's file that names its parameters may have them grouped in another order, or in another way, which
-    gives None. In all others the order is the same.
+    In our own record that is the group which most of its parameters come from. Another trainer's file does not say
+    which settings the user has changed, so there it must be that all groups have the same parameters, in any order.
     """
     groups, members = decode(record["param_groups"]), members_of(optimizer, parameters)
+    ours = [{each.name for each in members if each.group == at} for at in range(len(optimizer.param_groups))]
+    in_place: list[int | None] = [at if len(groups) == len(ours) else None for at in range(len(ours))]
+    if "type" in record:
+        shared = [[len(names.intersection(group["params"])) for group in groups] for names in ours]
+        return [counts.index(max(counts)) if any(counts) else at for counts, at in zip(shared, in_place, strict=True)]
     theirs = [set(group.get("param_names", ())) for group in groups]
     named = set().union(*theirs)
-    if "type" in record or not named or not named <= {member.name for member in members}:
-        return list(range(len(groups))) if len(groups) == len(optimizer.param_groups) else None
-    ours = [{each.name for each in members if each.group == at} & named for at in range(len(optimizer.param_groups))]
-    if ours == theirs:
-        return list(range(len(groups)))
-    return [theirs.index(names) for names in ours] if all(names in theirs for names in ours) else None
+    if not named or not named <= set().union(*ours) or [names & named for names in ours] == theirs:
+        return in_place
+    is_same = all(names & named in theirs for names in ours)
+    return [theirs.index(names & named) if is_same else None for names in ours]
 
 
 def follow_parameters(optimizer: Optimizer, parameters: Parameters) -> None:
@@ -87,7 +91,7 @@ def _load_by_name(
     states: dict[Any, tuple[Any, Forms]],
     members: list[Member],
     values: _Values,
-    order: list[int] | None,
+    order: list[int | None],
 ) -> list[str]:
     holder = kinds.own_share(optimizer) or optimizer
     packed = holder.state_dict()
@@ -114,11 +118,15 @@ def _load_by_name(
                 )
     remarks = [f"the saved optimizer state fits no parameter for {first_few(map(str, lost))}"] if lost else []
     groups = values.take(record["param_groups"])
-    if order is None and len(groups) != len(optimizer.param_groups):
-        remarks.append(f"the optimizer has {len(optimizer.param_groups)} parameter groups, not {len(groups)}")
-    elif order is None:
+    if len(groups) != len(order) and ("type" in record or None in order):
+        remarks.append(f"the optimizer has {len(order)} parameter groups, not {len(groups)}")
+    elif None in order:
         remarks.append("the optimizer groups its parameters in another way than the file, so it keeps its own settings")
-    groups = optimizer.param_groups if order is None else [groups[at] for at in order]
+    # Several may come from one, and an optimizer may change a group's tensors in place.
+    groups = [
+        own if at is None else values.take(record["param_groups"])[at]
+        for own, at in zip(optimizer.param_groups, order, strict=True)
+    ]
     settings = [{key: value for key, value in each.items() if key not in ("params", "param_names")} for each in groups]
     merged = [own | group for own, group in zip(packed["param_groups"], settings, strict=True)]
     rest = {key: values.take(value) for key, value in record.items() if key not in RECORD_KEYS}

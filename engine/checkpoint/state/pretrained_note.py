@@ -55,6 +55,7 @@ class PretrainedNote:
 def _files(inner: Pretrained) -> dict[str, str]:
     model, config = inner.module, copy.deepcopy(inner.module.config)
     config.architectures, config.dtype = [class_of(model).__name__], model.dtype
+    vars(config).pop("transformers_weights", None)  # It names a file of the folder that the model came from.
     files = {CONFIG: config.to_json_string()}
     if model.can_generate() and model.generation_config is not None:
         files["generation_config.json"] = model.generation_config.to_json_string()

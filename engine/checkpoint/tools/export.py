@@ -19,7 +19,7 @@ from ..processor import CheckpointProcessor
 from ..state.frozen_base import check_base
 from . import output
 from .contents import gathered, is_tensor, memory_of, open_checkpoint
-from .pretrained_folder import Additions, additions
+from .pretrained_folder import Additions, additions, beside
 
 
 def export(
@@ -57,6 +57,7 @@ def export(
         else:
             tensors[key] = _mean(values)
     added = additions(meta, {**tensors, **tied}, is_whole=not lacked) if is_folder else Additions()
+    added = beside(added, target.parent)
     output.check_targets([target.parent / name for name in added.weights], inputs + bases, force)
     _write(tensors, tied, target)
     written = _add(added, tensors, tied, target.parent, force)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...errors import CheckpointError, first_few
+from ...storage.location import Location
 from ..foreign.pretrained import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG
 
 _TEXTS = (CONFIG, "generation_config.json")
@@ -41,6 +42,20 @@ def additions(meta: Mapping[str, Any], keys: Collection[str], *, is_whole: bool)
             )
         if note["source"]:
             found.notes.append(f"A tokenizer or a processor is not in a checkpoint: take it from {note['source']}.")
+    return found
+
+
+def beside(found: Additions, folder: Location) -> Additions:
+    """What is left of `found` in a folder whose own files would make `from_pretrained` take other weights."""
+    has_config = (folder / CONFIG).is_file()
+    if CONFIG in found.texts and (folder / ADAPTER_CONFIG).is_file():
+        raise CheckpointError(
+            f"{folder} has an adapter, which from_pretrained would add to these weights. Choose another folder."
+        )
+    if _INNER_WEIGHTS in found.weights and has_config and _INNER_WEIGHTS.encode() not in (folder / CONFIG).read():
+        return Additions(notes=[f"{_START} its {CONFIG} is of another model. Export to an empty folder for that."])
+    if ADAPTER_CONFIG in found.texts and has_config:
+        found.notes.append(f"The folder has a {CONFIG}, which misleads transformers' Auto classes. Open it with peft.")
     return found
 
 

@@ -106,10 +106,14 @@ def base(tmp_path_factory):
     return folder
 
 
-def test_a_run_goes_on_from_the_trainers_checkpoint_of_an_adapter(base, tmp_path):
-    settings = {"modules_to_save": ["norm"]}
+@pytest.mark.parametrize(
+    ("settings", "groups"),
+    [({}, []), ({"modules_to_save": ["norm"]}, GROUPS["the other order"])],
+    ids=["plain", "norms"],
+)
+def test_a_run_goes_on_from_the_trainers_checkpoint_of_an_adapter(base, tmp_path, settings, groups):
     expected = train_theirs(adapted(base, **settings), tmp_path / "theirs").state_dict()
-    trainer = trainer_for(adapted(base, **settings), "run", param_groups=GROUPS["the other order"], **SETTINGS)
+    trainer = trainer_for(adapted(base, **settings), "run", param_groups=groups, **SETTINGS)
     trainer.train(tmp_path / "theirs/checkpoint-10")
     assert_close(trainer.model, expected)
 

@@ -14,7 +14,7 @@ from jobs import engine, environment, write_config
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from engine import EpochBasedTrainer
+from engine import CheckpointError, EpochBasedTrainer
 from engine.checkpoint.tools.export import export
 
 SMALL_FILES = {"checkpoint": {"period": {"trainable_only": True}}}
@@ -61,6 +61,10 @@ def test_a_model_inside_a_module_of_the_users_opens_and_so_does_that_module():
     with trainer.scored_weights():
         torch.testing.assert_close(logits_of(theirs := opened("out")), logits_of(model))
     assert trainer.evaluate("out", strict=True) == trainer.evaluate("run")
+    assert trainer_for(causal("gpt2", seed=1), "plain").evaluate("out") == trainer.evaluate("run")
+    trainer_for(tuned := opened("out"), "tuned").train()
+    export(["tuned"], "second/")
+    torch.testing.assert_close(logits_of(opened("second")), logits_of(tuned))
     theirs.save_pretrained("again")
     assert torch.equal(logits_of(opened("again")), logits_of(theirs))
 
@@ -130,6 +134,21 @@ def test_a_config_that_is_there_already_is_kept_unless_forced():
     assert Path("out/config.json").read_text() == "{}"
     export(["run"], "out/", force=True)
     assert json.loads(Path("out/config.json").read_text())["model_type"] == "llama"
+
+
+def test_files_in_the_folder_that_would_mislead_from_pretrained_are_named_and_kept(base):
+    trainer_for(Holder(causal()), "held").train()
+    Path("own").mkdir()
+    Path("own/config.json").write_text("{}")
+    report = export(["held"], "own/", force=True)
+    assert (report["added"], "can't open" in report["notes"][0], Path("own/config.json").read_text()) == (
+        [],
+        True,
+        "{}",
+    )
+    adapted(base).save_pretrained("adapter")
+    with pytest.raises(CheckpointError, match="has an adapter"):
+        export(["held"], "adapter/", force=True)
 
 
 def test_export_needs_neither_library_nor_the_users_code(base):
