@@ -114,7 +114,7 @@ def fallback_in(registry: Registry) -> Callable[[F], F]:
 HOOKS = Registry("hooks", home="..hooks")
 TRAINERS = Registry("trainers", home="..trainer")
 MODELS = Registry("models")
-DATASETS = Registry("datasets")
+DATASETS = Registry("datasets", home="..data.builtin")
 OPTIMIZERS = Registry("optimizers", adopt=("torch.optim", "Optimizer"))
 LR_SCHEDULERS = Registry(
     "lr_schedulers", home="..optim.stable_decay", adopt=("torch.optim.lr_scheduler", "LRScheduler")

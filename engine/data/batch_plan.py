@@ -26,8 +26,16 @@ class BatchPlan:
     """An epoch's batches for one rank, from a position on. Building it reads no sample."""
 
     def __init__(
-        self, source: DataSource, seed: int, epoch: int, share: Share, position: int, limit: int | None
+        self,
+        source: DataSource,
+        seed: int,
+        epoch: int,
+        share: Share,
+        position: int,
+        limit: int | None,
+        order: Any = None,
     ) -> None:
+        """`order` is that of a dataset which makes its own: it has a length, and takes slices."""
         self._rank, self._ranks = share
         sampler = source.own_sampler
         # A sampler that is split already gives this rank's share alone.
@@ -47,6 +55,8 @@ class BatchPlan:
                 self._items = list(
                     islice(_bounded(sampler), None if limit is None else self._offset + limit * self._size)
                 )
+        elif order is not None:
+            self._items = order
         elif source.shuffle:
             self._items = np.random.default_rng([seed, epoch]).permutation(len(source.dataset))
         else:

@@ -97,6 +97,10 @@ class Feed(ABC):
     def samples_per_step(self) -> int:
         return (self.source.batch_size or 1) * self.world.share.among
 
+    def usage(self) -> dict[str, float]:
+        """For a row: how much of each part of the data has been used."""
+        return {}
+
     def settings(self) -> dict[str, Any]:
         """What a resume compares with the saved run."""
         dataset = self.source.dataset

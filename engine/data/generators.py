@@ -29,6 +29,9 @@ def find_parts(owners: Iterable[Any], matches: Callable[[Any], bool]) -> list[An
     found: list[Any] = []
     seen: set[int] = set()
     level = list(owners)
+    # A mixture's sources are searched as deep as they would be alone, however many there are.
+    for owner in level:
+        level += owner._engine_sources() if hasattr(type(owner), "_engine_sources") else ()
     for _ in range(_DEPTH + 1):
         below: list[Any] = []
         for value in level:

@@ -19,6 +19,7 @@ from .epochs import EpochTeller
 from .feed import Feed, Item
 from .generators import find_generators, seed_generators
 from .initial_state import InitialState
+from .mixture import Mixture, MixtureOrder
 from .sampler_state import SamplerState, numbers_of
 from .source import DataSource, has_state, stack_tuples
 
@@ -79,6 +80,9 @@ class IndexedFeed(Feed):
         samplers = [source.own_sampler, getattr(source.own_sampler, "sampler", None)]
         self._sampler_state = SamplerState(*samplers)
         self._initial = InitialState(counting=samplers, stateful=[*samplers, source.dataset])
+        self._order = MixtureOrder(source.dataset, seed) if isinstance(source.dataset, Mixture) else None
+        if self._order is not None and source.own_sampler is not None:
+            raise ConfigError("a Mixture makes its own order, so it takes no sampler.")
 
     @property
     def length(self) -> int | None:
@@ -86,6 +90,8 @@ class IndexedFeed(Feed):
 
     def train(self, epoch: int, limit: int | None, budget: int | None) -> Generator[Item, None, None]:
         if epoch != self._epoch:
+            if self._order is not None:
+                self._order.next_epoch(self._position)
             self._epoch, self._position, self._is_over = epoch, 0, False
             self._beginning = []
         is_budgeted = limit is None and self.length is None  # The sampler may be endless.
@@ -94,10 +100,11 @@ class IndexedFeed(Feed):
         self._initial.note()
         self._tell(epoch)
         with self._initial.during_pass(), self._sampler_state.during_pass():
-            plan = BatchPlan(self.source, self.seed, epoch, self.world.share, self._position, limit)
+            plan = BatchPlan(self.source, self.seed, epoch, self.world.share, self._position, limit, self._order)
         base = rng.derive(self.seed, "batch", epoch)
         left, goes_on = plan.steps, is_budgeted and plan.steps == limit
-        self._check_same_order(plan)
+        if self._order is None:
+            self._check_same_order(plan)
         self._check_ranks_agree("training", left if budget is None else min(left, budget))
         if self.source.workers:
             fetched = self._from_workers((epoch, rng.offset(base, key), indices) for indices, key, _ in plan)
@@ -136,6 +143,10 @@ class IndexedFeed(Feed):
             batch = next(fetched)
             rng.come_back(bookmark)
             yield batch, len(indices) if fetcher.batched else None
+
+    def usage(self) -> dict[str, float]:
+        used = {} if self._order is None else self._order.used(self._position)
+        return {f"used/{name}": passes for name, passes in used.items()}
 
     def _tell(self, epoch: int) -> None:
         dataset = self.source.dataset
@@ -202,7 +213,7 @@ class IndexedFeed(Feed):
         state["sampler"] = self._sampler_state.state(pass_is_over=self._is_over)
         if has_state(self.source.dataset):
             state["dataset"] = self.source.dataset.state_dict()
-        return state
+        return state | ({} if self._order is None else {"mixture": self._order.state_dict()})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._initial.note()
@@ -212,3 +223,15 @@ class IndexedFeed(Feed):
         self._sampler_state.load(state.get("sampler", []))
         if "dataset" in state and has_state(self.source.dataset):
             self.source.dataset.load_state_dict(state["dataset"])
+        if self._order is not None:
+            self._load_order(self._order, state.get("mixture"))
+
+    def _load_order(self, order: MixtureOrder, state: dict[str, Any] | None) -> None:
+        """Without a state of its own, as in another trainer's file, the earlier epochs count as whole."""
+        if state is None:
+            order.restart()
+            order.next_epoch((self._epoch or 0) * len(order))
+        elif changed := order.load_state_dict(state, self._position):
+            self.logger.warning(
+                f"The resume is not exact: the source {first_few(changed)} has another length, and so another order."
+            )

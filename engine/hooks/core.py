@@ -82,6 +82,12 @@ class Folder(Protocol):
     def work_dir(self) -> Path: ...
 
 
+class Data(Protocol):
+    """What a row says of the training data."""
+
+    def usage(self) -> dict[str, float]: ...
+
+
 class Core(Protocol):
     """The core's objects, as far as hooks may use them."""
 
@@ -97,6 +103,8 @@ class Core(Protocol):
     def records(self) -> RunRecords: ...
     @property
     def stopwatch(self) -> Stopwatch: ...
+    @property
+    def feeds(self) -> Data: ...
     @property
     def work(self) -> Work: ...
     @property

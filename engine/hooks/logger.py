@@ -71,7 +71,7 @@ class LoggerHook(Hook, ABC):
         means = trainer.log_buffer.read(self.name)
         if trainer.world.is_main:
             values = self._counted(trainer, "train", core_of(trainer).length.updates_by_batch()[1], self._rates | means)
-            self.write(trainer, "train", trainer.iter + 1, values)
+            self.write(trainer, "train", trainer.iter + 1, values | core_of(trainer).feeds.usage())
 
     def after_val(self, trainer: EpochBasedTrainer) -> None:
         if trainer.evaluation_counts and trainer.world.is_main:

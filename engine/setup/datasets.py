@@ -103,6 +103,9 @@ class Datasets:
                 )
         return feeds
 
+    def usage(self) -> dict[str, float]:
+        return self.train.usage()
+
     def close(self) -> None:
         for feed in [vars(self).get("train"), *vars(self).get("validation", {}).values()]:
             if feed is not None:

@@ -29,6 +29,7 @@ from jobs import (
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, WeightedRandomSampler
 
 from engine import Hook, Priority
+from engine.builder import build_dataset
 from engine.hooks import LoadCheckpointHook
 
 
@@ -98,6 +99,11 @@ class Weighted(Net):
         return {**super().forward(x, y), "loss_weight": (y > 0).sum() + 1}
 
 
+def mixture_of(*datasets):
+    sources = {str(at): {"weight": at + 1, "dataset": dataset} for at, dataset in enumerate(datasets)}
+    return build_dataset({"type": "Mixture", "sources": sources, "size": len(datasets[0])})
+
+
 def data_arguments(kind, size, workers):
     points = Points(size, augment=True)
     loader = {"num_workers": workers}
@@ -113,12 +119,13 @@ def data_arguments(kind, size, workers):
         "stream": lambda: {"train_dataset": Stream(size)},
         "seeking stream": lambda: {"train_dataset": SeekingStream(size)},
         "stream loader": lambda: {"train_dataset": DataLoader(SeekingStream(size), batch_size=3, **loader)},
+        "mixture": lambda: {"train_dataset": mixture_of(points, OwnGenerator(5))},
         "batches": lambda: {"train_dataset": Batches(size)},
     }[kind]()
 
 
 KINDS = ["map", "own generator", "sampler", "loader", "batch sampler"]
-KINDS += ["stream", "seeking stream", "stream loader", "batches"]
+KINDS += ["stream", "seeking stream", "stream loader", "batches", "mixture"]
 SCHEDULERS = [
     None,
     {"type": "StepLR", "step_size": 2, "gamma": 0.7},

@@ -16,6 +16,7 @@ WINDOW = {"cumulative_iters": 2, "grad_clip": {"max_norm": 0.2}}
 SPLIT = {"matrices": {"min_ndim": 2, "optimizer": sgd()}, "rest": {"optimizer": {**sgd(), "lr": 0.03}}}
 JOINT = {"train.optimizer": None, "train.hooks": [{"type": "OptimizerHook", **WINDOW}]}
 SAM = {**sgd(closure=True, cumulative_iters=2), "type": "pytorch_optimizer.SAM", "base_optimizer": "SGD"}
+SOURCES = {str(at): {"weight": at, "dataset": {"type": "jobs.Points", "seed": at}} for at in (1, 2)}
 FEATURES = {
     "updates": {
         "train.max_epochs": None,
@@ -30,6 +31,7 @@ FEATURES = {
     "muon": {**JOINT, "train.optimizers": {**SPLIT, "matrices": {"min_ndim": 2, "optimizer": {"type": "Muon"}}}},
     "schedule_free": {"train.optimizer": {"type": "schedulefree.SGDScheduleFree", "lr": 0.1}},
     "lbfgs": {"train.optimizer": {"type": "LBFGS", "lr": 0.02, "max_iter": 2, "history_size": 1}},
+    "mixture": {"dataset.train": {"type": "Mixture", "size": 96, "sources": SOURCES}},
     "sam": {"train.optimizer": SAM},
 }
 

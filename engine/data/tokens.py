@@ -1,0 +1,134 @@
+"""Files of tokens, cut into windows for a language model."""
+
+from __future__ import annotations
+
+import glob
+import os
+from bisect import bisect_right
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils.data import Dataset
+
+from ..builder.registry import DATASETS, fallback_in
+from ..errors import ConfigError
+
+_MAX_OPEN = 128  # Each map holds a file descriptor.
+# llm.c and modded-nanogpt begin a file with 256 integers: a mark for the tokens' type, a version, and their count.
+_HEADER_BYTES, _MARKS = 1024, {20240520: "uint16", 20240801: "uint32"}
+
+
+class _TokenFile(NamedTuple):
+    path: str
+    dtype: np.dtype[Any]
+    offset: int
+    tokens: int
+
+
+@fallback_in(DATASETS)
+class TokenDataset(Dataset[dict[str, torch.Tensor]]):
+    """Windows of `length` tokens from `.bin` files of `dtype` and `.npy` files, which `files` names or matches.
+
+    `input_ids` and `labels` are equal, as transformers wants them, or with `shift` one token apart. A window lies in
+    one file, so less than a window at the end of each is left out.
+    """
+
+    def __init__(self, files: str | list[str], length: int, dtype: str | None = None, shift: bool = False) -> None:
+        if length < 1:
+            raise ConfigError(f"length is the tokens of a window, so 1 or more, found {length}.")
+        paths = [
+            path
+            for pattern in ([files] if isinstance(files, (str, os.PathLike)) else files)
+            for path in _found(pattern)
+        ]
+        self._files = [_described(path, _as_dtype(dtype)) for path in paths]
+        self._length, self._shift = length, int(shift)
+        self._starts = [0, *accumulate(max(file.tokens - self._shift, 0) // length for file in self._files)]
+        if not self._starts[-1]:
+            longest = max((file.tokens for file in self._files), default=0)
+            raise ConfigError(
+                f"no file of {files} has the {length + self._shift} tokens of a window: at most {longest}."
+            )
+        self._maps: dict[int, NDArray[Any]] = {}
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
+        index = range(len(self))[index]
+        number = bisect_right(self._starts, index) - 1
+        first = (index - self._starts[number]) * self._length
+        window = torch.from_numpy(np.array(self._map(number)[first : first + self._length + self._shift], np.int64))
+        return {"input_ids": window[: self._length], "labels": window[self._shift :].clone()}
+
+    def _map(self, number: int) -> NDArray[Any]:
+        if number not in self._maps:
+            if len(self._maps) == _MAX_OPEN:
+                del self._maps[next(iter(self._maps))]
+            file = self._files[number]
+            self._maps[number] = np.memmap(file.path, file.dtype, "r", file.offset, (file.tokens,))
+        return self._maps[number]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker that is spawned maps the files itself. A pickled map would be all of its content."""
+        return {**vars(self), "_maps": {}}
+
+
+def _found(pattern: str) -> list[str]:
+    """A file of that very name wins, since brackets may be part of a path."""
+    pattern = os.path.expanduser(pattern)
+    paths = [pattern] if os.path.isfile(pattern) else sorted(filter(os.path.isfile, glob.glob(pattern, recursive=True)))
+    if not paths:
+        hint = (
+            f" For the files in that folder, write {os.path.join(pattern, '*.bin')}." if os.path.isdir(pattern) else ""
+        )
+        raise ConfigError(f"no file matches {pattern}.{hint}")
+    return list(map(os.path.abspath, paths))
+
+
+def _as_dtype(name: str | None) -> np.dtype[Any] | None:
+    try:
+        if name is None or np.dtype(name).kind in "iu":
+            return None if name is None else np.dtype(name)
+    except TypeError:
+        pass
+    raise ConfigError(f"dtype must be a type of whole numbers, such as uint16 or uint32, found {name!r}.")
+
+
+def _described(path: str, dtype: np.dtype[Any] | None) -> _TokenFile:
+    try:
+        size = os.path.getsize(path)
+        with open(path, "rb") as file:
+            head = file.read(12)
+    except OSError as error:
+        raise ConfigError(f"can't read {path}: {error.strerror}.") from None
+    offset, own, count = 0, None, None
+    if head.startswith(np.lib.format.MAGIC_PREFIX):
+        offset, own, count = _array_in(path)
+    elif len(head) == 12 and (mark := int.from_bytes(head[:4], "little")) in _MARKS:
+        offset, own, count = _HEADER_BYTES, np.dtype(_MARKS[mark]), int.from_bytes(head[8:], "little")
+    if own is not None and dtype is not None and own != dtype:
+        raise ConfigError(f"{path} says that its tokens are {own}, and dtype is {dtype}.")
+    if (dtype := dtype if own is None else own) is None:
+        raise ConfigError(f"{path} does not say what type its tokens have. Set dtype, as in `dtype: uint16`.")
+    tokens, rest = divmod(size - offset, dtype.itemsize)
+    if rest or count not in (None, tokens):
+        whole = "a whole number of" if count is None else str(count)
+        raise ConfigError(
+            f"{path} has {size} bytes, which is not {whole} {dtype} tokens. It is cut short, or of another type."
+        )
+    return _TokenFile(path, dtype, offset, tokens)
+
+
+def _array_in(path: str) -> tuple[int, np.dtype[Any], int]:
+    """Its rows, if it has any, are read one after the other."""
+    try:
+        array = np.load(path, mmap_mode="r")
+    except (ValueError, EOFError) as error:
+        raise ConfigError(f"can't read {path} as an array of tokens: {error}.") from None
+    if array.dtype.kind not in "iu" or not array.flags.c_contiguous:
+        raise ConfigError(f"{path} must hold whole numbers in C order, found {array.dtype} of the shape {array.shape}.")
+    return array.offset, array.dtype, array.size
