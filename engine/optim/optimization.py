@@ -114,12 +114,11 @@ class Optimization:
         raise ConfigError(f"There is no optimizer {name!r}.{suggest(name, self.updaters)}")
 
     def backward(self, updater: Updater, loss: torch.Tensor, weight: Any) -> None:
-        """Add a batch's gradients to the window of `updater`."""
-        if self.joint is None or self.shared_loss is None:
-            updater.backward(updater.add_batch(loss, weight, self.window))
-        elif any(each.batches for each in self.all_updaters if (each is self.joint) != (updater is self.joint)):
+        """Add a batch's gradients to the window of `updater`, which is one of several."""
+        assert self.shared_loss is not None
+        if any(each.batches for each in self.all_updaters if (each is self.joint) != (updater is self.joint)):
             raise ConfigError("In one window, call update either without a name, for all optimizers, or with names.")
-        elif updater is self.joint:
+        if updater is self.joint:
             if not self._is_joint_checked:
                 self.check_joint(self.has_closures)
             updater.backward(updater.add_batch(loss, weight, self.window))

@@ -100,7 +100,7 @@ class Updater:
             self.mean_loss = functools.reduce(torch.div, divisors, self._parallel.mean(self.mean_loss))
         if self.scaler is not None:
             self.scaler.unscale_(self.optimizer)
-        return self._clip()
+        return self._clip() if self.clip is not None or len(self.names) > 1 else {}
 
     def _reduce(self) -> None:
         keeps_sparse = isinstance(self.optimizer, torch.optim.SparseAdam)

@@ -10,6 +10,8 @@ import torch
 from ..trees import leaves
 from .stopwatch import Stopwatch
 
+_SEQUENCES = (list, tuple)
+
 
 class Amounts(NamedTuple):
     """One rank's totals."""
@@ -33,16 +35,19 @@ class Work:
     def restart(self) -> None:
         self._batches = self._samples = 0
         self._tokens: Any = 0
+        self._may_have_pairs = True
         self._shared = self._reported = Amounts()  # Over all ranks.
         self._timed = 0, 0.0
 
     def add(self, batch: Any) -> None:
         self._batches += 1
-        if type(batch) in (list, tuple) and batch and type(batch[0]) is torch.Tensor and not batch[0].is_nested:
-            shape = batch[0].shape
-            self._samples += shape[0] if shape else 1
-            if batch[0].dtype is torch.int64 and len(shape) == 2 and _are_alike(batch):
-                self._tokens += shape[0] * shape[1]
+        if type(batch) in _SEQUENCES and batch and type(first := batch[0]) is torch.Tensor:
+            try:
+                self._samples += first.size(0)
+            except IndexError:  # It has no axes.
+                self._samples += 1
+            if self._may_have_pairs:
+                self._add_pair(batch)
         elif isinstance(batch, Mapping) and type(ids := batch.get("input_ids")) is torch.Tensor and not ids.is_nested:
             mask = batch.get("attention_mask")
             is_masked = type(mask) is torch.Tensor and mask.shape == ids.shape
@@ -50,6 +55,12 @@ class Work:
             self._tokens = self._tokens + (mask.count_nonzero() if is_masked else ids.numel())  # type: ignore[union-attr]
         else:
             self._samples += size_of(batch)
+
+    def _add_pair(self, batch: Sequence[Any]) -> None:
+        """The first batch that is no pair of tokens ends the looking, which a tiny step would feel."""
+        self._may_have_pairs = len(batch) == 2 and all(map(_is_tokens, batch)) and batch[0].shape == batch[1].shape
+        if self._may_have_pairs:
+            self._tokens += batch[0].numel()
 
     def own(self) -> Amounts:
         peak = torch.cuda.max_memory_allocated(self._device) if self._device.type == "cuda" else 0
@@ -82,7 +93,5 @@ def size_of(batch: Any) -> int:
     return next((leaf.size(0) if isinstance(leaf, torch.Tensor) else len(leaf) for leaf in arrays), 1)
 
 
-def _are_alike(pair: Sequence[Any]) -> bool:
-    if len(pair) != 2 or type(pair[1]) is not torch.Tensor or pair[1].is_nested:
-        return False
-    return bool(pair[1].dtype is pair[0].dtype and pair[1].shape == pair[0].shape)
+def _is_tokens(value: Any) -> bool:
+    return type(value) is torch.Tensor and value.dtype is torch.int64 and value.ndim == 2 and not value.is_nested

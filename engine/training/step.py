@@ -163,7 +163,7 @@ class Step:
 
     def _backward(self, updater: Updater, loss: torch.Tensor, weight: Any) -> None:
         optimization = self.optimization
-        if self._repeating is None:
+        if optimization.joint is not None and self._repeating is None:
             optimization.backward(updater, loss, weight)
         else:
             updater.backward(updater.add_batch(loss, weight, optimization.window))

@@ -145,6 +145,13 @@ def speeds(folder):
 def test_the_speeds_are_inside_time():
     make("points", options={"evaluation.period": False}).train()
     assert speeds("points") == [pytest.approx({"samples_per_second": 4})] * 3
+    pairs = [(row, row) for row in torch.zeros(40, 3, dtype=torch.long)]
+    options = {
+        "model": {"type": torch.nn.Embedding, "num_embeddings": 3, "embedding_dim": 3},
+        "loss": "CrossEntropyLoss",
+    }
+    make("pairs", options={**options, "dataset.val": None}, arguments={"train_dataset": pairs}).train()
+    assert speeds("pairs") == [pytest.approx({"samples_per_second": 4, "tokens_per_second": 12})] * 3
     trainer_for(
         causal(), "texts", max_updates=14, logging={"interval": 14}, hooks=[{"type": "EvaluationHook", "interval": 14}]
     ).train()

@@ -70,7 +70,7 @@ def paired(contenders: Contenders, count: int, *, seldom: Collection[str] = (), 
     The order is drawn anew for each, or a contender would always inherit the same one's cache and dirty pages. A first
     round, which pays for imports and buffers, is thrown away.
     """
-    dice, rounds = random.Random(count), []
+    dice, rounds, started = random.Random(count), [], list(contenders)
     try:
         for number in range(count + 1):
             if collects:
@@ -78,9 +78,11 @@ def paired(contenders: Contenders, count: int, *, seldom: Collection[str] = (), 
             names = [name for name in contenders if name not in seldom or number == 0 or number % 3 == 1]
             # Those that are compared most closely stay next to each other.
             order = sorted(dice.sample(names, len(names)), key=lambda name: name in seldom)
+            started = started if number else order
             rounds.append({name: contenders[name]() for name in order})
     finally:
-        for contender in reversed(list(contenders.values())):
+        # Each trainer puts back the signal handlers that it found, so the last to begin ends first.
+        for contender in map(contenders.get, reversed(started)):
             if isinstance(contender, Turns):
                 contender.close()
     return rounds[1:]

@@ -19,11 +19,13 @@ class PretrainedNote:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
+        self._keys_without = -1  # How many keys the model had when it was found to hold none of these.
         self._keys: tuple[list[str], dict[str, dict[str, str | None]]] = ([], {})
 
     def make(self, keys: Collection[str], trained: Collection[str]) -> dict[str, Any] | None:
         """The `prefix` of the model's keys, its `source`, and its `files` or its `adapters`. Or else a `fault`."""
-        if (inner := pretrained_in(self._model)) is None:
+        if len(keys) == self._keys_without or (inner := pretrained_in(self._model)) is None:
+            self._keys_without = len(keys)
             return None
         try:
             source = getattr(inner.module, "name_or_path", None) or None
