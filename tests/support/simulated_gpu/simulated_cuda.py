@@ -5,6 +5,7 @@ GPU. So code that forgets to wait reads the wrong values here every time.
 """
 
 import contextlib
+import resource
 import threading
 from types import SimpleNamespace
 
@@ -99,6 +100,8 @@ def install():
         "get_device_properties": lambda device=None: SimpleNamespace(name="Simulated GPU", major=9, minor=0),
         "is_bf16_supported": lambda *_, **__: True,
         "is_current_stream_capturing": lambda: False,
+        # Its memory is the process's.
+        "max_memory_allocated": lambda device=None: 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
         "synchronize": lambda device=None: None,
         "set_sync_debug_mode": SyncDebugMode(),
         "Event": Event,
