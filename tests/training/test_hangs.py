@@ -57,6 +57,13 @@ def wait_until(holds):
         time.sleep(0.02)
 
 
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 def log():
     return Path("run/train.log").read_text()
 
@@ -84,7 +91,7 @@ def test_the_first_sigterm_is_logged_and_a_late_second_ends_the_run(run):
     assert run.wait(60) == 143
     assert "ends without a save" in log()
     assert "loop.py" in run.stderr.read()  # It ends only when the workers are gone too.
-    assert not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in workers)
+    wait_until(lambda: all(map(has_ended, workers)))  # A killed process closes its files a moment before it ends.
 
 
 @pytest.mark.parametrize("run", ["save"], indirect=True)
