@@ -341,7 +341,7 @@ def test_a_likely_mistake_gets_a_warning(tmp_path, caplog, options, warning):
     [
         ({}, {"optimizers": torch.optim.SGD(Net().parameters())}, "none of this model's parameters"),
         ({"train.optimizer": {"type": "LBFGS"}, "train.precision": "fp16"}, {}, "gets a closure"),
-        ({"train.lr_scheduler": {"type": "StepLR", "step_size": 0}}, {}, "step_size=0"),
+        ({"train.lr_scheduler": {"type": "StepLR", "step_size": 0}}, {}, "step_size(=|, but got )0"),
         ({"train.compile": {"backend": "eagr"}}, {}, "Did you mean 'eager'"),
         ({"train.work_dir": ""}, {}, "it is empty"),
         ({"train.checkpoint.period.save_dir": ".staging"}, {}, "uses itself"),
