@@ -7,7 +7,7 @@ OLDEST_PYTHON ?= python3.10
 CORE_TESTS := tests --ignore tests/manual --ignore tests/exactness/test_kills.py --ignore tests/cuda/test_simulation.py
 CUDA_TESTS := $(shell grep -rlE 'mark\.(cuda|hardware)' tests --include 'test_*.py')
 
-.PHONY: demo test lint check-install property kills optimizers test-gpu test-newest test-oldest test-seaweedfs bench
+.PHONY: demo test lint check-install property ranks kills optimizers test-gpu test-newest test-oldest test-seaweedfs bench
 
 demo: $(VENV)/.examples
 	$(BIN)/python -m engine train configs/digits.yaml --work-dir runs/digits
@@ -28,6 +28,9 @@ check-install: $(VENV)/.dev
 
 property: $(VENV)/.dev
 	$(PYTEST) -q -n 2 tests/exactness/test_resume_property.py --draws 1000
+
+ranks: $(VENV)/.dev
+	$(PYTEST) -q tests/global_batch/test_any_ranks.py -k moves --rank-draws 100
 
 kills: $(VENV)/.dev
 	$(PYTEST) -q -s tests/exactness/test_kills.py --kills 200

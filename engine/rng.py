@@ -105,6 +105,15 @@ def seed_host(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
 
 
+def seed_run(seed: int, device: torch.device) -> None:
+    """Seed the streams that a model on `device` draws from. `set_seed` would take long, and reach every GPU."""
+    seed_host(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)
+    elif device.type == "mps":
+        torch.mps.manual_seed(seed)
+
+
 Bookmark = tuple[int, int, torch.Tensor] | dict[str, Any]  # From `leave`, or else from `capture`.
 
 

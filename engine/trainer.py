@@ -28,7 +28,7 @@ from .reporting.stopwatch import Stopwatch
 from .run.result import TrainResult
 from .setup.assembly import Assembly, Passed
 from .storage.location import Location
-from .training.attributes import expose
+from .training.attributes import HiddenBatch, expose
 from .training.hook_runner import HookRunner
 from .training.requests import RollbackRequest
 from .training.start import StartOptions
@@ -58,7 +58,7 @@ class EpochBasedTrainer:
     mode: str
     replaying: bool
     evaluation_counts: bool
-    data_batch: Any
+    data_batch: Any = HiddenBatch()
     train_outputs: Mapping[str, Any]
     eval_outputs: Mapping[str, Any]
     metric_values: dict[str, Any]
@@ -109,7 +109,8 @@ class EpochBasedTrainer:
         expose(self, *records, *([core.update_limit] if config.settings.train.max_updates else []))
         for hook in core.hooks.hooks:
             hook._engine_attach(self)
-        core.hooks.invoke("after_init")
+        with core.precision.threads():
+            core.hooks.invoke("after_init")
         core.memory.keep_streams()
 
     # Training
@@ -214,8 +215,8 @@ class EpochBasedTrainer:
     def request_evaluation(self, *, all_ranks: bool = False) -> None:
         """Evaluate when the window closes.
 
-        Any request may come from one rank alone, and then acts on all a window later. With `all_ranks`
-        you promise that every rank makes it at this iteration, and it is not delayed.
+        Any request may come from one rank alone, and then acts on all a window later, or at once under a global
+        batch. With `all_ranks` you promise that every rank makes it at this iteration, and it is not delayed.
         """
         if not self.has_validation:
             raise ConfigError("An evaluation was requested, but there is no validation data.")

@@ -54,6 +54,10 @@ def is_expanded(tensor: torch.Tensor) -> bool:
     return tensor.layout is torch.strided and 0 in tensor.stride()
 
 
+def as_real(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
 def to_device(batch: Any, device: torch.device, *, pin: bool = False) -> Any:
     """Move a batch. The copy to a GPU is only queued if its memory is pinned, which `pin` sees to."""
 

@@ -16,7 +16,16 @@ def _in_a_scratch_folder(tmp_path, monkeypatch, caplog):
     logging.getLogger("engine").setLevel(logging.NOTSET)  # The manual's code sets it.
 
 
+@pytest.fixture(scope="session")
+def ranks():
+    import forked
+
+    with forked.serving() as found:
+        yield found
+
+
 def pytest_addoption(parser):
+    parser.addoption("--rank-draws", type=int, default=8, help="How many jobs the property test of ranks draws.")
     parser.addoption("--draws", type=int, default=40, help="How many jobs the property test of exact resume draws.")
     parser.addoption("--all-optimizers", action="store_true", help="Sweep every optimizer, and not a sample.")
     parser.addoption("--kills", type=int, default=12, help="How many SIGKILLs each kill test sends.")

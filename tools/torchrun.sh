@@ -4,10 +4,11 @@
 #   tools/torchrun.sh CONFIG [options of `engine train`]
 #
 #   NPROC             ranks on this machine (auto: one per GPU, or per core without GPUs)
-#   NNODES            machines (1). With several, run this on each, with the same ENDPOINT and JOB_ID
-#   ENDPOINT          HOST:PORT on one of them
+#   NNODES            machines (1), or MIN:MAX for a job that they may leave and join. With several, run this on
+#                     each, with the same ENDPOINT and JOB_ID
+#   ENDPOINT          HOST:PORT on one of them, which must stay
 #   JOB_ID            tells jobs at one endpoint apart (engine)
-#   MAX_RESTARTS      (3)
+#   MAX_RESTARTS      (3). With MIN:MAX, the count begins anew after STEADY_SECONDS (300) without a failure
 #   SHUTDOWN_TIMEOUT  seconds that the save after a signal may take (600)
 #   PYTHON            (python3)
 #
@@ -21,7 +22,17 @@ if [[ ${1-} == --as-rank ]]; then
     trap : TERM INT USR1  # It signals the whole process group, so Python gets these too.
     "$python" -m engine train "${@:3}"
     status=$?
-    if ((status == 75)); then touch "$2" && exit 0; fi
+    if ((status == 75)); then touch "$2/out-of-time" && exit 0; fi
+    # To torchrun, a machine that leaves is a failure too. So it is given many restarts, and they are counted here.
+    if [[ ${NNODES-} == *:* ]] && ((status != 0 && status != 138 && status != 143)); then
+        failures=$2/failures-$LOCAL_RANK
+        ((SECONDS >= ${STEADY_SECONDS:-300})) && : >"$failures"
+        echo >>"$failures"
+        if (($(wc -l <"$failures") > ${MAX_RESTARTS:-3})); then
+            echo "Rank $RANK has failed $(wc -l <"$failures") times in a row, so this machine gives up." >&2
+            kill -TERM "$PPID"
+        fi
+    fi
     exit "$status"
 fi
 
@@ -35,14 +46,16 @@ else
     meeting=(--nnodes "$NNODES" --rdzv-backend c10d --rdzv-id "${JOB_ID:-engine}"
         --rdzv-endpoint "${ENDPOINT:?set it to HOST:PORT on one of the machines}")
 fi
+restarts=${MAX_RESTARTS:-3}
+[[ ${NNODES-} == *:* ]] && ((restarts += 100))
 scratch=$(mktemp -d) || exit 1
 trap 'rm -rf "$scratch"' EXIT
 
 set -m  # In a process group of its own, torchrun gets a Ctrl-C once, from us.
 TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${SHUTDOWN_TIMEOUT:-600} "$python" -m torch.distributed.run "${meeting[@]}" \
-    --nproc-per-node "${NPROC:-auto}" --max-restarts "${MAX_RESTARTS:-3}" \
+    --nproc-per-node "${NPROC:-auto}" --max-restarts "$restarts" \
     --signals-to-handle SIGTERM,SIGINT,SIGUSR1 \
-    --no-python bash "$0" --as-rank "$scratch/out-of-time" "$@" --resume </dev/null &
+    --no-python bash "$0" --as-rank "$scratch" "$@" --resume </dev/null &
 launcher=$!
 set +m
 

@@ -64,6 +64,13 @@ class LoaderSettings(Section):
     """Seconds to wait for a worker's batch; 0 waits for ever."""
 
 
+class TrainLoaderSettings(LoaderSettings):
+    """How the training data becomes batches."""
+
+    global_batch_size: Count | None = None
+    """Samples in an update, in micro-batches of `batch_size_per_gpu`. The bits then don't depend on the ranks."""
+
+
 class MirrorSettings(Section):
     """A second home for the run's checkpoints."""
 
@@ -163,12 +170,14 @@ class TrainSettings(Section):
     """true, or arguments of `torch.compile`."""
     deterministic: bool | Literal["warn"] = False
     """Use deterministic GPU kernels, which an exact resume on a GPU needs. `warn` allows those that have none."""
+    threads: Count | None = None
+    """torch's threads on the CPU, which the bits depend on. With a global batch on the CPU, 1 by default."""
     parallel: Annotated[
         ParallelSettings,
         BeforeValidator(_from_shorthand, json_schema_input_type=ParallelSettings | Literal["ddp", "fsdp"]),
     ] = ParallelSettings()
     """How several ranks share the model."""
-    dataloader: LoaderSettings = LoaderSettings()
+    dataloader: TrainLoaderSettings = TrainLoaderSettings()
     optimizer: Component | None = None
     """An optimizer. Its `options` are the arguments of OptimizerHook."""
     param_groups: list[ParamGroup] = []

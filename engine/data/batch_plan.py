@@ -35,7 +35,7 @@ class BatchPlan:
         limit: int | None,
         order: Any = None,
     ) -> None:
-        """`order` is that of a dataset which makes its own: it has a length, and takes slices."""
+        """`order` stands in for the shuffled table of indices: it has a length, and takes slices."""
         self._rank, self._ranks = share
         sampler = source.own_sampler
         # A sampler that is split already gives this rank's share alone.
@@ -102,7 +102,7 @@ def steps_per_epoch(source: DataSource, ranks: int) -> int | None:
     sampler = source.own_sampler
     if (length := length_of(source.dataset if sampler is None else sampler)) is None:
         return None
-    sharing = 1 if is_split(sampler) else ranks
+    sharing = 1 if is_split(sampler) else source.micro_batches or ranks
     if source.batch_sampler is not None:
         return _steps(length, sharing, drop_last=False)
     return _steps(length, (source.batch_size or 1) * sharing, source.drop_last)

@@ -12,8 +12,10 @@ from ..distributed.world import World
 from .epochs import EpochTeller
 from .source import DataSource, has_state
 
-# A batch, and how many follow it in the epoch: None where only "at least one" is known.
+# A batch or a `GlobalBatch`, and how many follow it in the epoch: None where only "at least one" is known.
 Item = tuple[Any, int | None]
+
+GLOBAL_BATCH = "global batch size"
 
 
 class Feed(ABC):
@@ -62,6 +64,11 @@ class Feed(ABC):
         """Whether `state_dict` is still that of the last batch after a fetch has raised."""
         return True
 
+    @property
+    def needs_format_2(self) -> bool:
+        """Whether an engine that knows only the first format would misread `state_dict`."""
+        return self.has_advanced_streams
+
     def check_same_on_all_ranks(self) -> None:  # noqa: B027
         """For validation data, whose batches the ranks deal out among themselves. A collective."""
 
@@ -95,7 +102,7 @@ class Feed(ABC):
 
     @property
     def samples_per_step(self) -> int:
-        return (self.source.batch_size or 1) * self.world.share.among
+        return (self.source.batch_size or 1) * (self.source.micro_batches or self.world.share.among)
 
     def usage(self) -> dict[str, float]:
         """For a row: how much of each part of the data has been used."""
@@ -105,7 +112,8 @@ class Feed(ABC):
         """What a resume compares with the saved run."""
         dataset = self.source.dataset
         size = len(dataset) if isinstance(dataset, Sized) and not self.source.is_stream else None
-        return {"batch size": self.source.batch_size, "training samples": size}
+        found = {"batch size": self.source.batch_size, "training samples": size}
+        return found | ({GLOBAL_BATCH: self.source.global_batch_size} if self.source.micro_batches else {})
 
 
 class Feeds(Protocol):

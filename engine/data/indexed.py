@@ -19,7 +19,9 @@ from .epochs import EpochTeller
 from .feed import Feed, Item
 from .generators import find_generators, seed_generators
 from .initial_state import InitialState
+from .micro_batches import GlobalBatch, GlobalPlan, MicroBatch
 from .mixture import Mixture, MixtureOrder
+from .permutation import Permutation
 from .sampler_state import SamplerState, numbers_of
 from .source import DataSource, has_state, stack_tuples
 
@@ -76,6 +78,8 @@ class IndexedFeed(Feed):
         self._position, self._is_over = 0, False
         self._loader: DataLoader[Any] | None = None
         self._beginning: list[int] = []  # Of the order that the position counts in.
+        # Whether the epoch's shuffle is a function of the index, or else a table. A resume keeps it until the next.
+        self._is_computed = False
         self._numbers: dict[str, Any] = {}  # The dataset's, as persistent workers have them.
         samplers = [source.own_sampler, getattr(source.own_sampler, "sampler", None)]
         self._sampler_state = SamplerState(*samplers)
@@ -93,27 +97,29 @@ class IndexedFeed(Feed):
             if self._order is not None:
                 self._order.next_epoch(self._position)
             self._epoch, self._position, self._is_over = epoch, 0, False
-            self._beginning = []
+            self._beginning, self._is_computed = [], bool(self.source.micro_batches)
         is_budgeted = limit is None and self.length is None  # The sampler may be endless.
         if is_budgeted and budget is not None:
             limit = budget + 1
         self._initial.note()
         self._tell(epoch)
         with self._initial.during_pass(), self._sampler_state.during_pass():
-            plan = BatchPlan(self.source, self.seed, epoch, self.world.share, self._position, limit, self._order)
+            plan = self._plan(epoch, limit)
         base = rng.derive(self.seed, "batch", epoch)
         left, goes_on = plan.steps, is_budgeted and plan.steps == limit
         if self._order is None:
             self._check_same_order(plan)
         self._check_ranks_agree("training", left if budget is None else min(left, budget))
-        if self.source.workers:
+        fetcher, fetched = _Fetcher(self.source, self._teller), None
+        if isinstance(plan, GlobalPlan):
+            fetched = self._global_batches(plan, fetcher, epoch, base)
+        elif self.source.workers:
             fetched = self._from_workers((epoch, rng.offset(base, key), indices) for indices, key, _ in plan)
-        fetcher = _Fetcher(self.source, self._teller)
         for indices, key, position in plan:
             # Also with workers, so that the training streams don't depend on how many there are.
             bookmark = self._leave_streams()
             try:
-                batch = next(fetched) if self.source.workers else fetcher[epoch, rng.offset(base, key), indices]
+                batch = fetcher[epoch, rng.offset(base, key), indices] if fetched is None else next(fetched)
             except Exception:
                 self._return_to_streams(bookmark, has_failed=True)
                 raise
@@ -125,6 +131,24 @@ class IndexedFeed(Feed):
             if goes_on and left == 1:  # Updates were skipped, so the run needs more than it had reckoned.
                 yield from self.train(epoch, None, max(plan.steps, _LEAST_REFILL))
                 return
+
+    def _plan(self, epoch: int, limit: int | None) -> BatchPlan | GlobalPlan:
+        source, size = self.source, self.source.micro_batches
+        order: Any = self._order
+        if order is None and self._is_computed and source.shuffle and source.own_sampler is None:
+            order = Permutation(len(source.dataset), self.seed, "shuffle", epoch)
+        if size is None:
+            return BatchPlan(source, self.seed, epoch, self.world.share, self._position, limit, order)
+        whole = BatchPlan(source, self.seed, epoch, WHOLE, self._position, limit and limit * size, order)
+        return GlobalPlan(whole, size, self.world.share, source.drop_last and source.batch_sampler is None)
+
+    def _global_batches(self, plan: GlobalPlan, fetcher: _Fetcher, epoch: int, base: int) -> Iterator[GlobalBatch]:
+        keys = ((epoch, rng.offset(base, key), indices) for own, _, _ in plan for indices, key, _ in own)
+        fetched = self._from_workers(keys) if self.source.workers else map(fetcher.__getitem__, keys)
+        return (
+            GlobalBatch(count, [MicroBatch(next(fetched), len(each[0]) if fetcher.batched else None) for each in own])
+            for own, count, _ in plan
+        )
 
     def evaluate(self, limit: int | None) -> Generator[tuple[Any, int | None], None, None]:
         source = self.source
@@ -160,7 +184,7 @@ class IndexedFeed(Feed):
         self._teller.tell(epoch)
         self._numbers = numbers_of(dataset)
 
-    def _check_same_order(self, plan: BatchPlan) -> None:
+    def _check_same_order(self, plan: BatchPlan | GlobalPlan) -> None:
         saved, self._beginning = self._beginning, plan.beginning()
         if any(old != new for old, new in zip(saved, self._beginning, strict=False)):
             sampler = self.source.own_sampler
@@ -191,6 +215,10 @@ class IndexedFeed(Feed):
     def survives_failure(self) -> bool:
         return bool(self.source.workers) or not has_state(self.source.dataset)
 
+    @property
+    def needs_format_2(self) -> bool:
+        return super().needs_format_2 or self._is_computed
+
     def _from_workers(self, keys: Iterable[Key]) -> Iterator[Any]:
         if self._loader is None:
             self._loader = workers.make_loader(
@@ -211,6 +239,8 @@ class IndexedFeed(Feed):
     def state_dict(self) -> dict[str, Any]:
         state = {**self._common_state(), "position": self._position, "beginning": self._beginning}
         state["sampler"] = self._sampler_state.state(pass_is_over=self._is_over)
+        if self._is_computed:
+            state["is_computed"] = True
         if has_state(self.source.dataset):
             state["dataset"] = self.source.dataset.state_dict()
         return state | ({} if self._order is None else {"mixture": self._order.state_dict()})
@@ -218,7 +248,7 @@ class IndexedFeed(Feed):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._initial.note()
         self._epoch, self._position = state["epoch"], state["position"]
-        self._beginning = list(state.get("beginning", ()))
+        self._beginning, self._is_computed = list(state.get("beginning", ())), state.get("is_computed", False)
         self._enter_saved_epoch(state)  # Already now: an evaluation that is still to come may share the dataset.
         self._sampler_state.load(state.get("sampler", []))
         if "dataset" in state and has_state(self.source.dataset):

@@ -41,6 +41,8 @@ class DataSource:
     resume: str = "auto"
     worker_init_fn: Callable[[int], None] | None = None
     worker_options: dict[str, Any] = field(default_factory=dict)
+    global_batch_size: int | None = None
+    micro_batches: int | None = None  # In a whole global batch.
 
     @property
     def own_sampler(self) -> Any:

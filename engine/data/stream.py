@@ -22,6 +22,7 @@ from .batch_plan import length_of
 from .feed import Feed, Item
 from .hugging_face import forget_start, is_hugging_faces, why_lossy
 from .initial_state import InitialState
+from .micro_batches import GlobalBatch, MicroBatch
 from .sampler_state import SamplerState
 from .source import DataSource, has_state
 from .stream_reader import Cursor, StreamBatch, StreamReader
@@ -63,8 +64,14 @@ class StreamFeed(Feed):
 
     @property
     def length(self) -> int | None:
-        is_counted = self.source.batch_size is None and not self.source.workers and self.world.size == 1
-        return length_of(self.source.dataset) if is_counted else None
+        is_counted = self.source.batch_size is None and not self.source.workers and self._ranks == 1
+        length = length_of(self.source.dataset) if is_counted else None
+        return length and -(-length // (self.source.micro_batches or 1))
+
+    @property
+    def _ranks(self) -> int:
+        """Those that the position depends on."""
+        return 1 if self.source.micro_batches else self.world.size
 
     @property
     def _share(self) -> Share:
@@ -92,7 +99,12 @@ class StreamFeed(Feed):
         bookmark = self._leave_streams()
         try:
             reads = self._compare_ranks(self._read(self._reader(), self._workers))
-            turn, among = self._share
+            if self._is_split and self.source.micro_batches:
+                raise ConfigError(
+                    f"The stream {type(self.source.dataset).__name__} gives each rank its own share, but a global "
+                    "batch must not depend on the ranks. Give every rank the whole stream: the trainer deals it out."
+                )
+            among = self.source.micro_batches or self._share.among
             step = self._next_step(reads, among)
             if replayed := sum(cursor.samples - cursor.state_at for cursor in self._cursors):
                 self.logger.info(
@@ -114,12 +126,21 @@ class StreamFeed(Feed):
                 self._ahead = following or None
                 self._return_to_streams(bookmark)
                 with self._sampler_state.between_reads():
-                    yield step[turn % len(step)].batch, None if following else 0
+                    yield self._own(step), None if following else 0
                 if step := following:
                     bookmark = self._leave_streams()
         except Exception:
             self._return_to_streams(bookmark, has_failed=True)
             raise
+
+    def _own(self, step: list[StreamBatch]) -> Any:
+        turn, among = self._share
+        if not self.source.micro_batches:
+            return step[turn % len(step)].batch
+        is_ours = self.source.batch_size is not None
+        return GlobalBatch(
+            len(step), [MicroBatch(read.batch, read.size if is_ours else None) for read in step[turn::among]]
+        )
 
     def evaluate(self, limit: int | None) -> Generator[tuple[Any, int | None], None, None]:
         cursors = [Cursor() for _ in range(max(self.source.workers, 1))]
@@ -152,6 +173,8 @@ class StreamFeed(Feed):
 
     def _next_step(self, reads: Iterator[StreamBatch], sharing: int) -> list[StreamBatch]:
         step = list(islice(reads, sharing))
+        if self.source.micro_batches and self.source.drop_last and len(step) < sharing:
+            return []
         # Shares of unequal length end together with the shortest, so that no rank waits for ever.
         return [] if self._is_split and self.world.any(not step) else step
 
@@ -190,9 +213,9 @@ class StreamFeed(Feed):
             "end": self._end,
             "workers": self._workers,
             "batch_size": self._earlier_batch_size or self.source.batch_size,
-            "is_split": self._is_split,
-            "ranks": self.world.size,
-        }
+            "is_split": None if self.source.micro_batches else self._is_split,
+            "ranks": self._ranks,
+        } | ({"micro_batches": self.source.micro_batches} if self.source.micro_batches else {})
 
     def _digest_ahead(self) -> int | None:
         if not isinstance(self._ahead, list):
@@ -207,7 +230,8 @@ class StreamFeed(Feed):
             self._workers, self._cursors = 0, [Cursor(state["position"])]
             return
         self._sampler_state.load(state["carried"])
-        if state["ranks"] == self.world.size:
+        is_shared_alike = (state["ranks"], state.get("micro_batches")) == (self._ranks, self.source.micro_batches)
+        if is_shared_alike:
             self._is_split = state["is_split"]
         elif state["is_split"] and not state["end"]:
             self.logger.warning("The stream was split among other ranks, so it starts this epoch again.")
@@ -220,7 +244,7 @@ class StreamFeed(Feed):
             self._cursors = [Cursor(cursor.samples) for cursor in self._cursors]
         if state["batch_size"] != self.source.batch_size:
             self._earlier_batch_size = state["batch_size"]
-        elif state["ranks"] == self.world.size:
+        elif is_shared_alike:
             self._ahead = state.get("ahead")
         if cause := self._why_inexact(state):
             self.logger.warning(f"The resume is not exact: {cause}.")

@@ -21,7 +21,7 @@ from ..storage.checksum import Digest, raw_bytes
 from ..trainer import EpochBasedTrainer
 from ..training.hook_runner import is_built_in, is_stateful
 from ..trees import dotted, leaves
-from ..wrappers import named_parameters, unwrapped
+from ..wrappers import is_sharded, named_parameters, unwrapped
 
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 # Larger attributes are data, not state, and reading them at every iteration would take long.
@@ -31,7 +31,8 @@ _MAX_ATTRIBUTE_ITEMS = 10_000
 def fingerprint(value: Any, depth: int = 0) -> str:
     """Equal for equal values in any process. Of an object that is not plain data, its attributes count."""
     if isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value):
-        return f"{value.dtype}{list(value.shape)}{Digest.of(raw_bytes(value.to_dense())).crc:08x}"
+        whole = value.full_tensor() if is_sharded(value) else value.to_dense()  # type: ignore[attr-defined]
+        return f"{value.dtype}{list(value.shape)}{Digest.of(raw_bytes(whole)).crc:08x}"
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         return f"{value.shape}{Digest.of(value.tobytes()).crc:08x}"
     if value is None or isinstance(value, (bool, int, float, str, bytes, np.generic)):
@@ -68,6 +69,7 @@ class Recorder:
         self.written_outside_step: list[str] = []
         self._trainer, self._core, self._stop_at = trainer, trainer._engine_core, stop_at
         self._stable: dict[str, str] = {}
+        self._micro_batches: list[dict[str, str]] = []  # This rank's, of a global batch.
         recorder = self
 
         class FirstRecorder(Hook):
@@ -78,6 +80,9 @@ class Recorder:
             def before_train_iter(self, trainer: EpochBasedTrainer) -> None:
                 recorder.before_iteration()
 
+            def before_micro_batch(self, trainer: EpochBasedTrainer) -> None:
+                recorder.before_micro_batch()
+
             def before_optimizer_step(self, trainer: EpochBasedTrainer) -> None:
                 recorder.before_step()
 
@@ -85,6 +90,9 @@ class Recorder:
             """Sees the state once all other hooks are done."""
 
             PRIORITY = Priority.LOWEST
+
+            def after_micro_batch(self, trainer: EpochBasedTrainer) -> None:
+                recorder.after_micro_batch()
 
             def after_train_iter(self, trainer: EpochBasedTrainer) -> None:
                 recorder.after_iteration()
@@ -94,10 +102,32 @@ class Recorder:
 
     def before_iteration(self) -> None:
         trainer = self._trainer
-        pieces = {"data:the batch": fingerprint(trainer.data_batch), **self.state()}
-        self.iterations[trainer.iter + 1] = {"before": pieces, "attributes": self._attributes()}
-        if not self._core.optimization.filled:
+        batch = {} if self._core.is_global else {"data:the batch": fingerprint(trainer.data_batch)}
+        self.iterations[trainer.iter + 1] = {"before": batch | self.state(), "attributes": self._attributes()}
+        self._micro_batches = []
+        if not self._core.optimization.filled and trainer.world.size == 1:
             self._stable = self._stable_tensors()
+
+    def before_micro_batch(self) -> None:
+        if self._core.is_global:
+            self._micro_batches.append({"data:the data": fingerprint(self._trainer.data_batch)})
+
+    def after_micro_batch(self) -> None:
+        if self._core.is_global:
+            self._micro_batches[-1] |= self._losses()
+
+    def _losses(self) -> dict[str, str]:
+        outputs = self._trainer.train_outputs
+        return {f"outputs:the output {key}": fingerprint(value) for key, value in outputs.items() if "loss" in key}
+
+    def _of_all_micro_batches(self) -> dict[str, str]:
+        ranks = self._trainer.world.gather(self._micro_batches)
+        in_turn = (ranks[index % len(ranks)][index // len(ranks)] for index in range(sum(map(len, ranks))))
+        return {
+            f"{key} of micro-batch {number}": value
+            for number, pieces in enumerate(in_turn, 1)
+            for key, value in pieces.items()
+        }
 
     def before_step(self) -> None:
         before, self._stable = self._stable, {}
@@ -107,17 +137,16 @@ class Recorder:
 
     def after_iteration(self) -> None:
         trainer = self._trainer
-        losses = {
-            f"outputs:the output {key}": fingerprint(value)
-            for key, value in trainer.train_outputs.items()
-            if "loss" in key
-        }
         record = self.iterations[trainer.iter + 1]
-        record["after"] = losses | self.state()
+        record["after"] = self._of_all_micro_batches() | self._losses() | self.state()
         record["can_stop"] = self._core.optimization.closes
         record["ends_epoch"] = Hook.end_of_epoch(trainer)
-        if trainer.iter + 1 == self._stop_at:
+        if trainer.iter + 1 != self._stop_at:
+            return
+        if trainer.world.size == 1:
             os.kill(os.getpid(), signal.SIGTERM)
+        else:  # A signal may act a window later.
+            self._core.requests.add("interrupt", 128 + signal.SIGTERM, all_ranks=True)
 
     def state(self) -> dict[str, str]:
         """Each key is a kind, a colon, and what people call the piece."""
@@ -161,7 +190,7 @@ class Recorder:
             for name, module in plain.named_modules():
                 own = {key: value for key, value in vars(module).items() if key not in _MODULE_INTERNALS}
                 own |= {key: module._buffers[key] for key in module._non_persistent_buffers_set}
-                owners[f"module:the module {name or type(module).__name__}"] = own
+                owners[f"module:the module {name or type(module).__name__.removeprefix('FSDP')}"] = own
         source = self._core.feeds.train.source
         for role, part in (("dataset", source.dataset), ("sampler", source.sampler), ("collator", source.collate)):
             owners[f"data:the {role} {type(part).__name__}"] = getattr(part, "__dict__", {})

@@ -1,9 +1,10 @@
-"""One short run of the user's job, in a process of its own."""
+"""One short run of the user's job, in processes of its own."""
 
 from __future__ import annotations
 
 import json
 import math
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -18,8 +19,15 @@ _EVALUATION_BATCHES = 2
 
 
 def run_trial(
-    config: str, options: dict[str, Any], device: str | None, work_dir: str, iterations: int | None, stop_at: int | None
+    config: str,
+    options: dict[str, Any],
+    device: str | None,
+    work_dir: str,
+    iterations: int | None,
+    stop_at: int | None,
+    most_ranks: int = 1,
 ) -> dict[str, Any]:
+    """`most_ranks` is of all trials that this one is compared with."""
     found: dict[str, Any] = {}
 
     def shorten(cfg: Config) -> None:
@@ -32,7 +40,7 @@ def run_trial(
         _cap(train, "max_iters", length)
         if train.get("max_epochs") != 1:
             _cap(train, "train_iters_per_epoch", math.ceil(0.4 * length))  # So that the run crosses two epochs' ends.
-        _cap(evaluation, "val_iters_per_epoch", _EVALUATION_BATCHES)
+        _cap(evaluation, "val_iters_per_epoch", _EVALUATION_BATCHES * most_ranks)
         if train.get("max_updates"):
             _cap(train, "max_updates", max(length // factor, 2))
         for each in (train, *(train.get("optimizers") or {}).values()):
@@ -57,8 +65,9 @@ def run_trial(
         **found,
         "iterations": recorder.iterations,
         "end": recorder.state(),
-        "written": recorder.written_outside_step,
+        "written": recorder.written_outside_step if trainer.world.size == 1 else None,
         "device": trainer.device.type,
+        "causes": list(core.global_job().causes()) if (core := trainer._engine_core).is_global else [],
     }
 
 
@@ -72,4 +81,5 @@ if __name__ == "__main__":
         outcome = run_trial(**json.loads(job_file.read_text()))
     except EngineError as error:
         outcome = {"error": str(error)}
-    job_file.with_suffix(".out").write_text(json.dumps(outcome))
+    if os.environ.get("RANK", "0") == "0":
+        job_file.with_suffix(".out").write_text(json.dumps(outcome))

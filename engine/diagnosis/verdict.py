@@ -1,8 +1,8 @@
-"""From the fingerprints of three runs to a verdict. Pure functions."""
+"""From the fingerprints of a few runs to a verdict. Pure functions."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +22,19 @@ _SUSPECTS = {
     "rng": "some code draws random numbers only once in a process, such as when it fills a cache.",
     "optimizer": "the optimizer or the scheduler keeps state that its state_dict leaves out.",
     "metric": "the validation data or a metric keeps state that is not saved.",
+}
+_OWN_COPY = "Each rank has a copy of its own, which sees that rank's micro-batches alone."
+_RANK_REMEDIES = {
+    "hook": "Update it in an iteration's stages, from the mean outputs.",
+    "module": "Go by trainer.iter, or keep it in a buffer.",
+    "data": "Derive it from the index, the epoch (set_epoch) and the global RNG.",
+    "trainer": "Go by self.iter, or keep it in a buffer of the model.",
+}
+_RANK_SUSPECTS = {
+    "data": "the dataset, sampler or collator goes by the rank, or by what its own copy has given before.",
+    "hook": "the hook's state goes by the rank, or by the micro-batches that this rank has had.",
+    "outputs": "the model, the step or a hook goes by the rank, exchanges values, or has a generator of its own.",
+    "metric": "the metric adds floats in an order that depends on the ranks, or its merge leaves something out.",
 }
 
 
@@ -46,13 +59,24 @@ class Verdict:
     lines: list[str]
 
 
-def choose_stop(unbroken: Trial) -> int | None:
-    """A point past the middle where the loop can save: inside an epoch if possible, as that is the harder case."""
+NO_GLOBAL_BATCH = Verdict(
+    False,
+    [
+        "not exact: the job has no global batch, so its batches and its sums depend on the number of ranks.",
+        "Set train.dataloader.global_batch_size.",
+    ],
+)
+
+
+def choose_stops(unbroken: Trial, count: int) -> list[int]:
+    """Points where the loop can save, spread over the run: inside an epoch if possible, as that is the harder case."""
     records = {int(number): record for number, record in unbroken["iterations"].items()}
-    points = [number for number, record in records.items() if record["can_stop"] and number < len(records)]
-    return min(
-        points, key=lambda number: (records[number]["ends_epoch"], abs(number - 0.6 * len(records))), default=None
-    )
+    points = {number for number, record in records.items() if record["can_stop"] and number < len(records)}
+    chosen: set[int] = set()
+    for index in range(min(count, len(points))):
+        aim = (0.6 if count == 1 else (index + 1) / (count + 1)) * len(records)
+        chosen.add(min(sorted(points - chosen), key=lambda each: (records[each]["ends_epoch"], abs(each - aim))))
+    return sorted(chosen)
 
 
 def unrepeatable(first: Trial, second: Trial) -> Verdict | None:
@@ -104,6 +128,47 @@ def judge(first: Trial, second: Trial, resumed: Trial, stop: int) -> Verdict:
         f"Note: {owner} starts {first_few(names)} anew at a resume. That had no effect in these iterations."
         for _, owner, names in unsaved
     ]
+    return _with_overlap(first, lines)
+
+
+def judge_ranks(
+    first: Trial, second: Trial, lives: Sequence[Trial], ranks: Sequence[int], stops: Sequence[int]
+) -> Verdict:
+    """`lives` are the parts of one run, each on its number of `ranks`."""
+    for life, count, done in zip(lives, ranks, [0, *stops], strict=True):
+        if min(map(int, life["iterations"]), default=0) != done + 1:
+            return Verdict(
+                False, [f"not exact: the run was stopped after iteration {done}, and did not go on from there."]
+            )
+        if difference := first_difference(first, life if life is lives[-1] else {**life, "end": first["end"]}):
+            cause = _cause_among_ranks(first, second, life, difference)
+            heading = f"not exact: on {count} rank(s), the run differs from an unbroken one."
+            return Verdict(False, [heading, str(difference), f"Likely cause: {cause}"])
+    lines = [
+        "exact",
+        f"{len(first['iterations'])} iterations on {', then '.join(map(str, ranks))} rank(s), stopped after "
+        f"{' and '.join(map(str, stops))}: every piece of state is that of an unbroken run.",
+    ]
+    return _with_overlap(first, lines + [f"Note: this had no effect here, but {each}." for each in first["causes"]])
+
+
+def _cause_among_ranks(first: Trial, second: Trial, life: Trial, difference: Difference) -> str:
+    if first["causes"]:
+        return "; or ".join(first["causes"]) + "."
+    # An attribute that has differed inside an iteration shows before the next.
+    if (number := str(difference.iteration + 1)) not in life["iterations"]:
+        number = str(difference.iteration)
+    for kind, owner, names in _unsaved(first, second, life, number):
+        if (kind == "data") == (difference.kind == "data") and difference.kind != "metric":
+            return f"{owner} keeps state ({first_few(names)}). {_OWN_COPY} {_RANK_REMEDIES[kind]}"
+    return _RANK_SUSPECTS.get(
+        difference.kind, "a hook or a module goes by the rank, or changes weights or gradients in a micro-batch."
+    )
+
+
+def _with_overlap(first: Trial, lines: list[str]) -> Verdict:
+    if first["written"] is None:
+        return Verdict(True, lines)
     if not (written := list(dict.fromkeys(first["written"]))):
         return Verdict(True, [*lines, "The job is safe for async_save: overlap."])
     unsafe = (

@@ -22,7 +22,7 @@ def shard(model: nn.Module, wrap: list[str] | None, mesh: Any) -> None:
 
     if scalars := [name for name, parameter in model.named_parameters() if not parameter.ndim]:
         raise ConfigError(f"FSDP can't shard a parameter without axes: {first_few(scalars)}. Give it the shape (1,).")
-    for module in [*_blocks(model, wrap), model]:
+    for module in [*blocks(model, wrap), model]:
         module.register_forward_hook(_without_views)
         # Between steps the parameters must be the shards, which is what optimizers and checkpoints hold.
         fully_shard(module, mesh=mesh, reshard_after_forward=True)
@@ -30,9 +30,14 @@ def shard(model: nn.Module, wrap: list[str] | None, mesh: Any) -> None:
 
 def _without_views(module: nn.Module, inputs: Any, output: Any) -> Any:
     """FSDP hooks a layer's output. If that is a view, an in-place operation such as a ReLU's drops the hook."""
+    return with_copied_views(output)
 
+
+def with_copied_views(output: Any, *, only_with_gaps: bool = False) -> Any:
     def is_view(value: Any) -> bool:
-        return isinstance(value, torch.Tensor) and value.requires_grad and value._base is not None
+        if not isinstance(value, torch.Tensor) or not value.requires_grad or value._base is None:
+            return False
+        return not (only_with_gaps and value.is_contiguous())
 
     if isinstance(output, dict):
         for key in [key for key, value in output.items() if is_view(value)]:
@@ -102,7 +107,7 @@ def repoint(optimizers: Iterable[torch.optim.Optimizer], old: dict[str, Any], ne
             group["params"] = [replacement.get(id(parameter), parameter) for parameter in group["params"]]
 
 
-def _blocks(model: nn.Module, wrap: list[str] | None) -> list[nn.Module]:
+def blocks(model: nn.Module, wrap: list[str] | None) -> list[nn.Module]:
     """The layers to shard, innermost first."""
     inner = [module for module in model.modules() if module is not model]
     if wrap is None:

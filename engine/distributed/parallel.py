@@ -28,6 +28,7 @@ class Parallel:
         self._compile = compile
         self.model: nn.Module = compile(model)
         self.evaluation_model = self.model
+        self.seams: list[nn.Module] = []  # Under a global batch: see `seams.py`.
 
     def before_step(self, opens_window: bool, closes_window: bool) -> None:
         """Make `model` ready for a training step."""
@@ -38,8 +39,7 @@ class Parallel:
     def share_buffers(self) -> None:
         """Give every rank the buffers of rank 0, which are the ones that are saved."""
         if self.world.size > 1:
-            buffers = [buffer for buffer in self._given.buffers() if not is_sharded(buffer)]
-            _in_buckets(buffers, lambda flat: dist.broadcast(flat, src=0))
+            share_tensors(self._given.buffers())
 
     def before_evaluation(self) -> None:
         """Let a rank call the model on its own, as far as that can be."""
@@ -99,7 +99,7 @@ class DDP(Parallel):
 
     def __init__(self, model: nn.Module, world: World, compile: Callable[[nn.Module], Any]) -> None:
         super().__init__(model, world, compile)
-        self._wrapper = _users_wrapper(model)
+        self._wrapper = users_wrapper(model)
         self._is_ours = self._wrapper is None
         self._parameters = list(model.parameters())
         self._trainable: list[bool] | None = None
@@ -155,19 +155,25 @@ class FSDP(Parallel):
         if opens_window:
             self.share_buffers()
 
+    def reduce_gradients(self, parameters: list[nn.Parameter], *, keeps_sparse: bool) -> None:
+        """A layer that ran twice under reentrant checkpointing stays gathered, and would miss the update."""
+        fsdp.reshard(self._given)
+
     def after_evaluation(self) -> None:
         fsdp.reshard(self._given)
 
     show_shards = after_evaluation
 
 
-def parallelize(model: nn.Module, world: World, compile: Callable[[nn.Module], Any], custom_step: bool) -> Parallel:
+def parallelize(
+    model: nn.Module, world: World, compile: Callable[[nn.Module], Any], custom_step: bool, is_global: bool
+) -> Parallel:
     """The way that fits `model`, which is on its device, and already sharded if it is to be."""
     if fsdp.is_sharded_model(unwrap(model)):
         return FSDP(model, world, compile)
-    if world.size == 1:
+    if world.size == 1 or is_global:  # A global batch's step adds the gradients itself.
         return Parallel(model, world, compile)
-    if custom_step and _users_wrapper(model) is None:
+    if custom_step and users_wrapper(model) is None:
         return Replicated(model, world, compile)
     return DDP(model, world, compile)
 
@@ -181,21 +187,27 @@ def share_parameters(model: nn.Module) -> None:
         parameter.detach().copy_(shared)
 
 
-def _users_wrapper(model: nn.Module) -> DistributedDataParallel | None:
+def share_tensors(tensors: Iterable[torch.Tensor]) -> None:
+    """Give every rank the values of rank 0."""
+    _in_buckets([each for each in tensors if not is_sharded(each)], lambda flat: dist.broadcast(flat, src=0))
+
+
+def users_wrapper(model: nn.Module) -> DistributedDataParallel | None:
     model = getattr(model, "_orig_mod", model)
     return model if isinstance(model, DistributedDataParallel) else None
 
 
 def _in_buckets(tensors: Iterable[torch.Tensor], collective: Callable[[torch.Tensor], Any]) -> None:
     """Apply an in-place collective to many tensors, a few megabytes at a time."""
-    buckets: dict[torch.dtype, list[list[torch.Tensor]]] = {}
-    filled: dict[torch.dtype, int] = {}
+    buckets: dict[Any, list[list[torch.Tensor]]] = {}
+    filled: dict[Any, int] = {}
     for tensor in tensors:
-        if filled.get(tensor.dtype, 2**25) + tensor.nbytes > 2**25:
-            buckets.setdefault(tensor.dtype, []).append([])
-            filled[tensor.dtype] = 0
-        buckets[tensor.dtype][-1].append(tensor.detach())
-        filled[tensor.dtype] += tensor.nbytes
+        kind = tensor.dtype, tensor.device
+        if kind not in filled or filled[kind] + tensor.nbytes > 2**25:
+            buckets.setdefault(kind, []).append([])
+            filled[kind] = 0
+        buckets[kind][-1].append(tensor.detach())
+        filled[kind] += tensor.nbytes
     for bucket in (bucket for same_type in buckets.values() for bucket in same_type):
         flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
         collective(flat)

@@ -148,6 +148,8 @@ class World:
 
     def any_later(self, flag: bool) -> Callable[[], bool]:
         """Start asking whether any rank has `flag` set. The result waits for the answer."""
+        if self.size == 1:
+            return lambda: flag
         total = torch.tensor([int(flag)], device="cpu")
         work = dist.all_reduce(total, group=self._group, async_op=True)
 

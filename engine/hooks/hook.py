@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from ..trainer import EpochBasedTrainer
 
 STAGES = (
-    *("after_init", "before_run", "before_train_epoch", "before_train_iter"),
+    *("after_init", "before_run", "before_train_epoch", "before_train_iter", "before_micro_batch", "after_micro_batch"),
     *("before_optimizer_step", "after_optimizer_step", "after_train_iter"),
     *("before_val", "before_val_epoch", "before_val_iter", "after_val_iter", "after_val_epoch", "after_val"),
     *("after_train_epoch", "after_save", "after_run", "on_exception"),
@@ -28,7 +28,8 @@ class Hook:
             before_train_epoch
             for each batch:
                 before_train_iter
-                train_step
+                for each micro-batch:   # One, unless the run has a global batch
+                    before_micro_batch, train_step, after_micro_batch
                 after_train_iter        # OptimizerHook: before_optimizer_step, after_optimizer_step
                 if the accumulation window is closed:
                     the evaluation, saves, rollback and stop that were requested
@@ -99,6 +100,12 @@ class Hook:
 
     def after_run(self, trainer: EpochBasedTrainer) -> None:
         """The run is over and its checkpoints are durable. A signal or an error calls `on_exception` instead."""
+
+    def before_micro_batch(self, trainer: EpochBasedTrainer) -> None:
+        """Before each `train_step`, with its `data_batch`. With a global batch, on the rank that computes it."""
+
+    def after_micro_batch(self, trainer: EpochBasedTrainer) -> None:
+        """After each `train_step`, with its `train_outputs`. A change to their loss is trained."""
 
     def before_optimizer_step(self, trainer: EpochBasedTrainer) -> None:
         """The gradients are final: averaged, unscaled and clipped."""

@@ -12,7 +12,7 @@ from ..builder.build import construct
 from ..config.paths import ConfigPath
 from ..errors import ConfigError
 from ..optim.clipping import GradClip
-from ..optim.optimization import DEFAULT
+from ..optim.optimization import DEFAULT, Optimization
 from .core import core_of
 from .hook import Hook
 from .intervals import check_count
@@ -57,9 +57,15 @@ class OptimizerHook(Hook):
         core_of(trainer).optimization.configure(self.cumulative_iters, self.clip, self.closure is True)
 
     def after_train_iter(self, trainer: EpochBasedTrainer) -> None:
-        optimization, outputs = core_of(trainer).optimization, trainer.train_outputs
-        if optimization.was_updated:
-            return
+        optimization = core_of(trainer).optimization
+        if not optimization.was_updated:
+            self._engine_update(trainer, optimization)
+        elif optimization.step_all is not None:
+            optimization.step_all()
+
+    def _engine_update(self, trainer: EpochBasedTrainer, optimization: Optimization) -> None:
+        """With a global batch, the step calls this for each micro-batch."""
+        outputs = trainer.train_outputs
         if optimization.joint is not None and not optimization.is_joint:
             if self.keys[0] not in outputs:  # A custom step may leave out an update on some iterations.
                 optimization.was_updated = True

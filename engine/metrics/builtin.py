@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
 import torch
@@ -121,6 +122,7 @@ class Perplexity:
     def __post_init__(self) -> None:
         self.loss = 0.0
         self.tokens = 0.0
+        self._rounded_off = [Fraction(), Fraction()]  # With these, the sums don't depend on the batches' order.
 
     def add(self, outputs: Any, inputs: Any) -> None:
         if "loss" not in outputs:
@@ -132,12 +134,22 @@ class Perplexity:
             is_causal = self.shifted and isinstance(inputs, Mapping) and "input_ids" in inputs and labels.ndim > 1
             tokens = float(((labels[..., 1:] if is_causal else labels) != IGNORED).sum())
         if tokens:
-            self.loss += float(outputs["loss"]) * tokens
-            self.tokens += tokens
+            self._count(float(outputs["loss"]) * tokens, tokens)
+
+    def _count(self, loss: float, tokens: float) -> None:
+        self._rounded_off[0] += _rounded_off(self.loss, loss)
+        self._rounded_off[1] += _rounded_off(self.tokens, tokens)
+        self.loss, self.tokens = self.loss + loss, self.tokens + tokens
 
     def merge(self, other: Perplexity) -> None:
-        self.loss, self.tokens = self.loss + other.loss, self.tokens + other.tokens
+        self._count(other.loss, other.tokens)
+        self._rounded_off = [ours + theirs for ours, theirs in zip(self._rounded_off, other._rounded_off, strict=True)]
 
     def evaluate(self) -> dict[str, float]:
-        mean = self.loss / self.tokens if self.tokens else math.nan
+        loss, tokens = (self.loss + float(self._rounded_off[0]), self.tokens + float(self._rounded_off[1]))
+        mean = loss / tokens if tokens else math.nan
         return {"perplexity": math.inf if mean > 700 else math.exp(mean)}
+
+
+def _rounded_off(a: float, b: float) -> Fraction:
+    return Fraction(a) + Fraction(b) - Fraction(a + b) if math.isfinite(a + b) else Fraction()

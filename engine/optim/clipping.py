@@ -9,8 +9,10 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from ..distributed.world import World
 from ..errors import ConfigError
-from ..wrappers import is_sharded
+from ..wrappers import is_sharded, local
+from .exact_norm import exact_norm
 
 
 @dataclass(frozen=True)
@@ -26,13 +28,18 @@ class GradClip:
         if len(limits) != 1 or not limits[0] > 0:
             raise ConfigError("give either max_norm or clip_value, above 0.")
 
-    def apply(self, parameters: list[nn.Parameter]) -> torch.Tensor | None:
-        """Returns the norm before clipping, if it goes by that."""
+    def apply(self, parameters: list[nn.Parameter], exact_among: World | None = None) -> torch.Tensor | None:
+        """Returns the norm before clipping, if it goes by that. With `exact_among`, no sharding changes its bits."""
         holders = [_with_dense_gradient(parameter) for parameter in parameters]
         if self.clip_value is not None:
             nn.utils.clip_grad_value_(map(_with_real_gradient, holders), self.clip_value)
             return None
         assert self.max_norm is not None
+        if exact_among is not None and (gradients := [each.grad for each in holders if each.grad is not None]):
+            total = exact_norm(gradients, float(self.norm_type), exact_among)
+            parts: Any = [SimpleNamespace(grad=local(gradient)) for gradient in gradients]
+            nn.utils.clip_grads_with_norm_(parts, self.max_norm, total)
+            return total
         norm: Any = nn.utils.clip_grad_norm_(holders, self.max_norm, float(self.norm_type))
         return norm.full_tensor() if is_sharded(norm) else norm  # type: ignore[no-any-return]
 

@@ -48,6 +48,8 @@ class Optimization:
         self.was_updated = False  # Whether `update` was called for the current batch.
         self.stepping = DEFAULT  # The optimizer whose step the `*_optimizer_step` stages surround.
         self.is_late = False  # Whether that step comes after the batch's `after_train_iter`.
+        # With a global batch, after its last micro-batch: what OptimizerHook calls to make the updates.
+        self.step_all: Callable[[], None] | None = None
         self.skips_step = False  # Set in `before_optimizer_step` to drop the window.
 
     @property
@@ -116,14 +118,18 @@ class Optimization:
     def backward(self, updater: Updater, loss: torch.Tensor, weight: Any) -> None:
         """Add a batch's gradients to the window of `updater`, which is one of several."""
         assert self.shared_loss is not None
-        if any(each.batches for each in self.all_updaters if (each is self.joint) != (updater is self.joint)):
-            raise ConfigError("In one window, call update either without a name, for all optimizers, or with names.")
+        self.check_use(updater)
         if updater is self.joint:
-            if not self._is_joint_checked:
-                self.check_joint(self.has_closures)
             updater.backward(updater.add_batch(loss, weight, self.window))
         else:
             self.shared_loss.backward(updater, loss, weight, self.window)
+
+    def check_use(self, updater: Updater) -> None:
+        """Before `updater`, which is one of several, is given a loss."""
+        if any(each.batches for each in self.all_updaters if (each is self.joint) != (updater is self.joint)):
+            raise ConfigError("In one window, call update either without a name, for all optimizers, or with names.")
+        if updater is self.joint and not self._is_joint_checked:
+            self.check_joint(self.has_closures)
 
     def check_joint(self, has_closures: bool) -> None:
         """Refuse optimizers that can't share a loss."""
@@ -136,7 +142,7 @@ class Optimization:
         self._is_joint_checked = True
 
     def discard(self) -> None:
-        self.filled, self.is_late = 0, False
+        self.filled, self.is_late, self.step_all = 0, False, None
         for updater in self.all_updaters:
             updater.discard()
         if self.shared_loss is not None:

@@ -38,6 +38,8 @@ class Updater:
         self.loss: torch.Tensor | None = None  # The sum of their losses, where `tracks_loss` asks for it.
         self.tracks_loss = False
         self.mean_loss: Any = 0  # With a closure: the loss whose gradients `finish_gradients` has left.
+        # With a global batch, the gradients come summed over all ranks, and these are what to divide them by.
+        self.global_divisors: list[Any] | None = None
         self._parallel = parallel
         self._is_alone = is_alone
         self._weighting = Weighting(parallel)
@@ -67,19 +69,20 @@ class Updater:
             self.mean_loss = self.mean_loss + _value_of(loss, weight)
         return loss if self.scaler is None else self.scaler.scale(loss)
 
-    def backward(self, loss: torch.Tensor, guests: Sequence[nn.Parameter] = ()) -> None:
+    def backward(self, loss: torch.Tensor, guests: Sequence[nn.Parameter] = (), *, keeps_graph: bool = False) -> None:
         """The gradients reach its own parameters and `guests`, and no others."""
         if self._groups != len(self.optimizer.param_groups):
             self._groups, own = len(self.optimizer.param_groups), set(self.parameters)
             self._others = [parameter for parameter in self._parallel.model.parameters() if parameter not in own]
         others = list(set(self._others).difference(guests)) if guests else self._others
         if not others:
-            torch.autograd.backward(loss)
+            torch.autograd.backward(loss, retain_graph=keeps_graph)
         elif self._is_alone or self._parallel.hooked:
             with gradients_kept(others):
-                loss.backward()
+                loss.backward(retain_graph=keeps_graph)
         else:
-            loss.backward(inputs=[parameter for parameter in (*self.parameters, *guests) if parameter.requires_grad])
+            wanted = [parameter for parameter in (*self.parameters, *guests) if parameter.requires_grad]
+            loss.backward(inputs=wanted, retain_graph=keeps_graph)
 
     def own_gradients(self) -> None:
         """Copy the gradients out of memory that the next backward pass will write to."""
@@ -89,15 +92,16 @@ class Updater:
 
     def finish_gradients(self) -> dict[str, torch.Tensor]:
         """Make the gradients the window's mean, unscaled and clipped. Returns the norms before clipping, to log."""
-        if self._parallel.world.size > 1:
-            self._reduce()
-        divisors = self._weighting.divisors()
+        if (divisors := self.global_divisors) is None:
+            if self._parallel.world.size > 1:
+                self._reduce()
+            divisors = self._weighting.divisors()
+            if self.has_closure:
+                self.mean_loss = functools.reduce(torch.div, divisors, self._parallel.mean(self.mean_loss))
         for divisor in divisors:
             for parameter in self.parameters:
                 if (gradient := parameter.grad) is not None:
                     (gradient if gradient.layout in _DIVISIBLE else gradient.values()).div_(divisor)
-        if self.has_closure:
-            self.mean_loss = functools.reduce(torch.div, divisors, self._parallel.mean(self.mean_loss))
         if self.scaler is not None:
             self.scaler.unscale_(self.optimizer)
         return self._clip() if self.clip is not None or len(self.names) > 1 else {}
@@ -113,7 +117,7 @@ class Updater:
         if self.clips_in_model_order:
             places = {parameter: place for place, parameter in enumerate(self._parallel.model.parameters())}
             parameters.sort(key=lambda parameter: places.get(parameter, len(places)))
-        norm = self.clip.apply(parameters)
+        norm = self.clip.apply(parameters, None if self.global_divisors is None else self._parallel.world)
         return {} if norm is None else {self._norm_key: norm}
 
     def step(self, closure: Callable[[], torch.Tensor] | None = None) -> bool:

@@ -39,7 +39,7 @@ class Weighting:
         is_alone = window == 1 and self._parallel.world.size == 1
         is_given = weight is not None and type(weight) is not Tokens
         if is_given:
-            _silence_if_void(loss, weight)
+            silence_if_void(loss, weight)
         if self._batches and (is_given and not is_alone) != (self._given is not None):
             raise ConfigError("Either every batch of a window has a loss_weight, or none.")
         self._batches += 1
@@ -80,7 +80,7 @@ def as_tensor(weight: Any, loss: torch.Tensor) -> torch.Tensor:
     return weight.detach().to(loss.device, torch.float32, non_blocking=loss.is_cuda)
 
 
-def _silence_if_void(loss: torch.Tensor, weight: Any) -> None:
+def silence_if_void(loss: torch.Tensor, weight: Any) -> None:
     """A mean over nothing is 0/0, and so is its gradient, which a weight of 0 would not cancel.
 
     Reading a weight on a GPU would wait for the device. So the divisions that lead to the loss are masked instead.

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,10 @@ class LogBuffer:
     Values on a GPU stay there until they are read, so that a step does not wait for the device.
     """
 
-    def __init__(self, world: World, work: Work) -> None:
+    def __init__(self, world: World, work: Work, *, is_global: bool = False) -> None:
+        """With a global batch, every rank is given all ranks' values."""
+        self._is_global = is_global
+        self._diverted: list[tuple[str, Any, float]] | None = None
         self.output: dict[str, float] = {}  # The means that were read last.
         self.iteration = 0
         # With this set, a loss that is not finite goes to it and stays out of the means.
@@ -37,10 +41,22 @@ class LogBuffer:
     def update(self, values: Mapping[str, Any], count: float = 1) -> None:
         """Add numbers or tensors' means, each with the weight `count`."""
         for key, value in values.items():
-            self.add(key, _mean(value), count)
+            self.add(key, mean_of(value), count)
 
     def add(self, key: str, value: Any, count: float = 1) -> None:
-        self._add(key, value, count, 1.0)
+        if self._diverted is None:
+            self._add(key, value, count, 1.0)
+        else:
+            self._diverted.append((key, value.detach().clone() if isinstance(value, torch.Tensor) else value, count))
+
+    @contextmanager
+    def diverted(self) -> Iterator[list[tuple[str, Any, float]]]:
+        """What `add` is given in the block goes to this list instead."""
+        self._diverted = []
+        try:
+            yield self._diverted
+        finally:
+            self._diverted = None
 
     def _add(self, key: str, value: Any, count: float, weight: Any) -> Any:
         """Returns `weight`, or its value if that was needed."""
@@ -70,7 +86,7 @@ class LogBuffer:
                 weight = self._add(key, value, 1, weight)
             elif key == "log_vars":
                 for name, each in value.items():
-                    weight = self._add(name, _mean(each), 1, weight)
+                    weight = self._add(name, mean_of(each), 1, weight)
             elif _is_loss(key, value):
                 weight = self._add(key, value, 1, weight)
 
@@ -107,7 +123,7 @@ class LogBuffer:
         total: Sums = {}
         ranks = self._world.gather((own, self._work.own()))
         self._work.share([amounts for _, amounts in ranks])
-        for sums, _ in ranks:
+        for sums, _ in ranks[:1] if self._is_global else ranks:
             for key, (value, count) in sums.items():
                 cell = total.setdefault(key, [0.0, 0.0])
                 cell[0] += value
@@ -137,7 +153,7 @@ class LogBuffer:
 def logged_in(outputs: Mapping[str, Any]) -> dict[str, Any]:
     """The numbers that `add_outputs` takes."""
     listed = outputs.get("log_vars")
-    means = {name: _mean(each) for name, each in listed.items()} if isinstance(listed, Mapping) else {}
+    means = {name: mean_of(each) for name, each in listed.items()} if isinstance(listed, Mapping) else {}
     losses = {key: value for key, value in outputs.items() if isinstance(key, str) and _is_loss(key, value)}
     return losses | {name: mean for name, mean in means.items() if is_scalar(mean)}
 
@@ -146,7 +162,7 @@ def _is_loss(key: str, value: Any) -> bool:
     return "loss" in key and key != "loss_weight" and is_scalar(value)
 
 
-def _mean(value: Any) -> Any:
+def mean_of(value: Any) -> Any:
     return value.detach().float().mean() if isinstance(value, torch.Tensor) and value.numel() != 1 else value
 
 

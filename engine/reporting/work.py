@@ -56,6 +56,10 @@ class Work:
         else:
             self._samples += size_of(batch)
 
+    def count_as_one(self, batches: int) -> None:
+        """The last `batches` were this rank's part of one global batch."""
+        self._batches += 1 - batches
+
     def _add_pair(self, batch: Sequence[Any]) -> None:
         """The first batch that is no pair of tokens ends the looking, which a tiny step would feel."""
         self._may_have_pairs = len(batch) == 2 and all(map(_is_tokens, batch)) and batch[0].shape == batch[1].shape

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -34,6 +34,7 @@ from ..training.changes import GivenSettings
 from ..training.closure import WindowRecord
 from ..training.evaluation import Evaluator
 from ..training.forward import Forward
+from ..training.global_step import GlobalStep
 from ..training.hook_runner import HookRunner
 from ..training.interrupts import Interrupts
 from ..training.length import RunLength
@@ -56,9 +57,11 @@ from ..training.step import Step
 from ..training.undo import Undo
 from ..training.unsaved import UnsavedNumbers
 from ..training.validation import Validation
+from ..trees import to_device
 from . import components, optimizers
 from .datasets import Datasets
 from .default_hooks import add_configured_hooks
+from .global_batch import GlobalJob, ordered_sum
 from .metrics import build_metrics
 from .param_groups import errors_at
 
@@ -77,6 +80,10 @@ class Passed:
     device: str | torch.device | None
     has_own_step: bool  # Whether `train_step` is overridden.
 
+    @property
+    def data(self) -> dict[str, Any]:
+        return {"train": self.train_dataset, "val": self.eval_dataset}
+
 
 class Assembly:
     """Holds the core's objects for the trainer and the built-in hooks. None of them is given the assembly."""
@@ -89,28 +96,35 @@ class Assembly:
         self.batch, self.scores, self.replay, self.averages = Batch(), Scores(), Replay(), Averages()
         self.update_limit = UpdateLimit(train.max_updates)
         self.memory, self.interrupts = Memory(), Interrupts()
-        self._build_components(passed)
+        self.is_global = train.dataloader.global_batch_size is not None
+        self._join(passed)
+        with precision.threads(precision.thread_count(train, self.device)):
+            self._build_components(passed)
         self._build_evaluator()
         self._build_state()
         self._build_run()
-        if self.world.rank:
+        if self.world.rank and not self.is_global:
             rng.set_seed(rng.derive(config.settings.seed, self.world.rank))  # Each rank has its own dropout.
 
-    def _build_components(self, passed: Passed) -> None:
-        """The user's objects. Their order decides what each draws from the seed, so it must stay."""
+    def _join(self, passed: Passed) -> None:
+        """The device and the other ranks, once the config is known to be sound."""
         config, train = self.config, self.config.settings.train
         import_custom(config.settings.custom_imports, config.place / "custom_imports")
-        pairs = optimizers.given_pairs(passed.optimizers)
-        data = {"train": passed.train_dataset, "val": passed.eval_dataset}
-        components.check_components(config, passed={"model": passed.model, **data})
+        optimizers.given_pairs(passed.optimizers)
+        components.check_components(config, passed={"model": passed.model, **passed.data})
         precision.prepare(train)
         device = self.device = launch.choose_device(passed.device)
         world = self.world = launch.join(device, train.parallel.timeout)
         self.work = Work(device)
-        self.records, self.log_buffer = RunRecords(world, config.stored), LogBuffer(world, self.work)
+        self.records = RunRecords(world, config.stored)
+        self.log_buffer = LogBuffer(world, self.work, is_global=self.is_global)
         voice = self.voice = Voice(self.records.logger)
         self.logger = relay(lambda: voice.logger)
 
+    def _build_components(self, passed: Passed) -> None:
+        """The user's objects. Their order decides what each draws from the seed, so it must stay."""
+        config, train, device, world = self.config, self.config.settings.train, self.device, self.world
+        pairs = optimizers.given_pairs(passed.optimizers)
         rng.set_seed(config.settings.seed)
         model = components.build_model(passed.model, config)
         self.precision = precision.Precision(train, device, model, is_chosen=passed.device is not None)
@@ -121,7 +135,7 @@ class Assembly:
             model, config, pairs, self.parallel, device, custom_step=passed.has_own_step
         )
         self.scored = ScoredWeights(model, self.averages, self.optimization.optimizers.values())
-        self.feeds = Datasets(config, data, passed.data_collator, passed.samplers, world, device, self.logger)
+        self.feeds = Datasets(config, passed.data, passed.data_collator, passed.samplers, world, device, self.logger)
         self.length = RunLength(self.progress, self.update_limit, self.optimization, self.feeds, self.hooks)
         has_scheduler = any(schedule.scheduler is not None for schedule in self.optimization.schedules.values())
         add_configured_hooks(self.hooks, config, has_validation=self.feeds.has_validation, has_scheduler=has_scheduler)
@@ -144,6 +158,7 @@ class Assembly:
                 self.device,
                 self._task,
                 self.precision.has_graphs,
+                self.config.settings.seed if self.is_global else None,
             ),
             feeds=self.feeds,
             hooks=self.hooks,
@@ -160,9 +175,16 @@ class Assembly:
         model, loss, progress, world = self.parallel.model, self.forward.loss, self.progress, self.world
         seed = self.config.settings.seed
         self.settings = GivenSettings(
-            self.config, progress, self.length, self.hooks, self.feeds, self.parallel, self.device
+            self.config,
+            progress,
+            self.length,
+            self.hooks,
+            self.feeds,
+            self.parallel,
+            self.device,
+            self.precision.thread_count,
         )
-        self.requests = Requests(world, self.feeds.has_validation, self.settings.stop_holds)
+        self.requests = Requests(world, self.feeds.has_validation, self.settings.stop_holds, is_prompt=self.is_global)
         self._modes = ModelModes(model)
         self._unsaved = UnsavedNumbers(model, loss, self.hooks, self.feeds, self._phase)
         parts = {
@@ -173,7 +195,7 @@ class Assembly:
                 loss if isinstance(loss, nn.Module) and loss.state_dict() else None,
                 world.is_main,
             ),
-            "hooks": HooksPart(self.hooks, world),
+            "hooks": HooksPart(self.hooks, world, self.is_global, self.logger),
             "metrics": Shared("metrics", self.evaluator),
             "rows": Shared("rows", self.records),
             "log_buffer": PerRank("log_buffer", self.log_buffer),
@@ -186,7 +208,7 @@ class Assembly:
             ModelState(model, self.scored, self.logger, {"loss": loss} if isinstance(loss, nn.Module) else {}),
             ProgressPart(progress, self._phase, self.batch),
         )
-        self.state = TrainState(weights, position, self.requests, parts, self.optimization, world)
+        self.state = TrainState(weights, position, self.requests, parts, self.optimization, world, self.is_global)
 
     def _build_run(self) -> None:
         """What acts on that state: saving, restoring, the step and the loop."""
@@ -245,25 +267,7 @@ class Assembly:
             hooks=hooks,
             logger=self.logger,
         )
-        modules = [each for each in (state.weights.model, self.forward.loss) if isinstance(each, nn.Module)]
-        self.step = Step(
-            progress=self.progress,
-            batch=self.batch,
-            optimization=self.optimization,
-            parallel=self.parallel,
-            precision=self.precision,
-            hooks=hooks,
-            log_buffer=self.log_buffer,
-            work=self.work,
-            task=self._task,
-            base=state.weights.base,
-            scored=self.scored,
-            limit=self.update_limit,
-            watch=watch,
-            record=WindowRecord(modules, self.batch, self.log_buffer),
-            logger=self.logger,
-            before_update=saves.wait_for_copy if train.checkpoint.async_save == "overlap" else None,
-        )
+        self.step = self._build_step(watch)
         plain: list[Stateful] = [self.evaluator, self.records, self._modes]
         undo = Undo(state.weights.model, self.averages, self.optimization, self.requests, self.log_buffer, hooks, plain)
         loop = Loop(
@@ -288,6 +292,7 @@ class Assembly:
         self.media = Media(self.length, self.replay, hooks, self.world.is_main, self.logger)
         self.calls = Calls(
             settings=train,
+            describe=self._describe,
             progress=self.progress,
             requests=self.requests,
             memory=self.memory,
@@ -312,6 +317,48 @@ class Assembly:
             logger=self.logger,
         )
 
+    def _build_step(self, watch: LengthWatch) -> Step:
+        train, weights, device = self.config.settings.train, self.state.weights, self.device
+        modules = [each for each in (weights.model, self.forward.loss) if isinstance(each, nn.Module)]
+        kind: Callable[..., Step] = Step
+        if (size := train.dataloader.global_batch_size) is not None:
+
+            def move(batch: Any) -> Any:
+                pins = device.type == "cuda" and self.feeds.train.source.pin_memory
+                return batch if device.type == "cpu" else to_device(batch, device, pin=pins)
+
+            sums, seed = ordered_sum(self.parallel), self.config.settings.seed
+            kind = partial(GlobalStep, size=size, seed=seed, sums=sums, modules=modules, device=device, move=move)
+        return kind(
+            progress=self.progress,
+            batch=self.batch,
+            optimization=self.optimization,
+            parallel=self.parallel,
+            precision=self.precision,
+            hooks=self.hooks,
+            log_buffer=self.log_buffer,
+            work=self.work,
+            task=self._task,
+            base=weights.base,
+            scored=self.scored,
+            limit=self.update_limit,
+            watch=watch,
+            record=WindowRecord(modules, self.batch, self.log_buffer),
+            logger=self.logger,
+            before_update=self.saves.wait_for_copy if train.checkpoint.async_save == "overlap" else None,
+        )
+
+    def global_job(self) -> GlobalJob:
+        return GlobalJob(self.config, self.parallel, self.optimization, self.feeds, self.hooks, self.device)
+
+    def _describe(self) -> None:
+        self.precision.describe(self.logger)
+        if self.is_global:
+            self.global_job().describe(self.logger)
+        if self.optimization.layout:
+            self.logger.info(f"Parameter groups:\n{self.optimization.layout}")
+        self.logger.info(f"Hooks, by stage and priority:\n{self.hooks.describe()}")
+
     def check_can_train(self) -> None:
         """Refuse whatever can be known to be wrong before the folder is touched."""
         place = self.config.place
@@ -321,6 +368,8 @@ class Assembly:
             raise EngineError("train() can't be called inside scored_weights().")
         if all(limit is None for limit in self.length.limits().values()):
             raise place.error("the run has no end. Set train.max_epochs or train.max_iters, or train.max_updates.")
+        if self.is_global:
+            self.global_job().check()
         closure = any(traits.gives_closure for traits in self.hooks.traits())
         optimizers.check_optimizers(
             self.optimization,

@@ -22,6 +22,7 @@ from ..distributed.parallel import Parallel, parallelize, share_parameters
 from ..distributed.world import World
 from ..errors import ConfigError, suggest
 from ..wrappers import named_parameters, unwrap
+from . import global_batch
 from .datasets import dataset_specs
 from .optimizers import Pairs
 
@@ -89,6 +90,8 @@ def place_model(
     model: nn.Module, config: LoadedConfig, device: torch.device, world: World, given: Pairs, custom_step: bool
 ) -> Parallel:
     train = config.settings.train
+    if is_global := train.dataloader.global_batch_size is not None:
+        global_batch.check_model(model, config)
     if fsdp.is_sharded_model(model):
         fsdp.check_is_data_parallel(model, world.size)
     else:
@@ -113,4 +116,8 @@ def place_model(
     backend = options.get("backend")
     if isinstance(backend, str) and backend not in (known := torch.compiler.list_backends(())):
         raise (config.place / "train" / "compile").error(f"there is no backend {backend!r}.{suggest(backend, known)}")
-    return parallelize(model, world, compile_model, custom_step)
+    parallel = parallelize(model, world, compile_model, custom_step, is_global)
+    if is_global:
+        parallel.seams = global_batch.seams_of(model, config)
+        parallel.share_buffers()
+    return parallel

@@ -23,6 +23,8 @@ from ..data.source import describe
 from ..data.stream import StreamFeed
 from ..distributed.world import World
 from ..errors import ConfigError, nearest, suggest
+from ..training import precision
+from . import global_batch
 
 SPLITS = ("train", "val")
 
@@ -68,6 +70,7 @@ class Datasets:
         logger: logging.Logger,
     ) -> None:
         self._config, self._given, self._world, self._device, self._logger = (config, given, world, device, logger)
+        self._threads = precision.thread_count(config.settings.train, device)
         self._collators = _by_split(collator, "data_collator", shared=True)
         self._samplers = _by_split(samplers, "samplers", shared=False)
         self.has_validation = given["val"] is not None or bool(dataset_specs(config, "val"))
@@ -87,6 +90,7 @@ class Datasets:
         if not data:
             raise self._config.place.error("there is no training data. Set dataset.train, or pass train_dataset.")
         feed = self.feed(data[""], "train", self._samplers.get("train"))
+        global_batch.divide(feed.source, self._config, self._world.size)
         if feed.length == 0:
             raise ConfigError(f"The training data gives no batch: {_why_empty(feed)}.")
         return feed
@@ -118,7 +122,7 @@ class Datasets:
         built = {}
         for name, (spec, place) in dataset_specs(self._config, split).items():
             # Each under the same seed, so that a random split is the same for `train` and `val`, on every rank.
-            with rng.preserved(self._config.settings.seed):
+            with rng.preserved(self._config.settings.seed), precision.threads(self._threads):
                 built[name] = build(spec, DATASETS, place)
         return built
 

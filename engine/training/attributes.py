@@ -10,7 +10,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from ..errors import ConfigError
+
 Mode = Literal["train", "eval", "predict"]
+
+NO_BATCH = (
+    "With a global batch, an iteration has no data_batch: the ranks share its micro-batches. "
+    "Use before_micro_batch or after_micro_batch."
+)
 
 
 @dataclass
@@ -39,6 +46,17 @@ class Batch:
 
     data_batch: Any = None
     train_outputs: Mapping[str, Any] = field(default_factory=dict)
+
+
+class HiddenBatch:
+    """What a trainer's class has as `data_batch`. Python comes to it only while the instance has none."""
+
+    def __get__(self, trainer: object, kind: type | None = None) -> Any:
+        if trainer is None:
+            return self
+        if "train_outputs" not in vars(trainer):  # It is not built yet.
+            raise AttributeError("data_batch")
+        raise ConfigError(NO_BATCH)
 
 
 @dataclass

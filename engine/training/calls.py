@@ -47,6 +47,7 @@ class Calls:
     """Takes what a call needs, such as locks, signals and workers, and gives it back however the call ends."""
 
     settings: TrainSettings
+    describe: Callable[[], None]  # The first lines of a run's log.
     progress: Progress
     requests: Requests
     memory: Memory
@@ -102,10 +103,7 @@ class Calls:
         self.requests.begin_run()
         self.rollbacks.begin_run()
         self.memory.resume_streams()
-        self.precision.describe(self.logger)
-        if self.optimization.layout:
-            self.logger.info(f"Parameter groups:\n{self.optimization.layout}")
-        self.logger.info(f"Hooks, by stage and priority:\n{self.hooks.describe()}")
+        self.describe()
         if self.memory.is_new:
             self.evaluator.load_state_dict({})  # A baseline that the user took is not the run's result.
         with self.media.starting():
@@ -117,7 +115,7 @@ class Calls:
 
     def _run_loop(self) -> None:
         while True:
-            with self.memory.training(is_finished=self.hooks.is_finished()):
+            with self.memory.training(is_finished=self.hooks.is_finished()), self.loop.step.attached():
                 self.loop.run()
                 self.requests.share_rollback()
                 self.log_buffer.flush()

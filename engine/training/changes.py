@@ -13,7 +13,7 @@ from ..checkpoint.state.conditions import conditions, differences
 from ..checkpoint.state.parts import CapturedState, Part, Remarks, SavedState
 from ..config.loading import LoadedConfig
 from ..config.secrets import storable
-from ..data.feed import Feeds
+from ..data.feed import GLOBAL_BATCH, Feeds
 from ..distributed.parallel import Parallel
 from ..errors import first_few
 from ..hooks import Hook
@@ -38,6 +38,7 @@ class GivenSettings(Part):
     feeds: Feeds
     parallel: Parallel
     device: torch.device
+    threads: int | None
 
     def capture(self, state: CapturedState) -> None:
         state.shared["run"]["given"] = self._given()
@@ -47,6 +48,9 @@ class GivenSettings(Part):
             old, new = saved.take(saved.shared["run"]["given"]), self._given()
             old["hooks"] = {name: self._with_new_fields(name, settings) for name, settings in old["hooks"].items()}
             remarks.changed += _changed_settings(old, new)
+            for each in (old["conditions"], new["conditions"]):
+                if "batch size" in each:
+                    each.setdefault(GLOBAL_BATCH, "none")
             remarks.inexact += differences(old["conditions"], new["conditions"])
         remarks.inexact += saved.shared.get("inexact", [])
         remarks.inexact += filter(None, [self.parallel.why_inexact()])
@@ -70,6 +74,9 @@ class GivenSettings(Part):
 
     def _given(self) -> dict[str, Any]:
         found = {**conditions(self.device, self.parallel.world.size), "seed": self.config.settings.seed}
+        found["threads"] = self.threads or found["threads"]
+        if self.config.settings.train.dataloader.global_batch_size:
+            del found["ranks"]
         return {
             "config": self.config.stored,
             "hooks": self._hook_settings(),

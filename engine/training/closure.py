@@ -29,10 +29,11 @@ class WindowRecord:
     def __len__(self) -> int:
         return len(self._batches)
 
-    def note_batch(self, *, opens_window: bool) -> None:
+    def open(self) -> None:
+        self._buffers, self._batches = BufferCopy(*self._modules), []
+
+    def note_batch(self) -> None:
         """Before `train_step`, which may change its batch."""
-        if opens_window:
-            self._buffers, self._batches = BufferCopy(*self._modules), []
         self._batches.append((_copy_of(self._batch.data_batch), rng.capture()))
         self._losses = {}
 
@@ -54,6 +55,8 @@ class WindowRecord:
         batch, buffers, unlog = self._batch, BufferCopy(*self._modules), self._log_buffer.mark()
         found = batch.data_batch, batch.train_outputs
         try:
+            self._buffers.put_back()
+            torch.clear_autocast_cache()  # Its casts are of the weights as they were.
             with rng.preserved(), torch.enable_grad():
                 yield self._turns()
         finally:
@@ -62,8 +65,6 @@ class WindowRecord:
             batch.data_batch, batch.train_outputs = found
 
     def _turns(self) -> Iterator[int]:
-        self._buffers.put_back()
-        torch.clear_autocast_cache()  # Its casts are of the weights as they were.
         for index, (data, streams) in enumerate(self._batches):
             rng.restore(streams)
             self._batch.data_batch = _copy_of(data)

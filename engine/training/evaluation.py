@@ -12,6 +12,7 @@ import torch
 from .. import rng
 from ..data.feed import Feeds
 from ..distributed.parallel import Parallel
+from ..distributed.seams import seams_at
 from ..hooks.watcher import TRAIN_LOSS
 from ..optim.scored import ScoredWeights
 from ..reporting.log_buffer import LogBuffer
@@ -127,7 +128,7 @@ class Evaluator:
         batch = self.batch.data_batch
         self.parallel.share_buffers()
         try:
-            with self.with_scored_weights():
+            with seams_at(self.parallel.seams), self.with_scored_weights():
                 yield
         finally:
             self.batch.data_batch, self.scores.eval_outputs = batch, {}

@@ -11,9 +11,10 @@ from torch import nn
 
 from ..checkpoint.checkpointer import Name
 from ..errors import ConfigError
-from ..hooks import Hook, LoadCheckpointHook, LoggerHook
+from ..hooks import Hook, LoadCheckpointHook, LoggerHook, OptimizerHook
 from ..hooks.hook import STAGES
 from ..hooks.traits import Traits
+from ..optim.optimization import Optimization
 from ..reporting.stopwatch import Stopwatch
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ class HookRunner:
         self._stopwatch = stopwatch
         self._trainer = cast("EpochBasedTrainer", trainer)
         self._calls: dict[str, list[tuple[Callable[..., None], list[float]]]] = {stage: [] for stage in STAGES}
+        self.has_micro_stages = False
         self._arguments: dict[int, Mapping[str, Any]] = {}  # By id, for the hooks that the config lists.
         self._defaults: list[Hook] = []
 
@@ -68,6 +70,7 @@ class HookRunner:
                 for hook, seconds in zip(self.hooks, clocks, strict=True)
                 if implements(hook, stage) and stage not in hook._idle_stages
             ]
+        self.has_micro_stages = self.has_stage("before_micro_batch") or self.has_stage("after_micro_batch")
 
     def describe(self) -> str:
         rows = ((stage, [hook for hook in self.hooks if implements(hook, stage)]) for stage in STAGES[1:])
@@ -144,6 +147,12 @@ class HookRunner:
     def tell_of_rollback(self) -> None:
         for hook in self.hooks:
             hook._engine_after_rollback(self._trainer)
+
+    def update_by_outputs(self, optimization: Optimization) -> None:
+        """What OptimizerHook does with a batch's outputs, for a micro-batch."""
+        for hook in self.hooks:
+            if isinstance(hook, OptimizerHook) and not optimization.was_updated:
+                hook._engine_update(self._trainer, optimization)
 
     def load_through(self, hook: LoadCheckpointHook, name: Name, load_all_state: bool, strict: bool | None) -> None:
         """Every load of ours goes by way of the hook's `load_checkpoint`, which a subclass may override."""

@@ -100,7 +100,8 @@ class Loop:
         if self.phase.epoch_is_read:
             return
         progress, feed, cap = self.progress, self.feeds.train, self.feeds.epoch_cap
-        moves, pins = self.device.type != "cpu", self.device.type == "cuda" and feed.source.pin_memory
+        moves = self.device.type != "cpu" and not feed.source.micro_batches  # The step moves those one at a time.
+        pins = self.device.type == "cuda" and feed.source.pin_memory
         limit = None if cap is None else max(cap - progress.inner_iter, 0)
         started = perf_counter()
         with contextlib.closing(feed.train(progress.epoch, limit, self.length.budget())) as batches:
@@ -125,7 +126,7 @@ class Loop:
 
     def at_boundary(self) -> bool:
         """Evaluate and save, as far as that was asked for. Returns whether to leave the loop: to go back or to stop."""
-        requests, is_alone = self.requests, self.world.size == 1
+        requests, is_alone = self.requests, not self.requests.are_posted
         if is_alone:
             requests.interrupt = self.interrupts.pending()
             if not (requests.is_due or self.checkpointer.has_finished_save or self.hooks.stop_reason()):
@@ -158,7 +159,7 @@ class Loop:
             self.saves.announce()
         if requests.rollback is not None:
             return True
-        if not is_alone and not is_finished:
+        if not (is_alone or is_finished or requests.is_prompt):
             requests.post(self.interrupts.pending())
         return self.hooks.is_finished()
 
@@ -170,8 +171,8 @@ class Loop:
         return requests.rollback is not None and not self.saves.is_about_to_make(requests.rollback.checkpoint)
 
     def collect_last_requests(self) -> None:
-        """At the end of a run, no later window will bring what one rank has asked for."""
-        if self.world.size > 1 and self.hooks.is_finished():
+        """At the end of a run, no later window will bring what one rank has asked for. Nor with a global batch."""
+        if self.requests.is_prompt or (self.world.size > 1 and self.hooks.is_finished()):
             self.requests.post(self.interrupts.pending())
             self.requests.collect()
 

@@ -1,4 +1,4 @@
-"""How a run computes: its device, mixed precision and deterministic kernels."""
+"""How a run computes: its device, threads, mixed precision and deterministic kernels."""
 
 from __future__ import annotations
 
@@ -25,6 +25,23 @@ def prepare(settings: TrainSettings) -> None:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 
 
+def thread_count(settings: TrainSettings, device: torch.device) -> int | None:
+    """torchrun gives each rank one thread, and a lone process takes every core. So a global batch needs a number."""
+    return settings.threads or (1 if settings.dataloader.global_batch_size and device.type == "cpu" else None)
+
+
+@contextlib.contextmanager
+def threads(count: int | None) -> Iterator[None]:
+    if count is None or count == (found := torch.get_num_threads()):
+        yield
+        return
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(found)
+
+
 class Precision:
     """How a run computes. It changes torch's settings only inside its `with` blocks."""
 
@@ -32,6 +49,7 @@ class Precision:
         """`is_chosen` says that the user has named the device."""
         self._type, self._device = _TYPES.get(settings.precision), device
         self._deterministic, self._is_chosen = settings.deterministic, is_chosen
+        self.thread_count = thread_count(settings, device)
         self._layers = [module for module in model.modules() if isinstance(module, nn.RNNBase)]
         # Their dropout has a generator inside cuDNN, which nothing can save.
         self.reseeds = device.type == "cuda" and bool(settings.deterministic) and bool(self._layers)
@@ -72,8 +90,16 @@ class Precision:
             yield
         torch.clear_autocast_cache()  # Its casts are of the weights before the step.
 
+    def threads(self) -> contextlib.AbstractContextManager[None]:
+        return threads(self.thread_count)
+
     @contextlib.contextmanager
     def kernels(self) -> Iterator[None]:
+        with self.threads(), self._deterministic_kernels():
+            yield
+
+    @contextlib.contextmanager
+    def _deterministic_kernels(self) -> Iterator[None]:
         if not self._deterministic:
             yield
             return

@@ -28,10 +28,15 @@ class Requests(Part):
     """Owns the pending requests. Hooks add them, and the loop takes them at a boundary.
 
     A request from one rank is posted when its window ends, and acts on all when the next one does. In between it
-    travels by an asynchronous all-reduce, so no step waits for it.
+    travels by an asynchronous all-reduce, so no step waits for it. When it acts would then depend on the number of
+    ranks, so with a global batch `is_prompt`: it is posted and collected at one boundary, on one process too.
     """
 
-    def __init__(self, world: World, can_evaluate: bool, stop_holds: Callable[[Mapping[str, Any]], bool]) -> None:
+    def __init__(
+        self, world: World, can_evaluate: bool, stop_holds: Callable[[Mapping[str, Any]], bool], *, is_prompt: bool
+    ) -> None:
+        self.is_prompt = is_prompt
+        self.are_posted = is_prompt or world.size > 1
         self._world, self._can_evaluate, self._stop_holds = world, can_evaluate, stop_holds
         self.evaluation = False
         self.saves: list[SaveRequest] = []
@@ -63,7 +68,7 @@ class Requests(Part):
         self.stop = self._lasting_stop()
 
     def add(self, kind: Kind, content: Any, all_ranks: bool) -> None:
-        if not all_ranks and self._world.size > 1:
+        if not all_ranks and self.are_posted:
             self._outbox.append((kind, content))
         elif kind == "evaluation":
             self.evaluation = True
@@ -153,9 +158,11 @@ class Requests(Part):
     def collect(self) -> None:
         answer, self._answer = self._answer, None
         if answer is not None and answer():
+            heard: list[Message] = []
             for messages in self._world.gather(self._posted):
-                for kind, content in messages:
-                    self.add(kind, content, all_ranks=True)
+                heard += [each for each in messages if not (self.is_prompt and each in heard)]
+            for kind, content in heard:
+                self.add(kind, content, all_ranks=True)
             self.share_rollback()
 
     def share_rollback(self) -> None:

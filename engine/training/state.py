@@ -7,15 +7,19 @@ from typing import Any
 
 import torch
 
+from ..checkpoint.format.forms import KEY as FORMS
 from ..checkpoint.state.checkpointable import Checkpointable
 from ..checkpoint.state.model_state import ModelState
-from ..checkpoint.state.parts import Part
+from ..checkpoint.state.parts import Part, SavedState
 from ..distributed.world import World
 from ..optim.optimization import Optimization
 from ..trees import map_tensors
 from ..wrappers import local
 from .requests import Requests
-from .state_parts import ProgressPart
+from .state_parts import ProgressPart, mark_of
+
+# With a global batch, rank 0's stand for all.
+_FIRST_RANKS = ("rng", "log_buffer", FORMS)
 
 
 class TrainState(Checkpointable):
@@ -29,11 +33,26 @@ class TrainState(Checkpointable):
         others: Mapping[str, Part],
         optimization: Optimization,
         world: World,
+        is_global: bool,
     ) -> None:
+        self._is_global = is_global
         # The progress comes first, since the other parts go by the counters.
         super().__init__(weights, {"progress": progress, "requests": requests, **others}, world)
         self.progress, self.phase, self.requests = progress.progress, progress.phase, requests
         self._progress_part, self._optimization = progress, optimization
+
+    def _of_all_ranks(self, own: dict[str, Any]) -> list[dict[str, Any]]:
+        """With a global batch the ranks have the same, unless the user's code has made them differ."""
+        if self._is_global and self._world.size > 1:
+            mark = mark_of({key: value for key, value in own.items() if key not in _FIRST_RANKS})
+            if len(set(self._world.gather(mark))) == 1:
+                return [own]
+        return super()._of_all_ranks(own)
+
+    def _saved(self, state: Mapping[str, Any]) -> SavedState:
+        if self._is_global and len(state.get("ranks") or ()) != self._world.size:
+            return SavedState(state, 0, self.weights.device)
+        return super()._saved(state)
 
     def restore_counters(self, state: Mapping[str, Any]) -> None:
         """The first of a trainer state that hooks get to see."""

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import logging
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
@@ -88,19 +89,36 @@ class ProgressPart(Part):
 
 @dataclass
 class HooksPart(Part):
-    """Each hook's state, by its name. A rank keeps its own, unless that is large and the same as rank 0's."""
+    """Each hook's state, by its name. A rank keeps its own, unless that is large and the same as rank 0's.
+
+    With a global batch the states should be the same, so even a small one is kept only if it is not, and is named.
+    """
 
     hooks: HookRunner
     world: World
+    is_global: bool
+    logger: logging.Logger
+    _named: set[str] = field(default_factory=set, init=False)
 
     def capture(self, state: CapturedState) -> None:
         states = state.shared["hooks"] = {name: hook.state_dict() for name, hook in self.hooks.stateful().items()}
         state.own["hooks"] = {}
         if self.world.size > 1 and states:
-            marks = {name: _mark_if_large(encode(each, ("hooks", name))) for name, each in states.items()}
+            least = 0 if self.is_global else _PER_RANK_BYTES
+            marks = {name: mark_of(encode(each, ("hooks", name)), least) for name, each in states.items()}
             firsts = self.world.broadcast(marks)
             own = [name for name, mark in marks.items() if mark is None or mark != firsts.get(name)]
             state.own["hooks"] = {name: states[name] for name in own if not self.world.is_main}
+            if self.is_global:
+                self._name({name for names in self.world.gather_on_main(own) for name in names})
+
+    def _name(self, differing: set[str]) -> None:
+        for name in sorted(differing - self._named):
+            self.logger.warning(
+                f"The state of the hook {name} differs between ranks, so it depends on their number, and other ranks "
+                "would resume with rank 0's. Update it in an iteration's stages, and not in a micro-batch's."
+            )
+        self._named |= differing
 
     def restore(self, saved: SavedState, remarks: Remarks) -> None:
         for name, hook in self.hooks.stateful().items():
@@ -136,7 +154,7 @@ class DataPart(Part):
 
     def capture(self, state: CapturedState) -> None:
         state.own["data"] = self.feeds.train.state_dict() if self.progress.iter else None
-        if self.progress.iter and self.feeds.train.has_advanced_streams:
+        if self.progress.iter and self.feeds.train.needs_format_2:
             state.need_format(2)
 
     def restore(self, saved: SavedState, remarks: Remarks) -> None:
@@ -147,13 +165,13 @@ class DataPart(Part):
         self.feeds.train.rewind(saved.own["data"])
 
 
-def _mark_if_large(state: Any) -> int | None:
-    """A checksum of a state that is too large to be sent to rank 0 for nothing. A sharded one is never sent."""
+def mark_of(state: Any, least_bytes: int = 0) -> int | None:
+    """A checksum of an encoded state whose tensors have `least_bytes`. A sharded one is never sent, and has 0."""
     found = [leaf for _, leaf in leaves(state)]
     tensors = [leaf for leaf in found if isinstance(leaf, torch.Tensor)]
     if any(map(is_sharded, tensors)):
         return 0
-    if sum(tensor.numel() * tensor.element_size() for tensor in tensors) < _PER_RANK_BYTES:
+    if sum(tensor.numel() * tensor.element_size() for tensor in tensors) < least_bytes:
         return None
     marks = [content_mark(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in found]
     return Digest.of(repr(marks).encode()).crc

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import logging
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial, reduce
 from typing import Any
@@ -59,10 +60,14 @@ class Step:
     _idle_windows: int = field(default=0, init=False)  # In a row, without an update.
     _repeating: Updater | None = field(default=None, init=False)  # The one whose closure is running.
 
+    def attached(self) -> AbstractContextManager[Any]:
+        """Around the loop."""
+        return nullcontext()
+
     def run(self, data: Any) -> bool:
         """Train on one batch, with the iteration's stages. Returns whether that has closed the window."""
         progress, batch, optimization, hooks = self.progress, self.batch, self.optimization, self.hooks
-        batch.data_batch = data
+        self._hold(data)
         self.log_buffer.iteration = progress.iter + 1
         if follows := self.watch.schedules and not optimization.filled:
             self.watch.follow()
@@ -77,17 +82,7 @@ class Step:
             if self.scored.optimizers:
                 self.scored.begin_window()
         optimization.next_batch(left)
-        self.parallel.before_step(opens, optimization.closes)
-        if optimization.has_closures:
-            self.record.note_batch(opens_window=opens)
-        self.work.add(batch.data_batch)
-        outputs = self._forward()
-        if optimization.has_closures:
-            self.record.note_losses(outputs, hooks.loss_keys())
-        weight = outputs.get("loss_weight", self._weight)
-        if weight is None and self.task.counts_tokens:
-            weight = self.task.scored_tokens(outputs, batch.data_batch)
-        self.log_buffer.add_outputs(outputs, self._zero_if_void if weight is None else weight)
+        self._train(opens)
         hooks.invoke("after_train_iter")
         if self.precision.has_graphs:  # A checkpoint reads them, perhaps after an evaluation.
             batch.train_outputs = map_tensors(_own_if_scalar, dict(batch.train_outputs))
@@ -103,6 +98,31 @@ class Step:
             if self.limit.max_updates is not None:
                 self._check_advances()
         return optimization.closes
+
+    def _hold(self, data: Any) -> None:
+        self.batch.data_batch = data
+
+    def _train(self, opens_window: bool) -> None:
+        """All between the iteration's two stages."""
+        batch, optimization, hooks = self.batch, self.optimization, self.hooks
+        self.parallel.before_step(opens_window, optimization.closes)
+        if hooks.has_micro_stages:
+            hooks.invoke("before_micro_batch")
+        if optimization.has_closures:
+            if opens_window:
+                self.record.open()
+            self.record.note_batch()
+        self.work.add(batch.data_batch)
+        outputs = self._forward()
+        if optimization.has_closures:
+            self.record.note_losses(outputs, hooks.loss_keys())
+        if hooks.has_micro_stages:
+            hooks.invoke("after_micro_batch")
+            outputs = batch.train_outputs
+        weight = outputs.get("loss_weight", self._weight)
+        if weight is None and self.task.counts_tokens:
+            weight = self.task.scored_tokens(outputs, batch.data_batch)
+        self.log_buffer.add_outputs(outputs, self._zero_if_void if weight is None else weight)
 
     def _forward(self) -> Mapping[str, Any]:
         batch = self.batch
@@ -145,13 +165,16 @@ class Step:
         if weight is None and self.task.counts_tokens and loss is (outputs := self.batch.train_outputs).get("loss"):
             tokens = self.task.scored_tokens(outputs, self.batch.data_batch)
             weight = None if tokens is None else Tokens(tokens)
-            if tokens is None and self.optimization.window * self.parallel.world.size > 1:
+            if tokens is None and self._batches_in_update() > 1:
                 self._warn_if_unweighted()
         if self.precision.is_mixed:
             with self.precision.suspended():
                 self._backward(updater, loss, weight)
         else:
             self._backward(updater, loss, weight)
+
+    def _batches_in_update(self) -> int:
+        return self.optimization.window * self.parallel.world.size
 
     def _warn_if_unweighted(self) -> None:
         if not self._has_warned and self.task.may_score_tokens(self.batch.train_outputs, self.batch.data_batch):
@@ -217,17 +240,22 @@ class Step:
         updater.discard()
         try:
             with self.record.again() as turns:
-                for index in turns:
-                    optimization.was_updated = False
-                    self.parallel.before_step(index == 0, index == len(self.record) - 1)
-                    outputs, keys = self._forward(), self.hooks.loss_keys()
-                    if not optimization.was_updated and keys[0] in outputs:
-                        loss = reduce(operator.add, (outputs[key] for key in keys))
-                        self.add_loss(loss, DEFAULT, outputs.get("loss_weight"))
+                self._train_again(updater, turns)
         finally:
             self._repeating, (optimization.was_updated, self._weight) = None, found
         updater.finish_gradients()
         return updater.mean_loss  # type: ignore[no-any-return]
+
+    def _train_again(self, updater: Updater, turns: Iterator[int]) -> None:
+        for index in turns:
+            self.parallel.before_step(index == 0, index == len(self.record) - 1)
+            self._differentiate_again()
+
+    def _differentiate_again(self) -> None:
+        self.optimization.was_updated = False
+        outputs, keys = self._forward(), self.hooks.loss_keys()
+        if not self.optimization.was_updated and keys[0] in outputs:
+            self.add_loss(reduce(operator.add, (outputs[key] for key in keys)), DEFAULT, outputs.get("loss_weight"))
 
 
 def _own_if_scalar(tensor: torch.Tensor) -> torch.Tensor:

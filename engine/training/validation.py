@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from .. import rng
 from ..data.feed import Feed
 from ..distributed.parallel import Parallel
 from ..errors import ConfigError
@@ -41,6 +42,7 @@ class Validation:
     device: torch.device
     task: Task
     has_graphs: bool
+    seed: int | None  # With a global batch. Each batch is then seeded by its position, on whichever rank.
 
     def predict(self, feed: Feed, saving_fn: Callable[[Any, Any], Any]) -> None:
         for batch, _ in self._batches(feed, None, lambda: False):
@@ -126,9 +128,9 @@ class Validation:
                 item = None if count and should_stop() else next(batches, None)
                 if not self.parallel.sharded:
                     if item is None:
-                        return
+                        break
                 elif not any(busy := world.gather(item is not None)):
-                    return
+                    break
                 elif not all(busy):
                     # A sharded forward pass needs every rank, so one that has run out repeats a batch unscored.
                     if spare is None:
@@ -138,7 +140,13 @@ class Validation:
                         self._step(to_device(spare[0], device))
                         continue
                 assert item is not None
+                self._seed(1 + count * world.size + world.rank)
                 yield (item[0] if device.type == "cpu" else to_device(item[0], device)), item[1]
+        self._seed(0)
+
+    def _seed(self, position: int) -> None:
+        if self.seed is not None:
+            rng.seed_run(rng.offset(rng.derive(self.seed, "validation"), position), self.device)
 
 
 def _means(ranks: list[dict[str, list[tuple[float, float]]]]) -> dict[str, float]:

@@ -3,7 +3,7 @@ import os
 import random
 
 import pytest
-from jobs import ROOT, SUPPORT, Net, Points, config, engine, write_config
+from jobs import ROOT, SUPPORT, Net, Points, cli, config, engine, write_config
 
 from engine import EngineError, Hook
 from engine.diagnosis import check, trial
@@ -116,3 +116,79 @@ def test_a_job_that_fails_shows_its_traceback(monkeypatch):
     job = write_config("job.json", config("run", hooks=[{"type": "jobs.Probe", "at": 2}]))
     with pytest.raises(EngineError, match=r"(?s)Traceback.*Crash"):
         check.check_resume(job, {}, None, None, print)
+
+
+# With --ranks
+
+
+def as_json(job):
+    return json.loads(json.dumps(trial.run_trial(**job)))
+
+
+@pytest.fixture
+def on_ranks(monkeypatch, ranks):
+    """The ranks are forked, which takes a tenth of torchrun's time."""
+    monkeypatch.setattr(check, "_run", lambda _, job, count=1: ranks(count, as_json, job)[0])
+
+    def run(options, counts=(1, 3, 2)):
+        options = {"train.dataloader.global_batch_size": 12, **options}
+        result = check.check_resume(write_config("job.json", config("run")), options, "cpu", 8, print, counts)
+        return result.passed, "\n".join(result.lines)
+
+    return run
+
+
+class ByRank(Net):
+    def forward(self, x, y):
+        return super().forward(x + int(os.environ.get("RANK", 0)) * x**2, y)
+
+
+class LossSum(Hook):
+    total = 0.0
+
+    def after_micro_batch(self, trainer):
+        self.total += trainer.train_outputs["loss"].item()
+
+    def state_dict(self):
+        return {"total": self.total}
+
+    def load_state_dict(self, state):
+        self.total = state["total"]
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        (
+            {"model.type": f"{__name__}.ByRank"},
+            ["on 3 rank(s)", "the output loss of micro-batch 2", "goes by the rank"],
+        ),
+        ({"train.hooks": [f"{__name__}.LossSum"]}, ["total in the state of LossSum", "Update it in an iteration's"]),
+        ({"train.hooks": [f"{__name__}.ForgetfulHook"]}, ["ForgetfulHook keeps state that is not saved (calls)"]),
+        ({"train.parallel": "fsdp", "train.optimizer.fused": True, "model.width": 40}, ["a fused AdamW rounds"]),
+        ({"train.dataloader.global_batch_size": None}, ["has no global batch"]),
+    ],
+)
+def test_what_depends_on_the_ranks_is_named(on_ranks, options, expected):
+    passed, text = on_ranks(options)
+    assert not passed
+    assert [part for part in expected if part not in text] == [], text
+
+
+def test_the_same_ranks_need_no_global_batch(on_ranks):
+    passed, text = on_ranks({"train.dataloader.global_batch_size": None}, [2])
+    assert passed
+    assert "8 iterations on 2, then 2 rank(s)" in text
+
+
+def test_the_command_passes_the_gpt_job_on_changing_ranks():
+    small = ["--set=model.width=16", "--set=model.layers=2", "--set=train.parallel=fsdp", "--iterations=6"]
+    done = engine("check-resume", ROOT / "configs/gpt.yaml", "--ranks", "1,3,2", *small, GLOO_SOCKET_IFNAME="lo")
+    assert (done.returncode, done.stdout.splitlines()[0], os.listdir()) == (0, "exact", []), done.stderr
+    assert "on 1, then 3, then 2 rank(s)" in done.stdout
+
+
+@pytest.mark.parametrize("text", ["", "0", "1,,2", "two", "1000"])
+def test_ranks_that_are_no_list_of_numbers_are_refused(text):
+    with pytest.raises(EngineError, match="--ranks takes numbers"):
+        cli("check-resume", ROOT / "configs/gpt.yaml", "--ranks", text)

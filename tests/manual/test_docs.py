@@ -55,7 +55,8 @@ def test_each_link_leads_to_a_file_and_a_heading(page):
 
 def test_the_reference_has_every_key():
     text = (ROOT / "docs/config.md").read_text()
-    keys = {key for section in schema.Section.__subclasses__() for key in section.model_fields}
+    sections = [*schema.Section.__subclasses__(), *schema.LoaderSettings.__subclasses__()]
+    keys = {key for section in sections for key in section.model_fields}
     assert {key for key in keys if f"`{key}`" not in text} == set()
 
 

@@ -17,11 +17,14 @@ from pathlib import Path
 
 import torch
 
-from . import growth, loading, memory, resume, saving, slowdown, step, versions
+from . import growth, loading, memory, ranks, resume, saving, scale, slowdown, step, versions
 from .setting import FULL, QUICK, Row, Setting
 
 ROWS = {
     "step": step.measure,
+    "ranks": ranks.measure,
+    "rank_memory": scale.measure_memory,
+    "seeking": scale.measure_seeking,
     "pause": saving.measure_pause,
     "overlap": saving.measure_overlap,
     "durable": saving.measure_durable,
@@ -93,7 +96,7 @@ def _line(row: Row) -> str:
     figure = interval = ""
     if row.figure is not None:
         value, low, high = row.figure
-        figure = f"{value:+.2f} s" if row.unit == "s" else f"{value:.3f}x"
+        figure = f"{value:.3f}x" if row.unit == "x" else f"{value:+.2f} {row.unit}"
         interval = "" if low == high else f"[{low:.3f}, {high:.3f}]"
     verdict = f"{row.verdict:<7} target {row.target:g}{row.unit}" if row.verdict else ""
     return f"  {row.label:<56}{figure:>8} {interval:<18}{row.detail:<24}{verdict}".rstrip()

@@ -17,7 +17,7 @@ from .setting import Row, Setting
 from .workloads import State, Tower
 
 
-def _resident(field: str) -> int:
+def resident(field: str) -> int:
     lines = Path("/proc/self/status").read_text().splitlines()
     return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(f"{field}:"))
 
@@ -45,9 +45,9 @@ def _in_child(setting: Setting, kind: type[formats.Format], loads: bool) -> tupl
         if setting.device.type == "cuda":
             torch.cuda.synchronize()
         Path("/proc/self/clear_refs").write_text("5")  # The peak starts again from the present size.
-        before = _resident("VmRSS")
+        before = resident("VmRSS")
         _act(saver, loads)
-        extra = _resident("VmHWM") - before
+        extra = resident("VmHWM") - before
         saver.close()
     sys.stderr = sys.__stderr__
     return extra, state.nbytes

@@ -76,9 +76,9 @@ class LanguageModel(nn.Module):
 
     LENGTH = 64
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, vocabulary: int | None = None) -> None:
         super().__init__()
-        self.vocabulary = 16 * width
+        self.vocabulary = vocabulary or 16 * width
         self.tokens = nn.Embedding(self.vocabulary, width)
         self.places = nn.Parameter(torch.zeros(self.LENGTH, width))
         layer = nn.TransformerEncoderLayer(width, 4, 4 * width, 0.0, "gelu", batch_first=True, norm_first=True)

@@ -31,7 +31,7 @@ class Checkpointable:
             return Snapshot(model)
         state = self._capture_parts()
         own = state.own if self._world.size == 1 else map_tensors(torch.Tensor.cpu, state.own)
-        return Snapshot(model, {**state.shared, "ranks": self._world.gather_on_main(own), "raw_weights": raw})
+        return Snapshot(model, {**state.shared, "ranks": self._of_all_ranks(own), "raw_weights": raw})
 
     def restore(self, snapshot: Snapshot) -> Remarks:
         """Restore the weights and the trainer state, as far as `snapshot` has them."""
@@ -48,6 +48,9 @@ class Checkpointable:
     def stable_tensors(self) -> Collection[int]:
         """The addresses of the tensors that hold still until the next update, and so may be copied late."""
         return ()
+
+    def _of_all_ranks(self, own: dict[str, Any]) -> list[dict[str, Any]]:
+        return self._world.gather_on_main(own)
 
     def _capture_parts(self, without: Collection[str] = ()) -> CapturedState:
         state = CapturedState()

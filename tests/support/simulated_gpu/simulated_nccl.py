@@ -14,6 +14,7 @@ COLLECTIVES = [
     "_allgather_base_",
     "_reduce_scatter_base_",
     "allgather_into_tensor_coalesced_",
+    "alltoall_base_",
     "scatter_",
     "barrier",
 ]
