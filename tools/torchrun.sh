@@ -47,7 +47,11 @@ else
         --rdzv-endpoint "${ENDPOINT:?set it to HOST:PORT on one of the machines}")
 fi
 restarts=${MAX_RESTARTS:-3}
-[[ ${NNODES-} == *:* ]] && ((restarts += 100))
+if [[ ${NNODES-} == *:* ]]; then
+    ((restarts += 100))
+    # Else the agents tell the address of rank 0 only once, and one that joins later waits for it in vain.
+    export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
+fi
 scratch=$(mktemp -d) || exit 1
 trap 'rm -rf "$scratch"' EXIT
 

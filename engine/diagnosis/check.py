@@ -62,7 +62,7 @@ def check_resume(
             trial("stopped", f"Training up to iteration {stop}", usual, stop)
             return verdict.judge(first, second, trial("stopped", "Resuming in a new process", usual), stop)
 
-        if set(ranks) == {usual} and len(stops) == 1:
+        if list(ranks) == [1, 1]:
             return resumed(stops[0])
         lives = [
             trial("moved", f"Training up to {f'iteration {stop}' if stop else 'the end'}", count, stop)

@@ -32,9 +32,9 @@ _RANK_REMEDIES = {
 }
 _RANK_SUSPECTS = {
     "data": "the dataset, sampler or collator goes by the rank, or by what its own copy has given before.",
-    "hook": "the hook's state goes by the rank, or by the micro-batches that this rank has had.",
+    "hook": "the hook's state goes by the rank, or by that rank's micro-batches. " + _RANK_REMEDIES["hook"],
     "outputs": "the model, the step or a hook goes by the rank, exchanges values, or has a generator of its own.",
-    "metric": "the metric adds floats in an order that depends on the ranks, or its merge leaves something out.",
+    "metric": "a metric adds floats by the ranks or merges only in part, or the model goes by the rank in eval mode.",
 }
 
 

@@ -140,7 +140,7 @@ def on_ranks(monkeypatch, ranks):
 
 class ByRank(Net):
     def forward(self, x, y):
-        return super().forward(x + int(os.environ.get("RANK", 0)) * x**2, y)
+        return super().forward(x + self.training * int(os.environ["RANK"]) * x**2, y)
 
 
 class LossSum(Hook):

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 import torch
-from global_jobs import CHOICES, FEATURES, assert_same_run, job_with, life
+from global_jobs import CHOICES, assert_same_run, job_with, life
 from jobs import manifest, saved
 
 from engine.setup.global_batch import ELEMENTWISE
@@ -50,9 +50,9 @@ def test_a_job_that_moves_between_ranks_ends_as_one_unbroken_process(ranks, tmp_
     assert_same_run(run, tmp_path / "unbroken", extra=[f"iter_{stop}" for stop in stops])
 
 
-@pytest.mark.parametrize("name", FEATURES)
-def test_each_feature_has_the_same_bits_on_three_ranks(ranks, tmp_path, name):
-    options, kind = job_with([name])
+@pytest.mark.parametrize("column", range(max(map(len, CHOICES))))
+def test_each_feature_has_the_same_bits_on_three_ranks(ranks, tmp_path, column):
+    options, kind = job_with([list(row)[column] for row in CHOICES if column < len(row)])
     options["train.max_iters"] = 7
     ranks(1, life, tmp_path / "alone", options, None, "stop", kind)
     for parallel in WAYS:

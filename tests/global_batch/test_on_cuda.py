@@ -3,6 +3,7 @@
 import pytest
 import torch
 from global_jobs import assert_same_run, job_with, make
+from jobs import Probe
 
 from engine import Hook
 
@@ -11,18 +12,17 @@ pytestmark = pytest.mark.cuda
 
 def on_gpu(folder, names, parallel, stop):
     options, kind = job_with(names)
-    options |= {"train.parallel.type": parallel, "train.deterministic": True, "train.max_iters": stop}
-    make(folder, options={**options, "train.dataloader.global_batch_size": 9}, kind=kind, device="cuda").train(
-        resume=True
-    )
+    options |= {"train.parallel.type": parallel, "train.deterministic": True, "train.max_iters": 8}
+    options["train.dataloader.global_batch_size"] = 9
+    make(folder, Probe(stop, "stop"), options=options, kind=kind, device="cuda").train(resume=True)
 
 
 @pytest.mark.parametrize("names", [("loss_weight", "norm", "ema", "noise"), ("own_step", "fp16", "hook")], ids=str)
 def test_it_moves_from_ddp_to_fsdp_to_one_gpu_with_the_same_bits(ranks, names):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
-    ranks(1, on_gpu, "alone", names, "ddp", 8)
-    for count, parallel, stop in [(2, "ddp", 2), (2, "fsdp", 6), (1, "ddp", 8)]:
+    ranks(1, on_gpu, "alone", names, "ddp", None)
+    for count, parallel, stop in [(2, "ddp", 2), (2, "fsdp", 6), (1, "ddp", None)]:
         ranks(count, on_gpu, "run", names, parallel, stop)
     assert_same_run("run", "alone")
 

@@ -38,9 +38,12 @@ def _sections(loaded: LoadedCheckpoint) -> dict[str, dict[str, Any]]:
     config = meta.get("config", {})
     # A manifest has 0 for a counter that a converted file lacked.
     counters = (snapshot.trainer_state or {}).get("counters", {}) if CONVERTED in config else meta
+    settings = {key: value for key, value in config.items() if key != CONVERTED}
+    if isinstance(train := settings.get("train"), Mapping):  # Two runs always have two folders.
+        settings["train"] = {key: value for key, value in train.items() if key != "work_dir"}
     sections = {
         "counters": {key: counters[key] for key in COUNTERS if key in counters},
-        "settings": {key: value for key, value in config.items() if key != CONVERTED},
+        "settings": settings,
         "metrics": meta["metrics"],
         "tensors": snapshot.model if loaded.stored else without_wrappers(snapshot.model)[0],
     }
