@@ -104,7 +104,7 @@ def steps_per_epoch(source: DataSource, ranks: int) -> int | None:
         return None
     sharing = 1 if is_split(sampler) else source.micro_batches or ranks
     if source.batch_sampler is not None:
-        return _steps(length, sharing, drop_last=False)
+        return _steps(length, sharing, source.drop_last and source.micro_batches is not None)
     return _steps(length, (source.batch_size or 1) * sharing, source.drop_last)
 
 

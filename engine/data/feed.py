@@ -69,6 +69,11 @@ class Feed(ABC):
         """Whether an engine that knows only the first format would misread `state_dict`."""
         return self.has_advanced_streams
 
+    @property
+    def splits_itself(self) -> bool:
+        """Whether a stream has turned out to give each rank its own share."""
+        return False
+
     def check_same_on_all_ranks(self) -> None:  # noqa: B027
         """For validation data, whose batches the ranks deal out among themselves. A collective."""
 

@@ -140,7 +140,7 @@ class IndexedFeed(Feed):
         if size is None:
             return BatchPlan(source, self.seed, epoch, self.world.share, self._position, limit, order)
         whole = BatchPlan(source, self.seed, epoch, WHOLE, self._position, limit and limit * size, order)
-        return GlobalPlan(whole, size, self.world.share, source.drop_last and source.batch_sampler is None)
+        return GlobalPlan(whole, size, self.world.share, source.drop_last)
 
     def _global_batches(self, plan: GlobalPlan, fetcher: _Fetcher, epoch: int, base: int) -> Iterator[GlobalBatch]:
         keys = ((epoch, rng.offset(base, key), indices) for own, _, _ in plan for indices, key, _ in own)

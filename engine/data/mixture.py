@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -81,7 +82,7 @@ def _checked(source: Mapping[str, Any], place: ConfigPath) -> tuple[float, Any]:
     if lacking := [key for key in _KEYS if key not in source]:
         raise place.error(f"the key {lacking[0]!r} is missing.")
     weight, dataset = source["weight"], source["dataset"]
-    if isinstance(weight, bool) or not isinstance(weight, (int, float)) or not 0 <= weight < math.inf:
+    if isinstance(weight, bool) or not isinstance(weight, numbers.Real) or not 0 <= float(weight) < math.inf:
         raise (place / "weight").error(f"expected a finite number of 0 or more, found {weight!r}.")
     if isinstance(dataset, (str, Mapping)):
         dataset = build(dataset, DATASETS, place / "dataset")

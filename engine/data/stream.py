@@ -66,7 +66,13 @@ class StreamFeed(Feed):
     def length(self) -> int | None:
         is_counted = self.source.batch_size is None and not self.source.workers and self._ranks == 1
         length = length_of(self.source.dataset) if is_counted else None
-        return length and -(-length // (self.source.micro_batches or 1))
+        if not length or not (size := self.source.micro_batches):
+            return length
+        return length // size if self.source.drop_last else -(-length // size)
+
+    @property
+    def splits_itself(self) -> bool:
+        return bool(self._is_split)
 
     @property
     def _ranks(self) -> int:

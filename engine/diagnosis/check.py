@@ -46,8 +46,7 @@ def check_resume(
                 "most_ranks": max(ranks),
                 "work_dir": str(Path(scratch, folder)),
             }
-            file = Path(scratch, "job.json")
-            return _run(file, job) if count == 1 else _run(file, job, count)
+            return _run(Path(scratch, "job.json"), job, count)
 
         first = trial("first", "Training unbroken", usual)
         if not (stops := verdict.choose_stops(first, len(ranks) - 1)):
@@ -74,7 +73,7 @@ def check_resume(
         return moved if (plain := resumed(stops[0])).passed else plain
 
 
-def _run(job_file: Path, job: dict[str, Any], ranks: int = 1) -> Trial:
+def _run(job_file: Path, job: dict[str, Any], ranks: int) -> Trial:
     job_file.write_text(json.dumps(job))
     (outcome_file := job_file.with_suffix(".out")).unlink(missing_ok=True)
     environment = {name: value for name, value in os.environ.items() if name not in _LAUNCHER_VARIABLES}

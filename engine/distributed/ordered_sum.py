@@ -71,6 +71,7 @@ class ReplicatedSum(OrderedSum):
     """For parameters that every rank has whole. A round is sent when it ends, during the next forward pass."""
 
     def __init__(self, world: World) -> None:
+        super().__init__()
         self._world, self._live = world, 0
         self.discard()
 

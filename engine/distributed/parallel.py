@@ -39,7 +39,7 @@ class Parallel:
     def share_buffers(self) -> None:
         """Give every rank the buffers of rank 0, which are the ones that are saved."""
         if self.world.size > 1:
-            share_tensors(self._given.buffers())
+            share_buffers(self._given.modules())
 
     def before_evaluation(self) -> None:
         """Let a rank call the model on its own, as far as that can be."""
@@ -187,9 +187,11 @@ def share_parameters(model: nn.Module) -> None:
         parameter.detach().copy_(shared)
 
 
-def share_tensors(tensors: Iterable[torch.Tensor]) -> None:
-    """Give every rank the values of rank 0."""
-    _in_buckets([each for each in tensors if not is_sharded(each)], lambda flat: dist.broadcast(flat, src=0))
+def share_buffers(modules: Iterable[nn.Module]) -> None:
+    """Give every rank the values of rank 0. Two names may be one tensor on some ranks alone, so each is sent."""
+    found = (each for module in modules for each in module._buffers.values())
+    whole = [each for each in found if each is not None and not is_sharded(each)]
+    _in_buckets(whole, lambda flat: dist.broadcast(flat, src=0))
 
 
 def users_wrapper(model: nn.Module) -> DistributedDataParallel | None:

@@ -7,6 +7,8 @@ has such a node, at the layers that FSDP would shard.
 
 from __future__ import annotations
 
+import dataclasses
+import operator
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -16,7 +18,7 @@ from torch import nn
 
 from .fsdp import with_copied_views
 
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+_Loan = tuple[Any, Any, Any]  # A container, what it has been given, and what that stands for.
 
 
 @contextmanager
@@ -27,25 +29,47 @@ def seams_at(layers: Sequence[nn.Module]) -> Iterator[None]:
             stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
             torch.backends.mha.set_fastpath_enabled(False)
         for layer in layers:
-            stack.enter_context(layer.register_forward_pre_hook(_before, prepend=True, with_kwargs=True))
-            stack.enter_context(layer.register_forward_hook(_after))
+            seam = _Seam()
+            stack.enter_context(layer.register_forward_pre_hook(seam.before, prepend=True, with_kwargs=True))
+            stack.enter_context(layer.register_forward_hook(seam.after, always_call=True))
         yield
 
 
-def _before(layer: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Arguments | None:
-    if not torch.is_grad_enabled():
-        return None
-    return _through_node(arguments), {key: _through_node(value) for key, value in keywords.items()}
+class _Seam:
+    """A list, a dict or a dataclass stays the caller's own, since the layer may add to it. It is lent the views."""
+
+    def __init__(self) -> None:
+        self._calls: list[list[_Loan]] = []
+
+    def before(self, layer: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        self._calls.append(loans := list[_Loan]())
+        return _through_node((arguments, dict(keywords)), loans, set()) if torch.is_grad_enabled() else None
+
+    def after(self, layer: nn.Module, arguments: Any, output: Any) -> Any:
+        """Under FSDP a view is copied, which closes its gaps, and a kernel may go by the strides."""
+        for holder, view, value in reversed(self._calls.pop() if self._calls else ()):
+            for key in [key for key, each in _items(holder) if each is view]:
+                holder[key] = value
+        return with_copied_views(output, only_with_gaps=True)
 
 
-def _after(layer: nn.Module, arguments: Any, output: Any) -> Any:
-    """Under FSDP a view is copied, which closes its gaps, and a kernel may go by the strides."""
-    return with_copied_views(output, only_with_gaps=True)
+def _items(holder: Any) -> list[tuple[Any, Any]]:
+    return list(holder.items() if isinstance(holder, dict) else enumerate(holder))
 
 
-def _through_node(value: Any) -> Any:
-    """A list or a mapping stays the caller's own, since the layer may add to it."""
-    if type(value) is tuple:
-        return tuple(map(_through_node, value))
-    is_plain = isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_nested
-    return value.view_as(value) if is_plain and value.requires_grad else value
+def _through_node(value: Any, loans: list[_Loan], seen: set[int]) -> Any:
+    if isinstance(value, torch.Tensor):
+        is_plain = value.layout is torch.strided and not value.is_nested
+        return value.view_as(value) if is_plain and value.requires_grad else value
+    if type(value) is tuple or (isinstance(value, tuple) and hasattr(value, "_make")):
+        items = [_through_node(each, loans, seen) for each in value]
+        return value if all(map(operator.is_, items, value)) else getattr(value, "_make", tuple)(items)
+    is_record = dataclasses.is_dataclass(value) and not isinstance(value, (dict, type, nn.Module))
+    holder = getattr(value, "__dict__", None) if is_record else value
+    if isinstance(holder, (list, dict)) and id(holder) not in seen:
+        seen.add(id(holder))
+        for key, each in _items(holder):
+            if (view := _through_node(each, loans, seen)) is not each:
+                holder[key] = view
+                loans.append((holder, view, each))
+    return value

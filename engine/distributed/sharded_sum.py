@@ -166,6 +166,11 @@ class ShardedSum(ReplicatedSum):
             self._pass = None
         for unit in self._units:
             unit.module.reshard()  # See `FSDP.reduce_gradients`.
+        if any(each.grad is not None for each in current.wanted):
+            raise ConfigError(
+                "The loss uses a sharded parameter outside the forward pass of its layer, as a penalty on "
+                "model.parameters() does. With a global batch, FSDP can't add that in order. Use DDP, or weight_decay."
+            )
         if self._world.rank >= self._live:
             self._held.clear()
         for unit in reversed(self._units):

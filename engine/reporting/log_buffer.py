@@ -52,11 +52,11 @@ class LogBuffer:
     @contextmanager
     def diverted(self) -> Iterator[list[tuple[str, Any, float]]]:
         """What `add` is given in the block goes to this list instead."""
-        self._diverted = []
+        found, self._diverted = self._diverted, []
         try:
             yield self._diverted
         finally:
-            self._diverted = None
+            self._diverted = found
 
     def _add(self, key: str, value: Any, count: float, weight: Any) -> Any:
         """Returns `weight`, or its value if that was needed."""

@@ -35,6 +35,7 @@ from ..training.closure import WindowRecord
 from ..training.evaluation import Evaluator
 from ..training.forward import Forward
 from ..training.global_step import GlobalStep
+from ..training.global_validation import GlobalValidation
 from ..training.hook_runner import HookRunner
 from ..training.interrupts import Interrupts
 from ..training.length import RunLength
@@ -110,7 +111,7 @@ class Assembly:
         """The device and the other ranks, once the config is known to be sound."""
         config, train = self.config, self.config.settings.train
         import_custom(config.settings.custom_imports, config.place / "custom_imports")
-        optimizers.given_pairs(passed.optimizers)
+        optimizers.given_pairs(passed.optimizers)  # For its refusals.
         components.check_components(config, passed={"model": passed.model, **passed.data})
         precision.prepare(train)
         device = self.device = launch.choose_device(passed.device)
@@ -130,6 +131,7 @@ class Assembly:
         self.precision = precision.Precision(train, device, model, is_chosen=passed.device is not None)
         self.parallel = components.place_model(model, config, device, world, pairs, passed.has_own_step)
         self.forward = Forward(model, components.build_loss(config, device))
+        self._modules = [each for each in (self.parallel.model, self.forward.loss) if isinstance(each, nn.Module)]
         self._task = Task(model, self.forward.loss)
         self.optimization = optimizers.build_optimization(
             model, config, pairs, self.parallel, device, custom_step=passed.has_own_step
@@ -145,6 +147,8 @@ class Assembly:
     def _build_evaluator(self) -> None:
         self._build_metrics = partial(build_metrics, self.config, self.device, self.world.size, self._task)
         max_batches = self.config.settings.evaluation.val_iters_per_epoch
+        seed = self.config.settings.seed
+        alike = GlobalValidation(seed, self._modules, self.log_buffer, self.world, self.device, self.logger)
         self.evaluator = Evaluator(
             scores=self.scores,
             batch=self.batch,
@@ -158,7 +162,7 @@ class Assembly:
                 self.device,
                 self._task,
                 self.precision.has_graphs,
-                self.config.settings.seed if self.is_global else None,
+                alike if self.is_global else None,
             ),
             feeds=self.feeds,
             hooks=self.hooks,
@@ -166,7 +170,7 @@ class Assembly:
             scored=self.scored,
             precision=self.precision,
             log_buffer=self.log_buffer,
-            seed=self.config.settings.seed,
+            seed=seed,
             loss=self.forward.loss,
         )
 
@@ -319,7 +323,6 @@ class Assembly:
 
     def _build_step(self, watch: LengthWatch) -> Step:
         train, weights, device = self.config.settings.train, self.state.weights, self.device
-        modules = [each for each in (weights.model, self.forward.loss) if isinstance(each, nn.Module)]
         kind: Callable[..., Step] = Step
         if (size := train.dataloader.global_batch_size) is not None:
 
@@ -328,7 +331,16 @@ class Assembly:
                 return batch if device.type == "cpu" else to_device(batch, device, pin=pins)
 
             sums, seed = ordered_sum(self.parallel), self.config.settings.seed
-            kind = partial(GlobalStep, size=size, seed=seed, sums=sums, modules=modules, device=device, move=move)
+            kind = partial(
+                GlobalStep,
+                size=size,
+                seed=seed,
+                sums=sums,
+                modules=self._modules,
+                device=device,
+                move=move,
+                feeds=self.feeds,
+            )
         return kind(
             progress=self.progress,
             batch=self.batch,
@@ -343,7 +355,7 @@ class Assembly:
             scored=self.scored,
             limit=self.update_limit,
             watch=watch,
-            record=WindowRecord(modules, self.batch, self.log_buffer),
+            record=WindowRecord(self._modules, self.batch, self.log_buffer),
             logger=self.logger,
             before_update=self.saves.wait_for_copy if train.checkpoint.async_save == "overlap" else None,
         )
@@ -382,8 +394,9 @@ class Assembly:
         )
         for schedule in self.optimization.schedules.values():
             if schedule.reads_length:
+                outlook = self.length.outlook()  # It builds the data, whose errors are not the schedule's.
                 with errors_at(place / "train" / "lr_scheduler"):
-                    schedule.scheduler.phases_for(self.length.outlook())
+                    schedule.scheduler.phases_for(outlook)
         if self.feeds.train and self.feeds.validation:
             with rng.preserved():
                 self._build_metrics()

@@ -46,7 +46,8 @@ def divide(source: DataSource, config: LoadedConfig, ranks: int) -> None:
     micro = source.batch_size
     if micro is None or source.batch_sampler is not None:
         maker = source.dataset if source.own_sampler is None else source.own_sampler
-        micro = getattr(maker, "batch_size", None) or settings.batch_size_per_gpu
+        sizes = (getattr(each, "batch_size", None) for each in (maker, getattr(maker, "batch_sampler", None)))
+        micro = next(filter(None, sizes), settings.batch_size_per_gpu)
     if not isinstance(micro, int):
         raise place.error(
             "the data comes in batches already, and nothing says how many of them make a global one. "

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..distributed.parallel import share_tensors
+from ..distributed.parallel import share_buffers
 from ..distributed.world import World
-from ..optim.buffer_copy import BufferCopy, noted_in
+from ..optim.buffer_copy import BufferCopy
+from ..trees import map_tensors
 
 
 class FirstBuffers:
@@ -35,7 +36,7 @@ class FirstBuffers:
             return {}
         if self._first is not None:
             self._first.put_back()
-        return {index: _outline(self._modules[index]) for index in self._start.replaced() if self._world.size > 1}
+        return {index: self._outline(index) for index in self._start.replaced()} if self._world.size > 1 else {}
 
     def share(self, outlines: dict[int, Any], device: torch.device) -> None:
         """A collective."""
@@ -49,12 +50,12 @@ class FirstBuffers:
                 module._non_persistent_buffers_set = hidden
                 vars(module).update(noted)
         if self._world.size > 1:
-            share_tensors(each for module in self._modules for each in module._buffers.values() if each is not None)
+            share_buffers(self._modules)
 
-
-def _outline(module: nn.Module) -> Any:
-    forms = {
-        name: None if each is None else (each.shape, each.dtype, each.is_cpu) for name, each in module._buffers.items()
-    }
-    noted = {key: value for key, value in noted_in(vars(module)).items() if not isinstance(value, torch.Tensor)}
-    return forms, module._non_persistent_buffers_set, noted
+    def _outline(self, index: int) -> Any:
+        module = self._modules[index]
+        forms = {
+            name: None if each is None else (each.shape, each.dtype, each.is_cpu)
+            for name, each in module._buffers.items()
+        }
+        return forms, module._non_persistent_buffers_set, map_tensors(torch.Tensor.detach, self._start.new_notes(index))

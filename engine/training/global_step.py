@@ -13,6 +13,7 @@ from torch import nn
 from torch.optim import SparseAdam
 
 from .. import rng
+from ..data.feed import Feeds
 from ..data.micro_batches import GlobalBatch
 from ..distributed.ordered_sum import OrderedSum
 from ..distributed.seams import seams_at
@@ -20,10 +21,11 @@ from ..errors import ConfigError, first_few
 from ..optim.updater import Updater
 from ..optim.weighting import Tokens, silence_if_void
 from ..reporting.work import size_of
-from ..trees import leaves, map_tensors
+from ..trees import KeyPath, map_tensors
 from ..wrappers import named_parameters
 from .attributes import NO_BATCH
 from .first_buffers import FirstBuffers
+from .stand_in import behind, live_outputs
 from .step import Step
 from .tally import Entry, Tally, Term, as_number
 
@@ -41,12 +43,13 @@ class GlobalStep(Step):
     modules: Sequence[nn.Module]  # The model, and the loss if that is one.
     device: torch.device
     move: Callable[[Any], Any]  # A micro-batch, to the device.
+    feeds: Feeds
     _data: GlobalBatch = field(init=False)
     _entry: Entry | None = field(default=None, init=False)  # The current micro-batch's.
     _samples: int = field(default=0, init=False)  # In it.
     _spare: Any = field(default=None, init=False)  # For a rank that has none in a round of FSDP's.
     _means: dict[str, Any] = field(default_factory=dict, init=False)  # The losses that the iteration's stage is given.
-    _has_checked_weights: bool = field(default=False, init=False)
+    _has_checked: bool = field(default=False, init=False)
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -87,7 +90,10 @@ class GlobalStep(Step):
         if optimization.has_closures:
             self.record.open()
         tally = self._rounds(self._first_time)
-        self._check_weights(versions)
+        if not self._has_checked:
+            self._check_weights(versions)
+            self._check_size()
+            self._has_checked = True
         self.work.count_as_one(len(self._data.own))
         for key, updater in enumerate(optimization.all_updaters):
             self._take_term(updater, tally, key)
@@ -138,14 +144,21 @@ class GlobalStep(Step):
         self._forward()
         if optimization.has_closures:
             self.record.note_losses(batch.train_outputs, hooks.loss_keys())
+        is_imitated = self._has_stand_ins(turn) and hooks.has_stage("after_micro_batch")
+        given = live_outputs(batch.train_outputs) if is_imitated else {}
         self._invoke("after_micro_batch")
         outputs = batch.train_outputs
+        if is_imitated:
+            world.broadcast(behind(map(outputs.get, hooks.loss_keys()), given))
         weight = outputs.get("loss_weight", self._weight)
         if weight is None and self.task.counts_tokens:
             weight = self.task.scored_tokens(outputs, batch.data_batch)
         assert self._entry is not None
         self._entry.note_outputs(outputs, self._samples * self._zero_if_void() if weight is None else weight)
         hooks.update_by_outputs(optimization)
+
+    def _has_stand_ins(self, turn: int) -> bool:
+        return self.parallel.sharded and (turn + 1) * self.parallel.world.size > self._data.count
 
     def _samples_in(self, turn: int) -> int:
         return self._data.own[turn].samples or size_of(self._data.own[turn].data)
@@ -167,9 +180,10 @@ class GlobalStep(Step):
             self._keep_spare(None)
         self.batch.data_batch, self._samples = self._spare, 1
         outputs = self._forward()
-        if self.hooks.has_stage("after_micro_batch") and (key := self.hooks.loss_keys()[0]) not in outputs:
-            live = [leaf.sum() for _, leaf in leaves(outputs) if isinstance(leaf, torch.Tensor) and leaf.requires_grad]
-            self.batch.train_outputs = dict.fromkeys(self.hooks.loss_keys(), sum(live)) if live else {key: None}
+        if self.hooks.has_stage("after_micro_batch"):
+            live, paths = live_outputs(outputs), self.parallel.world.broadcast(list[KeyPath]())
+            if used := [live[path].sum() for path in paths if path in live]:
+                self.batch.train_outputs = dict.fromkeys(self.hooks.loss_keys(), sum(used))
         self.hooks.update_by_outputs(self.optimization)
 
     def _backward(self, updater: Updater, loss: torch.Tensor, weight: Any) -> None:
@@ -186,6 +200,8 @@ class GlobalStep(Step):
         if weight is not None and type(weight) is not Tokens:
             silence_if_void(loss, weight)
         number = as_number(self._samples if weight is None else weight.scored if type(weight) is Tokens else weight)
+        if isinstance(number, float) and number < 0:
+            raise ConfigError(f"loss_weight must be 0 or more, found {number:g}.")
         entry.terms[key], updater.batches = Term(as_number(loss), number, weight is None), 1
         scaled = loss * (number / self.size)
         scaled = scaled if updater.scaler is None else updater.scaler.scale(scaled)
@@ -199,17 +215,29 @@ class GlobalStep(Step):
             updater.own_gradients()
 
     def _versions(self) -> dict[str, int]:
-        if self._has_checked_weights:
+        if self._has_checked:
             return {}
         return {name: each._version for name, each in named_parameters(self.parallel.model).items()}
 
     def _check_weights(self, before: dict[str, int]) -> None:
-        now, self._has_checked_weights = self._versions(), True
+        now = self._versions()
         if changed := [name for name, version in before.items() if now.get(name) != version]:
             self.logger.warning(
                 f"The bits depend on the number of ranks: a micro-batch has changed {first_few(changed)}. "
                 "Change weights in an iteration's stage, such as after_optimizer_step."
             )
+
+    def _check_size(self) -> None:
+        """Of batches that come ready, whose size we only have the user's word for."""
+        source = self.feeds.train.source
+        is_ready = source.batch_size is None or source.batch_sampler is not None
+        if is_ready and 1 < self._data.count == source.micro_batches:
+            found, expected = self._samples_in(0), self.size // self._data.count
+            if found != expected:
+                self.logger.warning(
+                    f"The first micro-batch has {found} samples, and not the {expected} that global_batch_size was "
+                    f"divided by. An update has {self._data.count} of them, whatever their size."
+                )
 
     # The updates
 

@@ -5,13 +5,12 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from .. import rng
 from ..data.feed import Feed
 from ..distributed.parallel import Parallel
 from ..errors import ConfigError
@@ -22,6 +21,7 @@ from ..reporting.work import size_of
 from ..trees import map_leaves, map_tensors, to_device
 from .attributes import Batch, Scores
 from .forward import as_outputs
+from .global_validation import GlobalValidation
 from .hook_runner import HookRunner
 
 
@@ -42,29 +42,31 @@ class Validation:
     device: torch.device
     task: Task
     has_graphs: bool
-    seed: int | None  # With a global batch. Each batch is then seeded by its position, on whichever rank.
+    alike: GlobalValidation | None
 
     def predict(self, feed: Feed, saving_fn: Callable[[Any, Any], Any]) -> None:
-        for batch, _ in self._batches(feed, None, lambda: False):
-            saving_fn(batch, self._step(batch))
+        with self._batches(feed, None, lambda: False) as batches:
+            for batch, _ in batches:
+                saving_fn(batch, self._step(batch))
 
     def score(self, feed: Feed, should_stop: Callable[[], bool]) -> dict[str, Any]:
-        metrics, batches = self.build_metrics(), 0
+        metrics, count = self.build_metrics(), 0
         terms: dict[str, list[tuple[Any, Any]]] = {}  # For each logged value, the batches' with their weights.
-        for batch, size in self._batches(feed, self.max_batches, should_stop):
-            batches += 1
-            self.batch.data_batch = batch
-            self.hooks.invoke("before_val_iter")
-            self.scores.eval_outputs = outputs = as_outputs(self._step(self.batch.data_batch))
-            logged, weight = self._logged(outputs, size or size_of(batch))
-            for key, value in logged.items():
-                terms.setdefault(f"val_{key}", []).append((value, weight))
-            for metric in metrics:
-                metric.add(outputs, self.batch.data_batch)
-            self.hooks.invoke("after_val_iter")
+        with self._batches(feed, self.max_batches, should_stop) as batches:
+            for batch, size in batches:
+                count += 1
+                self.batch.data_batch = batch
+                self.hooks.invoke("before_val_iter")
+                self.scores.eval_outputs = outputs = as_outputs(self._step(self.batch.data_batch))
+                logged, weight = self._logged(outputs, size or size_of(batch))
+                for key, value in logged.items():
+                    terms.setdefault(f"val_{key}", []).append((value, weight))
+                for metric in metrics:
+                    metric.add(outputs, self.batch.data_batch)
+                self.hooks.invoke("after_val_iter")
         ours = [metric.states() if isinstance(metric, TorchMetric) else metric for metric in metrics]
         numbers = {key: [(float(value), float(weight)) for value, weight in pairs] for key, pairs in terms.items()}
-        parts = self.parallel.world.gather((should_stop(), batches, numbers, ours))
+        parts = self.parallel.world.gather((should_stop(), count, numbers, ours))
         if any(part[0] for part in parts):
             raise AbandonedError
         if not any(part[1] for part in parts):
@@ -119,7 +121,13 @@ class Validation:
 
     def _batches(
         self, feed: Feed, limit: int | None, should_stop: Callable[[], bool]
-    ) -> Iterator[tuple[Any, int | None]]:
+    ) -> contextlib.AbstractContextManager[Iterator[tuple[Any, int | None]]]:
+        batches = self._read(feed, limit, should_stop)
+        return contextlib.closing(batches if self.alike is None else self.alike.around(batches, feed))
+
+    def _read(
+        self, feed: Feed, limit: int | None, should_stop: Callable[[], bool]
+    ) -> Generator[tuple[Any, int | None], None, None]:
         device, world = self.device, self.parallel.world
         with contextlib.closing(feed.evaluate(limit)) as batches:
             spare = None
@@ -140,13 +148,7 @@ class Validation:
                         self._step(to_device(spare[0], device))
                         continue
                 assert item is not None
-                self._seed(1 + count * world.size + world.rank)
                 yield (item[0] if device.type == "cpu" else to_device(item[0], device)), item[1]
-        self._seed(0)
-
-    def _seed(self, position: int) -> None:
-        if self.seed is not None:
-            rng.seed_run(rng.offset(rng.derive(self.seed, "validation"), position), self.device)
 
 
 def _means(ranks: list[dict[str, list[tuple[float, float]]]]) -> dict[str, float]:

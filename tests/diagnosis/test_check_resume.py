@@ -45,7 +45,7 @@ class Unseeded(Net):
 @pytest.fixture
 def verdict(monkeypatch):
     """The trials run in this process, which takes a tenth of the time. Their objects are new all the same."""
-    monkeypatch.setattr(check, "_run", lambda _, job: json.loads(json.dumps(trial.run_trial(**job))))
+    monkeypatch.setattr(check, "_run", lambda _, job, count: json.loads(json.dumps(trial.run_trial(**job))))
 
     def run(options):
         result = check.check_resume(write_config("job.json", config("run")), options, None, None, print)
@@ -128,7 +128,7 @@ def as_json(job):
 @pytest.fixture
 def on_ranks(monkeypatch, ranks):
     """The ranks are forked, which takes a tenth of torchrun's time."""
-    monkeypatch.setattr(check, "_run", lambda _, job, count=1: ranks(count, as_json, job)[0])
+    monkeypatch.setattr(check, "_run", lambda _, job, count: ranks(count, as_json, job)[0])
 
     def run(options, counts=(1, 3, 2)):
         options = {"train.dataloader.global_batch_size": 12, **options}
