@@ -228,15 +228,14 @@ class GlobalStep(Step):
             )
 
     def _check_size(self) -> None:
-        """Of batches that come ready, whose size we only have the user's word for."""
-        source = self.feeds.train.source
-        is_ready = source.batch_size is None or source.batch_sampler is not None
-        if is_ready and 1 < self._data.count == source.micro_batches:
-            found, expected = self._samples_in(0), self.size // self._data.count
-            if found != expected:
+        """Of batches that come ready, whose size we only have the user's word for. Some vary on purpose."""
+        source, count = self.feeds.train.source, self._data.count
+        if (source.batch_size is None or source.batch_sampler is not None) and count == source.micro_batches:
+            ranks = self.parallel.world.gather(set(map(self._samples_in, range(len(self._data.own)))))
+            if len(sizes := set().union(*ranks)) == 1 and (found := sizes.pop()) != self.size // count:
                 self.logger.warning(
-                    f"The first micro-batch has {found} samples, and not the {expected} that global_batch_size was "
-                    f"divided by. An update has {self._data.count} of them, whatever their size."
+                    f"The first micro-batches have {found} samples each, and not the {self.size // count} that "
+                    f"global_batch_size was divided by. So an update has {found * count}."
                 )
 
     # The updates

@@ -184,7 +184,7 @@ def test_a_loaders_batch_sampler_says_how_large_a_micro_batch_is():
 def test_micro_batches_of_another_size_than_was_said_are_named(caplog):
     batches = [list(range(first, first + 4)) for first in range(0, 32, 4)]
     assert sizes_with(train_dataset=Points(32), samplers={"train": batches}) == [16, 16]
-    assert caplog.text.count("The first micro-batch has 4 samples, and not the 3") == 1
+    assert caplog.text.count("The first micro-batches have 4 samples each, and not the 3") == 1
 
 
 @pytest.mark.parametrize("by_sampler", [False, True])
