@@ -62,7 +62,7 @@ class BatchPlan:
         else:
             self._items = range(len(source.dataset))
         drop_last = source.drop_last and source.batch_sampler is None
-        steps = _steps(max(len(self._items) - self._offset, 0), self._size, drop_last)
+        steps = count_steps(max(len(self._items) - self._offset, 0), self._size, drop_last)
         self.steps = steps if limit is None else min(steps, limit)
 
     def _draw_batches(self, sampler: Any, seed: int, epoch: int, limit: int | None) -> list[list[Any]]:
@@ -104,8 +104,8 @@ def steps_per_epoch(source: DataSource, ranks: int) -> int | None:
         return None
     sharing = 1 if is_split(sampler) else source.micro_batches or ranks
     if source.batch_sampler is not None:
-        return _steps(length, sharing, source.drop_last and source.micro_batches is not None)
-    return _steps(length, (source.batch_size or 1) * sharing, source.drop_last)
+        return count_steps(length, sharing, source.drop_last and source.micro_batches is not None)
+    return count_steps(length, (source.batch_size or 1) * sharing, source.drop_last)
 
 
 def length_of(value: Any) -> int | None:
@@ -137,7 +137,7 @@ def is_split(sampler: Any) -> bool:
     return False
 
 
-def _steps(items: int, size: int, drop_last: bool) -> int:
+def count_steps(items: int, size: int, drop_last: bool) -> int:
     return items // size if drop_last else -(-items // size)
 
 

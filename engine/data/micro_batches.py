@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from ..distributed.world import Share
-from .batch_plan import BatchPlan, PlannedBatch
+from .batch_plan import BatchPlan, PlannedBatch, count_steps
 
 
 class MicroBatch(NamedTuple):
@@ -37,7 +37,7 @@ class GlobalPlan:
 
     @property
     def steps(self) -> int:
-        return self.whole.steps // self.size if self.drop_last else -(-self.whole.steps // self.size)
+        return count_steps(self.whole.steps, self.size, self.drop_last)
 
     def beginning(self) -> list[int]:
         return self.whole.beginning()

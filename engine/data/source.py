@@ -49,6 +49,11 @@ class DataSource:
         return self.sampler if self.batch_sampler is None else self.batch_sampler
 
     @property
+    def has_ready_batches(self) -> bool:
+        """Whether the user's data or sampler decides how large a batch is."""
+        return self.batch_size is None or self.batch_sampler is not None
+
+    @property
     def is_stream(self) -> bool:
         return not is_indexed(self.dataset)
 

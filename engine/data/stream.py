@@ -18,7 +18,7 @@ from ..distributed.world import WHOLE, Share, World
 from ..errors import ConfigError, first_few
 from ..trees import leaves
 from . import shield, workers
-from .batch_plan import length_of
+from .batch_plan import count_steps, length_of
 from .feed import Feed, Item
 from .hugging_face import forget_start, is_hugging_faces, why_lossy
 from .initial_state import InitialState
@@ -66,9 +66,7 @@ class StreamFeed(Feed):
     def length(self) -> int | None:
         is_counted = self.source.batch_size is None and not self.source.workers and self._ranks == 1
         length = length_of(self.source.dataset) if is_counted else None
-        if not length or not (size := self.source.micro_batches):
-            return length
-        return length // size if self.source.drop_last else -(-length // size)
+        return length and count_steps(length, self.source.micro_batches or 1, self.source.drop_last)
 
     @property
     def splits_itself(self) -> bool:

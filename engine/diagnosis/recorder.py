@@ -16,6 +16,7 @@ from torch import nn
 from .. import rng
 from ..checkpoint.state.optimizer_record import encoded_record
 from ..checkpoint.state.weights import state_of
+from ..distributed.world import in_turn
 from ..hooks import Hook, Priority
 from ..storage.checksum import Digest, raw_bytes
 from ..trainer import EpochBasedTrainer
@@ -122,10 +123,9 @@ class Recorder:
 
     def _of_all_micro_batches(self) -> dict[str, str]:
         ranks = self._trainer.world.gather(self._micro_batches)
-        in_turn = (ranks[index % len(ranks)][index // len(ranks)] for index in range(sum(map(len, ranks))))
         return {
             f"{key} of micro-batch {number}": value
-            for number, pieces in enumerate(in_turn, 1)
+            for number, pieces in enumerate(in_turn(ranks), 1)
             for key, value in pieces.items()
         }
 

@@ -26,7 +26,7 @@ class OrderedSum:
     """
 
     def __init__(self) -> None:
-        self._totals: dict[int, Gradients] = {}
+        self.discard()
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -38,7 +38,7 @@ class OrderedSum:
         return nullcontext()
 
     def discard(self) -> None:
-        self._totals = {}
+        self._totals: dict[int, Gradients] = {}
 
     def begin_round(self, live: int) -> None:
         """The first `live` ranks have a micro-batch in it."""
@@ -71,9 +71,8 @@ class ReplicatedSum(OrderedSum):
     """For parameters that every rank has whole. A round is sent when it ends, during the next forward pass."""
 
     def __init__(self, world: World) -> None:
-        super().__init__()
         self._world, self._live = world, 0
-        self.discard()
+        super().__init__()
 
     def discard(self) -> None:
         self._traffic = Traffic()

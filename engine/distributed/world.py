@@ -9,7 +9,7 @@ import pickle
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
@@ -73,6 +73,11 @@ class Share(NamedTuple):
 
 
 WHOLE = Share(0, 1)
+
+
+def in_turn(shares: Sequence[Sequence[T]]) -> list[T]:
+    """What the ranks have taken in turn, in the order that one process would have it."""
+    return [share[turn] for turn in range(max(map(len, shares))) for share in shares if turn < len(share)]
 
 
 class World:

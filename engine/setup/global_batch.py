@@ -44,7 +44,7 @@ def divide(source: DataSource, config: LoadedConfig, ranks: int) -> None:
             "not depend on the ranks. Leave it out, or use one that gives all samples: the trainer deals them out."
         )
     micro = source.batch_size
-    if micro is None or source.batch_sampler is not None:
+    if source.has_ready_batches:
         maker = source.dataset if source.own_sampler is None else source.own_sampler
         sizes = (getattr(each, "batch_size", None) for each in (maker, getattr(maker, "batch_sampler", None)))
         micro = next(filter(None, sizes), settings.batch_size_per_gpu)

@@ -230,7 +230,7 @@ class GlobalStep(Step):
     def _check_size(self) -> None:
         """Of batches that come ready, whose size we only have the user's word for. Some vary on purpose."""
         source, count = self.feeds.train.source, self._data.count
-        if (source.batch_size is None or source.batch_sampler is not None) and count == source.micro_batches:
+        if source.has_ready_batches and count == source.micro_batches:
             ranks = self.parallel.world.gather(set(map(self._samples_in, range(len(self._data.own)))))
             if len(sizes := set().union(*ranks)) == 1 and (found := sizes.pop()) != self.size // count:
                 self.logger.warning(

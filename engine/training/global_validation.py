@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
-from itertools import zip_longest
 from typing import Any, TypeVar
 
 import torch
@@ -13,7 +12,7 @@ from torch import nn
 
 from .. import rng
 from ..data.feed import Feed
-from ..distributed.world import World
+from ..distributed.world import World, in_turn
 from ..errors import first_few
 from ..optim.buffer_copy import BufferCopy
 from ..reporting.log_buffer import LogBuffer
@@ -64,10 +63,9 @@ class GlobalValidation:
         rng.seed_run(rng.offset(rng.derive(self.seed, "validation"), position), self.device)
 
     def _share(self, own: list[list[Any]]) -> None:
-        for turn in zip_longest(*self.world.gather(own), fillvalue=()):
-            for rows in turn:
-                for row in rows:
-                    self.log_buffer.add(*row)
+        for rows in in_turn(self.world.gather(own)):
+            for row in rows:
+                self.log_buffer.add(*row)
 
     def _compare(self, buffers: BufferCopy) -> None:
         """The run's first batch alone, since it waits for the device."""

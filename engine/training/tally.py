@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from ..distributed.world import World
+from ..distributed.world import World, in_turn
 from ..errors import ConfigError
 from ..reporting.log_buffer import is_scalar, mean_of
 from ..trees import map_leaves, map_tensors
@@ -77,8 +77,7 @@ class Tally:
             table = torch.empty(world.size, most, dtype=torch.float32, device=device)
             dist.all_gather(list(table), torch.stack(held + [table.new_zeros(())] * (most - len(held))))
             entries = [_filled(some, row) for some, row in zip(entries, table, strict=True)]
-        count = sum(map(len, entries))
-        self.entries = [Entry(**entries[index % world.size][index // world.size]) for index in range(count)]
+        self.entries = [Entry(**fields) for fields in in_turn(entries)]
 
     def weight(self) -> Number:
         return self._sum([entry.weight for entry in self.entries])
