@@ -25,6 +25,13 @@ class DamagedCheckpointError(CheckpointError):
     """A checkpoint's files are not what was saved, so `resume` may fall back to an earlier one."""
 
 
+class DivergedStateError(CheckpointError):
+    """A state was not saved, since it holds NaN. The arguments are the message and the iteration."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
 def add_note(error: BaseException, note: str, otherwise: Callable[[str], None]) -> None:
     """Have a line printed below the error, which stays what it was. Python 3.10 has no notes."""
     if sys.version_info >= (3, 11):

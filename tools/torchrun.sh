@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Trains under torchrun, restarts after a failure, and saves on SIGTERM, SIGUSR1 or Ctrl-C.
+# Trains under torchrun, restarts after a failure or a stall, and saves on SIGTERM, SIGUSR1 or Ctrl-C.
 #
 #   tools/torchrun.sh CONFIG [options of `engine train`]
 #
@@ -20,9 +20,11 @@ python=${PYTHON:-python3}
 if [[ ${1-} == --as-rank ]]; then
     # torchrun takes every status but 0 for a failure, and would restart a run that is out of time.
     trap : TERM INT USR1  # It signals the whole process group, so Python gets these too.
-    "$python" -m engine train "${@:3}"
+    stalled=$2/stalled-$LOCAL_RANK
+    rm -f "$stalled"
+    ENGINE_STALL_FILE=$stalled "$python" -m engine train "${@:3}"
     status=$?
-    if ((status == 75)); then touch "$2/out-of-time" && exit 0; fi
+    if ((status == 75)) && [[ ! -e $stalled ]]; then touch "$2/out-of-time" && exit 0; fi
     # To torchrun, a machine that leaves is a failure too. So it is given many restarts, and they are counted here.
     if [[ ${NNODES-} == *:* ]] && ((status != 0 && status != 138 && status != 143)); then
         failures=$2/failures-$LOCAL_RANK

@@ -42,6 +42,14 @@ class Outcome(NamedTuple):
     last_checkpoint: str | None
 
 
+class Earlier(NamedTuple):
+    """A checkpoint that the run can go back to."""
+
+    name: str
+    iter: int
+    series: str
+
+
 class Checkpointer:
     """A run's checkpoints. It owns the locks, the run's history and identity, the save in flight and the mirror.
 
@@ -284,6 +292,12 @@ class Checkpointer:
         """Whether the run has a checkpoint of this name, once the save in flight is durable."""
         return self._once_durable(lambda: self._storage.history.named(self._home / name) is not None)
 
+    def earlier(self) -> list[Earlier]:
+        """The run's checkpoints with trainer state, here and then in the mirror, once the save in flight is durable."""
+        return self._once_durable(
+            lambda: [Earlier(str(each.prefix), each.summary.iter, each.policy.series) for each in self._storage.own()]
+        )
+
     def is_left_over(self, checkpoint: CheckpointRef | None) -> bool:
         """Whether a checkpoint lies in the run's folders or its mirror, but is not on the way that led here."""
         return self._world.on_main(lambda: checkpoint is not None and self._storage.is_left_over(checkpoint))
@@ -335,6 +349,10 @@ class Checkpointer:
                 record = self._opened.record if self._opened and not is_abandoned else lambda _: None
                 self._saver.start(targets, parameters.keys(), writer_for(self.processor), record)
         return [target.prefix for target in targets]
+
+    def bear_divergence(self) -> None:
+        """Until `close`, a state with NaN is left unsaved with a warning, and does not end the run."""
+        self._saver.on_divergence = self._logger.warning
 
     def wait_for_copy(self) -> float:
         """Call before the weights or the optimizers change. Returns the seconds that it took."""

@@ -31,12 +31,14 @@ Everything = Annotated[bool, typer.Option("--all", help=f"Show all rows of a tab
 def list_run(
     run: Annotated[str, typer.Argument(metavar="RUN", help="A run's folder, or a URL.")], as_json: AsJson = False
 ) -> None:
-    """List a run's checkpoints, and why each is kept."""
+    """List a run's checkpoints, and why each is kept, and then its incidents."""
     from ..checkpoint.tools import overview
+    from ..reporting.incidents import LANDED, RECOVERED, read_incidents
+    from ..storage.location import Location
 
-    report = overview.list_run(run)
+    report, incidents = overview.list_run(run), read_incidents(Location.parse(run))
     if as_json:
-        print_json(report)
+        print_json(report | {"incidents": [each.model_dump() for each in incidents]})
         return
     rows = [
         [
@@ -54,6 +56,11 @@ def list_run(
     elif not report["damaged"]:
         say(f"{report['run']} has no checkpoints. For another trainer's file, use engine inspect.")
     say(*report["damaged"])
+    if shown := [
+        [each.time[:19], each.iter, each.kind, each] for each in incidents if each.kind not in (LANDED, RECOVERED)
+    ]:
+        say("")
+        print_table([["time (UTC)", "iter", "incident", ""], *shown])
 
 
 @commands.command()

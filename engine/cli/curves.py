@@ -11,6 +11,7 @@ from typing import Any
 from ..checkpoint.history import catalog, retention
 from ..checkpoint.history.folders import METRICS
 from ..errors import EngineError
+from ..reporting.incidents import Incident, read_incidents
 from ..storage.location import Location
 
 _NOT_CURVES = {"mode", "epoch", "iter", "updates", "time"}
@@ -23,6 +24,7 @@ class Curves:
     name: str
     points: dict[tuple[str, str], dict[int, float]] = field(default_factory=dict)  # By (mode, key), then iteration.
     resumes: list[int] = field(default_factory=list)
+    incidents: list[Incident] = field(default_factory=list)
     best: catalog.CheckpointRef | None = None
 
 
@@ -53,6 +55,7 @@ def curves_in(folder: Location) -> Curves:
             if line.strip() and number < len(lines):  # The last line may be one that a crash cut short.
                 warnings.warn(f"{folder / METRICS}: line {number} is not a row of metrics. Skipped it.", stacklevel=1)
     curves.resumes = catalog.read_run_file(folder)["resumes"]
+    curves.incidents = read_incidents(folder)
     curves.best = retention.best(catalog.scan_run(folder).stored)
     return curves
 

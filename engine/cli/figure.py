@@ -10,10 +10,13 @@ from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
+from .. import ranges
 from ..errors import EngineError, suggest
 from ..hooks.watcher import TRAIN_LOSS
+from ..reporting import incidents
 from .curves import Curves
 
 _COLUMNS = 3
@@ -25,6 +28,18 @@ _TRAIN: Any = {"linewidth": 1.2, "alpha": 0.5}
 _VAL: Any = {"linewidth": 1.6, "marker": "o", "markersize": 3}
 _RESUME: Any = {"linestyle": "--", "linewidth": 1, "alpha": 0.7}
 _BEST: Any = {"linestyle": "", "marker": "*", "markersize": 14, "markeredgecolor": "black", "markeredgewidth": 0.6}
+_SKIPPED: Any = {"alpha": 0.15, "linewidth": 0}
+# Each kind's name in the legend, and its marker at the top of a panel.
+_INCIDENTS = {
+    incidents.SPIKE: ("spike", "x"),
+    incidents.RETRY: ("rollback", "<"),
+    incidents.SKIP: ("rollback", "<"),
+    incidents.GAVE_UP: ("gave up", "X"),
+    incidents.BAD_SAMPLE: ("bad sample", "s"),
+    incidents.DEAD_WORKER: ("dead worker", "d"),
+    incidents.STALL: ("stall", "o"),
+}
+_INCIDENT: Any = {"linestyle": "", "markersize": 6, "fillstyle": "none"}
 
 Series = tuple[str, str]  # A mode and a key.
 
@@ -85,6 +100,7 @@ def _draw_panel(axes: Axes, title: str, series: list[Series], runs: Sequence[Cur
                 axes.plot(run.best.summary.iter, value, color=colour, label="best", zorder=3, **_BEST)
         for iteration in run.resumes:
             axes.axvline(iteration, color=colour, label="resume", **_RESUME)
+        _mark_incidents(axes, run, colour)
     # On a linear scale the first steps of a loss would flatten the rest.
     if ("loss" in title or "perplexity" in title) and drawn and min(drawn) > 0 and max(drawn) > 10 * min(drawn):
         axes.set_yscale("log")
@@ -95,6 +111,23 @@ def _draw_panel(axes: Axes, title: str, series: list[Series], runs: Sequence[Cur
     axes.set_xlabel("iteration")
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
     axes.grid(alpha=0.25)
+
+
+def _marks_of(run: Curves) -> dict[tuple[str, str], list[int]]:
+    marks: dict[tuple[str, str], list[int]] = {}
+    for each in run.incidents:
+        if each.kind in _INCIDENTS:
+            marks.setdefault(_INCIDENTS[each.kind], []).append(each.iter)
+    return marks
+
+
+def _mark_incidents(axes: Axes, run: Curves, colour: str) -> None:
+    for (label, marker), at in _marks_of(run).items():
+        height = 0.88 if label == "spike" else 0.95  # A rollback comes at a spike.
+        top = axes.get_xaxis_transform()
+        axes.plot(at, [height] * len(at), marker=marker, color=colour, label=label, transform=top, **_INCIDENT)
+    for first, last in ranges.merged(skip for each in run.incidents for skip in each.skips):
+        axes.axvspan(first - 1, last, color=colour, label="skipped", **_SKIPPED)
 
 
 def _add_legends(figure: Figure, runs: Sequence[Curves]) -> None:
@@ -108,8 +141,12 @@ def _add_legends(figure: Figure, runs: Sequence[Curves]) -> None:
         ("resume", _RESUME, any(run.resumes for run in runs)),
     ]
     colour = "C0" if len(runs) == 1 else "dimgray"
-    handles = [Line2D([], [], color=colour, label=label, **style) for label, style, is_used in marks if is_used]
-    figure.legend(handles=handles, loc="outside lower center", ncols=len(marks), frameon=False)
+    kinds = dict.fromkeys(kind for run in runs for kind in _marks_of(run))
+    marks += [(label, _INCIDENT | {"marker": marker}, True) for label, marker in kinds]
+    handles: list[Any] = [Line2D([], [], color=colour, label=label, **style) for label, style, used in marks if used]
+    if any(each.skips for run in runs for each in run.incidents):
+        handles.append(Patch(color=colour, label="skipped", **_SKIPPED))
+    figure.legend(handles=handles, loc="outside lower center", ncols=5, frameon=False)
 
 
 def _label(run: Curves) -> str:

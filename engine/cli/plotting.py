@@ -23,7 +23,7 @@ def plot(
         list[str] | None, typer.Option("--key", metavar="NAME", help="Draw only this value. May be repeated.")
     ] = None,
 ) -> None:
-    """Draw the losses, metrics and learning rate of runs, with the best checkpoint and the resumes marked."""
+    """Draw the losses, metrics and learning rate of runs, with the best checkpoint, resumes and incidents marked."""
     kind = out.suffix[1:].lower()
     if kind not in _FORMATS:
         raise EngineError(f"{out}: the name must end in one of {', '.join(f'.{name}' for name in _FORMATS)}.")

@@ -59,7 +59,7 @@ def train(
     """Train the job that a config describes.
 
     Ctrl-C, SIGTERM and SIGUSR1 save and stop. The exit status is 0 when the run is finished, 75 when
-    train.max_minutes has passed, and 128 plus the number of a signal.
+    train.max_minutes has passed or the run has stalled, and 128 plus the number of a signal.
     """
     if weights_only and checkpoint is None:
         raise typer.BadParameter("--weights-only needs --checkpoint.")

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic_core import PydanticCustomError
 
 from .other_names import hint_for
 from .paths import ConfigPath
@@ -24,7 +25,15 @@ def _from_shorthand(value: Any) -> Any:
     return {"type": value} if isinstance(value, (str, type)) or callable(value) else value
 
 
+def _as_range(value: Any) -> Any:
+    ends = [_whole(each) for each in value] if isinstance(value, (list, tuple)) else []
+    if len(ends) != 2 or any(type(each) is not int for each in ends) or not 1 <= ends[0] <= ends[1]:
+        raise PydanticCustomError("range", "a range [first, last] of whole numbers from 1, with the smaller one first")
+    return ends
+
+
 Count = Annotated[int, Field(ge=1), BeforeValidator(_whole)]
+Iterations = Annotated[list[int], BeforeValidator(_as_range)]
 PathText = Annotated[str, BeforeValidator(lambda path: os.fspath(path) if isinstance(path, os.PathLike) else path)]
 Component = Annotated[dict[str, Any], BeforeValidator(_from_shorthand, json_schema_input_type=dict[str, Any] | str)]
 HookShorthand = dict[str, Any] | bool | None
@@ -69,6 +78,8 @@ class TrainLoaderSettings(LoaderSettings):
 
     global_batch_size: Count | None = None
     """Samples in an update, in micro-batches of `batch_size_per_gpu`. The bits then don't depend on the ranks."""
+    max_bad_samples: Annotated[int, Field(ge=0), BeforeValidator(_whole)] = 0
+    """How many samples may fail twice. Each is then replaced by a seeded choice, and recorded."""
 
 
 class MirrorSettings(Section):
@@ -161,6 +172,10 @@ class TrainSettings(Section):
     """End each epoch after this many batches at most."""
     max_minutes: float | None = Field(default=None, gt=0)
     """Save and exit with status 75 this long after `train()` was called."""
+    stall_minutes: float | None = Field(default=None, gt=0, allow_inf_nan=False)
+    """Exit with status 75, and every rank's stacks in the log, after this long without progress."""
+    skip_iters: list[Iterations] = []
+    """Ranges of iterations that train nothing, from 1 and inclusive, as in `[[120, 140]]`."""
     resume: bool = False
     """Continue `work_dir` if it has a checkpoint."""
     load_from: PathText | None = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, islice
@@ -82,6 +83,14 @@ class BatchPlan:
         firsts: Any = self._items[:_COMPARED]
         items = (index for batch in firsts for index in batch) if self._ends is not None else iter(firsts)
         return [int(index) for index in islice(items, _COMPARED) if isinstance(index, (int, np.integer))]
+
+    def draw(self, count: int, end: int, seed: int) -> list[Any]:
+        """Some of a sampler's indices up to the position `end`, which every resume has drawn too, or a few more."""
+        dice, end = random.Random(seed), max(end // self._scale, _COMPARED)
+        if self._ends is None:
+            return [self._items[dice.randrange(min(end, len(self._items)))] for _ in range(count)]
+        batches = min(bisect_left(self._ends, end), len(self._items))
+        return [dice.choice(batch) for _ in range(count) if (batch := self._items[dice.randrange(batches)])]
 
     def __iter__(self) -> Iterator[PlannedBatch]:
         mine, is_array = self._rank % self._sharing, isinstance(self._items, np.ndarray)

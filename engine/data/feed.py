@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Mapping, Sized
+from collections.abc import Callable, Generator, Mapping, Sized
 from typing import Any, Protocol
 
 from .. import rng
 from ..distributed.world import World
 from .epochs import EpochTeller
 from .source import DataSource, has_state
+from .supervisor import Supervisor
 
 # A batch or a `GlobalBatch`, and how many follow it in the epoch: None where only "at least one" is known.
 Item = tuple[Any, int | None]
+
+# Is told the cause of an incident, with the label of a bad sample, or else with None for a dead worker.
+Report = Callable[[str, int | str | None], None]
 
 GLOBAL_BATCH = "global batch size"
 
@@ -30,6 +34,9 @@ class Feed(ABC):
         self._teller = EpochTeller(source.dataset, seed, seeds_generators=not source.is_stream)
         # A fetch has failed, and the random streams are already as the next batch must find them.
         self.has_advanced_streams = False
+        self.is_catching_up = False  # Whether a stream is being read up to a saved position.
+        self.report: Report = lambda cause, sample: None
+        self._supervisor = Supervisor(lambda cause: self.report(cause, None))
 
     @property
     @abstractmethod
@@ -108,6 +115,10 @@ class Feed(ABC):
     @property
     def samples_per_step(self) -> int:
         return (self.source.batch_size or 1) * (self.source.micro_batches or self.world.share.among)
+
+    def samples(self) -> list[list[int | str]] | None:
+        """The indices in this rank's batch in hand, or in each of its micro-batches. A stream has none."""
+        return None
 
     def usage(self) -> dict[str, float]:
         """For a row: how much of each part of the data has been used."""

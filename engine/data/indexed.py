@@ -4,61 +4,29 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-from collections.abc import Generator, Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from itertools import chain
 from typing import Any
 
-import torch
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler
 
 from .. import rng
 from ..distributed.world import WHOLE, World
 from ..errors import ConfigError, first_few
 from . import workers
+from .bad_samples import BadSamples
 from .batch_plan import BatchPlan, is_split, length_of, steps_per_epoch
-from .epochs import EpochTeller
 from .feed import Feed, Item
-from .generators import find_generators, seed_generators
+from .fetcher import SPARES, Fetcher, Key, Mishap, label_of
 from .initial_state import InitialState
 from .micro_batches import GlobalBatch, GlobalPlan, MicroBatch
 from .mixture import Mixture, MixtureOrder
 from .permutation import Permutation
 from .sampler_state import SamplerState, numbers_of
-from .source import DataSource, has_state, stack_tuples
-
-# The epoch (None in evaluation, which may share its dataset with training), the batch's seed and its samples.
-Key = tuple[int | None, int, list[Any]]
+from .source import DataSource, has_state
 
 _LEAST_REFILL = 1000
-
-
-class _Fetcher:
-    """Makes one batch under its own seed, in whichever process it runs."""
-
-    def __init__(self, source: DataSource, teller: EpochTeller) -> None:
-        self._source, self._teller = source, teller
-        self.batched = source.batch_size is not None or source.batch_sampler is not None
-        self._is_table = self.batched and type(source.dataset) is TensorDataset and source.collate is stack_tuples
-        self._fetch_many = getattr(source.dataset, "__getitems__", None)
-        self._epoch: int | None = -1
-        self._generators: list[Any] = []
-
-    def __getitem__(self, key: Key) -> Any:
-        epoch, seed, indices = key
-        dataset, collate = self._source.dataset, self._source.collate
-        if self._is_table:
-            rows = torch.as_tensor(indices)
-            return [column[rows] for column in dataset.tensors]
-        if epoch != self._epoch:
-            self._epoch = epoch
-            if epoch is not None:
-                self._teller.catch_up(epoch)
-            self._generators = find_generators(dataset, collate)
-        rng.seed_host(seed)
-        if self._generators:
-            seed_generators(self._generators, seed)
-        if not self.batched:
-            return collate(dataset[indices[0]])
-        return collate(self._fetch_many(indices) if self._fetch_many else [dataset[index] for index in indices])
 
 
 class _Keys:
@@ -81,6 +49,8 @@ class IndexedFeed(Feed):
         # Whether the epoch's shuffle is a function of the index, or else a table. A resume keeps it until the next.
         self._is_computed = False
         self._numbers: dict[str, Any] = {}  # The dataset's, as persistent workers have them.
+        self._bad = BadSamples(world, logger.error)
+        self._in_hand: Any = []  # As the plan has given it.
         samplers = [source.own_sampler, getattr(source.own_sampler, "sampler", None)]
         self._sampler_state = SamplerState(*samplers)
         self._initial = InitialState(counting=samplers, stateful=[*samplers, source.dataset])
@@ -110,21 +80,27 @@ class IndexedFeed(Feed):
         if self._order is None:
             self._check_same_order(plan)
         self._check_ranks_agree("training", left if budget is None else min(left, budget))
-        fetcher, fetched = _Fetcher(self.source, self._teller), None
+        fetcher, fetched, spares = Fetcher(self.source, self._teller), None, self._spares(plan, base)
+        may_fail = self.source.max_bad_samples
         if isinstance(plan, GlobalPlan):
-            fetched = self._global_batches(plan, fetcher, epoch, base)
-        elif self.source.workers:
-            fetched = self._from_workers((epoch, rng.offset(base, key), indices) for indices, key, _ in plan)
+            fetched = self._global_batches(plan, fetcher, epoch, base, spares)
+        elif self.source.workers or may_fail:
+            keys = ((epoch, rng.offset(base, key), indices, spares(key, end)) for indices, key, end in plan)
+            fetched = self._fetch(fetcher, keys, self.source.max_bad_samples)
         for indices, key, position in plan:
             # Also with workers, so that the training streams don't depend on how many there are.
             bookmark = self._leave_streams()
             try:
-                batch = fetcher[epoch, rng.offset(base, key), indices] if fetched is None else next(fetched)
+                batch = fetcher[epoch, rng.offset(base, key), indices, None] if fetched is None else next(fetched)
+                if type(batch) is Mishap:
+                    self._bad.batch_of(batch, 0)
+                if may_fail:
+                    self._bad.count(may_fail, lambda label, cause: self.report(cause, label))
             except Exception:
                 self._return_to_streams(bookmark, has_failed=True)
                 raise
             self._return_to_streams(bookmark)
-            self._position = position
+            self._position, self._in_hand = position, indices
             left -= 1
             self._is_over = not left
             yield batch, None if goes_on else left
@@ -142,9 +118,19 @@ class IndexedFeed(Feed):
         whole = BatchPlan(source, self.seed, epoch, WHOLE, self._position, limit and limit * size, order)
         return GlobalPlan(whole, size, self.world.share, source.drop_last)
 
-    def _global_batches(self, plan: GlobalPlan, fetcher: _Fetcher, epoch: int, base: int) -> Iterator[GlobalBatch]:
-        keys = ((epoch, rng.offset(base, key), indices) for own, _, _ in plan for indices, key, _ in own)
-        fetched = self._from_workers(keys) if self.source.workers else map(fetcher.__getitem__, keys)
+    def _spares(self, plan: BatchPlan | GlobalPlan, base: int) -> Callable[[int, int], list[Any] | None]:
+        """From a batch's key and the position after it, to what may stand in for its samples."""
+        if not self.source.max_bad_samples or self.source.own_sampler is None:
+            return lambda key, end: None
+        whole = plan.whole if isinstance(plan, GlobalPlan) else plan
+        return lambda key, end: whole.draw(SPARES, end, rng.offset(base, key))
+
+    def _global_batches(
+        self, plan: GlobalPlan, fetcher: Fetcher, epoch: int, base: int, spares: Callable[[int, int], list[Any] | None]
+    ) -> Iterator[GlobalBatch]:
+        planned = (each for own, _, _ in plan for each in own)
+        keys = ((epoch, rng.offset(base, key), indices, spares(key, end)) for indices, key, end in planned)
+        fetched = self._fetch(fetcher, keys, self.source.max_bad_samples)
         return (
             GlobalBatch(count, [MicroBatch(next(fetched), len(each[0]) if fetcher.batched else None) for each in own])
             for own, count, _ in plan
@@ -159,9 +145,9 @@ class IndexedFeed(Feed):
         # The ranks take turns at the batches that one process would make, so all score the same.
         base = rng.derive(self.seed, "evaluation")
         steps = list(BatchPlan(source, self.seed, 0, WHOLE, 0, limit))[turn::among]
-        keys: list[Key] = [(None, rng.offset(base, key), indices) for indices, key, _ in steps]
-        fetcher = _Fetcher(source, self._teller)
-        fetched = self._from_workers(keys) if source.workers else map(fetcher.__getitem__, keys)
+        keys: list[Key] = [(None, rng.offset(base, key), indices, None) for indices, key, _ in steps]
+        fetcher = Fetcher(source, self._teller)
+        fetched = self._fetch(fetcher, keys, None)
         for indices, _, _ in steps:
             bookmark = rng.leave()
             batch = next(fetched)
@@ -219,17 +205,40 @@ class IndexedFeed(Feed):
     def needs_format_2(self) -> bool:
         return super().needs_format_2 or self._is_computed
 
-    def _from_workers(self, keys: Iterable[Key]) -> Iterator[Any]:
-        if self._loader is None:
-            self._loader = workers.make_loader(
-                _Fetcher(self.source, self._teller), self.source, self.seed, sampler=_Keys()
-            )
-        self._loader.sampler.keys = keys  # type: ignore[attr-defined]
-        return workers.start(self._loader)
+    def _fetch(self, fetcher: Fetcher, keys: Iterable[Key], limit: int | None) -> Iterator[Any]:
+        for batch in self._from_workers(iter(keys)) if self.source.workers else map(fetcher.__getitem__, keys):
+            yield self._bad.batch_of(batch, limit) if type(batch) is Mishap else batch
+
+    def _from_workers(self, keys: Iterator[Key]) -> Iterator[Any]:
+        sent: deque[Key] = deque()  # Those whose batches have not come yet.
+
+        def sending() -> Iterator[Key]:
+            for key in keys:
+                sent.append(key)
+                yield key
+
+        def begin(has_died: bool) -> DataLoader[Any]:
+            if self._loader is None or has_died:
+                fetcher = Fetcher(self.source, self._teller)
+                self._loader = workers.make_loader(fetcher, self.source, self.seed, sampler=_Keys())
+            self._loader.sampler.keys = chain(list(sent), sending())  # type: ignore[attr-defined]
+            return self._loader
+
+        def place() -> str:
+            return f"the samples {first_few(map(str, map(label_of, sent[0][2])), 32)}" if sent else "their start"
+
+        for batch in self._supervisor.read(begin, place):
+            sent.popleft()
+            yield batch
+
+    def samples(self) -> list[list[int | str]]:
+        batches = [each[0] for each in self._in_hand] if self.source.micro_batches else [self._in_hand]
+        return [list(map(self._bad.stand_in_for, indices)) for indices in batches]
 
     def rewind(self, state: dict[str, Any] | None) -> None:
         self.close()  # Persistent workers have the dataset as it was when they started.
         self._initial.put_back()
+        self._bad.labels = []
         if has_state(self.source.dataset):
             self._teller.epoch = None
 
@@ -239,6 +248,8 @@ class IndexedFeed(Feed):
     def state_dict(self) -> dict[str, Any]:
         state = {**self._common_state(), "position": self._position, "beginning": self._beginning}
         state["sampler"] = self._sampler_state.state(pass_is_over=self._is_over)
+        if self._bad.labels:
+            state["bad_samples"] = self._bad.labels
         if self._is_computed:
             state["is_computed"] = True
         if has_state(self.source.dataset):
@@ -249,6 +260,7 @@ class IndexedFeed(Feed):
         self._initial.note()
         self._epoch, self._position = state["epoch"], state["position"]
         self._beginning, self._is_computed = list(state.get("beginning", ())), state.get("is_computed", False)
+        self._bad.labels = list(state.get("bad_samples", ()))
         self._enter_saved_epoch(state)  # Already now: an evaluation that is still to come may share the dataset.
         self._sampler_state.load(state.get("sampler", []))
         if "dataset" in state and has_state(self.source.dataset):

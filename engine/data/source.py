@@ -41,6 +41,7 @@ class DataSource:
     resume: str = "auto"
     worker_init_fn: Callable[[int], None] | None = None
     worker_options: dict[str, Any] = field(default_factory=dict)
+    max_bad_samples: int = 0
     global_batch_size: int | None = None
     micro_batches: int | None = None  # In a whole global batch.
 

@@ -101,6 +101,7 @@ class StreamFeed(Feed):
         started = time.perf_counter()
         # One bookmark for each batch, however many reads it takes: a resumed run starts with two.
         bookmark = self._leave_streams()
+        self.is_catching_up = any(cursor.samples > cursor.state_at for cursor in self._cursors)
         try:
             reads = self._compare_ranks(self._read(self._reader(), self._workers))
             if self._is_split and self.source.micro_batches:
@@ -109,7 +110,7 @@ class StreamFeed(Feed):
                     "batch must not depend on the ranks. Give every rank the whole stream: the trainer deals it out."
                 )
             among = self.source.micro_batches or self._share.among
-            step = self._next_step(reads, among)
+            step, self.is_catching_up = self._next_step(reads, among), False
             if replayed := sum(cursor.samples - cursor.state_at for cursor in self._cursors):
                 self.logger.info(
                     f"Replayed {replayed} items of the stream to reach the saved position, "
@@ -159,11 +160,31 @@ class StreamFeed(Feed):
         return StreamReader(self.source, seed, cursors, self._seeks, self._next_lane, self._earlier_batch_size)
 
     def _read(self, reader: StreamReader, count: int) -> Iterator[StreamBatch]:
-        if count:
+        return self._from_workers(reader, count) if count else shield.shielding_forks(filter(None, reader))
+
+    def _from_workers(self, reader: StreamReader, count: int) -> Iterator[StreamBatch]:
+        """The reader follows what has come, so that new workers can go on from there as after a resume."""
+
+        behind = 0  # The reads until each new worker has caught up.
+
+        def begin(has_died: bool) -> Any:
+            nonlocal behind
+            if has_died:
+                behind, self.is_catching_up = count, True
             # Persistent workers would carry state from epoch to epoch where no checkpoint sees it.
-            loader = workers.make_loader(reader, self.source, reader.seed, num_workers=count, persistent_workers=False)
-            return filter(None, workers.start(loader))
-        return shield.shielding_forks(filter(None, reader))
+            return workers.make_loader(reader, self.source, reader.seed, num_workers=count, persistent_workers=False)
+
+        def place() -> str:
+            return f"item {reader.cursors[reader.next_lane].samples} of worker {reader.next_lane}'s stream"
+
+        for read in filter(None, self._supervisor.read(begin, place)):
+            cursor, reader.next_lane = reader.cursors[read.lane], (read.lane + 1) % len(reader.cursors)
+            cursor.samples = read.samples
+            if read.state is not None:
+                cursor.state, cursor.state_at = read.state, read.samples
+            if behind and not (behind := behind - 1):
+                self.is_catching_up = False
+            yield read
 
     def _compare_ranks(self, reads: Iterator[StreamBatch]) -> Iterator[StreamBatch]:
         """All ranks read under the same seeds, so their first batches differ only if the stream is split."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import IterableDataset, get_worker_info
 
 from .. import rng
+from ..errors import add_note
 from .generators import find_generators, seed_generators
 from .source import DataSource, has_state
 
@@ -57,7 +59,14 @@ class StreamReader(IterableDataset[StreamBatch | None]):
         while True:
             rng.seed_host(seed := rng.offset(base, 1 + position))
             seed_generators(generators, seed)
-            samples = list(islice(stream, size))
+            samples: list[Any] = []
+            try:
+                samples.extend(islice(stream, size))
+            except Exception as error:
+                whose = f"worker {lane}'s stream" if info else "the stream"
+                note = f"This was raised by item {position + len(samples)} of {whose}, counting from 0."
+                add_note(error, note, otherwise=logging.getLogger("engine").error)
+                raise
             if not samples or (source.drop_last and len(samples) < size):
                 return
             position += len(samples)

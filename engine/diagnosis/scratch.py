@@ -59,7 +59,7 @@ def section(parent: Config, key: str) -> Config:
 
 
 def confine_config(cfg: Config) -> None:
-    section(cfg, "train").max_minutes = None
+    section(cfg, "train").max_minutes = cfg.train.stall_minutes = None
     section(cfg.train, "checkpoint").mirror = None
 
 

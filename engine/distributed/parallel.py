@@ -36,6 +36,9 @@ class Parallel:
     def reduce_gradients(self, parameters: list[nn.Parameter], *, keeps_sparse: bool) -> None:
         """Average over ranks whatever the backward pass has not. A sparse gradient may become dense, or not."""
 
+    def drop_window(self) -> None:
+        """Be as at a boundary, although the window has not closed."""
+
     def share_buffers(self) -> None:
         """Give every rank the buffers of rank 0, which are the ones that are saved."""
         if self.world.size > 1:
@@ -114,6 +117,10 @@ class DDP(Parallel):
                 self._wrap(trainable)
         if self._wrapper is not None:
             self._wrapper.require_backward_grad_sync = closes_window  # What `no_sync()` sets.
+
+    def drop_window(self) -> None:
+        if self._wrapper is not None:
+            self._wrapper.require_forward_param_sync = True
 
     def before_evaluation(self) -> None:
         """Its step may call the wrapper, whose own broadcast would miss a rank without data."""

@@ -187,6 +187,12 @@ class World:
         """Run `action` on rank 0, and give every rank its result or its error."""
         return self.on_each(lambda: action() if self.is_main else None)[0]  # type: ignore[return-value]
 
+    def ask_store(self, ask: Callable[[Any], T]) -> T | None:
+        """From any thread, and no collective. None on one process, or if the store does not answer soon."""
+        if self.size == 1:
+            return None
+        return _within(_STORE_SECONDS, lambda: ask(self._store or dist.group.WORLD.get_group_store()))  # type: ignore[union-attr]
+
     def all_have_failed_at(self, place: str) -> bool:
         """After an error: whether every rank comes to ask this for the same `place` soon. All get the same answer.
 

@@ -17,6 +17,7 @@ from .optimizer import OptimizerHook
 from .priority import Priority
 from .profiler import ProfilerHook
 from .progress import ProgressHook
+from .rollback import RollbackHook
 from .tensorboard import TensorboardHook
 from .text_logger import TextLoggerHook
 from .timer import IterTimerHook
@@ -42,6 +43,7 @@ __all__ = [
     "Priority",
     "ProfilerHook",
     "ProgressHook",
+    "RollbackHook",
     "TensorboardHook",
     "TextLoggerHook",
     "WandbHook",

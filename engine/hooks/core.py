@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from ..optim.averages import Averages
 from ..optim.optimization import Optimization
 from ..optim.stable_decay import Outlook
+from ..reporting.incident_log import IncidentLog
 from ..reporting.records import RunRecords
 from ..reporting.stopwatch import Stopwatch
 from ..reporting.work import Work
@@ -101,6 +102,8 @@ class Core(Protocol):
     def averages(self) -> Averages: ...
     @property
     def records(self) -> RunRecords: ...
+    @property
+    def incidents(self) -> IncidentLog: ...
     @property
     def stopwatch(self) -> Stopwatch: ...
     @property

@@ -154,6 +154,8 @@ class LrSchedulerHook(MetricWatcher):
             self._advance(trainer, by_step=False)
 
     def after_train_iter(self, trainer: EpochBasedTrainer) -> None:
+        if (optimization := core_of(trainer).optimization).is_skipped and optimization.closes:
+            self._stepped.update(optimization.updaters)
         self._advance(trainer, by_step=trainer.updates > 0)
 
     def _advance(self, trainer: EpochBasedTrainer, *, by_step: bool) -> None:

@@ -12,7 +12,7 @@ from ..builder import HOOKS
 from ..errors import ConfigError, EngineError
 from ..optim.buffer_copy import BufferCopy
 from ..wrappers import local
-from .core import PendingRequests, core_of
+from .core import Core, core_of
 from .hook import Hook
 from .priority import Priority
 
@@ -40,9 +40,7 @@ class NonFiniteHook(Hook):
     def before_run(self, trainer: EpochBasedTrainer) -> None:
         is_idle = self.action == "raise" and type(self) is NonFiniteHook
         self._idle_stages = ("before_train_iter", "before_optimizer_step") if is_idle else ()
-        trainer.log_buffer.on_non_finite = (
-            partial(_raise, core_of(trainer).requests) if self.action == "raise" else _leave_out
-        )
+        trainer.log_buffer.on_non_finite = partial(_raise, core_of(trainer)) if self.action == "raise" else _leave_out
         for updater in core_of(trainer).optimization.all_updaters:
             updater.tracks_loss = self.action == "skip"
 
@@ -66,12 +64,13 @@ class NonFiniteHook(Hook):
             self._buffers.put_back()
 
 
-def _raise(requests: PendingRequests, key: str, value: float, iteration: int) -> None:
-    if requests.is_going_back:  # A hook is dealing with it.
+def _raise(core: Core, key: str, value: float, iteration: int) -> None:
+    if core.requests.is_going_back:  # A hook is dealing with it.
         return
     raise EngineError(
         f"Training has diverged: {key} was {value} at iteration {iteration}. Lower the rate or clip the gradients; "
-        "to drop such batches, list NonFiniteHook with `action: skip`."
+        "to drop such batches, list NonFiniteHook with `action: skip`, or RollbackHook. "
+        f"{core.incidents.advice(iteration)}"
     )
 
 

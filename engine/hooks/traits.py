@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from ..optim.spikes import SpikeRules
+
 
 @dataclass(frozen=True)
 class Traits:
@@ -23,3 +25,4 @@ class Traits:
     service: str | None = None  # The package by which it writes outside the run's folder, which a trial must not.
     evaluates: tuple[str, int | None] | None = None  # The strategy and the interval by which it asks for evaluations.
     saves: tuple[str, int | None] | None = None  # The same for checkpoints.
+    heals: SpikeRules | None = None  # The rules by which the core is to deal with spikes.

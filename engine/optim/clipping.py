@@ -44,7 +44,26 @@ class GradClip:
         return norm.full_tensor() if is_sharded(norm) else norm  # type: ignore[no-any-return]
 
 
-def _with_dense_gradient(parameter: nn.Parameter) -> Any:
+def norm_of(parameters: list[nn.Parameter], exact_among: World | None) -> torch.Tensor | None:
+    """The gradients' 2-norm, as clipping would find it."""
+    gradients = [each.grad for each in map(_with_dense_gradient_copy, parameters) if each.grad is not None]
+    if not gradients:
+        return None
+    if exact_among is not None:
+        return exact_norm(gradients, 2.0, exact_among)
+    whole = [each for each in gradients if not is_sharded(each)]
+    parts: list[Any] = [nn.utils.get_total_norm(whole)] if whole else []
+    if sharded := [each for each in gradients if is_sharded(each)]:
+        parts.append(nn.utils.get_total_norm(sharded).full_tensor())  # type: ignore[attr-defined]
+    return parts[0] if len(parts) == 1 else torch.hypot(*parts)
+
+
+def _with_dense_gradient_copy(parameter: nn.Parameter) -> Any:
+    """Coalescing the gradient itself would change the order in which the optimizer adds it."""
+    return _with_dense_gradient(SimpleNamespace(grad=parameter.grad))
+
+
+def _with_dense_gradient(parameter: Any) -> Any:
     """What torch's clipping takes in place of a parameter whose gradient is sparse: the stored values."""
     if (gradient := parameter.grad) is None or gradient.layout is torch.strided:
         return parameter

@@ -51,6 +51,7 @@ class Optimization:
         # With a global batch, after its last micro-batch: what OptimizerHook calls to make the updates.
         self.step_all: Callable[[], None] | None = None
         self.skips_step = False  # Set in `before_optimizer_step` to drop the window.
+        self.is_skipped = False  # In the `after_train_iter` of an iteration that trains nothing.
 
     @property
     def first(self) -> Schedule | None:

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from ..distributed.parallel import Parallel
+from ..distributed.world import World
 from ..errors import ConfigError
 from . import kinds
 from .clipping import GradClip
@@ -37,6 +38,7 @@ class Updater:
         self.batches = 0  # Backward passes since the last step.
         self.loss: torch.Tensor | None = None  # The sum of their losses, where `tracks_loss` asks for it.
         self.tracks_loss = False
+        self.before_clip: Callable[[Updater], None] | None = None  # For a look at the gradients as they are.
         self.mean_loss: Any = 0  # With a closure: the loss whose gradients `finish_gradients` has left.
         # With a global batch, the gradients come summed over all ranks, and these are what to divide them by.
         self.global_divisors: list[Any] | None = None
@@ -104,7 +106,13 @@ class Updater:
                     (gradient if gradient.layout in _DIVISIBLE else gradient.values()).div_(divisor)
         if self.scaler is not None:
             self.scaler.unscale_(self.optimizer)
+        if self.before_clip is not None:
+            self.before_clip(self)
         return self._clip() if self.clip is not None or len(self.names) > 1 else {}
+
+    @property
+    def exact_among(self) -> World | None:
+        return None if self.global_divisors is None else self._parallel.world
 
     def _reduce(self) -> None:
         keeps_sparse = isinstance(self.optimizer, torch.optim.SparseAdam)
@@ -117,7 +125,7 @@ class Updater:
         if self.clips_in_model_order:
             places = {parameter: place for place, parameter in enumerate(self._parallel.model.parameters())}
             parameters.sort(key=lambda parameter: places.get(parameter, len(places)))
-        norm = self.clip.apply(parameters, None if self.global_divisors is None else self._parallel.world)
+        norm = self.clip.apply(parameters, self.exact_among)
         return {} if norm is None else {self._norm_key: norm}
 
     def step(self, closure: Callable[[], torch.Tensor] | None = None) -> bool:
@@ -156,6 +164,11 @@ class Updater:
         if self.scaler is not None:
             self.scaler.update()
         self.discard()
+
+    def forget_scaling(self) -> None:
+        """After `finish_gradients`, in place of `close_window`: the scaler is as it was before this window."""
+        if self.scaler is not None:
+            self.scaler.update(self.scaler.get_scale())
 
     def discard(self) -> None:
         self.batches, self.loss, self.mean_loss = 0, None, 0

@@ -102,6 +102,13 @@ class RunRecords:
             self._rows.write(json_line(row).encode())
             self._rows.flush()
 
+    def take_back(self, last_rows: tuple[int, int]) -> None:
+        """Drop the rows that have been added since `last_rows` had this value."""
+        if self._rows is not None and last_rows != self.last_rows:
+            with disk.writing(self._path):
+                _drop_later_rows(self._path, *last_rows)
+        self.last_rows = last_rows
+
     def state_dict(self) -> tuple[int, int]:
         return self.last_rows
 

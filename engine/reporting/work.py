@@ -33,7 +33,7 @@ class Work:
         self.restart()
 
     def restart(self) -> None:
-        self._batches = self._samples = 0
+        self._batches = self.samples = 0
         self._tokens: Any = 0
         self._may_have_pairs = True
         self._shared = self._reported = Amounts()  # Over all ranks.
@@ -43,18 +43,18 @@ class Work:
         self._batches += 1
         if type(batch) in _SEQUENCES and batch and type(first := batch[0]) is torch.Tensor:
             try:
-                self._samples += first.size(0)
+                self.samples += first.size(0)
             except IndexError:  # It has no axes.
-                self._samples += 1
+                self.samples += 1
             if self._may_have_pairs:
                 self._add_pair(batch)
         elif isinstance(batch, Mapping) and type(ids := batch.get("input_ids")) is torch.Tensor and not ids.is_nested:
             mask = batch.get("attention_mask")
             is_masked = type(mask) is torch.Tensor and mask.shape == ids.shape
-            self._samples += ids.shape[0] if ids.ndim > 1 else 1
+            self.samples += ids.shape[0] if ids.ndim > 1 else 1
             self._tokens = self._tokens + (mask.count_nonzero() if is_masked else ids.numel())  # type: ignore[union-attr]
         else:
-            self._samples += size_of(batch)
+            self.samples += size_of(batch)
 
     def count_as_one(self, batches: int) -> None:
         """The last `batches` were this rank's part of one global batch."""
@@ -68,7 +68,7 @@ class Work:
 
     def own(self) -> Amounts:
         peak = torch.cuda.max_memory_allocated(self._device) if self._device.type == "cuda" else 0
-        return Amounts(self._batches, self._samples, int(self._tokens), peak)
+        return Amounts(self._batches, self.samples, int(self._tokens), peak)
 
     def share(self, ranks: Sequence[Amounts]) -> None:
         """Take what `own` gave on each rank."""

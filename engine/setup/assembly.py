@@ -23,6 +23,8 @@ from ..logs import relay
 from ..metrics.task import Task
 from ..optim.averages import Averages
 from ..optim.scored import ScoredWeights
+from ..reporting.incident_log import IncidentLog
+from ..reporting.incidents import BAD_SAMPLE, DEAD_WORKER, Incident
 from ..reporting.log_buffer import LogBuffer
 from ..reporting.records import RunRecords
 from ..reporting.stopwatch import Stopwatch
@@ -36,6 +38,12 @@ from ..training.evaluation import Evaluator
 from ..training.forward import Forward
 from ..training.global_step import GlobalStep
 from ..training.global_validation import GlobalValidation
+from ..training.healing.anchors import Anchors
+from ..training.healing.healer import Healer, HealerPart
+from ..training.healing.sieve import Sieve
+from ..training.healing.skips import Skips
+from ..training.healing.watch import SpikeWatch
+from ..training.healing.window_mark import WindowMarks
 from ..training.hook_runner import HookRunner
 from ..training.interrupts import Interrupts
 from ..training.length import RunLength
@@ -51,6 +59,7 @@ from ..training.requests import Requests
 from ..training.restorer import Restorer
 from ..training.rollback import Rollbacks
 from ..training.saves import Saves
+from ..training.stalls.watchdog import Watchdog
 from ..training.starter import Starter
 from ..training.state import TrainState
 from ..training.state_parts import DataPart, HooksPart, PerRank, ProgressPart, Shared, Stateful
@@ -84,6 +93,12 @@ class Passed:
     @property
     def data(self) -> dict[str, Any]:
         return {"train": self.train_dataset, "val": self.eval_dataset}
+
+    def objects(self) -> list[str]:
+        """The names of those that are part of the job."""
+        given = vars(self) | {"device": None, "callbacks": self.callbacks or None}
+        given["optimizers"] = any(map(any, optimizers.given_pairs(self.optimizers).values()))
+        return [name for name, value in given.items() if value is not None and value is not False]
 
 
 class Assembly:
@@ -121,6 +136,7 @@ class Assembly:
         self.log_buffer = LogBuffer(world, self.work, is_global=self.is_global)
         voice = self.voice = Voice(self.records.logger)
         self.logger = relay(lambda: voice.logger)
+        self.incidents = IncidentLog(world, self.logger, passed=passed.objects())
 
     def _build_components(self, passed: Passed) -> None:
         """The user's objects. Their order decides what each draws from the seed, so it must stay."""
@@ -137,7 +153,16 @@ class Assembly:
             model, config, pairs, self.parallel, device, custom_step=passed.has_own_step
         )
         self.scored = ScoredWeights(model, self.averages, self.optimization.optimizers.values())
-        self.feeds = Datasets(config, passed.data, passed.data_collator, passed.samplers, world, device, self.logger)
+        self.feeds = Datasets(
+            config,
+            passed.data,
+            passed.data_collator,
+            passed.samplers,
+            world,
+            device,
+            self.logger,
+            partial(_note_of_data, self.incidents, self.progress),
+        )
         self.length = RunLength(self.progress, self.update_limit, self.optimization, self.feeds, self.hooks)
         has_scheduler = any(schedule.scheduler is not None for schedule in self.optimization.schedules.values())
         add_configured_hooks(self.hooks, config, has_validation=self.feeds.has_validation, has_scheduler=has_scheduler)
@@ -191,6 +216,7 @@ class Assembly:
         self.requests = Requests(world, self.feeds.has_validation, self.settings.stop_holds, is_prompt=self.is_global)
         self._modes = ModelModes(model)
         self._unsaved = UnsavedNumbers(model, loss, self.hooks, self.feeds, self._phase)
+        self.skips, self._healer_part = Skips(self.config.settings.train.skip_iters, progress), HealerPart()
         parts = {
             "settings": self.settings,
             "optimizers": OptimizersPart(
@@ -204,6 +230,8 @@ class Assembly:
             "rows": Shared("rows", self.records),
             "log_buffer": PerRank("log_buffer", self.log_buffer),
             "data": DataPart(self.feeds, progress),
+            "skips": self.skips,
+            "healer": self._healer_part,
             "modes": Shared("modes", self._modes),
             "unsaved": self._unsaved,
             "rng": RngPart(lambda: rng.set_seed(rng.derive(seed, world.rank, progress.iter))),
@@ -235,6 +263,7 @@ class Assembly:
             self.log_buffer,
             self.stopwatch,
             self.optimization,
+            self.incidents,
             self.logger,
         )
         reader = CheckpointReader(
@@ -272,6 +301,7 @@ class Assembly:
             logger=self.logger,
         )
         self.step = self._build_step(watch)
+        sieve = self._build_sieve()
         plain: list[Stateful] = [self.evaluator, self.records, self._modes]
         undo = Undo(state.weights.model, self.averages, self.optimization, self.requests, self.log_buffer, hooks, plain)
         loop = Loop(
@@ -281,6 +311,7 @@ class Assembly:
             requests=self.requests,
             feeds=self.feeds,
             step=self.step,
+            sieve=sieve,
             optimization=self.optimization,
             evaluator=self.evaluator,
             saves=saves,
@@ -304,6 +335,9 @@ class Assembly:
             starter=self.starter,
             rollbacks=self.rollbacks,
             loop=loop,
+            healer=sieve.healer,
+            watchdog=self._build_watchdog(),
+            incidents=self.incidents,
             evaluator=self.evaluator,
             saves=saves,
             checkpointer=checkpointer,
@@ -360,6 +394,38 @@ class Assembly:
             before_update=self.saves.wait_for_copy if train.checkpoint.async_save == "overlap" else None,
         )
 
+    def _build_sieve(self) -> Sieve:
+        optimization, requests, checkpointer = self.optimization, self.requests, self.checkpointer
+        healer = self._healer_part.healer = Healer(
+            watch=SpikeWatch(self.parallel, self.work),
+            skips=self.skips,
+            anchors=Anchors(
+                self.state.weights.model, optimization, requests, self.saves, checkpointer, self.world, self.logger
+            ),
+            incidents=self.incidents,
+            progress=self.progress,
+            optimization=optimization,
+            requests=requests,
+            log_buffer=self.log_buffer,
+            checkpointer=checkpointer,
+            world=self.world,
+        )
+        marks = WindowMarks(
+            self._modules, self.batch, optimization, requests, self.log_buffer, self.records, self.hooks
+        )
+        return Sieve(self.step, self.skips, healer, marks, self.progress, optimization)
+
+    def _build_watchdog(self) -> Watchdog:
+        stopwatch, validation, feeds = self.stopwatch, self.evaluator.validation, self.feeds
+        return Watchdog(
+            minutes=self.config.settings.train.stall_minutes,
+            count=lambda: (stopwatch.iterations, validation.steps),
+            is_replaying=lambda: feeds.train.is_catching_up,
+            progress=self.progress,
+            world=self.world,
+            logger=self.logger,
+        )
+
     def global_job(self) -> GlobalJob:
         return GlobalJob(self.config, self.parallel, self.optimization, self.feeds, self.hooks, self.device)
 
@@ -382,6 +448,11 @@ class Assembly:
             raise place.error("the run has no end. Set train.max_epochs or train.max_iters, or train.max_updates.")
         if self.is_global:
             self.global_job().check()
+        if self.hooks.spike_rules() and not self.feeds.train.can_rewind:
+            raise place.error(
+                "RollbackHook must be able to go back, but the training data is an iterator, which can't be read "
+                "again. Pass an IterableDataset whose __iter__ makes a new one."
+            )
         closure = any(traits.gives_closure for traits in self.hooks.traits())
         optimizers.check_optimizers(
             self.optimization,
@@ -402,3 +473,8 @@ class Assembly:
                 self._build_metrics()
             for feed in self.feeds.validation.values():
                 feed.check_same_on_all_ranks()
+
+
+def _note_of_data(incidents: IncidentLog, progress: Progress, cause: str, sample: int | str | None) -> None:
+    kind = DEAD_WORKER if sample is None else BAD_SAMPLE
+    incidents.note(Incident(kind=kind, iter=progress.iter + 1, sample=sample, cause=cause))

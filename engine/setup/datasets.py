@@ -17,7 +17,7 @@ from ..builder.registry import IMPORTABLE
 from ..config.loading import LoadedConfig
 from ..config.paths import ConfigPath
 from ..config.schema import LoaderSettings
-from ..data.feed import Feed
+from ..data.feed import Feed, Report
 from ..data.indexed import IndexedFeed
 from ..data.source import describe
 from ..data.stream import StreamFeed
@@ -68,7 +68,9 @@ class Datasets:
         world: World,
         device: torch.device,
         logger: logging.Logger,
+        report: Report,
     ) -> None:
+        self._report = report
         self._config, self._given, self._world, self._device, self._logger = (config, given, world, device, logger)
         self._threads = precision.thread_count(config.settings.train, device)
         self._collators = _by_split(collator, "data_collator", shared=True)
@@ -90,6 +92,11 @@ class Datasets:
         if not data:
             raise self._config.place.error("there is no training data. Set dataset.train, or pass train_dataset.")
         feed = self.feed(data[""], "train", self._samplers.get("train"))
+        feed.source.max_bad_samples = self._config.settings.train.dataloader.max_bad_samples
+        if feed.source.max_bad_samples and feed.source.is_stream:
+            raise (self._config.place / "train" / "dataloader" / "max_bad_samples").error(
+                "a stream that has raised can't go on. Catch the error in its __iter__."
+            )
         global_batch.divide(feed.source, self._config, self._world.size)
         if feed.length == 0:
             raise ConfigError(f"The training data gives no batch: {_why_empty(feed)}.")
@@ -140,7 +147,9 @@ class Datasets:
                     pin_memory=self._device.type == "cuda",
                 )
             kind = StreamFeed if source.is_stream else IndexedFeed
-            return kind(source, self._config.settings.seed, self._world, self._logger)
+            feed = kind(source, self._config.settings.seed, self._world, self._logger)
+            feed.report = self._report
+            return feed
         except ConfigError as error:
             raise (
                 error if str(error).startswith(str(place)) else ConfigPath(("dataset", split)).error(str(error))

@@ -48,6 +48,24 @@ class Batch:
     train_outputs: Mapping[str, Any] = field(default_factory=dict)
 
 
+class SkippedError(KeyError):
+    """Ends a hook's stage where it needs what a skipped iteration does not have."""
+
+
+class NoOutputs(dict[str, Any]):
+    """`train_outputs` in a skipped iteration."""
+
+    def __missing__(self, key: str) -> Any:
+        raise SkippedError(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        raise SkippedError(key)
+
+    def __getattr__(self, name: str) -> Any:
+        """A model's outputs may have attributes."""
+        raise AttributeError(name) if name.startswith("_") else SkippedError(name)
+
+
 class HiddenBatch:
     """What a trainer's class has as `data_batch`. Python comes to it only while the instance has none."""
 

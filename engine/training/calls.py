@@ -17,8 +17,10 @@ from ..checkpoint.history.request import SaveRequest
 from ..config.schema import TrainSettings
 from ..data.feed import Feeds
 from ..distributed.world import World
-from ..errors import CheckpointError, ConfigError, DamagedCheckpointError, EngineError, add_note
+from ..errors import CheckpointError, ConfigError, DamagedCheckpointError, DivergedStateError, EngineError, add_note
 from ..optim.optimization import Optimization
+from ..reporting.incident_log import IncidentLog
+from ..reporting.incidents import summary
 from ..reporting.log_buffer import LogBuffer
 from ..reporting.records import RunRecords
 from ..reporting.stopwatch import Stopwatch
@@ -27,6 +29,7 @@ from ..run.result import TrainResult
 from . import interrupts
 from .attributes import Mode, Progress
 from .evaluation import Evaluator
+from .healing.healer import Healer
 from .hook_runner import HookRunner
 from .interrupts import Interrupts
 from .loop import Loop
@@ -38,6 +41,7 @@ from .restorer import Restorer
 from .rollback import Rollbacks
 from .saves import Saves
 from .sentry import Sentry
+from .stalls.watchdog import Watchdog
 from .start import Held, StartOptions
 from .starter import Starter
 
@@ -55,6 +59,9 @@ class Calls:
     starter: Starter
     rollbacks: Rollbacks
     loop: Loop
+    healer: Healer
+    watchdog: Watchdog
+    incidents: IncidentLog
     evaluator: Evaluator
     saves: Saves
     checkpointer: Checkpointer
@@ -85,6 +92,7 @@ class Calls:
         with (
             self._training(),
             signals,
+            self.watchdog.watching(work_dir, is_fresh=options.fresh),
             self._naming_last_checkpoint(),
             self._holding(work_dir),
             self._reporting_errors(),
@@ -110,11 +118,14 @@ class Calls:
             self.starter.start(options)
         self.requests.note_started()
         self.hooks.refresh()
+        self.healer.begin_run(self.hooks.spike_rules())
         self.stopwatch.restart()
         self.work.restart()
 
     def _run_loop(self) -> None:
         while True:
+            self.incidents.open(self.checkpointer.work_dir)
+            self.healer.begin_loop()
             with self.memory.training(is_finished=self.hooks.is_finished()), self.loop.step.attached():
                 self.loop.run()
                 self.requests.share_rollback()
@@ -149,9 +160,13 @@ class Calls:
             is_own = self.memory.held is Held.PAUSED
             self.saves.save([replace(each, save_trainer_state=each.save_trainer_state and is_own) for each in late])
             self.saves.finish(finished=True)
+        skipped, reason = self.healer.skips.done, self.hooks.stop_reason() or ""
         result = TrainResult(
-            self.evaluator.final_metrics(), *self.checkpointer.outcome(), self.hooks.stop_reason() or ""
+            self.evaluator.final_metrics(), *self.checkpointer.outcome(), reason, list(map(list, skipped))
         )
+        self.incidents.share()
+        if trouble := summary(self.incidents.entries, skipped):
+            self.logger.info(trouble)
         best = f" The best is {result.best_checkpoint}." if result.best_checkpoint else ""
         self.logger.info(f"Finished after {self.progress.iter} iterations ({result.stop_reason}).{best}")
         self.requests.end_run()
@@ -184,6 +199,7 @@ class Calls:
                 self.checkpointer.close(wait=not self.interrupts.is_forced)
             finally:
                 self.records.close()
+                self.incidents.close()
 
     @contextlib.contextmanager
     def _naming_last_checkpoint(self) -> Iterator[None]:
@@ -203,6 +219,8 @@ class Calls:
         try:
             yield
         except BaseException as error:
+            if isinstance(error, DivergedStateError):
+                error.args = f"{error} {self.incidents.advice(error.args[1])}", error.args[1]
             earlier = self.world.first_failure(error) if isinstance(error, Exception) else None
             self.hooks.tell_of_error(error, lambda: self.logger.exception("A hook's on_exception failed too."))
             if isinstance(error, Exception):

@@ -39,6 +39,7 @@ class GivenSettings(Part):
     parallel: Parallel
     device: torch.device
     threads: int | None
+    unmentioned: tuple[str, ...] = ()  # The keys and hooks that a replay changes itself.
 
     def capture(self, state: CapturedState) -> None:
         state.shared["run"]["given"] = self._given()
@@ -47,7 +48,7 @@ class GivenSettings(Part):
         if "given" in saved.shared["run"]:
             old, new = saved.take(saved.shared["run"]["given"]), self._given()
             old["hooks"] = {name: self._with_new_fields(name, settings) for name, settings in old["hooks"].items()}
-            remarks.changed += _changed_settings(old, new)
+            remarks.changed += [each for each in _changed_settings(old, new) if not each.startswith(self.unmentioned)]
             for each in (old["conditions"], new["conditions"]):
                 if "batch size" in each:
                     each.setdefault(GLOBAL_BATCH, "none")

@@ -81,6 +81,14 @@ class GlobalStep(Step):
     def _batches_in_update(self) -> int:
         return self._data.count
 
+    def _skip(self) -> None:
+        self._seed("after", self.progress.iter)
+        super()._skip()
+
+    def drop_window(self) -> None:
+        super().drop_window()
+        self.sums.discard()
+
     # The rounds
 
     def _train(self, opens_window: bool) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, cast
 
@@ -15,7 +15,9 @@ from ..hooks import Hook, LoadCheckpointHook, LoggerHook, OptimizerHook
 from ..hooks.hook import STAGES
 from ..hooks.traits import Traits
 from ..optim.optimization import Optimization
+from ..optim.spikes import SpikeRules
 from ..reporting.stopwatch import Stopwatch
+from .attributes import SkippedError
 
 if TYPE_CHECKING:
     from ..trainer import EpochBasedTrainer
@@ -101,6 +103,9 @@ class HookRunner:
         """The outputs whose sum is trained."""
         return next((traits.loss_keys for traits in self.traits() if traits.loss_keys), ("loss",))
 
+    def spike_rules(self) -> SpikeRules | None:
+        return next((traits.heals for traits in self.traits() if traits.heals), None)
+
     def has_stage(self, stage: str) -> bool:
         return bool(self._calls[stage])
 
@@ -118,6 +123,11 @@ class HookRunner:
             started = perf_counter()
             method(self._trainer, *arguments)
             seconds[0] += perf_counter() - started
+
+    def invoke_without_outputs(self, stage: str) -> None:
+        for method, _ in self._calls[stage]:
+            with suppress(SkippedError):
+                method(self._trainer)
 
     def invoke_any(self, stage: str, *arguments: Any) -> None:
         """Also a stage that the user has made up, on the hooks that have it."""
@@ -147,6 +157,11 @@ class HookRunner:
     def tell_of_rollback(self) -> None:
         for hook in self.hooks:
             hook._engine_after_rollback(self._trainer)
+
+    def tell_loggers_of_rollback(self) -> None:
+        for hook in self.hooks:
+            if isinstance(hook, LoggerHook):
+                hook._engine_after_rollback(self._trainer)
 
     def update_by_outputs(self, optimization: Optimization) -> None:
         """What OptimizerHook does with a batch's outputs, for a micro-batch."""

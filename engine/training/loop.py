@@ -21,6 +21,7 @@ from ..reporting.stopwatch import Stopwatch
 from ..trees import to_device
 from .attributes import Progress
 from .evaluation import Evaluator
+from .healing.sieve import Sieve
 from .hook_runner import HookRunner
 from .interrupts import OUT_OF_TIME, Interrupts
 from .length import RunLength
@@ -45,6 +46,7 @@ class Loop:
     requests: Requests
     feeds: Feeds
     step: Step
+    sieve: Sieve
     optimization: Optimization
     evaluator: Evaluator
     saves: Saves
@@ -60,14 +62,14 @@ class Loop:
     def run(self) -> None:
         """Train until the run is finished, or `requests` holds an interrupt or a rollback. It leaves at a boundary."""
         progress, phase, stopwatch = self.progress, self.phase, self.stopwatch
-        is_first = True
+        is_first, run_step = True, self.sieve.run if self.sieve.attach() else self.step.run
         while not self.at_boundary():  # The first serves what was still pending at the checkpoint.
             if not phase.in_epoch:
                 self._begin_epoch()
             with contextlib.closing(self._batches()) as batches:
                 for batch, progress.batches_left in batches:
                     started = perf_counter()
-                    has_closed_window = self.step.run(batch)
+                    has_closed_window = run_step(batch)
                     progress.iter += 1
                     progress.inner_iter += 1
                     stopwatch.iterations += 1
@@ -137,6 +139,8 @@ class Loop:
         if self._goes_back():
             return True
         if requests.evaluation:
+            if self.sieve.healer.finds_harm():
+                return True
             if not self._evaluate():
                 self.saves.save([], unless_saved=[self.saves.recovery()])
                 self.saves.finish(finished=False)
@@ -151,6 +155,9 @@ class Loop:
             requests.interrupt = self.interrupts.pending()
         if is_finished and requests.interrupt == OUT_OF_TIME:
             requests.interrupt = None
+        is_final = is_finished and (self.length.reached() is not None or bool(requests.stop and requests.stop["by"]))
+        if self.sieve.healer.goes_back(is_finished=is_finished, is_final=is_final):
+            return True
         self._save(is_finished)
         if requests.interrupt:
             self.saves.finish(finished=False)

@@ -18,6 +18,7 @@ from ..checkpoint.history.run_history import SavePoint
 from ..config.secrets import storable
 from ..errors import CheckpointError
 from ..optim.optimization import Optimization
+from ..reporting.incident_log import IncidentLog
 from ..reporting.log_buffer import LogBuffer
 from ..reporting.stopwatch import Stopwatch
 from .attributes import Scores
@@ -38,7 +39,9 @@ class Saves:
     log_buffer: LogBuffer
     stopwatch: Stopwatch
     optimization: Optimization
+    incidents: IncidentLog
     logger: logging.Logger
+    is_on: bool = field(default=True, init=False)  # A replay saves nothing.
     _has_warned: bool = field(default=False, init=False)
     last_resumable: float = field(default=0.0, init=False)  # When that save began, by `time.monotonic`.
     _updates_at_start: int | None = field(default=None, init=False)
@@ -80,6 +83,9 @@ class Saves:
         """See `Checkpointer.save`."""
         state, started = self.state, time.perf_counter()
         self.log_buffer.flush()  # A loss that is not finite stops the run here.
+        self.incidents.share()
+        if not self.is_on:
+            return
         if self._updates_at_start is not None and state.progress.updates > self._updates_at_start:
             state.weights.base.find_changed()
             self._updates_at_start = None

@@ -12,13 +12,13 @@ from ..checkpoint.format.encoding import decode, encode
 from ..checkpoint.state.parts import CapturedState, Part, Remarks, SavedState
 from ..data.feed import Feeds
 from ..distributed.world import World
-from ..reporting.log_buffer import is_scalar
 from ..storage.checksum import Digest, content_mark
 from ..trees import leaves
 from ..wrappers import is_sharded
 from .attributes import Batch, Progress
 from .hook_runner import HookRunner
 from .progress import EpochPhase, counters_of
+from .step import scalars_of
 
 # A hook's state of this size is saved for each rank only if it is not rank 0's.
 _PER_RANK_BYTES = 2**20
@@ -72,7 +72,7 @@ class ProgressPart(Part):
     def capture(self, state: CapturedState) -> None:
         state.shared["counters"] = counters_of(self.progress)
         state.shared["run"] = {**vars(self.phase), "batches_left": self.progress.batches_left}
-        state.own["outputs"] = {key: value for key, value in self.batch.train_outputs.items() if is_scalar(value)}
+        state.own["outputs"] = scalars_of(self.batch.train_outputs)
 
     def restore_counters(self, state: Any) -> None:
         for name in counters_of(self.progress):

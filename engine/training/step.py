@@ -20,11 +20,11 @@ from ..optim.optimization import DEFAULT, Optimization
 from ..optim.scored import ScoredWeights
 from ..optim.updater import Updater
 from ..optim.weighting import Tokens
-from ..reporting.log_buffer import LogBuffer
+from ..reporting.log_buffer import LogBuffer, is_scalar
 from ..reporting.work import Work
 from ..storage.checksum import content_mark
 from ..trees import map_tensors
-from .attributes import Batch, Progress, UpdateLimit
+from .attributes import Batch, NoOutputs, Progress, SkippedError, UpdateLimit
 from .closure import WindowRecord
 from .forward import as_outputs
 from .hook_runner import HookRunner
@@ -54,6 +54,9 @@ class Step:
     record: WindowRecord
     logger: logging.Logger
     before_update: Callable[[], None] | None  # For a save that needs the weights to hold still until then.
+    # In a run that may skip or drop a window: see `healing/sieve.py`.
+    is_skipped: Callable[[bool], bool] | None = field(default=None, init=False)
+    judge: Callable[[Updater, Mapping[str, torch.Tensor]], None] | None = field(default=None, init=False)
     _weight: Any = field(default=None, init=False)  # The current batch's.
     _has_warned: bool = field(default=False, init=False)
     _has_warned_of_closure: bool = field(default=False, init=False)
@@ -82,8 +85,11 @@ class Step:
             if self.scored.optimizers:
                 self.scored.begin_window()
         optimization.next_batch(left)
-        self._train(opens)
-        hooks.invoke("after_train_iter")
+        if self.is_skipped is not None and self.is_skipped(opens):
+            self._skip()
+        else:
+            self._train(opens)
+            hooks.invoke("after_train_iter")
         if self.precision.has_graphs:  # A checkpoint reads them, perhaps after an evaluation.
             batch.train_outputs = map_tensors(_own_if_scalar, dict(batch.train_outputs))
         if optimization.shared_loss is not None:
@@ -124,6 +130,25 @@ class Step:
             weight = self.task.scored_tokens(outputs, batch.data_batch)
         self.log_buffer.add_outputs(outputs, self._zero_if_void if weight is None else weight)
 
+    def _skip(self) -> None:
+        """The counters and the schedules advance as if each optimizer had stepped."""
+        batch, optimization = self.batch, self.optimization
+        if optimization.closes:
+            is_one = optimization.is_joint or self.limit.max_updates is not None
+            self.progress.updates += 1 if is_one else len(optimization.updaters)
+        last, batch.train_outputs = scalars_of(batch.train_outputs), NoOutputs()
+        optimization.was_updated = optimization.is_skipped = True
+        try:
+            self.hooks.invoke_without_outputs("after_train_iter")
+        finally:
+            batch.train_outputs, optimization.is_skipped = last, False
+
+    def drop_window(self) -> None:
+        """Forget the open window's gradients, and the updates that it has counted."""
+        self.progress.updates = self.optimization.opened_at[1]
+        self.optimization.discard()
+        self.parallel.drop_window()
+
     def _forward(self) -> Mapping[str, Any]:
         batch = self.batch
         batch.train_outputs, self._weight = {}, None
@@ -150,6 +175,8 @@ class Step:
 
     def add_loss(self, loss: torch.Tensor, name: str, weight: Any) -> None:
         """Add the gradients of `loss` to the window, for the optimizer `name`, and update if the window closes."""
+        if self.optimization.is_skipped:
+            raise SkippedError
         updater = self.optimization.updater(name)
         if loss.numel() != 1:
             raise ConfigError(f"The loss must be one number with a gradient, but it has the shape {list(loss.shape)}.")
@@ -197,7 +224,14 @@ class Step:
 
     def _update(self, updater: Updater) -> None:
         optimization, progress = self.optimization, self.progress
-        for key, norm in updater.finish_gradients().items():
+        norms = updater.finish_gradients()
+        if self.judge is not None:
+            try:
+                self.judge(updater, norms)
+            except BaseException:
+                updater.forget_scaling()
+                raise
+        for key, norm in norms.items():
             self.log_buffer.add(key, norm)
         self.base.note_gradients()
         if self.before_update is not None:
@@ -256,6 +290,11 @@ class Step:
         outputs, keys = self._forward(), self.hooks.loss_keys()
         if not self.optimization.was_updated and keys[0] in outputs:
             self.add_loss(reduce(operator.add, (outputs[key] for key in keys)), DEFAULT, outputs.get("loss_weight"))
+
+
+def scalars_of(outputs: Mapping[str, Any]) -> dict[str, Any]:
+    """What a checkpoint keeps of them."""
+    return {key: value for key, value in outputs.items() if is_scalar(value)}
 
 
 def _own_if_scalar(tensor: torch.Tensor) -> torch.Tensor:

@@ -43,6 +43,7 @@ class Validation:
     task: Task
     has_graphs: bool
     alike: GlobalValidation | None
+    steps: int = 0  # Of all passes.
 
     def predict(self, feed: Feed, saving_fn: Callable[[Any, Any], Any]) -> None:
         with self._batches(feed, None, lambda: False) as batches:
@@ -112,6 +113,7 @@ class Validation:
         return metric.evaluate()
 
     def _step(self, batch: Any) -> Any:
+        self.steps += 1
         if self.has_graphs:
             torch.compiler.cudagraph_mark_step_begin()
         with self.hooks.autocast():

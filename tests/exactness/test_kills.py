@@ -42,6 +42,13 @@ def test_a_crash_at_any_point_of_a_rollback_leaves_it_done_or_not_begun(tmp_path
     assert (starts, set(starts)) == (sorted(starts, reverse=True), {3, 1})
 
 
+@pytest.mark.parametrize(("fault", "last"), [("returns", "skip"), ("passes", "retry")])
+def test_a_crash_at_any_point_of_healing_changes_nothing(tmp_path, fault, last, request):
+    seen = lives("healing", "trainer", tmp_path, fault, request.config.getoption("--stride"))
+    print(f"\n{fault}: {len(seen)} crashes")
+    assert {kinds[-1] for kinds in seen if kinds} >= {"retry", last, "landed"}
+
+
 @pytest.mark.parametrize("kind", ["trainer", "manager"])
 def test_sigkills_at_random_moments_change_nothing(tmp_path, kind, request):
     seen = lives("kill", kind, tmp_path, kills := request.config.getoption("--kills"))

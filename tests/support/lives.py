@@ -1,6 +1,6 @@
 """Runs a job in forked children that die suddenly. A new interpreter for each life would take seconds.
 
-Usage: lives.py crash|supersede|rollback|requeue|kill trainer|manager FOLDER [HOW or KILLS].
+Usage: lives.py WAY trainer|manager FOLDER [the way's arguments].
 It prints what it saw as JSON.
 """
 
@@ -18,6 +18,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from faults import assert_same_end, calm, flip, heal, incidents, kinds_of, spoil
 from jobs import GoBack, Net, Points, Probe, assert_same, contents, make, manifest, noise, saved
 
 from engine import CheckpointManager, set_seed
@@ -198,6 +199,37 @@ def rollback(job, root):
     raise AssertionError("the run never got through")
 
 
+def healing(_, root, fault, stride):
+    """The same, from two spikes to the run's end. A fault that `returns` is skipped, but not a passing one."""
+    period = {"by_epoch": False, "interval": 2, "max_checkpoint_num": 1}
+    options = {
+        "train.max_iters": 7,
+        "train.checkpoint.period": period,
+        "train.logging.interval": 1,
+        "dataset.val": None,
+    }
+    faults, skipped = ([spoil(5, 6)], [[3, 6]]) if fault == "returns" else ([flip(4, factor="nan")], [])
+    folder, seen = root / "run", []
+
+    def job(started):
+        assert heal(folder, faults, options, back=2, patience=2) == skipped
+
+    assert live(lambda _: calm(root / "calm", skipped, options))[0] == 0
+    assert live(lambda _: heal(root / "old", [], options | {"train.max_iters": 3}, back=2, patience=2))[0] == 0
+    for number in range(1, 10_000, int(stride)):
+        shutil.rmtree(folder, ignore_errors=True)
+        shutil.copytree(root / "old", folder, symlinks=True)
+        (root / "run.flipped4.0").unlink(missing_ok=True)
+        if (status := live(partial(doomed, number, root / "note", job))[0]) == 0:
+            return seen
+        assert status == -signal.SIGKILL
+        seen.append(kinds_of(folder))
+        assert live(job)[0] == 0, number
+        assert_same_end(folder, root / "calm")
+        assert len(incidents(folder, "retry", "skip")) <= 1 + (fault == "returns"), number
+    raise AssertionError("the run never got through")
+
+
 def kill(job, root, kills):
     dice, starts, folder = random.Random(0), [], root / "run"
     for number in range(int(kills)):
@@ -229,4 +261,5 @@ if __name__ == "__main__":
     job = {"trainer": trainer_job, "manager": manager_job}[kind]
     job(Path(folder, "warm-up"), 2, lambda at: None)  # So that the children inherit what is loaded on first use.
     ways = {"crash": crash, "supersede": supersede, "rollback": rollback, "requeue": requeue, "kill": kill}
+    ways["healing"] = healing
     print(json.dumps(ways[how](job, Path(folder), *rest)))

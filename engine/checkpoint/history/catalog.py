@@ -67,7 +67,9 @@ class CheckpointRef:
     @property
     def progress(self) -> tuple[int, int, int, bool, bool]:
         """Sorts by how far the run had got. Of one point's checkpoints, the periodic one comes last."""
-        is_periodic = self.policy.score is None and not self.policy.series.startswith(retention.NAMED)
+        is_periodic = self.policy.score is None and not self.policy.series.startswith(
+            (retention.NAMED, retention.ANCHORS)
+        )
         return self.summary.iter, self.summary.epoch, self.serial, is_periodic, self.policy.score is None
 
     @property

@@ -22,20 +22,24 @@ SUPERSEDED = "superseded"
 CONFIG = "config.yaml"
 LOG = "train.log"
 METRICS = "metrics.jsonl"
+INCIDENTS = "incidents.jsonl"
 CONFIG_HEADER = b"# Written by trainer-engine"
 # Logs and other records that belong to one run.
-RECORDS = (CONFIG, LOG, METRICS, "code.tar.gz", "tensorboard")
+RECORDS = (CONFIG, LOG, METRICS, INCIDENTS, "code.tar.gz", "tensorboard")
 OUTBOX = ".outbox"
+_INCIDENT_START = b'{"kind":"'
 _PENDING = ".pending"
 _PLAN = ".plan.json"
 
 
 def own_records(work_dir: Path) -> list[str]:
-    """The names that are the run's to write. A `config.yaml` that the user wrote is not."""
-    with contextlib.suppress(FileNotFoundError), (work_dir / CONFIG).open("rb") as file:
-        if file.read(len(CONFIG_HEADER)) != CONFIG_HEADER:
-            return [name for name in RECORDS if name != CONFIG]
-    return list(RECORDS)
+    """The names that are the run's to write. A `config.yaml` or an `incidents.jsonl` that the user wrote is not."""
+    users = set()
+    for name, start in ((CONFIG, CONFIG_HEADER), (INCIDENTS, _INCIDENT_START)):
+        with contextlib.suppress(FileNotFoundError), (work_dir / name).open("rb") as file:
+            if not any(line.startswith(start) for line in (file if name == INCIDENTS else [file.readline()])):
+                users.add(name)
+    return [name for name in RECORDS if name not in users]
 
 
 class RunFolders:

@@ -9,6 +9,7 @@ from typing import Protocol, TypeVar
 from ..format.manifest import ALL, Policy
 
 RECOVERY = "recovery"
+ANCHORS = "RollbackHook"
 NAMED = "name:"
 
 

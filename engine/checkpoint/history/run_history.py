@@ -55,6 +55,8 @@ class SavePoint:
             return request.name
         if request.series == retention.RECOVERY:
             return f"recovery_{self.iter}"
+        if request.series == retention.ANCHORS:
+            return f"rollback_{self.iter}"
         if request.filename is not None:
             counters = {"epoch": epoch, "iter": self.iter, "step": self.iter, "updates": self.updates}
             # A save may come before the first evaluation.

@@ -195,6 +195,17 @@ class RunStorage:
             for entry in filter(_is_always_mirrored, self.history.entries):
                 self._mirror.submit(entry)
 
+    def own(self) -> list[CheckpointRef]:
+        """The resumable checkpoints that have led here. The mirror's may have been pruned since it was listed."""
+        local = list(self.history.entries)
+        known = {entry.identity for entry in local}
+        mirrored = (
+            [entry for entry in self._mirror.listing.stored if entry.identity not in known] if self._mirror else []
+        )
+        return [
+            entry for entry in local + [each for each in mirrored if not self.is_left_over(each)] if entry.resumable
+        ]
+
     def is_left_over(self, checkpoint: CheckpointRef) -> bool:
         history, mirror = self.history, self._mirror
         if self._folders.holds(checkpoint.folder):

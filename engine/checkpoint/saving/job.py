@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from ...distributed.world import World
-from ...errors import CheckpointError
+from ...errors import CheckpointError, DivergedStateError
 from ...storage import disk
 from ...storage.threads import give_way
 from ..codecs import SnapshotWriter
@@ -92,9 +92,10 @@ class SaveJob:
 
         def check() -> None:
             if fault := find_divergence(snapshot, self.parameters):
-                raise CheckpointError(
+                raise DivergedStateError(
                     f"Training has diverged: {fault} at iteration {target.manifest.iter}. "
-                    f"{target.prefix} was not saved, and earlier checkpoints are whole."
+                    f"{target.prefix} was not saved, and earlier checkpoints are whole.",
+                    target.manifest.iter,
                 )
 
         with _saving(target):

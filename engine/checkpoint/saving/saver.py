@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Literal
 
 from ...distributed.world import World
+from ...errors import DivergedStateError
 from ..codecs import SnapshotWriter
 from ..format import shards
 from ..history.run_history import PlannedCheckpoint
@@ -43,6 +44,7 @@ class Saver:
         self._buffers = HostBuffers()
         self._durable: list[Path] = []
         self._warned_of_memory = False
+        self.on_divergence: Callable[[str], None] | None = None  # With this, such a save does not end the run.
         self.cost = 0.0  # Seconds that the last save took from training.
 
     @property
@@ -135,9 +137,11 @@ class Saver:
         self.wait_for_copy()
         job.done.wait()
         self._job = None
-        if job.error is not None:
+        if isinstance(job.error, DivergedStateError) and self.on_divergence is not None:
+            self.on_divergence(str(job.error))
+        elif job.error is not None:
             raise job.error
-        if self._world.is_main:
+        elif self._world.is_main:
             self._durable += [target.prefix for target in job.targets]
 
     def poll(self) -> list[Path]:

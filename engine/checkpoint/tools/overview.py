@@ -56,6 +56,8 @@ def _reasons(stored: list[CheckpointRef]) -> dict[CheckpointRef, str]:
                     reasons[entry] = "named"
                 elif name == retention.RECOVERY:
                     reasons[entry] = "recovery, until the next resumable save"
+                elif name == retention.ANCHORS:
+                    reasons[entry] = f"for RollbackHook, recent {place} of {keep}"
                 elif policy.score is not None:
                     reasons[entry] = f"best {place} of {places} by {policy.rule} {policy.metric_key or 'score'}"
                 elif policy.permanent:

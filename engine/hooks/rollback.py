@@ -1,0 +1,52 @@
+"""Heals a run whose loss spikes. The work is done by `training/healing/`."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from ..builder import HOOKS
+from ..builder.registry import fallback_in
+from ..errors import ConfigError
+from ..optim.spikes import LEAST_HISTORY, SpikeRules
+from .hook import Hook
+from .intervals import check_count
+from .traits import Traits
+
+if TYPE_CHECKING:
+    from ..trainer import EpochBasedTrainer
+
+
+@fallback_in(HOOKS)
+@dataclass
+class RollbackHook(Hook):
+    """Drops a window whose loss or gradient norm is not finite, or `sigma` deviations above the last `history`.
+
+    After `patience` such spikes in a row the run goes `back` iterations and tries again. If they return, it goes back
+    once more and skips those iterations. It stops rather than go back more than `max_rollbacks` times.
+    """
+
+    sigma: float = 6
+    history: int = 128
+    patience: int = 3
+    back: int = 100
+    max_rollbacks: int = 5
+
+    def __post_init__(self) -> None:
+        if isinstance(self.sigma, bool) or not isinstance(self.sigma, (int, float)) or not 0 < self.sigma < math.inf:
+            raise ConfigError(f"sigma must be a finite number above 0, found {self.sigma!r}.")
+        for name in ("history", "patience", "back"):
+            check_count(getattr(self, name), name)
+        if self.history < LEAST_HISTORY:
+            raise ConfigError(f"history must be {LEAST_HISTORY} or more to tell noise by, found {self.history}.")
+        if type(self.max_rollbacks) is not int or self.max_rollbacks < 0:
+            raise ConfigError(f"max_rollbacks must be a whole number of 0 or more, found {self.max_rollbacks!r}.")
+
+    def _engine_traits(self) -> Traits:
+        rules = SpikeRules(self.sigma, self.history, self.patience, self.back, self.max_rollbacks)
+        return replace(super()._engine_traits(), saves_state=True, heals=rules)
+
+    def _engine_attach(self, trainer: EpochBasedTrainer) -> None:
+        if len(trainer.get_hook(RollbackHook)) > 1:
+            raise ConfigError("A run can have one RollbackHook only.")

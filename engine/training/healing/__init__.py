@@ -1,0 +1,1 @@
+"""Iterations that train nothing, and what RollbackHook does about spikes."""

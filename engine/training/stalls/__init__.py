@@ -1,0 +1,1 @@
+"""Ends a run that makes no progress, and says where each rank is."""
