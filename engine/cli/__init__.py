@@ -11,7 +11,7 @@ import typer
 
 from ..errors import EngineError
 from ..version import __version__
-from . import checking, checkpoints, comparing, describing, plotting, predicting, project, training
+from . import checking, checkpoints, comparing, describing, plotting, predicting, project, replaying, training
 
 app = typer.Typer(
     help="Train PyTorch models so that a stopped run, when resumed, ends with the same bits.\n\n"
@@ -22,7 +22,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _group in (project, training, predicting, checking, checkpoints, plotting, comparing, describing):
+for _group in (project, training, predicting, checking, replaying, checkpoints, plotting, comparing, describing):
     app.add_typer(_group.commands)
 
 

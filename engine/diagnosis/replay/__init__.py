@@ -1,0 +1,1 @@
+"""`engine replay`: any past step again, under a close look."""

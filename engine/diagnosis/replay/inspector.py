@@ -1,0 +1,142 @@
+"""The hooks that look at the replayed step."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from ... import ranges
+from ...checkpoint.foreign.pretrained import class_of
+from ...hooks import Hook, Priority
+from ...optim.clipping import norm_of
+from ...optim.updater import Updater
+from ...reporting.log_buffer import logged_in
+from ...trainer import EpochBasedTrainer
+from ...training.attributes import NoOutputs
+from ...trees import map_tensors
+from ...wrappers import is_sharded, named_modules, named_parameters, unwrap
+from .non_finite import Tracer
+from .route import Route
+
+_READER = "engine replay"
+
+
+class Arrived(BaseException):
+    """The step's window has closed, and a row has come to check it by."""
+
+
+@dataclass
+class Sight:
+    """What one rank has seen of the step."""
+
+    samples: list[list[int | str]] | None = None  # By micro-batch.
+    losses: list[float] = field(default_factory=list)
+    window: dict[int, float] = field(default_factory=dict)  # The loss of each iteration of its update.
+    logged: dict[str, float] = field(default_factory=dict)
+    grad_norms: dict[str, float] = field(default_factory=dict)  # Before clipping, of the update that the step is in.
+    culprit: tuple[str, str] | None = None
+    batches: list[Any] = field(default_factory=list)
+    weights: dict[str, Any] = field(default_factory=dict)
+
+
+class Before(Hook):
+    """Sees the weights and each batch before any other hook does."""
+
+    PRIORITY = Priority.HIGHEST
+
+    def __init__(self, target: int, sight: Sight, stack: contextlib.ExitStack, *, keeps: bool, stops: bool) -> None:
+        self._target, self._sight, self._stack, self._keeps, self._stops = target, sight, stack, keeps, stops
+        self.tracer = Tracer({})
+
+    def before_train_iter(self, trainer: EpochBasedTrainer) -> None:
+        trainer.log_buffer.on_non_finite = lambda *_: None  # The run has got past it.
+        if trainer.iter + 1 != self._target:
+            return
+        core, model = trainer._engine_core, unwrap(trainer.model)
+        self._sight.samples = core.feeds.train.samples()
+        if self._keeps:
+            self._sight.weights = map_tensors(_on_host, dict(model.state_dict()))
+        modules = {name[:-1] or class_of(model).__name__: module for name, module in named_modules(model)}
+        self.tracer = Tracer(modules | ({"loss": loss} if isinstance(loss := core.forward.loss, nn.Module) else {}))
+        self._stack.enter_context(self.tracer.tracing())
+        if core.config.settings.train.compile is not False:  # A compiled model calls no hooks.
+            self._stack.enter_context(torch.compiler.set_stance("force_eager"))
+        trainer.log_buffer.add_reader(_READER)
+        for updater in core.optimization.all_updaters:
+            updater.before_clip = lambda each: self._note_gradients(model, each)
+            self._stack.callback(setattr, updater, "before_clip", None)
+
+    def before_micro_batch(self, trainer: EpochBasedTrainer) -> None:
+        if trainer.iter + 1 == self._target and self._keeps:
+            self._sight.batches.append(map_tensors(_on_host, trainer.data_batch))
+        if trainer.iter + 1 == self._target and self._stops and trainer.world.is_main:
+            _stop_before_step(trainer, unwrap(trainer.model), trainer.data_batch)
+
+    def _note_gradients(self, model: nn.Module, updater: Updater) -> None:
+        own = set(updater.parameters)
+        for name, parameter in named_parameters(model).items():
+            if parameter in own and (norm := norm_of([parameter], None)) is not None:
+                self._sight.grad_norms[name] = norm.item()
+
+
+class After(Hook):
+    """Sees the losses as they are trained, and ends the replay."""
+
+    PRIORITY = Priority.LOWEST
+
+    def __init__(self, target: int, route: Route, sight: Sight, stack: contextlib.ExitStack) -> None:
+        self._target, self._fork, self._sight, self._stack = target, route.fork or math.inf, sight, stack
+        self._marks = [row["iter"] for row in route.rows if row.get("mode") == "train" and row["iter"] < self._fork]
+        self._end, self._skips = target, route.skips
+        self.shared = 0  # The last iteration of the last window that the run has had too.
+        self.seen = 0  # The last iteration of the step's window, once that has closed.
+
+    def before_run(self, trainer: EpochBasedTrainer) -> None:
+        """Without a row on the way, nothing would show that this is not the run. So it goes on to the next."""
+        is_compiled = trainer._engine_core.config.settings.train.compile is not False  # The step has other bits.
+        first = min((mark for mark in self._marks if mark > trainer.iter), default=0)
+        self._end = self._target if is_compiled else max(self._target, first)
+
+    def after_micro_batch(self, trainer: EpochBasedTrainer) -> None:
+        if trainer.iter + 1 == self._target:
+            self._sight.losses.append(_loss_in(trainer))
+
+    def after_train_iter(self, trainer: EpochBasedTrainer) -> None:
+        done = trainer.iter + 1
+        if not self.seen and not isinstance(trainer.train_outputs, NoOutputs):
+            self._sight.window[done] = _loss_in(trainer)
+        if done == self._target:
+            self._sight.logged = trainer.log_buffer.read(_READER)
+        if trainer._engine_core.optimization.closes:
+            if not self.seen and done >= self._target and ranges.meets(self._skips, min(self._sight.window), done):
+                self._fork = self._end = done  # A range of the config's has widened to this window.
+            self.shared = done if done < self._fork else self.shared
+            if done < self._target:
+                self._sight.window.clear()
+            elif not self.seen:
+                self.seen = done
+                self._stack.close()
+            if done >= self._end:
+                raise Arrived
+
+
+def _loss_in(trainer: EpochBasedTrainer) -> float:
+    """The sum that is trained; of a custom step, that of all its losses."""
+    logged = logged_in(trainer.train_outputs)
+    keys = [key for key in trainer._engine_core.hooks.loss_keys() if key in logged]
+    return sum(torch.as_tensor(logged[key]).item() for key in keys or [key for key in logged if "loss" in key])
+
+
+def _on_host(tensor: Any) -> torch.Tensor:
+    whole: torch.Tensor = tensor.full_tensor() if is_sharded(tensor) else tensor
+    return whole.detach().to("cpu", copy=True)
+
+
+def _stop_before_step(trainer: EpochBasedTrainer, model: nn.Module, batch: Any) -> None:
+    print("Before train_step, with `trainer`, `model` and `batch`. `continue` goes on.")
+    breakpoint()

@@ -1,0 +1,201 @@
+"""`engine replay`."""
+
+import json
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from faults import HEAL, Spoil, calm, heal, spoil
+from jobs import Net, Points, Probe, assert_same, cli, config, environment, flip_byte, make, rows, write_config
+from torch import nn
+
+from engine import ConfigError, EngineError, Hook
+
+EACH = {"train.logging.interval": 1}
+
+
+def replayed(iteration, *more, folder="run"):
+    return json.loads(
+        cli("replay", f"{folder}/config.yaml", "--iter", iteration, "--work-dir", folder, "--json", *more)
+    )
+
+
+def contents(folder):
+    paths = [Path(folder), *Path(folder).rglob("*")]
+    return {path: (path.lstat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in paths}
+
+
+def test_the_step_is_that_of_plain_torch_on_the_batch_and_the_weights_that_it_writes():
+    options = {**EACH, "model.dropout": 0.0, "dataset.train.augment": False}
+    calm("run", [], options | {"train.optimizer.options.grad_clip": {"max_norm": 0.01}})
+    found, kept = replayed(14, "--out", "step.pt"), torch.load("step.pt")
+    assert (found["iter"], found["start"], found["verified"], found["first_non_finite"]) == (14, 10, True, None)
+    assert_same(kept["batch"], [Points().x[found["samples"]], Points().y[found["samples"]]])
+    (model := Net(dropout=0.0)).load_state_dict(kept["model"])
+    (loss := model(*kept["batch"])["loss"]).backward()
+    assert found["loss"] == pytest.approx(loss.item())
+    assert [row["loss"] for row in rows("run") if row["iter"] == 14] == [found["loss"]]
+    assert found["grad_norms"] == pytest.approx(
+        {key: each.grad.norm().item() for key, each in model.named_parameters()}, abs=1e-6
+    )
+    text = cli("replay", "run/config.yaml", "--iter", 14)
+    assert "Iteration 14, replayed from iteration 10. It has met the run's 4 row(s)" in text
+    assert f"samples {', '.join(map(str, found['samples']))}" in text
+
+
+@pytest.mark.parametrize("way", ["ddp", "fsdp"])
+def test_one_process_replays_a_step_of_three_ranks_and_leaves_the_folder_alone(ranks, tmp_path, way):
+    options = {**EACH, "train.dataloader": {"batch_size_per_gpu": 2, "global_batch_size": 8}, "train.parallel": way}
+    ranks(3, calm, "run", [], options)
+    before, beside = contents("run"), set(tmp_path.iterdir())
+    found = replayed(8)
+    assert (contents("run"), set(tmp_path.iterdir())) == (before, beside)
+    assert (found["start"], found["verified"], found["rows"]) == (5, True, 3)
+    assert [len(each["samples"]) for each in found["micro_batches"]] == [2] * 4
+    assert found["loss"] == pytest.approx(sum(each["loss"] for each in found["micro_batches"]) / 4)
+
+
+def test_a_run_from_its_seed_is_replayed_from_the_start_also_past_a_damaged_checkpoint():
+    calm("run", [[3, 4]], {"train.checkpoint.period.max_checkpoint_num": 2})
+    assert [replayed(at)[key] for at in (1, 15) for key in ("start", "verified")] == [0, None, 0, True]
+    flip_byte("run/epoch_2.pth")
+    assert (replayed(30)["start"], replayed(30)["verified"]) == (0, True)
+
+
+def test_an_iteration_that_a_range_has_widened_to_is_trained_without_a_false_alarm():
+    calm("run", [[13, 13]], {**EACH, "train.optimizer.options.cumulative_iters": 3})
+    assert [replayed(at)["verified"] for at in (11, 14)] == [None, True]
+
+
+class Root(nn.Module):
+    """Its output is finite at 0, and its gradient is not."""
+
+    def forward(self, x):
+        return ((x**2 + 1) * (1 - self.shift)).sqrt()
+
+    shift = 0
+
+
+class Singular(Net):
+    def __init__(self):
+        super().__init__(norm=False)
+        self.body.append(Root())
+
+
+class Zero(Hook):
+    def before_train_iter(self, trainer):
+        trainer.model.body[-1].shift = int(trainer.iter + 1 == 13)
+
+
+def test_the_command_of_a_divergence_names_the_module():
+    with pytest.raises(EngineError, match="diverged") as caught:
+        make("my run", hooks=[spoil(17)]).train()
+    command = shlex.split(str(caught.value).partition("To see that step: ")[2])
+    assert "The first value that is not finite is the output of body.0." in cli(*command[1:])
+
+
+def test_and_so_does_a_gradient_that_arises_in_the_backward_pass():
+    heal("run", [f"{__name__}.Zero"], {**EACH, "model.type": f"{__name__}.Singular"})
+    found = replayed(13)
+    assert (found["first_non_finite"], found["non_finite_in"], found["verified"]) == ("body.3", "gradient", True)
+    assert (found["grad_norms"]["body.0.weight"], found["grad_norms"]["head.bias"] > 0, found["loss"] > 0) == (
+        None,
+        True,
+        True,
+    )
+
+
+class Note(Hook):
+    def after_micro_batch(self, trainer):
+        with open("losses.jsonl", "a") as file:
+            print(json.dumps([trainer.iter + 1, trainer.train_outputs["loss"].item()]), file=file)
+        trainer.log_buffer.update({"top": trainer.train_outputs["logits"].max()})
+
+
+@pytest.mark.parametrize(("window", "spoilt"), [(1, range(21, 24)), (3, range(21, 30))])
+def test_a_spike_that_was_skipped_is_replayed_as_it_came(window, spoilt):
+    options = {**EACH, "train.optimizer.options.cumulative_iters": window, "train.max_epochs": 4}
+    heal("run", [spoil(*spoilt, factor=1e5), f"{__name__}.Note"], options)
+    seen = dict(map(json.loads, Path("losses.jsonl").read_text().splitlines()))
+    for at in (18, 21, 22, 23, 35):
+        found = replayed(at)
+        assert (found["loss"], found["verified"] is not False) == (seen[at], True), at
+
+
+def test_a_hook_that_is_added_logs_more_and_the_rows_are_still_met():
+    calm("run", [], EACH)
+    assert replayed(13, "--set", f"train.hooks=[{__name__}.Note]")["verified"]
+    assert [json.loads(line)[0] for line in Path("losses.jsonl").read_text().splitlines()] == [11, 12, 13]
+
+
+def test_a_replay_that_is_not_the_run_says_where_it_first_differs():
+    calm("run", [], EACH)
+    with pytest.raises(EngineError, match=r"not the run. At iteration 11, loss was 0.\d+ in the run and is"):
+        replayed(14, "--set", "model.dropout=0.5")
+
+
+def test_without_a_row_on_the_way_the_next_one_is_the_check():
+    calm("run", [])
+    assert (replayed(12)["verified"], replayed(12)["next_row"]) == (None, 20)
+    with pytest.raises(EngineError, match=r"not the run. At iteration 20, loss was"):
+        replayed(12, "--set", "model.dropout=0.5")
+
+
+def test_a_spike_that_does_not_come_again_is_said_to(caplog):
+    make("run", Spoil([13], factor=1e5), hooks=[HEAL]).train()
+    assert "To see that step, if the config describes the whole job: engine replay" in caplog.text
+    assert "which has not come again" in cli("replay", "run/config.yaml", "--iter", 13)
+    heal("other", [spoil(13, factor=1e5)])
+    assert "and it has come again" in cli("replay", "other/config.yaml", "--iter", 13)
+
+
+def test_each_iteration_of_a_dropped_window_shows_where_the_spike_is():
+    heal("run", [spoil(15)], {"train.optimizer.options.cumulative_iters": 3})
+    for at in (14, 16):
+        assert [(each["iter"], each["loss"] is None) for each in replayed(at)["window"]] == [
+            (14, False),
+            (15, True),
+            (16, False),
+        ]
+
+
+def test_what_a_hook_logs_in_the_step_is_shown_and_the_replays_own_changes_are_not(caplog):
+    heal("run", [])
+    caplog.clear()
+    assert list(replayed(13)["logged"]) == ["loss"]
+    assert "Changed since" not in caplog.text
+    assert replayed(13, "--set", f"train.hooks=[{__name__}.Note]")["logged"]["top"] > 0
+
+
+def test_a_runs_own_config_means_the_folder_that_it_lies_in():
+    calm("run", [], EACH)
+    Path("run").rename("moved")
+    assert json.loads(cli("replay", "moved/config.yaml", "--iter", 12, "--json"))["verified"]
+
+
+def test_what_cant_be_replayed_is_refused_with_what_can():
+    calm("run", [])
+    make("stopped", Probe(12, "stop"), max_epochs=100, logging={"interval": 2}).train()
+    make("branch").train("run/epoch_1")
+    for folder, at, message in [
+        ("run", 0, "counts from 1"),
+        ("run", 31, "Choose --iter from 1 to 30"),
+        ("stopped", 900, "Choose --iter from 1 to 14"),
+        ("branch", 15, "not from its seed. Its oldest checkpoint allows --iter 21 or later"),
+    ]:
+        with pytest.raises(ConfigError, match=message):
+            replayed(at, folder=folder)
+    with pytest.raises(ConfigError, match="nowhere holds no run"):
+        cli("replay", write_config("job.json", config("nowhere")), "--iter", 1)
+
+
+def test_pdb_stops_before_the_step():
+    calm("run", [])
+    command = [sys.executable, "-m", "engine", "replay", "run/config.yaml", "--iter", "12", "--pdb"]
+    typed = "p 'at', trainer.iter, len(batch[0]), type(model).__name__\ncontinue\n"
+    done = subprocess.run(command, input=typed, env=environment(), capture_output=True, text=True, check=True)
+    assert "('at', 11, 4, 'Net')" in done.stdout
+    assert "Iteration 12, replayed" in done.stdout
