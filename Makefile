@@ -7,7 +7,7 @@ OLDEST_PYTHON ?= python3.10
 CORE_TESTS := tests --ignore tests/manual --ignore tests/exactness/test_kills.py --ignore tests/cuda/test_simulation.py
 CUDA_TESTS := $(shell grep -rlE 'mark\.(cuda|hardware)' tests --include 'test_*.py')
 
-.PHONY: demo test lint check-install property ranks kills optimizers test-gpu test-newest test-oldest test-seaweedfs bench
+.PHONY: demo test lint check-install property ranks chaos kills optimizers test-gpu test-newest test-oldest test-seaweedfs bench
 
 demo: $(VENV)/.examples
 	$(BIN)/python -m engine train configs/digits.yaml --work-dir runs/digits
@@ -32,8 +32,11 @@ property: $(VENV)/.dev
 ranks: $(VENV)/.dev
 	$(PYTEST) -q tests/global_batch/test_any_ranks.py -k moves --rank-draws 100
 
+chaos: $(VENV)/.dev
+	$(BIN)/python -m tools.chaos
+
 kills: $(VENV)/.dev
-	$(PYTEST) -q -s tests/exactness/test_kills.py --kills 200
+	$(PYTEST) -q -s tests/exactness/test_kills.py --kills 200 --stride 1
 
 optimizers: $(VENV)/.dev
 	$(PYTEST) -q -s tests/exactness/test_optimizer_sweep.py --all-optimizers

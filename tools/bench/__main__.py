@@ -17,7 +17,7 @@ from pathlib import Path
 
 import torch
 
-from . import growth, loading, memory, ranks, resume, saving, scale, slowdown, step, versions
+from . import growth, healing, loading, memory, ranks, resume, saving, scale, slowdown, step, versions
 from .setting import FULL, QUICK, Row, Setting
 
 ROWS = {
@@ -25,6 +25,7 @@ ROWS = {
     "ranks": ranks.measure,
     "rank_memory": scale.measure_memory,
     "seeking": scale.measure_seeking,
+    "healing": healing.measure,
     "pause": saving.measure_pause,
     "overlap": saving.measure_overlap,
     "durable": saving.measure_durable,

@@ -1,0 +1,40 @@
+"""An update of the GPT job, with and without RollbackHook."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from engine import EpochBasedTrainer, Hook, Priority
+
+from .setting import Row, Setting
+from .timing import HandOver, Turns, now, paired, ratios
+
+_JOB = Path(__file__).parents[2] / "configs/gpt.yaml"
+
+
+class _Clock(Hook):
+    PRIORITY = Priority.HIGHEST
+
+    def __init__(self, hand_over: HandOver) -> None:
+        self._hand_over, self._started = hand_over, now()
+
+    def before_train_iter(self, trainer: EpochBasedTrainer) -> None:
+        self._hand_over(now() - self._started)
+        self._started = now()
+
+
+def _train(setting: Setting, name: str, hooks: list[str], hand_over: HandOver) -> None:
+    options = {"train.hooks": hooks, "model.width": min(128, setting.sizes.model_width)}
+    arguments = {"work_dir": setting.folder / name, "callbacks": _Clock(hand_over), "device": setting.device}
+    EpochBasedTrainer(cfg_file=_JOB, cfg_options=options, **arguments).train()  # type: ignore[arg-type]
+
+
+def measure(setting: Setting) -> Iterator[Row]:
+    plain, ours = "An update of configs/gpt.yaml", "with RollbackHook"
+    turns = {
+        plain: Turns(partial(_train, setting, "plain", [])),
+        ours: Turns(partial(_train, setting, "ours", ["RollbackHook"])),
+    }
+    yield from ratios([paired(turns, 9 * setting.sizes.rounds, collects=False)], plain, {ours: 1.02})
