@@ -80,5 +80,18 @@ def local(tensor: Any) -> torch.Tensor:
     return part
 
 
+def offset_of(tensor: Any) -> list[int]:
+    """Where this rank's part starts, by torch.distributed.checkpoint's protocol."""
+    if not is_sharded(tensor):
+        return [0] * tensor.ndim
+    return [int(offset) for offset in tensor.__create_chunk_list__()[0].offsets]
+
+
+def class_of(module: nn.Module) -> Any:
+    """FSDP gives a module a subclass of its own making."""
+    is_wrapped = hasattr(type(module), "reshard") and type(module).__name__.startswith("FSDP")
+    return type(module).__bases__[-1] if is_wrapped else type(module)
+
+
 def device_of(model: nn.Module) -> torch.device:
     return next((tensor.device for tensor in model.parameters()), torch.device("cpu"))

@@ -8,7 +8,7 @@ import reprlib
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import PydanticCustomError
 
 from .other_names import hint_for
@@ -118,6 +118,12 @@ class ParallelSettings(Section):
     type: Literal["ddp", "fsdp"] = "ddp"
     wrap: list[str] | None = None
     """Class names of the layers that FSDP shards. By default, the model's repeated blocks."""
+    replicas: Count = 1
+    """FSDP shards within each of this many groups of neighbouring ranks."""
+    param_dtype: Literal["bf16", "fp16"] | None = None
+    """Gather the weights and compute in this type, also under DDP and on one process. They are kept in their own."""
+    build: Literal["eager", "deferred"] = "eager"
+    """With `deferred`, the config's model gets its weights in `before_run`: from a checkpoint, if one has them all."""
     timeout: float = Field(default=600, gt=0)
     """Seconds that a rank waits for the others before it gives up."""
 
@@ -181,6 +187,10 @@ class TrainSettings(Section):
     load_from: PathText | None = None
     """Pretrained weights, used when nothing is resumed."""
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    tf32: bool | None = None
+    """Whether float32 matmuls and convolutions on a GPU may use TF32. By default, torch's settings stay."""
+    activation_checkpointing: bool | list[str] = False
+    """Compute layers again in the backward pass, to save memory: those that FSDP wraps, or these classes."""
     compile: bool | dict[str, Any] = False
     """true, or arguments of `torch.compile`."""
     deterministic: bool | Literal["warn"] = False
@@ -209,6 +219,13 @@ class TrainSettings(Section):
     progress: HookShorthand = None
     """false turns the progress bar off."""
     hooks: list[Component] = []
+
+    @model_validator(mode="after")
+    def _compute_in_param_dtype(self) -> TrainSettings:
+        """Without autocast, the losses and the norms would be in that type too."""
+        if self.parallel.param_dtype is not None and self.precision == "fp32":
+            self.precision = self.parallel.param_dtype
+        return self
 
 
 class EvaluationSettings(Section):

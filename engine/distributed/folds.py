@@ -15,6 +15,7 @@ from torch import nn
 
 from ..trees import as_real
 from ..wrappers import local
+from .fsdp import replicas_of
 from .world import World
 
 Gradients = dict[nn.Parameter, torch.Tensor]
@@ -96,17 +97,24 @@ class WholeFold(Fold):
 
 
 class ShardFold(Fold):
-    """For FSDP's parameters. A rank's row has its rows of each, with padding where it has fewer than the first rank."""
+    """For FSDP's parameters. A shard's row has its rows of each, with padding where it has fewer than the first.
+
+    The replicas of a shard each add a part of that row, so a message is no larger for them.
+    """
 
     def __init__(self, parameters: Sequence[nn.Parameter], world: World) -> None:
+        self._replicas = replicas_of(parameters[0])
+        self._shards = world.size // self._replicas
         self._pieces = [
-            -(-each.shape[0] // world.size) * math.prod(each.shape[1:]) * (1 + each.is_complex()) for each in parameters
+            -(-each.shape[0] // self._shards) * math.prod(each.shape[1:]) * (1 + each.is_complex())
+            for each in parameters
         ]
-        super().__init__(parameters, sum(self._pieces), world)
+        self._pieces.append(-sum(self._pieces) % self._replicas)
+        super().__init__(parameters, sum(self._pieces) // self._replicas, world)
 
     def _pack(self, gradients: Gradients) -> torch.Tensor:
-        message = self._empty()
-        for parameter, columns in zip(self.parameters, message.split(self._pieces, dim=1), strict=True):
+        message = self._empty().view(self._shards, sum(self._pieces))
+        for parameter, columns in zip(self.parameters, message.split(self._pieces, dim=1), strict=False):
             if (gradient := gradients.pop(parameter, None)) is None or not gradient.numel():
                 columns.fill_(_NOTHING)
                 continue
@@ -115,13 +123,16 @@ class ShardFold(Fold):
             columns[:rows] = flat[: rows * width].view(rows, width)
             if rest:
                 columns[rows, :rest] = flat[rows * width :]
-        return message
+        return message.view(self._shards, self._replicas, self._shape[1]).transpose(0, 1).reshape(self._shape)
 
     def shards(self) -> Gradients:
-        """This rank's part of each sum, as a plain tensor."""
+        """This rank's part of each sum, as a plain tensor. With replicas, a collective."""
         assert self._total is not None
-        sums = {}
-        for parameter, flat in zip(self.parameters, self._total.split(self._pieces), strict=True):
+        total, sums = self._total, {}
+        if self._replicas > 1:
+            total = total.new_empty(self._replicas, len(total))
+            dist.all_gather(list(total), self._total, self.parameters[0].device_mesh.get_group(0))  # type: ignore[attr-defined]
+        for parameter, flat in zip(self.parameters, total.view(-1).split(self._pieces), strict=False):
             like = as_real(local(parameter))
             part = flat[: like.numel()].view(like.shape)
             sums[parameter] = torch.view_as_complex(part) if parameter.is_complex() else part

@@ -3,29 +3,54 @@
 from __future__ import annotations
 
 import ctypes
+import inspect
 import os
 import platform
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import nn
 
 from ..errors import ConfigError, first_few, suggest
-from ..wrappers import is_sharded
+from ..wrappers import class_of, is_sharded
 
 _M_MMAP_THRESHOLD = -3
 
 
-def shard(model: nn.Module, wrap: list[str] | None, mesh: Any) -> None:
-    from torch.distributed.fsdp import fully_shard
+def shard(
+    model: nn.Module, wrap: list[str] | None, mesh: Any, dtype: torch.dtype | None, prepare: Callable[[nn.Module], None]
+) -> None:
+    """`dtype` is what to gather in. `prepare` gets each unit just before its turn."""
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     if scalars := [name for name, parameter in model.named_parameters() if not parameter.ndim]:
         raise ConfigError(f"FSDP can't shard a parameter without axes: {first_few(scalars)}. Give it the shape (1,).")
-    for module in [*blocks(model, wrap), model]:
+    # FSDP would cast all of a unit's inputs, the targets among them. `training/casts.py` casts those that need it.
+    narrow = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
+    for module in units(model, wrap, dtype):
+        prepare(module)
         module.register_forward_hook(_without_views)
+        policy = MixedPrecisionPolicy() if dtype is None or keeps_its_type(module) else narrow
         # Between steps the parameters must be the shards, which is what optimizers and checkpoints hold.
-        fully_shard(module, mesh=mesh, reshard_after_forward=True)
+        fully_shard(module, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
+
+
+def keeps_its_type(module: nn.Module) -> bool:
+    """A norm with running statistics needs its weights in their type."""
+    has_statistics = "running_mean" in module._buffers and module._buffers["running_mean"] is not None
+    return has_statistics and next(module.parameters(recurse=False), None) is not None
+
+
+def units(model: nn.Module, wrap: list[str] | None, dtype: torch.dtype | None) -> list[nn.Module]:
+    """What FSDP gathers as one, innermost first."""
+    norms = [] if dtype is None else filter(keeps_its_type, model.modules())
+    return list(dict.fromkeys([*norms, *blocks(model, wrap), model]))
+
+
+def replicas_of(tensor: Any) -> int:
+    """How many ranks have each part of a sharded tensor."""
+    return int(tensor.device_mesh.size(0)) if tensor.device_mesh.ndim > 1 else 1
 
 
 def _without_views(module: nn.Module, inputs: Any, output: Any) -> Any:
@@ -92,7 +117,7 @@ def reshard(model: nn.Module) -> None:
 
 
 def repoint(optimizers: Iterable[torch.optim.Optimizer], old: dict[str, Any], new: dict[str, Any]) -> None:
-    """Make optimizers that were built before the sharding train the sharded parameters."""
+    """Make optimizers that were built before the model was placed train the parameters that it has now."""
     from torch.distributed.tensor import distribute_tensor
 
     replacement = {id(parameter): new[name] for name, parameter in old.items()}
@@ -101,7 +126,12 @@ def repoint(optimizers: Iterable[torch.optim.Optimizer], old: dict[str, Any], ne
             sharded = replacement[id(parameter)]
             state = optimizer.state[sharded] = optimizer.state.pop(parameter)  # Adagrad has some from the start.
             for key, value in state.items():
-                if isinstance(value, torch.Tensor) and value.shape == sharded.shape:
+                if isinstance(value, torch.Tensor) and value.is_meta:
+                    raise ConfigError(
+                        f"The {type(optimizer).__name__} that was passed has state on the meta device. "
+                        "Name it in train.optimizer, which builds it once the parameters have memory."
+                    )
+                if is_sharded(sharded) and isinstance(value, torch.Tensor) and value.shape == sharded.shape:
                     state[key] = distribute_tensor(value, sharded.device_mesh, sharded.placements)
         for group in optimizer.param_groups:
             group["params"] = [replacement.get(id(parameter), parameter) for parameter in group["params"]]
@@ -109,17 +139,7 @@ def repoint(optimizers: Iterable[torch.optim.Optimizer], old: dict[str, Any], ne
 
 def blocks(model: nn.Module, wrap: list[str] | None) -> list[nn.Module]:
     """The layers to shard, innermost first."""
-    inner = [module for module in model.modules() if module is not model]
-    if wrap is None:
-        chosen = _repeated(model)
-    else:
-        classes = {type(module).__name__ for module in inner}
-        for name in wrap:
-            if name not in classes:
-                raise ConfigError(
-                    f"train.parallel.wrap: the model has no layer of class {name!r}.{suggest(name, classes)}"
-                )
-        chosen = [module for module in inner if type(module).__name__ in wrap]
+    chosen = _repeated(model) if wrap is None else of_classes(model, wrap, "train.parallel.wrap")
     # A tied parameter must be sharded once, so layers that share one are left to the root.
     uses: dict[int, int] = {}
     for _, parameter in model.named_parameters(remove_duplicate=False):
@@ -132,13 +152,24 @@ def blocks(model: nn.Module, wrap: list[str] | None) -> list[nn.Module]:
     return [block for block in reversed(chosen) if owns_its_parameters(block)]
 
 
+def of_classes(model: nn.Module, names: list[str], key: str) -> list[nn.Module]:
+    """The layers that the config's `key` names by their classes, outermost first."""
+    inner = [module for module in model.modules() if module is not model]
+    classes = {class_of(module).__name__ for module in inner}
+    for name in names:
+        if name not in classes:
+            raise ConfigError(f"{key}: the model has no layer of class {name!r}.{suggest(name, classes)}")
+    return [module for module in inner if class_of(module).__name__ in names]
+
+
 def _repeated(module: nn.Module) -> list[nn.Module]:
     """The outermost members of lists and sequences that have parameters and a sibling of their class."""
     found: list[nn.Module] = []
     children = [child for child in module.children() if next(child.parameters(), None) is not None]
-    kinds = [type(child) for child in children]
+    kinds = [class_of(child) for child in children]
     for child in children:
-        is_block = isinstance(module, (nn.ModuleList, nn.Sequential)) and kinds.count(type(child)) > 1
+        is_block = isinstance(module, (nn.ModuleList, nn.Sequential)) and kinds.count(class_of(child)) > 1
         # FSDP gathers a layer's weights when it is called, and a list or a bare holder never is.
-        found += [child] if is_block and type(child).forward is not nn.Module.forward else _repeated(child)
+        is_called = inspect.getattr_static(type(child), "forward") is not nn.Module.forward
+        found += [child] if is_block and is_called else _repeated(child)
     return found

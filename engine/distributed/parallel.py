@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -10,9 +11,11 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..wrappers import is_sharded, unwrap
+from ..wrappers import is_sharded, local, offset_of, unwrap
 from . import fsdp
 from .world import World
+
+_SCATTERED = 2**23  # Bytes at a time.
 
 
 class Parallel:
@@ -22,10 +25,10 @@ class Parallel:
     # Whether torch's own hooks reduce the gradients, and so need a backward pass through the whole model.
     hooked = False
 
-    def __init__(self, model: nn.Module, world: World, compile: Callable[[nn.Module], Any]) -> None:
+    def __init__(self, model: nn.Module, world: World, compile: Callable[[Any], Any]) -> None:
         self.world = world
         self._given = model
-        self._compile = compile
+        self.compile = compile
         self.model: nn.Module = compile(model)
         self.evaluation_model = self.model
         self.seams: list[nn.Module] = []  # Under a global batch: see `seams.py`.
@@ -100,7 +103,7 @@ class DDP(Parallel):
 
     hooked = True
 
-    def __init__(self, model: nn.Module, world: World, compile: Callable[[nn.Module], Any]) -> None:
+    def __init__(self, model: nn.Module, world: World, compile: Callable[[Any], Any]) -> None:
         super().__init__(model, world, compile)
         self._wrapper = users_wrapper(model)
         self._is_ours = self._wrapper is None
@@ -144,7 +147,7 @@ class DDP(Parallel):
         # Without `find_unused_parameters`, DDP regroups gradients after its first step. The order of the
         # sums then depends on when the process started, and a resume on three ranks is not exact.
         self._wrapper = DistributedDataParallel(self._given, find_unused_parameters=True, init_sync=False)
-        self.model = self._compile(self._wrapper)
+        self.model = self.compile(self._wrapper)
 
 
 class FSDP(Parallel):
@@ -153,7 +156,7 @@ class FSDP(Parallel):
     sharded = True
     hooked = True
 
-    def __init__(self, model: nn.Module, world: World, compile: Callable[[nn.Module], Any]) -> None:
+    def __init__(self, model: nn.Module, world: World, compile: Callable[[Any], Any]) -> None:
         super().__init__(model, world, compile)
         if next(model.parameters()).device.type == "cpu":
             fsdp.release_freed_memory()
@@ -173,7 +176,7 @@ class FSDP(Parallel):
 
 
 def parallelize(
-    model: nn.Module, world: World, compile: Callable[[nn.Module], Any], custom_step: bool, is_global: bool
+    model: nn.Module, world: World, compile: Callable[[Any], Any], custom_step: bool, is_global: bool
 ) -> Parallel:
     """The way that fits `model`, which is on its device, and already sharded if it is to be."""
     if fsdp.is_sharded_model(unwrap(model)):
@@ -188,10 +191,29 @@ def parallelize(
 def share_parameters(model: nn.Module) -> None:
     """Start every rank from the weights of rank 0, however they were seeded."""
     for parameter in model.parameters():
-        on_gpu = parameter.is_cuda or "gloo" not in dist.get_backend_config()
-        shared = parameter.detach().to("cuda" if on_gpu else "cpu").contiguous()
+        shared = parameter.detach().to(_wire_for(parameter)).contiguous()
         dist.broadcast(shared, src=0)
         parameter.detach().copy_(shared)
+
+
+def scatter(target: torch.Tensor, source: torch.Tensor | None, world: World) -> None:
+    """Fill this rank's part of `target` from rank 0's `source`, a few rows at a time. A collective."""
+    if world.size == 1 or not target.numel():
+        local(target).detach().copy_(local(target) if source is None else source)
+        return
+    part, shape = torch.atleast_1d(local(target).detach()), target.shape or (1,)
+    start, step = [*offset_of(target), 0][0], max(1, _SCATTERED // (math.prod(shape[1:]) * part.element_size()))
+    for first in range(0, shape[0], step):
+        rows = torch.empty(min(step, shape[0] - first), *shape[1:], dtype=part.dtype, device=_wire_for(part))
+        if source is not None:
+            rows.copy_(torch.atleast_1d(source)[first : first + step])
+        dist.broadcast(rows.view(-1).view(torch.uint8), src=0)
+        if (low := max(first, start)) < (high := min(first + len(rows), start + len(part))):
+            part[low - start : high - start] = rows[low - first : high - first]
+
+
+def _wire_for(tensor: torch.Tensor) -> str:
+    return "cuda" if tensor.is_cuda or "gloo" not in dist.get_backend_config() else "cpu"
 
 
 def share_buffers(modules: Iterable[nn.Module]) -> None:

@@ -136,7 +136,7 @@ class ShardedSum(ReplicatedSum):
             return
         gradient, whole.grad = whole.grad, None
         if gradient is not None and shard in self._pass.wanted:
-            gradient, earlier = gradient.to_dense().resolve_conj(), self._pass.gradients.get(shard)
+            gradient, earlier = gradient.to_dense().resolve_conj().to(shard.dtype), self._pass.gradients.get(shard)
             self._pass.gradients[shard] = gradient if earlier is None else earlier.add_(gradient)
             if self._world.rank < self._live:
                 self._reached.add((self._pass.key, shard))

@@ -111,11 +111,13 @@ class World:
             _WORLDS[dist.group.WORLD] = cls(groups[0], background=cls(groups[1]), store=store, timeout=timeout)
         return _WORLDS[dist.group.WORLD]
 
-    def mesh(self, device: torch.device) -> Any:
-        """The ranks as FSDP shards over them."""
+    def mesh(self, device: torch.device, replicas: int) -> Any:
+        """The ranks as FSDP shards over them. A replica's are neighbours, and so share a machine's fast links."""
         from torch.distributed.device_mesh import init_device_mesh
 
-        return init_device_mesh(device.type, (self.size,))
+        if replicas == 1:
+            return init_device_mesh(device.type, (self.size,))
+        return init_device_mesh(device.type, (replicas, self.size // replicas), mesh_dim_names=("replica", "shard"))
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""

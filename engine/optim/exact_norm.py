@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 import torch
 import torch.distributed as dist
 
+from ..distributed.fsdp import replicas_of
 from ..distributed.world import World
 from ..trees import as_real
 from ..wrappers import is_sharded, local
@@ -42,12 +43,12 @@ def exact_norm(gradients: Sequence[torch.Tensor], norm_type: float, world: World
 
 
 def _share_of(gradient: torch.Tensor, world: World) -> torch.Tensor:
-    """Where every rank has the whole gradient, each takes a part of the work."""
+    """Where several ranks have the same numbers, each takes a part of the work."""
     flat = as_real(local(gradient)).reshape(-1)
-    if is_sharded(gradient) or world.size == 1:
+    if (copies := replicas_of(gradient) if is_sharded(gradient) else world.size) == 1:
         return flat
-    piece = -(-len(flat) // world.size)
-    return flat[world.rank * piece : (world.rank + 1) * piece]
+    piece, turn = -(-len(flat) // copies), world.rank // (world.size // copies)
+    return flat[turn * piece : (turn + 1) * piece]
 
 
 def _sum_of(part: torch.Tensor, scale: torch.Tensor, norm_type: float) -> torch.Tensor:

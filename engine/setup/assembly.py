@@ -73,6 +73,7 @@ from .datasets import Datasets
 from .default_hooks import add_configured_hooks
 from .global_batch import GlobalJob, ordered_sum
 from .metrics import build_metrics
+from .model import ModelSetup
 from .param_groups import errors_at
 
 
@@ -143,9 +144,11 @@ class Assembly:
         config, train, device, world = self.config, self.config.settings.train, self.device, self.world
         pairs = optimizers.given_pairs(passed.optimizers)
         rng.set_seed(config.settings.seed)
-        model = components.build_model(passed.model, config)
-        self.precision = precision.Precision(train, device, model, is_chosen=passed.device is not None)
-        self.parallel = components.place_model(model, config, device, world, pairs, passed.has_own_step)
+        setup = ModelSetup(config, device, world, self.logger)
+        recomputed = setup.recomputed(model := setup.build(passed.model))
+        self.parallel, self._missing = setup.place(model, pairs, passed.has_own_step)
+        is_chosen = passed.device is not None
+        self.precision = precision.Precision(train, device, self.parallel, recomputed, is_chosen=is_chosen)
         self.forward = Forward(model, components.build_loss(config, device))
         self._modules = [each for each in (self.parallel.model, self.forward.loss) if isinstance(each, nn.Module)]
         self._task = Task(model, self.forward.loss)
@@ -237,7 +240,13 @@ class Assembly:
             "rng": RngPart(lambda: rng.set_seed(rng.derive(seed, world.rank, progress.iter))),
         }
         weights, position = (
-            ModelState(model, self.scored, self.logger, {"loss": loss} if isinstance(loss, nn.Module) else {}),
+            ModelState(
+                model,
+                self.scored,
+                self.logger,
+                {"loss": loss} if isinstance(loss, nn.Module) else {},
+                missing=self._missing,
+            ),
             ProgressPart(progress, self._phase, self.batch),
         )
         self.state = TrainState(weights, position, self.requests, parts, self.optimization, world, self.is_global)
@@ -284,7 +293,16 @@ class Assembly:
             self.logger,
         )
         self.starter = Starter(
-            restorer, state, self.memory, self._modes, self.optimization, reader, checkpointer, hooks, self.logger
+            restorer,
+            state,
+            self.memory,
+            self._modes,
+            self.optimization,
+            reader,
+            checkpointer,
+            hooks,
+            self.logger,
+            shares_first_streams=self.world.is_main or self.is_global,
         )
         self.rollbacks = Rollbacks(
             restorer=restorer,

@@ -1,8 +1,7 @@
-"""Checks the config's components, and builds the model, the loss and the processor."""
+"""Checks the config's components, and builds the loss and the processor."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -14,17 +13,9 @@ from ..builder.arguments import check_arguments, parameters
 from ..builder.build import build, split_spec
 from ..builder.registry import IMPORTABLE
 from ..checkpoint.processor import CheckpointProcessor
-from ..checkpoint.state.optimizers import follow_parameters
 from ..config.loading import LoadedConfig
 from ..config.paths import ConfigPath
-from ..distributed import fsdp
-from ..distributed.parallel import Parallel, parallelize, share_parameters
-from ..distributed.world import World
-from ..errors import ConfigError, suggest
-from ..wrappers import named_parameters, unwrap
-from . import global_batch
 from .datasets import dataset_specs
-from .optimizers import Pairs
 
 
 def check_components(config: LoadedConfig, passed: Mapping[str, Any]) -> None:
@@ -59,18 +50,6 @@ def _components(config: LoadedConfig) -> Iterator[tuple[Any, Registry, ConfigPat
         raise (root / "train").error("give either `optimizer` and `lr_scheduler`, or `optimizers`, not both.")
 
 
-def build_model(model: Any, config: LoadedConfig) -> nn.Module:
-    if model is None:
-        if config.settings.model is None:
-            raise config.place.error("there is no model. Set `model` in the config, or pass one.")
-        model = build(config.settings.model, MODELS, config.place / "model")
-    if not isinstance(model, nn.Module):
-        raise ConfigError(f"The model must be a torch.nn.Module, found a {type(model).__name__}.")
-    if not model.training:
-        model.train()
-    return model
-
-
 def build_loss(config: LoadedConfig, device: torch.device) -> Any:
     if config.settings.loss is None:
         return None
@@ -84,40 +63,3 @@ def build_processor(config: LoadedConfig) -> CheckpointProcessor:
     if not isinstance(processor, CheckpointProcessor):
         raise place.error(f"{type(processor).__name__} is not a subclass of CheckpointProcessor.")
     return processor
-
-
-def place_model(
-    model: nn.Module, config: LoadedConfig, device: torch.device, world: World, given: Pairs, custom_step: bool
-) -> Parallel:
-    train = config.settings.train
-    if is_global := train.dataloader.global_batch_size is not None:
-        global_batch.check_model(model, config)
-    if fsdp.is_sharded_model(model):
-        fsdp.check_is_data_parallel(model, world.size)
-    else:
-        if world.size > 1 and train.parallel.type == "fsdp":
-            before = named_parameters(model)
-            share_parameters(model)
-            fsdp.shard(unwrap(model), train.parallel.wrap, world.mesh(device))
-            fsdp.repoint((optimizer for optimizer, _ in given.values() if optimizer), before, named_parameters(model))
-        else:
-            is_elsewhere = any(parameter.device != device for parameter in model.parameters())
-            model.to(device)
-            for optimizer, _ in given.values():
-                if optimizer is not None and is_elsewhere:
-                    follow_parameters(optimizer, named_parameters(model))
-            if world.size > 1:
-                share_parameters(model)
-    options = train.compile if isinstance(train.compile, dict) else {}
-    check_arguments(torch.compile, options, ["model"], config.place / "train" / "compile")
-    compile_model: Any = (
-        (lambda module: module) if train.compile is False else functools.partial(torch.compile, **options)
-    )
-    backend = options.get("backend")
-    if isinstance(backend, str) and backend not in (known := torch.compiler.list_backends(())):
-        raise (config.place / "train" / "compile").error(f"there is no backend {backend!r}.{suggest(backend, known)}")
-    parallel = parallelize(model, world, compile_model, custom_step, is_global)
-    if is_global:
-        parallel.seams = global_batch.seams_of(model, config)
-        parallel.share_buffers()
-    return parallel

@@ -23,6 +23,7 @@ from ..optim import kinds
 from ..optim.exact_norm import NORM_TYPES
 from ..optim.optimization import Optimization
 from ..training.hook_runner import HookRunner
+from ..training.precision import param_dtype
 from ..wrappers import named_modules, named_parameters, unwrap
 
 # The tests hold each of these to one process's bits on shards of any size.
@@ -91,7 +92,7 @@ def check_model(model: nn.Module, config: LoadedConfig) -> None:
 def seams_of(model: nn.Module, config: LoadedConfig) -> list[nn.Module]:
     """None in a compiled model, whose kernels differ under FSDP anyway."""
     train, model = config.settings.train, unwrap(model)
-    layers = [] if train.compile is not False else [*fsdp.blocks(model, train.parallel.wrap), model]
+    layers = [] if train.compile is not False else fsdp.units(model, train.parallel.wrap, param_dtype(train))
     return [layer for layer in layers if not isinstance(layer, torch.jit.ScriptModule)]
 
 

@@ -234,6 +234,7 @@ class Calls:
         request = SaveRequest(name=name, save_trainer_state=self.memory.held in (Held.NEW, Held.PAUSED))
         with self._holding(work_dir, mirrored=not self.memory.is_new), rng.preserved():
             self.memory.resume_streams()
+            self.restorer.state.weights.complete()
             self.checkpointer.keep_going(None)
             self.saves.save([request])
             saved = self.saves.finish(finished=True)
@@ -276,6 +277,7 @@ class Calls:
             with self.evaluator.inferring(mode):
                 if checkpoint is not None:
                     self.hooks.load_through(hook, checkpoint, False, hook.strict if strict is None else strict)
+                self.restorer.state.weights.complete()
                 yield
         finally:
             if not self.is_training:

@@ -1,9 +1,10 @@
-"""How a run computes: its device, threads, mixed precision and deterministic kernels."""
+"""How a run computes: its device, threads, mixed precision, deterministic kernels, and what it computes twice."""
 
 from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -13,10 +14,18 @@ from torch import nn
 
 from .. import rng
 from ..config.schema import TrainSettings
+from ..distributed.parallel import Parallel
 from ..errors import ConfigError
+from ..wrappers import unwrap
+from .casts import Casts
+from .recompute import recomputing
 
 _DRIVER = "/dev/nvidiactl"
 _TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def param_dtype(settings: TrainSettings) -> torch.dtype | None:
+    return _TYPES.get(settings.parallel.param_dtype or "")
 
 
 def prepare(settings: TrainSettings) -> None:
@@ -45,8 +54,19 @@ def threads(count: int | None) -> Iterator[None]:
 class Precision:
     """How a run computes. It changes torch's settings only inside its `with` blocks."""
 
-    def __init__(self, settings: TrainSettings, device: torch.device, model: nn.Module, *, is_chosen: bool) -> None:
+    def __init__(
+        self,
+        settings: TrainSettings,
+        device: torch.device,
+        parallel: Parallel,
+        recomputed: list[nn.Module],
+        *,
+        is_chosen: bool,
+    ) -> None:
         """`is_chosen` says that the user has named the device."""
+        model = self._model = unwrap(parallel.model)
+        self._parallel, self._recomputed, self._tf32, self._is_attached = parallel, recomputed, settings.tf32, False
+        self._casts = None if (narrow := param_dtype(settings)) is None else Casts(narrow, swaps=not parallel.sharded)
         self._type, self._device = _TYPES.get(settings.precision), device
         self._deterministic, self._is_chosen = settings.deterministic, is_chosen
         self.thread_count = thread_count(settings, device)
@@ -72,6 +92,20 @@ class Precision:
         if device.type == "cpu" and not self._is_chosen and has_driver:
             cause = "it can't start CUDA" if torch.version.cuda else "this is its build for the CPU"
             logger.warning(f"This machine has NVIDIA's driver, but torch uses no GPU: {cause}.")
+        if self._recomputed:
+            logger.info(f"Activation checkpointing computes {len(self._recomputed)} layers twice.")
+        if self._parallel.sharded and self.is_mixed and self._casts is None:
+            self._warn_of_copy(logger)
+
+    def _warn_of_copy(self, logger: logging.Logger) -> None:
+        name = next(name for name, dtype in _TYPES.items() if dtype is self._type)
+        if wide := sum(each.numel() for each in self._model.parameters() if each.dtype is torch.float32):
+            size = f"{2 * wide / 1e9:.1f} GB" if wide >= 5e8 else f"{math.ceil(2 * wide / 1e6)} MB"
+            logger.warning(
+                f"Under FSDP in {name} without train.parallel.param_dtype, autocast keeps a copy of the weights "
+                f"between the forward and the backward pass: up to {size} on every rank. "
+                f"`param_dtype: {name}` avoids that, and gives other bits."
+            )
 
     def before_step(self) -> None:
         """Only where `reseeds` or `has_graphs` says so."""
@@ -95,7 +129,35 @@ class Precision:
 
     @contextlib.contextmanager
     def kernels(self) -> Iterator[None]:
-        with self.threads(), self._deterministic_kernels():
+        with self.threads(), self._deterministic_kernels(), self._tf32_kernels(), self._attached():
+            yield
+
+    @contextlib.contextmanager
+    def _attached(self) -> Iterator[None]:
+        """Between the trainer's calls the model is the user's plain one. An evaluation may come inside training."""
+        with contextlib.ExitStack() as stack:
+            if not self._is_attached:
+                self._is_attached = True
+                stack.callback(setattr, self, "_is_attached", False)
+                stack.enter_context(recomputing(self._recomputed, self._casts, self._parallel.compile))
+                if self._casts is not None:
+                    stack.enter_context(self._casts.attached(self._model))
+            yield
+
+    @contextlib.contextmanager
+    def _tf32_kernels(self) -> Iterator[None]:
+        """torch has an old and a new switch. The old sets both, and can't be read where they disagree."""
+        backends: Any = torch.backends
+        with contextlib.ExitStack() as stack:
+            if self._tf32 is not None:
+                for new in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul):
+                    stack.callback(setattr, new, "fp32_precision", new.fp32_precision)
+                for old, usual in ((backends.cuda.matmul, False), (backends.cudnn, True)):
+                    found = usual
+                    with contextlib.suppress(RuntimeError):
+                        found = old.allow_tf32
+                    stack.callback(setattr, old, "allow_tf32", found)
+                    old.allow_tf32 = self._tf32
             yield
 
     @contextlib.contextmanager

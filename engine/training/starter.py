@@ -7,6 +7,7 @@ import logging
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from .. import rng
 from ..checkpoint.checkpointer import Checkpointer
 from ..checkpoint.history.catalog import CheckpointRef
 from ..checkpoint.history.run_history import Origin
@@ -56,6 +57,7 @@ class Starter:
     checkpointer: Checkpointer
     hooks: HookRunner
     logger: logging.Logger
+    shares_first_streams: bool  # Whether this rank goes on with those of rank 0.
     _start: _Start = field(init=False)
 
     def start(self, options: StartOptions) -> None:
@@ -72,11 +74,13 @@ class Starter:
             for schedule in self.optimization.schedules.values():
                 stack.enter_context(schedule.starting())
             self.hooks.invoke("before_run")
+        self.state.weights.complete()
         self.restorer.note_blank()
 
     def begin(self, hook: LoadCheckpointHook) -> None:
         """The load hook's `before_run`: decide where the run starts, and go there."""
         start, options, memory = self._start, self._start.options, self.memory
+        is_first = memory.is_new
         if options.checkpoint is None and hook.checkpoint_file is not None and memory.is_new:
             options = replace(options, checkpoint=hook.checkpoint_file, load_all_state=hook.load_all_state)
         load = partial(self.hooks.load_through, hook, strict=hook.strict if options.strict is None else options.strict)
@@ -99,6 +103,15 @@ class Starter:
             self._enter(None, None, resumed=False)
             is_blank = memory.is_new and not memory.has_weights
             self.logger.info("Starting from scratch." if is_blank else "Starting from the weights in memory.")
+        self._complete_weights(is_first=is_first)
+
+    def _complete_weights(self, *, is_first: bool) -> None:
+        """A deferred model goes on with the streams that a whole build would have left."""
+        weights = self.state.weights
+        if weights.missing.can_be_built:
+            weights.complete()
+            if is_first and self.shares_first_streams:
+                rng.restore(weights.missing.streams)
 
     def _history(self, options: StartOptions) -> History:
         if not options.resumes:

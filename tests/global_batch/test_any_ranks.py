@@ -50,6 +50,7 @@ def test_a_job_that_moves_between_ranks_ends_as_one_unbroken_process(ranks, tmp_
     assert_same_run(run, tmp_path / "unbroken", extra=[f"iter_{stop}" for stop in stops])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("column", range(max(map(len, CHOICES))))
 def test_each_feature_has_the_same_bits_on_three_ranks(ranks, tmp_path, column):
     options, kind = job_with([list(row)[column] for row in CHOICES if column < len(row)])
@@ -58,7 +59,8 @@ def test_each_feature_has_the_same_bits_on_three_ranks(ranks, tmp_path, column):
     for parallel in WAYS:
         ranks(3, life, tmp_path / parallel, on(parallel, options), None, "stop", kind)
         assert_same_run(tmp_path / parallel, tmp_path / "alone")
-        assert "WARNING" not in (tmp_path / parallel / "train.log").read_text()
+        log = (tmp_path / parallel / "train.log").read_text()
+        assert log.count("WARNING") == log.count("autocast keeps a copy of the weights")
 
 
 def with_each_optimizer(folder, parallel):
@@ -70,6 +72,7 @@ def with_each_optimizer(folder, parallel):
             life(folder / f"{name}-{foreach}", on(parallel, {**options, "dataset.val": None}))
 
 
+@pytest.mark.long
 def test_the_listed_optimizers_step_alike_on_shards(ranks, tmp_path):
     for count in (1, 3):
         (tmp_path / str(count)).mkdir()

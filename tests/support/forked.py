@@ -32,18 +32,37 @@ class Ranks:
     def __call__(self, count, function, *arguments):
         """Each rank's result."""
         outcomes = self.outcomes(count, function, *arguments)
-        assert all("result" in each for each in outcomes), [print(each.get("traceback")) for each in outcomes]
+        print(*dict.fromkeys(each["traceback"] for each in outcomes if "error" in each), sep="\n", end="")
+        assert all("result" in each for each in outcomes)
         return [each["result"] for each in outcomes]
 
     def errors(self, count, function, *arguments):
         return [each.get("error", "") for each in self.outcomes(count, function, *arguments)]
 
 
+class Machines(Ranks):
+    """In place of a count it takes a letter for each rank: the folder that is its machine."""
+
+    def outcomes(self, homes, function, *arguments):
+        variables = {name: value for name, value in os.environ.items() if name.upper().startswith(("AWS_", "NO_PROXY"))}
+        return super().outcomes(len(homes), _at_home, homes, variables, function, *arguments)
+
+
+def _at_home(homes, variables, function, *arguments):
+    home = Path(homes[int(os.environ["RANK"])]).absolute()
+    (home / "tmp").mkdir(parents=True, exist_ok=True)
+    os.environ.update(variables, GROUP_RANK=home.name, TMPDIR=str(home / "tmp"))
+    tempfile.tempdir = None
+    os.chdir(home)
+    return function(*arguments)
+
+
 @contextlib.contextmanager
-def serving():
+def serving(*modules):
+    """The ranks inherit `modules` too."""
     variables = environment(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, __file__], env=variables, text=True, **pipes) as server:
+    with subprocess.Popen([sys.executable, __file__, *modules], env=variables, text=True, **pipes) as server:
         yield Ranks(server)
 
 
@@ -65,6 +84,8 @@ def _serve():
     import torch._dynamo
     import torch.distributed.fsdp  # noqa: F401
 
+    for name in sys.argv[1:]:
+        importlib.import_module(name)
     gc.freeze()
     for line in sys.stdin:
         count, folder, place = json.loads(line)

@@ -8,6 +8,7 @@ from typing import Any
 from ...errors import CheckpointError, first_few
 from ..format.encoding import encode
 from ..format.manifest import MODEL_SUFFIX, STATE_SUFFIX
+from ..format.pth_reader import note_untouched
 from ..snapshot import Snapshot
 from . import hugging_face, lightning, mmengine, modelscope, named, research
 from .files import ForeignFiles, weights_in
@@ -46,6 +47,7 @@ def read_foreign(path: Path, load_all_state: bool, shown: str, *, verify: bool =
         raise CheckpointError(
             f"{files.shown(path)} has no values for {first_few(empty)}: it was saved from the meta device."
         )
+    note_untouched(found.model.values(), files.opened)
     meta = {
         "format": found.format,
         **found.counters(),

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from ... import rng
-from ...wrappers import named_modules, unwrapped
+from ...wrappers import class_of, named_modules, unwrapped
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG = "adapter_config.json", "adapter_model.safetensors", "config.json"
 
@@ -59,13 +59,16 @@ class Pretrained(NamedTuple):
 
     def converted(self, saved: Mapping[str, Any]) -> dict[str, Any]:
         """A `save_pretrained` file under the module's keys. transformers renames and fuses tensors as it loads them."""
+        # In the file's own type, only the tensors that are fused need memory.
+        types = {value.dtype for value in saved.values() if torch.is_tensor(value) and value.is_floating_point()}
+        is_narrow = types in ({torch.bfloat16}, {torch.float16})
         with rng.preserved(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             twin, report = class_of(self.module).from_pretrained(
                 None,
                 config=copy.deepcopy(self.module.config),
                 state_dict=dict(saved),
-                dtype=self.module.dtype,
+                dtype=types.pop() if is_narrow else self.module.dtype,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
             )
@@ -87,11 +90,6 @@ def pretrained_in(model: nn.Module) -> Pretrained | None:
     if len(found) > 1:
         found = [each for each in found if any(parameter.requires_grad for parameter in each.module.parameters())]
     return found[0] if len(found) == 1 else None
-
-
-def class_of(module: nn.Module) -> Any:
-    """FSDP gives a module a subclass of its own making."""
-    return next(kind for kind in type(module).__mro__ if not kind.__name__.startswith("FSDP"))
 
 
 def _has_adapters(module: nn.Module) -> bool:

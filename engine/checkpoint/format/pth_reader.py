@@ -1,11 +1,14 @@
-"""Reads a `.pth` as a memory map, and copies out of it without keeping its pages."""
+"""Reads a `.pth` as a memory map, and copies out of mapped files without keeping their pages."""
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import mmap
+import os
 import pickle
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +41,19 @@ def read_archive(path: Path, *, untouched: bool = False) -> Any:
         if not path.exists():  # torch opens it a second time, to map it.
             raise CheckpointError(f"{path} is missing.") from None
         raise CheckpointError(f"{path} is not a PyTorch archive: {str(error).splitlines()[0]}") from error
+
+
+def note_untouched(values: Iterable[Any], files: Iterable[Path]) -> None:
+    """Promise that nobody writes to these tensors. It counts for those that a library has mapped from the `files`."""
+    names, spans = {os.fsencode(os.path.realpath(file)) for file in files}, []
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/maps").read_bytes().splitlines():
+            if (fields := line.split(maxsplit=5))[-1] in names:
+                spans.append(range(*(int(address, 16) for address in fields[0].split(b"-"))))
+    for value in values if sys.byteorder == "little" else ():
+        if type(value) is torch.Tensor and value.layout is torch.strided:
+            storage = value.untyped_storage()
+            setattr(storage, _MARK, any(storage.data_ptr() in span for span in spans))
 
 
 def copy_out(target: torch.Tensor, source: torch.Tensor) -> None:

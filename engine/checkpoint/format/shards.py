@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ...errors import CheckpointError
 from ...trees import KeyPath, dotted
-from ...wrappers import is_sharded, local
+from ...wrappers import is_sharded, local, offset_of
 from ..snapshot import Snapshot
 from .encoding import TAG
 from .pth_reader import copy_out
@@ -31,7 +31,7 @@ def own_part(snapshot: Snapshot, rank: int) -> Snapshot:
     found: tuple[dict[str, Piece], dict[str, Piece]] = ({}, {})
 
     def cut(part: int, path: KeyPath, tensor: Any) -> Piece:
-        piece = {TAG: "shard", "shape": list(tensor.shape), "offset": _offset(tensor), "data": local(tensor)}
+        piece = {TAG: "shard", "shape": list(tensor.shape), "offset": offset_of(tensor), "data": local(tensor)}
         found[part][dotted(path)] = piece
         _CUT_FROM[piece["data"]] = tensor
         return piece
@@ -108,7 +108,7 @@ def copy_into(target: torch.Tensor, source: torch.Tensor | Scattered) -> None:
     if is_sharded(source):  # A copy that this rank has made of its own part.
         part.copy_(local(source))
         return
-    start = _offset(target) if is_sharded(target) else [0] * target.ndim
+    start = offset_of(target)
     pieces = source.pieces() if isinstance(source, Scattered) else iter([{"offset": [0] * part.ndim, "data": source}])
     missing, seen = part.numel(), set()
     while missing:
@@ -125,11 +125,6 @@ def copy_into(target: torch.Tensor, source: torch.Tensor | Scattered) -> None:
         )
         copy_out(part[into], data[out])
         missing -= part[into].numel()
-
-
-def _offset(tensor: Any) -> list[int]:
-    """Where this rank's part starts, by torch.distributed.checkpoint's protocol."""
-    return [int(offset) for offset in tensor.__create_chunk_list__()[0].offsets]
 
 
 def _replace(

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import copy
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
+from ...distributed.world import World
 from ...errors import CheckpointError
 from ...optim.averages import follow_names
 from ...optim.scored import ScoredWeights
@@ -20,6 +21,7 @@ from ..snapshot import Snapshot
 from . import weights
 from .buffers import Buffers
 from .frozen_base import FrozenBase, check_base
+from .missing_weights import MissingWeights
 from .pretrained_note import PretrainedNote
 from .pruning import Pruning
 from .weights import Purpose
@@ -38,8 +40,9 @@ class ModelState:
         logger: logging.Logger,
         beside: Mapping[str, nn.Module],
         name: str | None = None,
+        missing: MissingWeights | None = None,
     ) -> None:
-        self.model, self.name = model, name
+        self.model, self.name, self.missing = model, name, missing or MissingWeights(model, World())
         self.base, self.buffers, self.pruning = FrozenBase(model), Buffers(model, beside), Pruning(model)
         self.pretrained = PretrainedNote(model)
         self._scored, self._averages, self._logger = scored, scored.averages, logger
@@ -48,6 +51,11 @@ class ModelState:
         """Before the first batch: what changes in the model's structure from here on is the run's doing."""
         self.buffers.begin()
         self.pruning.begin()
+
+    def complete(self, but: Collection[str] = ()) -> None:
+        """Give values to the weights that have none yet. A collective."""
+        if self.missing.fill(but):
+            self.base.reset(self.base.trained)
 
     @property
     def device(self) -> torch.device:
@@ -74,8 +82,9 @@ class ModelState:
         self, snapshot: Snapshot, source: str, purpose: Purpose, strict: bool | None, under: Snapshot | None = None
     ) -> None:
         """Refuse a snapshot that does not fit the model, as it is or once `under` is restored. Nothing changes."""
+        if base := snapshot.meta.get("base"):
+            self.complete(but=snapshot.model.keys())
         live = self._live(snapshot, under)
-        base = snapshot.meta.get("base")
         left_out = check_base(live, snapshot.model, base, source) if base else snapshot.meta.get("left_out", [])
         fit = weights.compare(live, snapshot.model, set(left_out), weights.resizable_buffers(self.model))
         weights.check(fit, source, purpose, strict, self._logger)
@@ -105,7 +114,7 @@ class ModelState:
         live.update(raw)
         self.pruning.prune_like(live)
         self.buffers.shape_like(snapshot.model, is_resume=snapshot.trainer_state is not None)
-        weights.load(self.model, live)
+        self.missing.note_loaded(weights.load(self.model, live))
         self.pruning.apply_masks()
         self._scored.are_trained = bool(raw)
         if (averages := self._averages.evaluation_weights) is not None:

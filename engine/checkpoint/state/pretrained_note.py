@@ -9,7 +9,8 @@ from typing import Any
 
 from torch import nn
 
-from ..foreign.pretrained import CONFIG, Pretrained, class_of, pretrained_in
+from ...wrappers import class_of
+from ..foreign.pretrained import CONFIG, Pretrained, pretrained_in
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 

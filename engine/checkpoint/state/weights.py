@@ -95,8 +95,8 @@ def check(fit: WeightFit, source: str, purpose: Purpose, strict: bool | None, lo
         logger.warning(f"Loaded {len(fit.matched)} tensors from {source}, and skipped:\n{fit.table()}")
 
 
-def load(model: nn.Module, saved: Mapping[str, Any]) -> None:
-    """Copy what fits. The model's own loading code still runs, for hooks and extra state."""
+def load(model: nn.Module, saved: Mapping[str, Any]) -> list[str]:
+    """Copy what fits, and return those keys. The model's own loading code still runs, for hooks and extra state."""
     with unwrapped(model) as plain, torch.no_grad():
         live = plain.state_dict()
         own = {_memory(tensor) for tensor in chain(plain.parameters(), plain.buffers())}
@@ -110,6 +110,7 @@ def load(model: nn.Module, saved: Mapping[str, Any]) -> None:
             else:
                 values[key] = decode(saved[key], owned)
         plain.load_state_dict(values, strict=False)
+    return list(values)
 
 
 def like_parameters(model: nn.Module, saved: Mapping[str, Any]) -> dict[str, torch.Tensor]:

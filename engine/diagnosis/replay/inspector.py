@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 from ... import ranges
-from ...checkpoint.foreign.pretrained import class_of
 from ...hooks import Hook, Priority
 from ...optim.clipping import norm_of
 from ...optim.updater import Updater
@@ -19,7 +18,7 @@ from ...reporting.log_buffer import logged_in
 from ...trainer import EpochBasedTrainer
 from ...training.attributes import NoOutputs
 from ...trees import map_tensors
-from ...wrappers import is_sharded, named_modules, named_parameters, unwrap
+from ...wrappers import class_of, is_sharded, named_modules, named_parameters, unwrap
 from .non_finite import Tracer
 from .route import Route
 
