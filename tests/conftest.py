@@ -24,6 +24,49 @@ def ranks():
         yield found
 
 
+@pytest.fixture
+def machines(ranks):
+    import forked
+
+    return forked.Machines(ranks._server)
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    import s3
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
+            patch.delenv(name)
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        server = s3.Server(tmp_path_factory.mktemp("s3"))
+        try:
+            for name, value in s3.variables(f"http://{s3.HOST}:{server.port}").items():
+                patch.setenv(name, value)
+            server.wait_until_ready()
+            yield server
+        finally:
+            server.stop()
+
+
+@pytest.fixture
+def gate(server, monkeypatch):
+    """The test's S3 clients come here, and nowhere else."""
+    import s3
+
+    with s3.gate_to(server.port) as gate:
+        for name, value in s3.variables(gate.url).items():
+            monkeypatch.setenv(name, value)
+        yield gate
+
+
+@pytest.fixture
+def remote(server, gate):
+    from mirrors import Remote
+
+    return Remote(server)
+
+
 def pytest_addoption(parser):
     parser.addoption("--rank-draws", type=int, default=6, help="How many jobs the property test of ranks draws.")
     parser.addoption("--draws", type=int, default=40, help="How many jobs the property test of exact resume draws.")

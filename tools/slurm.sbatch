@@ -4,7 +4,7 @@
 #   sbatch --nodes 2 --ntasks-per-node 4 --gpus-per-node 4 --time 4:00:00 tools/slurm.sbatch CONFIG [options]
 #
 # The options are those of `engine train`. PYTHON names the interpreter (python3).
-# UPLOAD_TIMEOUT is the seconds that rank 0's last upload, or a rank that hangs, may outlast the others (3600).
+# UPLOAD_TIMEOUT is the seconds that the last upload, or a rank that hangs, may outlast the other ranks (3600).
 # The signal comes 300 s before the limit: enough for one accumulation window, a save and its upload.
 #SBATCH --job-name=engine
 #SBATCH --signal=USR1@300
@@ -12,7 +12,7 @@
 #SBATCH --open-mode=append
 set -u
 
-# Ranks end by themselves when one fails. Killing them at the first exit would cut off rank 0's last upload.
+# Ranks end by themselves when one fails. Killing them at the first exit would cut off the last upload.
 export ENGINE_STALL_FILE=$PWD/.stalled-${SLURM_JOB_ID:-$$}
 rm -f "$ENGINE_STALL_FILE"
 srun --kill-on-bad-exit=0 --wait="${UPLOAD_TIMEOUT:-3600}" "${PYTHON:-python3}" -m engine train "$@" --resume &

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
-import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -19,14 +18,18 @@ from ..storage.location import Location
 from ..wrappers import is_sharded
 from .codecs import writer_for
 from .foreign.runs import last_of_other_trainer, last_of_own_loop
+from .format import shards
 from .format.manifest import MODEL_SUFFIX
-from .history import catalog, commit
-from .history.catalog import CheckpointIdentity, CheckpointRef
+from .history import catalog
+from .history.catalog import CheckpointRef
+from .history.machines import Machines
+from .history.outpost import Outpost
 from .history.request import SaveRequest, merge
 from .history.run_history import Origin, PlannedCheckpoint, RunIdentity, SavePoint
 from .history.run_storage import Landing, RunStorage, rows_of
-from .loading import LoadedCheckpoint, read_named, read_on_each
+from .loading import LoadedCheckpoint, Reader
 from .processor import CheckpointProcessor
+from .saving.job import Site
 from .saving.saver import AsyncSave, Saver
 from .state.checkpointable import Checkpointable
 
@@ -67,11 +70,13 @@ class Checkpointer:
         async_save: AsyncSave,
         mirror: MirrorSettings | None = None,
         before_commit: Callable[[], None] = lambda: None,
+        replicas: int = 1,
     ) -> None:
         self.processor = processor
         self._subject, self._world, self._logger, self._mirror = subject, world, logger, mirror
         self._new_saver = partial(Saver, subject, world, async_save, logger, self._before_commit)
-        self._make_durable = before_commit
+        self._make_durable, self._replicas = before_commit, replicas
+        self._outpost: Outpost | None = None
         self._saver = self._new_saver()
         self._work_dir: Path | None = None
         self._home = Location(".")
@@ -122,13 +127,20 @@ class Checkpointer:
         work_dir = self._home.local
 
         def on_main() -> None:
-            self._opened = RunStorage(self._home, save_dirs, self._mirror if mirrored else None, self._logger)
+            self._opened = RunStorage(self._home, save_dirs, self._logger)
 
-        self._work_dir, self._saver = work_dir, self._new_saver()
+        self._work_dir, self._saver, mirror = work_dir, self._new_saver(), self._mirror if mirrored else None
         try:
             self._world.on_main(on_main)
-            if self._world.size > 1 and any(map(is_sharded, self._subject.weights.parameters().values())):
-                self._check_shared_folder()
+            machines = Machines(is_keeper=self._world.is_main)
+            if self._world.size > 1 and self._is_sharded():
+                machines = Machines.find(work_dir, self._world, may_be_apart=self._mirror is not None)
+            outpost = self._outpost = Outpost(work_dir, machines, self._world, self._logger)
+            self._world.on_each(partial(outpost.open, mirror))
+            if mirror is not None:
+                self._world.on_main(
+                    lambda: self._storage.open_mirror(mirror, outpost.uploaders, are_apart=machines.are_apart)
+                )
         except BaseException:
             self.close()
             raise
@@ -138,26 +150,29 @@ class Checkpointer:
         file = self._home / f"{prefix}{MODEL_SUFFIX}"
         return str(file if file.local.exists() else self._home / str(prefix))
 
-    def _check_shared_folder(self) -> None:
-        token = self.work_dir / commit.STAGING / self._world.broadcast(uuid.uuid4().hex)
-        self._world.on_main(token.touch)
-        if not all(seen := self._world.gather(token.exists())):
-            raise CheckpointError(
-                f"Rank {seen.index(False)} does not see the folder {self.work_dir} that rank 0 writes. "
-                "A sharded model needs a work_dir on a file system that all machines share."
-            )
+    def _is_sharded(self) -> bool:
+        return any(map(is_sharded, self._subject.weights.parameters().values()))
+
+    @property
+    def _site(self) -> Site:
+        assert self._outpost is not None
+        return Site(self.work_dir, self._outpost.machines)
 
     def close(self, *, wait: bool = True) -> None:
         """Let a save in flight commit if it can, and give up the locks. No collective, as this follows errors too."""
-        try:
+        with contextlib.ExitStack() as stack:
+            if self._outpost is not None:
+                stack.callback(self._outpost.close, wait=wait)
+            stack.callback(self._close_storage, wait=wait)
             self._saver.close(wait=wait)
-        finally:
-            storage, self._closed_run = self._opened, self._run
-            self._opened = self._work_dir = None
-            self._left_in = _current_folder()
-            if storage is not None:
-                self.left_at = storage.history.latest
-                storage.close(wait=wait, is_idle=not self._saver.in_flight)
+
+    def _close_storage(self, *, wait: bool) -> None:
+        storage, self._closed_run = self._opened, self._run
+        self._opened = self._work_dir = self._outpost = None
+        self._left_in = _current_folder()
+        if storage is not None:
+            self.left_at = storage.history.latest
+            storage.close(wait=wait, is_idle=not self._saver.in_flight)
 
     # Reading
 
@@ -171,7 +186,22 @@ class Checkpointer:
 
     def read(self, name: Location, load_all_state: bool) -> LoadedCheckpoint:
         """Verify and open a checkpoint, with its weights under the model's keys. Nothing changes."""
-        return self._fitted(read_named(name, self.processor, load_all_state, self._world))
+        loaded = self._reader().read_named(name, load_all_state)
+        if self._opened is not None:
+            self._opened.spare = loaded.scratch.path / loaded.location.name if loaded.scratch else None
+        return self._fitted(loaded)
+
+    def _reader(self) -> Reader:
+        share = shards.share_of(self._subject.weights.parameters().values())
+        work_dir, settings = self._home.local if self._home.anchor else None, self._mirror
+
+        def name_of(entry: CheckpointRef) -> str:
+            return entry.name if self._opened is None else self._opened.name_in_mirror(entry)
+
+        mirror = (
+            None if settings is None else (partial(Location.parse, settings.url, settings.storage_options), name_of)
+        )
+        return Reader(self.processor, self._world, share, work_dir, mirror)
 
     def read_furthest(self, *, is_only_start: bool = True) -> LoadedCheckpoint | None:
         """The furthest whole checkpoint of the folder or its mirror; None only if there never was one.
@@ -181,17 +211,17 @@ class Checkpointer:
         world = self._world
         waiting, faults = (self._storage.candidates(), self._storage.faults()) if world.is_main else ([], [])
         furthest = waiting[0].summary.iter if waiting else 0
-        trying: list[CheckpointRef] = []
+        trying: list[CheckpointRef] = []  # A candidate, and its copy in the folder.
 
-        def next_candidate() -> tuple[str, CheckpointIdentity] | None:
+        def has_candidate() -> bool:
             while waiting:
                 entry = waiting.pop(0)
                 try:
-                    trying[:] = [self._storage.download(entry) if entry.folder.scheme else entry]
+                    trying[:] = [entry, self._storage.download(entry) if entry.folder.scheme else entry]
                 except DamagedCheckpointError as error:
                     faults.append(str(error))
                     continue
-                return str(trying[0].prefix), trying[0].identity
+                return True
             self._storage.refuse_if_lost(faults)
             if is_only_start and (theirs := last_of_other_trainer(self.work_dir)):
                 raise CheckpointError(
@@ -204,15 +234,15 @@ class Checkpointer:
                     f"{self._home / str(theirs)} holds an optimizer's state, but resume looks only at our checkpoints, "
                     "so this run starts from zero. To go on from that file, pass it as the checkpoint (--checkpoint)."
                 )
-            return None
+            return False
 
-        while candidate := world.on_main(next_candidate):
+        while world.on_main(has_candidate):
             try:
-                loaded = read_on_each(Location(candidate[0]), candidate[1], self.processor, True, world)
+                loaded = self._reader().read(trying[1] if trying else None, True)
             except DamagedCheckpointError as error:
                 faults.append(str(error))
                 if world.is_main:
-                    self._storage.history.note_damage(trying)
+                    self._storage.note_damage(*trying)
                 continue
             if faults:
                 repeated = furthest - loaded.snapshot.meta["iter"]
@@ -327,7 +357,7 @@ class Checkpointer:
         What `is_abandoned` is on its way to `superseded/`, so it prunes nothing and is not uploaded.
         """
         parameters = self._subject.weights.parameters()
-        shards = self._world.size if any(map(is_sharded, parameters.values())) else 0
+        parts = self._world.size // self._replicas if any(map(is_sharded, parameters.values())) else 0
 
         def plan() -> list[PlannedCheckpoint]:
             history = self._storage.history
@@ -340,14 +370,14 @@ class Checkpointer:
             self.wait()
             with disk.writing(self.work_dir, CheckpointError, verb="write to"):
                 self._storage.take_over()
-                return history.plan(wanted, point, shards)
+                return history.plan(wanted, point, parts)
 
         with self._saving():
             self.wait_for_copy()
             if targets := self._world.on_main(plan):
                 # A job that was cancelled may outlive `close`, so it gets the storage itself.
                 record = self._opened.record if self._opened and not is_abandoned else lambda _: None
-                self._saver.start(targets, parameters.keys(), writer_for(self.processor), record)
+                self._saver.start(targets, parameters.keys(), writer_for(self.processor), record, self._site)
         return [target.prefix for target in targets]
 
     def bear_divergence(self) -> None:
@@ -364,11 +394,17 @@ class Checkpointer:
 
     def poll(self) -> list[str]:
         """On rank 0, the checkpoints that have become durable since the last call. A save that failed raises here."""
+        if self._opened is not None and self._opened.lost is not None:
+            raise self._opened.lost
         return [self._file_of(prefix) for prefix in self._saver.poll()]
 
     @property
     def has_finished_save(self) -> bool:
-        return self._saver.has_finished_save
+        """Whether `poll` has something to return or to raise."""
+        return self._saver.has_finished_save or (self._mirror is not None and self._is_lost())
+
+    def _is_lost(self) -> bool:
+        return self._opened is not None and self._opened.lost is not None
 
     @property
     def is_saving(self) -> bool:
@@ -397,6 +433,9 @@ class Checkpointer:
     def finish(self, *, finished: bool, has_trained: bool = False) -> None:
         """Wait until everything is durable. A `finished` run also prunes what it kept for a resume."""
         self._once_durable(lambda: self._storage.finish(finished=finished, has_trained=has_trained))
+        if self._site.machines.are_apart:
+            in_use = self._world.on_main(lambda: self._storage.saves_in_use())
+            self._world.on_each(partial(self._site.keep, in_use))
 
     def _once_durable(self, action: Callable[[], T]) -> T:
         """Wait on every rank for the save in flight, and let rank 0 act on the storage."""
@@ -413,10 +452,16 @@ class Checkpointer:
         return result
 
     def upload_rest(self) -> None:
-        """Wait for the mirror to have the best and the last. No other rank waits for this."""
-        if self._world.is_main:
-            with self._saving():
-                self._storage.upload_rest()
+        """Wait for the mirror to have the best and the last. Only the ranks that upload wait for this."""
+        assert self._outpost is not None
+        with self._saving():
+            try:
+                if self._world.is_main:
+                    self._storage.upload_rest()
+            except BaseException as error:
+                self._outpost.finish(str(error) or type(error).__name__)
+                raise
+            self._outpost.finish()
 
     def best_of(self, series: str) -> str | None:
         return self._world.on_main(

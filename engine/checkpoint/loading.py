@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import io
 import itertools
-import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 
+import torch
 from torch import nn
 
 from ..distributed.world import World
@@ -19,10 +21,11 @@ from .foreign.completion import RunShape as RunShape
 from .foreign.completion import complete
 from .foreign.layout import is_weights
 from .format import shards
-from .format.manifest import STATE_SUFFIX, Manifest
-from .history import commit
-from .history.catalog import CheckpointIdentity, CheckpointRef, locate, was_pruned
+from .format.manifest import STATE_SUFFIX, FileRecord, Manifest
+from .gathering import Gathering, Records, Scratch
+from .history.catalog import CheckpointRef, locate, was_pruned
 from .history.run_history import Origin
+from .history.shelf import Shelf
 from .processor import CheckpointProcessor
 from .snapshot import Snapshot
 from .state import weights
@@ -38,7 +41,7 @@ class LoadedCheckpoint:
     snapshot: Snapshot
     location: Location
     stored: CheckpointRef | None = None  # None for a file without a manifest.
-    scratch: tempfile.TemporaryDirectory[str] | None = None  # Holds a download for as long as it is needed.
+    scratch: Scratch | None = None  # Holds a download for as long as it is needed.
 
     def fit_to(self, model: nn.Module, name: str | None = None) -> None:
         """Give the weights of another trainer's file, converted or not, the keys that `model` has.
@@ -80,102 +83,129 @@ class LoadedCheckpoint:
         return f"{self.location} (saved {meta['time'][:19].replace('T', ' ')} UTC by version {meta['engine_version']})"
 
 
-def read_named(
-    target: Location, processor: CheckpointProcessor, load_all_state: bool, world: World
-) -> LoadedCheckpoint:
-    """Rank 0 says which checkpoint a name means, and every rank reads that one."""
+@dataclass
+class Reader:
+    """Reads checkpoints on all ranks. Rank 0 says which one a name means, and each rank gets what it needs of that."""
 
-    located: list[CheckpointRef | Location] = []
+    processor: CheckpointProcessor
+    world: World = field(default_factory=World)
+    share: tuple[int, int] | None = None  # Which of how many shards of the model this rank has.
+    work_dir: Path | None = None  # Where this machine may have shards of its own.
+    # Opens the mirror, which has the shards of a machine that is gone, and says on rank 0 what it calls a checkpoint.
+    mirror: tuple[Callable[[], Location], Callable[[CheckpointRef], str]] | None = None
 
-    def find() -> tuple[str, CheckpointIdentity | None]:
-        located[:] = [found := locate(target)]
-        return (found.prefix.path, found.identity) if isinstance(found, CheckpointRef) else (found.path, None)
+    def read_named(self, target: Location, load_all_state: bool) -> LoadedCheckpoint:
+        located: list[CheckpointRef | Location | None] = [None]
+        attempts = itertools.count()
+        while True:
+            self.world.on_main(lambda: located.append(locate(target)))
+            try:
+                return self.read(located[-1], load_all_state, like=target)
+            except CheckpointError:
+                # Where another run is under way, `latest` may mean a newer one by now.
+                if next(attempts) == _ATTEMPTS or not self.world.on_main(lambda: was_pruned(located[-1])):
+                    raise
 
-    attempts = itertools.count()
-    while True:
-        path, identity = world.on_main(find)
-        try:
-            location = Location(path, target.scheme, target.fs, target.secrets)
-            return read_on_each(location, identity, processor, load_all_state, world)
-        except CheckpointError:
-            # Where another run is under way, `latest` may mean a newer one by now.
-            if next(attempts) == _ATTEMPTS or not world.on_main(lambda: was_pruned(located[0])):
-                raise
+    def read(
+        self, found: CheckpointRef | Location | None, load_all_state: bool, like: Location | None = None
+    ) -> LoadedCheckpoint:
+        """Rank 0 alone has `found`. The other ranks reach it by the file system of `like`."""
+
+        def describe() -> tuple[str, str | None, Manifest | None, str]:
+            if not isinstance(found, CheckpointRef):
+                assert found is not None
+                return found.path, None, None, ""
+            return found.prefix.path, str(found), found.manifest(), self.mirror[1](found) if self.mirror else ""
+
+        path, shown, manifest, name_in_mirror = self.world.on_main(describe)
+        own = found.prefix if isinstance(found, CheckpointRef) else found
+        location = own or replace(like or Location(""), path=path if like and like.scheme else shown or path)
+        if manifest is None:
+            return self._read_foreign(location, load_all_state)
+        stored = found if isinstance(found, CheckpointRef) else CheckpointRef(location.parent, location.name, manifest)
+        files = self._gathering(location, manifest, load_all_state, name_in_mirror)
+        snapshot = self._open(files, manifest, load_all_state and manifest.resumable)
+        return LoadedCheckpoint(_with_meta(snapshot, manifest, load_all_state), location, stored, files.scratch)
+
+    def _gathering(self, location: Location, manifest: Manifest, with_state: bool, name_in_mirror: str) -> Gathering:
+        parts: dict[int, dict[str, FileRecord]] = {}
+        for suffix, record in reader_for(self.processor).files_to_read(manifest, with_state).items():
+            parts.setdefault((manifest.shards and shards.part_of(suffix)) or 0, {})[suffix] = record
+        homes = [] if location.scheme else [(location.parent / manifest.root).local]
+        homes += [self.work_dir] if self.work_dir else []
+
+        def places(records: Records) -> list[Path]:
+            shelves = [Shelf(home, manifest.run_id) for home in homes if manifest.shards]
+            found = [] if location.scheme else [location.local]
+            return found + [prefix for shelf in shelves for prefix in shelf.prefixes(manifest.time, records)]
+
+        def remote() -> Location:
+            return location if location.scheme or self.mirror is None else self.mirror[0]() / name_in_mirror
+
+        has_remote = location.scheme or (self.mirror is not None and manifest.shards)
+        return Gathering(location.name, parts or {0: {}}, places, cache(remote) if has_remote else None, self.world)
+
+    def _open(self, files: Gathering, manifest: Manifest, with_state: bool) -> Snapshot:
+        world, reader = self.world, reader_for(self.processor)
+
+        @cache
+        def read(part: int) -> Snapshot:
+            suffix = shards.shard_suffix(part) if manifest.shards else ""
+            return reader.read(f"{files.prefix_of(part)}{suffix}", with_state)
+
+        def open_all(parts: list[int]) -> None:
+            """At once, since a run may prune them, and the first rank of a machine owns its downloads."""
+            files.gather(parts)
+            world.on_each(lambda: len([read(part) for part in parts]))
+
+        if not manifest.shards:
+            open_all([0])
+            return read(0)
+        open_all([0] if world.is_main else [])
+        packed = world.on_main(lambda: _packed(shards.without_values(read(0))) if world.size > 1 else b"")
+        tree = read(0) if world.is_main else torch.load(io.BytesIO(packed), weights_only=False)
+        open_all(needed := shards.parts_for(tree, manifest.shards, self.share))
+        return shards.join_parts(tree, read, list(dict.fromkeys([*needed, *range(manifest.shards)])))
+
+    def _read_foreign(self, location: Location, load_all_state: bool) -> LoadedCheckpoint:
+        world, scratch = self.world, Scratch(self.world) if location.scheme else None
+        local, results = scratch.path / location.name if scratch else location.local, list[Snapshot]()
+        if scratch is not None:
+            is_first = world.rank in scratch.owners
+            world.on_each(lambda: _download_relatives(location, local, load_all_state) if is_first else None)
+
+        def read() -> None:
+            if not (world.is_main or scratch or local.exists()):
+                raise CheckpointError(
+                    f"Rank {world.rank} does not see the checkpoint {location} that rank 0 sees. "
+                    "Use a file system that all machines share, or name the checkpoint by a URL."
+                )
+            results.append(read_foreign(local, load_all_state, shown=str(location)))
+
+        world.on_each(read)
+        return LoadedCheckpoint(results[0], location, None, scratch)
 
 
-def read_on_each(
-    location: Location,
-    identity: CheckpointIdentity | None,
-    processor: CheckpointProcessor,
-    load_all_state: bool,
-    world: World,
-) -> LoadedCheckpoint:
-    results: list[LoadedCheckpoint] = []
-
-    def read() -> None:
-        try:
-            found = locate(location)
-        except CheckpointError:
-            if world.is_main:
-                raise
-            found = None
-        if found is None or (found.identity if isinstance(found, CheckpointRef) else None) != identity:
-            raise CheckpointError(
-                f"Rank {world.rank} does not see the checkpoint {location} that rank 0 sees. "
-                "Use a file system that all machines share, or name the checkpoint by a URL."
-            )
-        results.append(read_found(found, processor, load_all_state, world.rank, world.size))
-
-    world.on_each(read)
-    return results[0]
-
-
-def read_found(
-    found: CheckpointRef | Location, processor: CheckpointProcessor, load_all_state: bool, rank: int = 0, ranks: int = 1
-) -> LoadedCheckpoint:
-    location = found.prefix if isinstance(found, CheckpointRef) else found
-    scratch = tempfile.TemporaryDirectory(prefix="engine-") if location.scheme else None
-    local = Path(scratch.name) / location.name if scratch else location.local
-    if not isinstance(found, CheckpointRef):
-        if scratch:
-            _download_relatives(location, local, load_all_state)
-        return LoadedCheckpoint(read_foreign(local, load_all_state, shown=str(location)), location, None, scratch)
-    manifest = found.manifest()
-    records = reader_for(processor).files_to_read(manifest, load_all_state)
-    if scratch:
-        commit.fetch(location, local, records)
-    else:
-        # Shards lie on a shared file system, so the ranks divide the work.
-        for suffix, record in list(records.items())[rank::ranks] if manifest.shards else records.items():
-            commit.verify(Path(f"{local}{suffix}"), record)
-    return LoadedCheckpoint(
-        open_snapshot(local, manifest, processor, load_all_state, rank, ranks), location, found, scratch
-    )
-
-
-def open_snapshot(
-    prefix: Path,
-    manifest: Manifest,
-    processor: CheckpointProcessor,
-    load_all_state: bool,
-    rank: int = 0,
-    ranks: int = 1,
-) -> Snapshot:
-    """The content, without verifying it. Tensors are read when they are used."""
+def open_unverified(prefix: Path, manifest: Manifest, processor: CheckpointProcessor, load_all_state: bool) -> Snapshot:
+    """On one process. Tensors are read when they are used."""
     reader, with_state = reader_for(processor), load_all_state and manifest.resumable
-    if manifest.shards:
-        snapshot = shards.join_parts(
-            lambda part: reader.read(f"{prefix}{shards.shard_suffix(part)}", with_state),
-            manifest.shards,
-            rank,
-            is_whole=ranks == 1,
-        )
-    else:
-        snapshot = reader.read(str(prefix), with_state)
+    parts = [reader.read(f"{prefix}{shards.shard_suffix(part)}", with_state) for part in range(manifest.shards)]
+    if not parts:
+        return _with_meta(reader.read(str(prefix), with_state), manifest, load_all_state)
+    return _with_meta(shards.join_parts(parts[0], parts.__getitem__, [*range(len(parts))]), manifest, load_all_state)
+
+
+def _with_meta(snapshot: Snapshot, manifest: Manifest, load_all_state: bool) -> Snapshot:
     meta = {**snapshot.meta, **manifest.model_dump()}
     if manifest.is_from_newer_engine():
         meta["warnings"] = [f"{manifest.name} is from the newer version {manifest.engine_version}."]
-    return Snapshot(snapshot.model, snapshot.trainer_state if with_state else None, meta)
+    return Snapshot(snapshot.model, snapshot.trainer_state if load_all_state and manifest.resumable else None, meta)
+
+
+def _packed(snapshot: Snapshot) -> bytes:
+    """Unlike a plain pickle, this keeps tensors that share memory so."""
+    torch.save(snapshot, stream := io.BytesIO())
+    return stream.getvalue()
 
 
 def _download_relatives(source: Location, target: Path, load_all_state: bool) -> None:

@@ -142,6 +142,14 @@ class World:
         dist.broadcast_object_list(box, src=source, group=self._group)
         return value if self.rank == source else pickle.loads(box[0])
 
+    def pass_on(self, tensor: torch.Tensor, chain: Sequence[int]) -> None:
+        """Fill a tensor on the CPU from the first rank of `chain`, by way of each next one. Only those call this."""
+        turn = chain.index(self.rank)
+        if turn and tensor.numel():
+            dist.recv(tensor, chain[turn - 1], group=self._group)
+        if turn + 1 < len(chain) and tensor.numel():
+            dist.send(tensor, chain[turn + 1], group=self._group)
+
     def any(self, flag: bool) -> bool:
         return flag if self.size == 1 else self.any_later(flag)()
 

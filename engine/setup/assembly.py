@@ -262,6 +262,7 @@ class Assembly:
             train.checkpoint.async_save,
             train.checkpoint.mirror,
             before_commit=self.records.sync,
+            replicas=train.parallel.replicas if self.world.size > 1 else 1,
         )
         saves = self.saves = Saves(
             checkpointer,

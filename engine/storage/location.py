@@ -7,18 +7,36 @@ import posixpath
 import re
 import shutil
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..config.secrets import credentials_in, hide, redact
 from ..errors import CheckpointError, EngineError, missing_extra
 from . import disk
+from .transfer import NO_RETRIES, put_in_parts
 
 _S3 = ("s3", "s3a")
+_TIMES = ("LastModified", "mtime", "created", "updated", "last_modified", "modify")  # As file systems call it.
 _PAUSES = (0.1, 0.4)  # Between the attempts at one request.
+
+
+class SilenceError(CheckpointError):
+    """A store has given no answer. The arguments are the message, and for how many seconds."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class FileStatus(NamedTuple):
+    """What a listing says of a file."""
+
+    size: int
+    tag: str | None  # It changes with the content, where the store has one.
+    time: str
 
 
 @dataclass(frozen=True)
@@ -52,8 +70,7 @@ class Location:
                 raise EngineError(
                     f"{redact(text)}: an S3 URL can't hold a key. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
                 )
-            # botocore draws the pauses between its retries from `random`, whose stream is the run's.
-            options["config_kwargs"] = {"retries": {"total_max_attempts": 1}, **options.get("config_kwargs", {})}
+            options["config_kwargs"] = {"retries": dict(NO_RETRIES), **options.get("config_kwargs", {})}
         try:
             fs, path = fsspec.url_to_fs(text, **options)
         except Exception as error:
@@ -135,6 +152,21 @@ class Location:
                     return []  # A web server that serves files need not list them.
                 raise
 
+    def files(self) -> dict[str, FileStatus]:
+        """The files in a folder at a URL, by one listing."""
+        try:
+            with self.reaching():
+                listed = self._ask("ls", self.path, detail=True)
+        except FileNotFoundError:
+            return {}
+        return {
+            posixpath.basename(each["name"]): FileStatus(
+                each["size"], each.get("ETag"), str([each.get(key) for key in _TIMES])
+            )
+            for each in listed
+            if each["type"] != "directory" and each["name"].rstrip("/") != self.path
+        }
+
     def read(self) -> bytes:
         with self.reaching():
             if self.scheme:
@@ -146,12 +178,15 @@ class Location:
         target.parent.mkdir(parents=True, exist_ok=True)
         with self.reaching():
             if self.scheme:
-                self._ask("get_file", self.path, str(target))
+                self._ask("get_file", self.path, os.path.abspath(target))
             else:
                 shutil.copyfile(self.path, target)
 
-    def write(self, content: bytes | Path) -> None:
-        """Store bytes, or a copy of a file. Readers find all of the bytes or none."""
+    def write(self, content: bytes | Path, *, may_draw: bool = False) -> None:
+        """Store bytes, or a copy of a file. Readers find all of the bytes or none.
+
+        With `may_draw`, no run's `random` is at stake, so the store's client may retry the parts of a file.
+        """
         with self.reaching():
             if self.scheme not in ("", "file"):
                 if not getattr(self.fs, "async_impl", False):  # Object stores have no folders to make.
@@ -159,7 +194,8 @@ class Location:
                 if isinstance(content, bytes):
                     self._ask("pipe_file", self.path, content)
                 else:
-                    self._ask("put_file", str(content), self.path)
+                    put = partial(put_in_parts, self.fs) if may_draw else self.fs.put_file
+                    _patiently(put, os.path.abspath(content), self.path)
                 return
             file = Path(self.path)
             file.parent.mkdir(parents=True, exist_ok=True)
@@ -185,20 +221,15 @@ class Location:
             self._ask("rm_file", self.path)
 
     def _ask(self, method: str, *arguments: Any, **options: Any) -> Any:
-        for pause in _PAUSES:
-            try:
-                return getattr(self.fs, method)(*arguments, **options)
-            except (FileNotFoundError, NotADirectoryError, PermissionError, NotImplementedError):
-                raise
-            except Exception:
-                time.sleep(pause)
-        return getattr(self.fs, method)(*arguments, **options)
+        return _patiently(getattr(self.fs, method), *arguments, **options)
 
     @contextmanager
     def reaching(self) -> Iterator[None]:
         """Turn any failure but a missing file into our error. No credential gets into a message."""
         try:
             yield
+        except SilenceError as error:
+            raise SilenceError(f"Can't reach {self}: {error}", error.args[1]) from None
         except EngineError:
             raise
         except Exception as error:
@@ -209,3 +240,14 @@ class Location:
             raise (
                 FileNotFoundError(cause) if is_missing else CheckpointError(f"Can't reach {self}: {cause}")
             ) from None
+
+
+def _patiently(request: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    for pause in _PAUSES:
+        try:
+            return request(*arguments, **options)
+        except (FileNotFoundError, NotADirectoryError, PermissionError, NotImplementedError, SilenceError):
+            raise
+        except Exception:
+            time.sleep(pause)
+    return request(*arguments, **options)

@@ -120,7 +120,7 @@ class Trace(Hook):
         self.steps.setdefault(str(iteration), []).append(str([batch[2].tolist(), outputs["drawn"]]))
 
 
-def new_trainer(folder, job, trace):
+def new_trainer(folder, job, trace, options=None):
     ranks = 2 if job in ON_TWO_RANKS else 1
     train = {
         "work_dir": str(folder),
@@ -139,6 +139,7 @@ def new_trainer(folder, job, trace):
         train["optimizers"] = {"body": parts, "head": {"optimizer": {"type": "SGD", "lr": 0.1, "momentum": 0.9}}}
     return (TwoUpdates if job == "two_optimizers" else EpochBasedTrainer)(
         cfg={"seed": 7, "model": {"type": Halves}, "train": train},
+        cfg_options=options,
         train_dataset=Streamed(12) if job == "stream" else Augmented(12 * ranks),
         eval_dataset=Streamed(4) if job == "stream" else Augmented(4),
         samplers=Shuffling(12) if job == "sampler" else None,
@@ -147,14 +148,14 @@ def new_trainer(folder, job, trace):
     )
 
 
-def ending(folder, job):
+def ending(folder, job, options=None):
     """Train `job` in `folder` to its end. On several ranks, rank 0's answer is the whole one."""
-    trainer = new_trainer(folder, job, trace := Trace())
+    trainer = new_trainer(folder, job, trace := Trace(), options)
     result = trainer.train()
     traces = trainer.world.gather(trace.steps)
     state = trainer.unwrap_module(trainer.model).state_dict()
     weights = {key: (value.full_tensor() if job == "fsdp" else value).tolist() for key, value in state.items()}
-    lines = Path(folder, "metrics.jsonl").read_text().splitlines()
+    lines = Path(folder, "metrics.jsonl").read_text().splitlines() if trainer.world.is_main else []
     rows = [{key: value for key, value in json.loads(line).items() if "time" not in key} for line in lines]
     return {
         "started_at": trace.started_at,

@@ -37,11 +37,19 @@ def test_a_new_run_and_a_released_runs_resume_end_as_recorded(tmp_path, job):
     assert_ends_as_recorded(endings["resumed"], job, STOPPED_AT)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("job", ON_TWO_RANKS)
 def test_they_do_on_their_own_number_of_ranks(on_two_ranks, job):
     endings = json.loads((on_two_ranks / job / "ending.json").read_text())
     assert_ends_as_recorded(endings["new"], job, 0)
     assert_ends_as_recorded(endings["resumed"], job, STOPPED_AT)
+
+
+@pytest.mark.parametrize("job", ON_TWO_RANKS)
+def test_so_do_they_from_a_mirror_on_machines_that_share_nothing(machines, tmp_path, job):
+    options = {"train.checkpoint.mirror.url": str(shutil.copytree(RECORDED / job / "run", tmp_path / "mirror"))}
+    actual = machines("ab", ending, "run", job, options)[0]
+    assert_ends_as_recorded(json.loads(json.dumps(actual)), job, STOPPED_AT)
 
 
 def test_a_released_run_that_stopped_early_stays_stopped(tmp_path):

@@ -15,6 +15,8 @@ from typer.testing import CliRunner
 from engine.cli import app
 from engine.trees import leaves
 
+pytestmark = pytest.mark.long
+
 BOTH = ["ddp", "fsdp"]
 EXACT = [("ddp", 2), ("ddp", 3), ("ddp", 4), ("fsdp", 2), ("fsdp", 3), ("fsdp", 4)]
 # From a way and its ranks, to another.
@@ -48,7 +50,8 @@ LAUNCHES = [
     (
         2,
         [
-            *on_both("unbroken:{}", "crash:{}", "resume:{}", "leave:{}", "manager:{}", "apart:{}", "prediction:{}"),
+            *on_both("unbroken:{}", "crash:{}", "resume:{}", "leave:{}", "manager:{}", "prediction:{}"),
+            "apart:fsdp",
             *on_both(*(f"feature:{{}}:{name}" for name in FEATURES), *(f"request:{{}}:{what}" for what in REQUESTS)),
             *on_both("evaluation:{}:2", "evaluation:{}:5"),
             *on_both(*(f"rollback:{{}}:{case}" for case in ROLLBACKS), "refused_rollback:{}"),
@@ -284,9 +287,8 @@ def test_a_shard_that_fails_stops_every_rank_with_its_cause_and_commits_nothing(
     assert not list(played.folder(2, "full_disk").rglob("iter_8*"))
 
 
-@pytest.mark.parametrize(("parallel", "message"), [("ddp", "the checkpoint"), ("fsdp", "the folder")])
-def test_ranks_that_see_different_folders_all_refuse(played, parallel, message):
-    assert all(f"Rank 1 does not see {message}" in error for error in played(2, f"apart:{parallel}"))
+def test_ranks_that_see_different_folders_all_refuse_fsdp(played):
+    assert all("Rank 1 does not see the folder" in error for error in played(2, "apart:fsdp"))
 
 
 def test_a_run_does_not_start_from_zero_when_only_another_rank_has_its_checkpoints(played):

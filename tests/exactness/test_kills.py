@@ -7,6 +7,8 @@ import sys
 import pytest
 from jobs import SUPPORT, environment
 
+pytestmark = pytest.mark.long
+
 
 def lives(*arguments):
     command = [sys.executable, SUPPORT / "lives.py", *map(str, arguments)]
@@ -55,3 +57,10 @@ def test_sigkills_at_random_moments_change_nothing(tmp_path, kind, request):
     print(f"\n{kind}: {seen}")
     assert seen["kills"] == kills
     assert seen["different starts"] > 1
+
+
+@pytest.mark.parametrize(("how", "first"), [("plain", 0), ("step_back", 3), ("fresh", 0)])
+def test_after_a_kill_before_any_change_to_the_mirror_the_same_command_makes_it_hold_what_is_kept(tmp_path, how, first):
+    starts = lives("mirroring", "trainer", tmp_path, how)
+    print(f"\n{how}: {len(starts) // 2} kills")
+    assert len(starts) > 40 and min(starts) == first

@@ -20,17 +20,20 @@ from pathlib import Path
 import torch
 from faults import assert_same_end, calm, flip, heal, incidents, kinds_of, spoil
 from jobs import GoBack, Net, Points, Probe, assert_same, contents, make, manifest, noise, saved
+from mirrors import KeepsStep, checkpoint_files, has_whole_checkpoint
 
 from engine import CheckpointManager, set_seed
 from engine.storage.durable_file import DurableFile
+from engine.storage.location import Location
 
 
-def trainer_job(folder, limit, started, fresh=False, hooks=(), keep=1, start=None, rate=0.01):
+def trainer_job(folder, limit, started, fresh=False, hooks=(), keep=1, start=None, rate=0.01, mirror=None):
     class Started(Probe):
         def before_run(self, trainer):
             started(trainer.iter)
 
     checkpoint = {"period": {"by_epoch": False, "max_checkpoint_num": keep}, "best": {"metric_key": "val_loss"}}
+    checkpoint |= {"mirror": {"url": str(mirror)}, "async_save": False} if mirror else {}
     options = {"dataset.train.size": 8, "dataset.val.size": 4, "train.logging.interval": 1}
     options["train.optimizer.lr"] = rate
     scheduler = {"type": "ExponentialLR", "gamma": 0.999}
@@ -173,6 +176,70 @@ def requeue(job, root, how):
     raise AssertionError("the run never got through")
 
 
+def watched(number, mirror, job, started):
+    """Run `job`, and die before its `number`-th change to the mirror. Before each, that has a whole checkpoint."""
+    count, had_one = 0, has_whole_checkpoint(mirror)
+
+    def guard(name):
+        real = getattr(Location, name)
+
+        def operation(location, *arguments, **keywords):
+            nonlocal count, had_one
+            if location.scheme:
+                count, has_one = count + 1, has_whole_checkpoint(mirror)
+                if had_one and not has_one:
+                    print(f"Before {name} of {location}, the mirror has no whole checkpoint.", file=sys.stderr)
+                    os._exit(1)
+                if count == number:
+                    os.kill(os.getpid(), signal.SIGKILL)
+                had_one = has_one
+            return real(location, *arguments, **keywords)
+
+        setattr(Location, name, operation)
+
+    for name in ("write", "remove", "copy_to"):
+        guard(name)
+    job(started)
+
+
+def mirroring(job, root, how):
+    """Die before each change to the mirror. The same command then runs again, on this machine and on an empty one."""
+    folder, mirror, old, left = root / "run", root / "mirror", root / "old", root / "left"
+    job = partial(job, folder, mirror=mirror, hooks=[KeepsStep()])
+    starts = {"plain": {}, "step_back": {"start": mirror / "iter_3"}, "fresh": {"fresh": True}}
+    command = partial(job, {"plain": 4, "step_back": 5, "fresh": 2}[how], rate=0.3, **starts[how])
+
+    def copy(source, target):
+        for name in ("run", "mirror"):
+            shutil.rmtree(target / name, ignore_errors=True)
+            if (source / name).exists():
+                shutil.copytree(source / name, target / name, symlinks=True)
+
+    if how != "plain":
+        assert live(partial(job, 6, keep=-1, rate=0.5)) == (0, 0)
+    copy(root, old)
+    assert live(command)[0] == 0
+    expected, seen = contents(folder), []
+    for number in range(1, 10_000):
+        copy(old, root)
+        if (status := live(partial(watched, number, mirror, command))[0]) == 0:
+            return seen
+        assert status == -signal.SIGKILL, number
+        copy(root, left)
+        for keeps_folder in (True, False):
+            copy(left, root)
+            if not keeps_folder:
+                shutil.rmtree(folder)
+            status, started_at = live(partial(watched, 0, mirror, command))
+            assert status == 0, (number, keeps_folder)
+            assert_same(contents(mirror), expected)
+            assert checkpoint_files(mirror).items() >= checkpoint_files(folder).items(), (number, keeps_folder)
+            assert len(checkpoint_files(mirror)) == 3 * len(saved(mirror)), (number, keeps_folder)
+            assert not list((mirror / ".staging").glob("*")), (number, keeps_folder)
+            seen.append(started_at)
+    raise AssertionError("the run never got through")
+
+
 def quietly(job, started):
     with contextlib.suppress(SystemExit):
         job(started)
@@ -261,5 +328,5 @@ if __name__ == "__main__":
     job = {"trainer": trainer_job, "manager": manager_job}[kind]
     job(Path(folder, "warm-up"), 2, lambda at: None)  # So that the children inherit what is loaded on first use.
     ways = {"crash": crash, "supersede": supersede, "rollback": rollback, "requeue": requeue, "kill": kill}
-    ways["healing"] = healing
+    ways |= {"healing": healing, "mirroring": mirroring}
     print(json.dumps(ways[how](job, Path(folder), *rest)))

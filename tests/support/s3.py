@@ -7,6 +7,7 @@ import json
 import os
 import shutil
 import socket
+import struct
 import subprocess
 import sys
 import threading
@@ -129,9 +130,12 @@ def serving(handler):
 
 @contextlib.contextmanager
 def gate_to(port):
-    """`requests` lists the (method, path) that went through. While `refuses(method, path)`, the answer is 503."""
+    """`requests` lists the (method, path) that went through, and `fetched` the (path, size) of each answer to a GET.
+
+    If `refuses(method, path)` is True the answer is 503. It may also be a status, or "reset" to drop the connection.
+    """
     with serving(_Forwarder) as gate:
-        gate.port, gate.requests, gate.refuses = port, [], lambda method, path: False
+        gate.port, gate.requests, gate.fetched, gate.refuses = port, [], [], lambda method, path: False
         yield gate
 
 
@@ -141,14 +145,21 @@ class _Forwarder(http.server.BaseHTTPRequestHandler):
 
     def forward(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        status, headers, answer = 503, [("Content-Length", "0")], b""
-        if not self.server.refuses(self.command, self.path):
+        if (refusal := self.server.refuses(self.command, self.path)) == "reset":
+            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            self.close_connection = True
+            return
+        status, headers, answer = 503 if refusal is True else refusal, [("Content-Length", "0")], b""
+        if status == 500 and self.command != "HEAD":
+            answer = b"<Error><Code>InternalError</Code><Message>Please try again.</Message></Error>"
+        if not refusal:
             with contextlib.closing(http.client.HTTPConnection(HOST, self.server.port)) as connection:
                 sent = {name: value for name, value in self.headers.items() if name.lower() != "expect"}
                 connection.request(self.command, self.path, body, sent)
                 response = connection.getresponse()
                 status, headers, answer = response.status, response.getheaders(), response.read()
             self.server.requests.append((self.command, self.path))
+            self.server.fetched += [(self.path, len(answer))] * (self.command == "GET")
         self.send_response_only(status)
         for name, value in headers:
             if name.lower() not in ("connection", "transfer-encoding", "content-length"):

@@ -68,6 +68,8 @@ class Summary(BaseModel):
     name: str
     save_dir: str = "."  # As the run names it: relative to the work folder, unless it lies outside.
     inherited: bool = False  # Copied from the run that this one was started from, so no progress of its own.
+    # Where the run has gone back on its way here: each serial, which it has counted on from again, with a token.
+    forks: tuple[tuple[int, str], ...] = ()
 
 
 class Manifest(Summary):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,11 +20,23 @@ from .pth_reader import copy_out
 
 Piece = dict[str, Any]
 
+_LIKE_PARAMETERS = ("optimizers.", "raw_weights.")  # Any other state is restored as whole tensors.
 _CUT_FROM: Any = WeakIdKeyDictionary()
 
 
 def shard_suffix(rank: int) -> str:
     return f"_rank{rank}"
+
+
+def part_of(suffix: str) -> int | None:
+    """The inverse, for any file of a part."""
+    return int(found[1]) if (found := re.match(r"_rank(\d+)", suffix)) else None
+
+
+def written_part(rank: int, parts: int, ranks: int) -> int | None:
+    """The part that a rank writes. Of the replicas of a part one does, and they take turns, to share the work."""
+    replica, part = divmod(rank, parts)
+    return part if replica == part % (ranks // parts) else None
 
 
 def own_part(snapshot: Snapshot, rank: int) -> Snapshot:
@@ -48,28 +61,66 @@ def version_of(tensor: torch.Tensor) -> int:
     return int(_CUT_FROM.get(tensor, tensor)._version)
 
 
-def join_parts(read: Callable[[int], Snapshot], count: int, rank: int, *, is_whole: bool) -> Snapshot:
-    """Rank 0's tree with a `Scattered` for each sharded tensor. With `is_whole`, all parts are opened at once.
+def pieces_in(tree: Snapshot) -> tuple[dict[str, Piece], dict[str, Piece]]:
+    """Those of the first part, by path, as the other parts have theirs."""
+    found: tuple[dict[str, Piece], dict[str, Piece]] = ({}, {})
+    for half, own in zip((tree.model, tree.trainer_state), found, strict=True):
+        _replace(half, is_piece, lambda path, piece, own=own: own.setdefault(dotted(path), piece))  # type: ignore[misc]
+    return found
 
-    A reader without the folder's lock needs that, since the run may prune them. Else each is opened when it is needed.
-    """
-    read = functools.cache(read)
-    order = [other for other in sorted(range(count), key=lambda other: abs(other - rank)) if other]
 
-    def scattered(part: str, path: KeyPath, first: Piece) -> Scattered:
+def without_values(tree: Snapshot) -> Snapshot:
+    """The first part, for the ranks that need its tree but not its pieces."""
+
+    def empty(path: KeyPath, piece: Piece) -> Piece:
+        return piece | {"data": torch.empty_like(piece["data"], device="meta")}
+
+    return Snapshot(_replace(tree.model, is_piece, empty), _replace(tree.trainer_state, is_piece, empty), tree.meta)
+
+
+def parts_for(tree: Snapshot, count: int, share: tuple[int, int] | None) -> list[int]:
+    """Of `count` parts, those with rows of the `share[0]`-th of `share[1]` shards. All, unless both are FSDP's cuts."""
+    model, state = pieces_in(tree)
+    if share is None or not all(path.startswith(_LIKE_PARAMETERS) for path in state):
+        return list(range(count))
+    needed: set[int] = set()
+    for piece in [*model.values(), *state.values()]:
+        rows, *rest = piece["shape"] or [0]
+        theirs, ours = -(-rows // count), -(-rows // share[1])
+        if list(piece["data"].shape) != [theirs, *rest]:
+            return list(range(count))
+        first, end = share[0] * ours, min((share[0] + 1) * ours, rows)
+        needed.update(range(first // theirs, (end - 1) // theirs + 1) if first < end else ())
+    return sorted(needed)
+
+
+def share_of(parameters: Iterable[Any]) -> tuple[int, int] | None:
+    """Which of how many shards this rank has, if FSDP has cut all parameters by their rows."""
+    shares: set[tuple[int, int] | None] = set()
+    for each in parameters:
+        cuts = each.placements if is_sharded(each) else ()
+        is_fsdps = cuts and cuts[-1].is_shard(0) and all(cut.is_replicate() for cut in cuts[:-1])
+        place = each.device_mesh.get_coordinate() if is_fsdps else None
+        shares.add((place[-1], each.device_mesh.size(-1)) if place else None)
+    return shares.pop() if len(shares) == 1 else None
+
+
+def join_parts(tree: Snapshot, read: Callable[[int], Snapshot], order: list[int]) -> Snapshot:
+    """The first part's `tree` with a `Scattered` for each sharded tensor. It asks the parts in `order`, as needed."""
+
+    @functools.cache
+    def halves(part: int) -> tuple[Any, Any]:
+        return (found.model, found.trainer_state) if part and (found := read(part)) else pieces_in(read(0))
+
+    def scattered(half: int, path: KeyPath, first: Piece) -> Scattered:
         def pieces() -> Iterator[Piece]:
-            yield first
-            for other in order:
-                yield getattr(read(other), part)[dotted(path)]
+            return (halves(part)[half][dotted(path)] for part in order)
 
         return Scattered(torch.Size(first["shape"]), first["data"].dtype, pieces)
 
-    whole = read(0)
-    for other in order if is_whole else ():
-        read(other)
-    model = _replace(whole.model, is_piece, functools.partial(scattered, "model"))
-    state = _replace(whole.trainer_state, is_piece, functools.partial(scattered, "trainer_state"))
-    return Snapshot(model, state, whole.meta)
+    model = _replace(tree.model, is_piece, functools.partial(scattered, 0))
+    state = _replace(tree.trainer_state, is_piece, functools.partial(scattered, 1))
+    return Snapshot(model, state, tree.meta)
 
 
 def is_piece(value: Any) -> bool:

@@ -38,6 +38,22 @@ class CheckpointIdentity(NamedTuple):
     series: str
 
 
+class Position(NamedTuple):
+    """A point in a run, and the way that has led there."""
+
+    run_id: str
+    serial: int
+    forks: tuple[tuple[int, str], ...]
+
+    def leads_to(self, later: Position) -> bool:
+        forks = tuple(fork for fork in later.forks if fork[0] < self.serial)
+        return self.run_id == later.run_id and self.serial <= later.serial and self.forks == forks
+
+
+# A checkpoint and the time of its save. A run that goes back counts the same serials again.
+Version = tuple[CheckpointIdentity, str]
+
+
 @dataclass(eq=False)
 class CheckpointRef:
     """Where a committed checkpoint is, and what its manifest says of its place in the run."""
@@ -75,6 +91,14 @@ class CheckpointRef:
     @property
     def identity(self) -> CheckpointIdentity:
         return CheckpointIdentity(self.summary.run_id, self.serial, self.summary.policy.series)
+
+    @property
+    def version(self) -> Version:
+        return self.identity, self.summary.time
+
+    @property
+    def position(self) -> Position:
+        return Position(self.summary.run_id, self.serial, self.summary.forks)
 
     @property
     def root(self) -> Location:
@@ -122,16 +146,24 @@ def scan_run(work_dir: Location) -> Listing:
     return listing
 
 
-def scan(folders: Iterable[Location]) -> Listing:
-    """`folders` are one run's, its work folder first."""
+def _summary_in(file: Location) -> Summary:
+    return read_summary(file.read(), file)
+
+
+def scan(
+    folders: Iterable[Location],
+    names_in: Callable[[Location], Iterable[str]] = Location.names,
+    summary_in: Callable[[Location], Summary] = _summary_in,
+) -> Listing:
+    """`folders` are one run's, its work folder first. A caller that looks often may remember what it has read."""
     listing, places = Listing(), {folder.absolute(): folder for folder in folders}
     for folder in places.values():
-        names = set(folder.names())
+        names = set(names_in(folder))
         for name in sorted(names):
             if name.endswith(SUFFIX) and not name.startswith("."):
-                stem, file = name.removesuffix(SUFFIX), folder / name
+                stem = name.removesuffix(SUFFIX)
                 try:
-                    listing.stored.append(CheckpointRef(folder, stem, read_summary(file.read(), file)))
+                    listing.stored.append(CheckpointRef(folder, stem, summary_in(folder / name)))
                 except FileNotFoundError:
                     listing.is_stale = True  # A run that is under way has just pruned it.
                 except DamagedCheckpointError as error:
@@ -174,6 +206,18 @@ def latest(stored: Iterable[CheckpointRef]) -> CheckpointRef | None:
 
 def to_resume_from(stored: Iterable[CheckpointRef]) -> list[CheckpointRef]:
     return [entry for entry in stored if entry.resumable and not entry.is_guest]
+
+
+def on_newest_way(stored: list[CheckpointRef]) -> list[CheckpointRef]:
+    """A mirror keeps what a run has abandoned until it has another checkpoint, so for a moment it may hold both."""
+    ends = {(each.position.run_id, each.position.forks): each for each in sorted(stored, key=lambda each: each.serial)}
+    tips = [
+        end
+        for end in ends.values()
+        if not any(other is not end and end.position.leads_to(other.position) for other in ends.values())
+    ]
+    newest = max(tips, key=lambda each: each.summary.time, default=None)
+    return [each for each in stored if newest is not None and each.position.leads_to(newest.position)]
 
 
 def locate(target: Location) -> CheckpointRef | Location:
@@ -220,7 +264,7 @@ def read_located(target: Location, read: Callable[[CheckpointRef | Location], T]
     return read(locate(target))
 
 
-def was_pruned(found: CheckpointRef | Location) -> bool:
+def was_pruned(found: CheckpointRef | Location | None) -> bool:
     return isinstance(found, CheckpointRef) and not (found.prefix + SUFFIX).is_file()
 
 
@@ -241,10 +285,11 @@ def _open(prefix: Location, lenient: bool = False) -> CheckpointRef | None:
 def _by_alias(alias: str, listing: Listing, folder: Location) -> CheckpointRef:
     for error in listing.broken.values():
         raise DamagedCheckpointError(f"{error} It may have been the {alias} one: name a checkpoint by its prefix.")
+    own = [entry for entry in listing.stored if not entry.is_guest]
+    own = on_newest_way(own) if folder.scheme else own
     if alias == "best":
-        found = retention.best(listing.stored)
+        found = retention.best(own if folder.scheme else listing.stored)
     else:
-        own = (entry for entry in listing.stored if not entry.is_guest)
         found = max(own, key=lambda entry: (entry.resumable, entry.progress), default=None)
     if found is None and listing.stored:
         raise CheckpointError(

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from ...errors import CheckpointError, DamagedCheckpointError
@@ -31,16 +32,17 @@ def is_taken(folder: Path, name: str) -> bool:
     return any(os.path.lexists(folder / (name + suffix)) for suffix in (SUFFIX, MODEL_SUFFIX, STATE_SUFFIX))
 
 
-def commit(folder: Path, manifest: Manifest) -> CheckpointRef:
-    """Move the staged files of `manifest` into `folder`, and then the manifest."""
+def commit(folder: Path, manifest: Manifest, elsewhere: Collection[str] = ()) -> CheckpointRef:
+    """Move the staged files into `folder`, and then the manifest. Other machines have those `elsewhere`."""
     for name in [*(record.name for record in manifest.files), manifest.name + SUFFIX]:
         if os.path.lexists(folder / name):
             raise CheckpointError(f"{folder / name} is in the way of a checkpoint. Move it elsewhere.")
     draft = staging_prefix(folder, manifest.name + SUFFIX)
     write_file(draft, manifest.to_bytes())
-    for record in manifest.files:
-        disk.move(folder / STAGING / record.name, folder / record.name)
-    for parent in {(folder / record.name).parent for record in manifest.files} | {folder}:
+    here = [record.name for record in manifest.files if record.name not in elsewhere]
+    for name in here:
+        disk.move(folder / STAGING / name, folder / name)
+    for parent in {(folder / name).parent for name in here} | {folder}:
         disk.sync(parent)
     os.rename(draft, folder / draft.name)
     disk.sync(folder)
@@ -49,22 +51,29 @@ def commit(folder: Path, manifest: Manifest) -> CheckpointRef:
 
 def commit_links(source: Path, folder: Path, manifest: Manifest) -> CheckpointRef:
     """Commit a checkpoint whose files are those at the prefix `source`."""
-    staged = staging_prefix(folder, manifest.name)
-    for suffix in manifest.suffixes():
-        disk.link_or_copy(Path(f"{source}{suffix}"), Path(f"{staged}{suffix}"))
-    return commit(folder, manifest)
+    linked = link_files(source, staging_prefix(folder, manifest.name), manifest)
+    return commit(folder, manifest, {record.name for end, record in manifest.suffixes().items() if end not in linked})
 
 
-def commit_copy(source: Location, folder: Path, manifest: Manifest) -> CheckpointRef:
-    """Commit a verified copy of the files at the prefix `source`, which may be a URL."""
+def link_files(source: Path, target: Path, manifest: Manifest) -> set[str]:
+    """Give the files at one prefix another too, and return their suffixes. Shards may lie on other machines."""
+    here = {suffix for suffix in manifest.suffixes() if Path(f"{source}{suffix}").exists()}
+    for suffix in here:
+        disk.link_or_copy(Path(f"{source}{suffix}"), Path(f"{target}{suffix}"))
+    return here
+
+
+def commit_copy(source: Location, folder: Path, manifest: Manifest, spare: Path | None = None) -> CheckpointRef:
+    """Commit a verified copy of the files at the prefix `source`, which may be a URL, or else of those at `spare`."""
     staged = staging_prefix(folder, manifest.name)
-    fetch(source, staged, manifest.suffixes())
-    for suffix in manifest.suffixes():
+    for suffix, record in manifest.suffixes().items():
+        is_spare = spare is not None and fault_of(Path(f"{spare}{suffix}"), record) is None
+        fetch(Location(str(spare)) if is_spare else source, staged, {suffix: record})
         disk.sync(Path(f"{staged}{suffix}"))
     return commit(folder, manifest)
 
 
-def fetch(source: Location, prefix: Path, records: dict[str, FileRecord]) -> None:
+def fetch(source: Location, prefix: Path, records: Mapping[str, FileRecord]) -> None:
     for suffix, record in records.items():
         with contextlib.suppress(FileNotFoundError):
             (source + suffix).download(Path(f"{prefix}{suffix}"))
@@ -82,6 +91,14 @@ def verify(path: Path, record: FileRecord, shown: str | None = None) -> None:
         raise DamagedCheckpointError(f"{shown} is missing.") from None
     except OSError as error:
         raise CheckpointError(f"Can't read {shown}: {error.strerror}.") from None
+
+
+def fault_of(path: Path, record: FileRecord) -> DamagedCheckpointError | None:
+    try:
+        verify(path, record)
+    except DamagedCheckpointError as error:
+        return error
+    return None
 
 
 def delete(stored: CheckpointRef) -> None:

@@ -22,7 +22,7 @@ from ...errors import CheckpointError, DamagedCheckpointError
 from ...storage.location import Location
 from ..format.manifest import ALL, MODEL_SUFFIX, STATE_SUFFIX, SUFFIX, Manifest, Summary, parse_manifest
 from . import catalog, commit, naming, retention
-from .catalog import CheckpointRef
+from .catalog import CheckpointRef, Position
 from .folders import RunFolders
 from .request import SaveRequest
 
@@ -35,6 +35,7 @@ class RunIdentity(NamedTuple):
     run_id: str
     serial: int  # That of its last save.
     origin: Origin | None
+    forks: tuple[tuple[int, str], ...]
 
 
 @dataclasses.dataclass
@@ -95,7 +96,11 @@ class RunHistory:
 
     @property
     def identity(self) -> RunIdentity:
-        return RunIdentity(self.run_id, self.serial, self.origin)
+        return RunIdentity(self.run_id, self.serial, self.origin, self.forks)
+
+    @property
+    def position(self) -> Position:
+        return Position(self.run_id, self.serial, self.forks)
 
     @property
     def newest(self) -> CheckpointRef | None:
@@ -105,6 +110,7 @@ class RunHistory:
     def start_run(self, origin: Origin | None, serial: int = 0, run_id: str | None = None) -> None:
         """Begin a run that owns nothing yet."""
         self.run_id, self.serial, self.origin = run_id or uuid.uuid4().hex, serial, origin
+        self.forks: tuple[tuple[int, str], ...] = ()
         self.abandoned: list[CheckpointRef] = []
         self.inherited: list[CheckpointRef] = []  # The ranked best of the folder that the run was resumed from.
         self.supersedes = False
@@ -113,15 +119,21 @@ class RunHistory:
     def abandon_all(self) -> None:
         self.abandoned, self.supersedes = list(self.listing.stored), True
 
+    def fork(self, serial: int) -> None:
+        """The serials after this one are about to be counted again. A copy of the earlier ones may lie anywhere."""
+        self.forks = (*self.forks, (serial, uuid.uuid4().hex[:12]))
+
     def continue_run(self, start: CheckpointRef, origin: Origin | None) -> None:
         """Go on from one of this folder's checkpoints. What came after it is abandoned."""
         self.run_id, self.serial, self.origin = start.summary.run_id, start.serial, origin
+        self.forks = start.summary.forks
         own, self.abandoned, self.inherited = [], list(self.damaged), []
         for entry in self.listing.stored:
             is_own = entry.summary.run_id == self.run_id
             if entry in self.damaged or (entry.is_guest and not is_own):
                 continue
-            if entry.serial > start.serial if is_own else entry.summary.iter > start.summary.iter:
+            is_later = entry.serial > start.serial if entry.users_policy else not entry.position.leads_to(self.position)
+            if is_later if is_own else entry.summary.iter > start.summary.iter:
                 self.abandoned.append(entry)
             elif is_own:
                 own.append(entry)
@@ -132,6 +144,7 @@ class RunHistory:
         """Go on with a run that is in memory, and leave all that is here in place."""
         own = [entry for entry in self.listing.stored if entry.summary.run_id == run.run_id]
         self.start_run(run.origin, max([run.serial, *(entry.serial for entry in own)]), run.run_id)
+        self.forks = run.forks
         self._own(own)
         self._has_links = len(own) == len(self.listing.stored)  # Else they are the folder's own run's.
 
@@ -233,6 +246,7 @@ class RunHistory:
                 name=self.free_name(folder, point.name_for(request), planned),
                 run_id=self.run_id,
                 serial=self.serial,
+                forks=self.forks,
                 time=time,
                 torch_version=str(torch.__version__),
                 resumable=request.save_trainer_state,
@@ -328,17 +342,24 @@ class RunHistory:
             except CheckpointError as error:
                 self.logger.warning(f"Could not copy {entry}: {error}")
 
-    def copy_in(self, entry: CheckpointRef, *, as_own: bool) -> CheckpointRef:
-        """Copy a checkpoint from another folder or a URL. Unless `as_own`, it keeps its run."""
+    def copy_in(
+        self, entry: CheckpointRef, *, as_own: bool, leaves_shards: bool = False, spare: Path | None = None
+    ) -> CheckpointRef:
+        """Copy a checkpoint from another folder or a URL. Unless `as_own`, it keeps its run.
+
+        With `leaves_shards`, a sharded one is only entered. The prefix `spare` may have some of its files already.
+        """
         manifest = entry.manifest()
         known = {self.folders.name_of(path): path for path in self.folders.paths}
         folder = known.get(manifest.save_dir, self.folders.work_dir)
-        changes = self.placement(folder) | (
-            {"run_id": self.run_id, "inherited": True} if as_own else {"origin": manifest.origin}
-        )
-        name = self.free_name(folder, naming.check_name(manifest.name))
-        copy = commit.commit_copy(entry.prefix, folder, manifest.renamed(name, **changes))
-        self.logger.info(f"Copied {entry} to {copy}.")
+        own = {"run_id": self.run_id, "inherited": True, "forks": self.forks}
+        changes = self.placement(folder) | (own if as_own else {"origin": manifest.origin})
+        manifest = manifest.renamed(self.free_name(folder, naming.check_name(manifest.name)), **changes)
+        if leaves_shards and manifest.shards:
+            copy = commit.commit(folder, manifest, elsewhere={record.name for record in manifest.files})
+        else:
+            copy = commit.commit_copy(entry.prefix, folder, manifest, spare)
+            self.logger.info(f"Copied {entry} to {copy}.")
         self.listing.stored.append(copy)
         if as_own:
             self.add(copy)

@@ -5,16 +5,18 @@ from __future__ import annotations
 import contextlib
 import logging
 from collections.abc import Iterable
+from pathlib import Path
 from typing import NamedTuple
 
 from ...config.schema import MirrorSettings
 from ...errors import CheckpointError, DamagedCheckpointError
 from ...storage.location import Location
-from . import catalog, lineage, retention
+from . import catalog, lineage
 from .catalog import CheckpointRef, Listing
 from .folders import METRICS, SUPERSEDED, RunFolders
 from .mirror import Mirror
 from .run_history import Origin, PlannedCheckpoint, RunHistory, RunIdentity
+from .uploaders import Uploaders
 
 
 class Landing(NamedTuple):
@@ -32,23 +34,24 @@ class RunStorage:
     leaves the old one as it was.
     """
 
-    def __init__(
-        self, home: Location, save_dirs: Iterable[str], mirror: MirrorSettings | None, logger: logging.Logger
-    ) -> None:
+    def __init__(self, home: Location, save_dirs: Iterable[str], logger: logging.Logger) -> None:
         self._work_dir, self._logger = home, logger
         self._folders = RunFolders(home, logger)
         self._mirror: Mirror | None = None
         self._has_taken_over = False
-        self._keeps_nothing = False  # The run keeps its id, but has left all of its checkpoints behind.
+        self._are_apart = False  # Other machines have shards of their own.
+        self._superseded: set[str] = set()  # The times of the saves that lie in `superseded/`, if they are.
+        self.spare: Path | None = None  # The prefix of the last download, which a copy need not repeat.
         self._folders.open(save_dirs)
         try:
             self.history = RunHistory(self._folders, logger)
-            if mirror is not None:
-                self._mirror = Mirror(mirror, home.local, logger)
-                self._mirror.open()
         except BaseException:
             self._folders.close()
             raise
+
+    def open_mirror(self, settings: MirrorSettings, uploaders: Uploaders, *, are_apart: bool) -> None:
+        """Prove that the mirror can be written, and list what it holds."""
+        self._mirror, self._are_apart = Mirror(settings, uploaders, self._work_dir.local, self._logger), are_apart
 
     def close(self, *, wait: bool, is_idle: bool) -> None:
         """Give up the locks. Unless `is_idle`, a job is still writing, and its files are left for the next start."""
@@ -94,6 +97,12 @@ class RunStorage:
         listing = self.history.listing
         if not faults and listing.orphans:
             faults = [f"{listing.orphans[0]} has no manifest. If another trainer wrote it, name it as the checkpoint."]
+        if faults and self._has_lost_a_machine_too_early():
+            self._logger.warning(
+                f"{' '.join(faults)} The machine with those shards is gone, and the mirror has no earlier checkpoint. "
+                "Starting from zero."
+            )
+            return
         if faults:
             raise CheckpointError(
                 f"{' '.join(faults)} {self._work_dir} has no whole checkpoint to resume from. "
@@ -104,6 +113,13 @@ class RunStorage:
                 f"{self._work_dir} has weights alone, and no checkpoint to resume from. Starting from zero."
             )
 
+    def _has_lost_a_machine_too_early(self) -> bool:
+        """Before the run's first upload was over. Had it been rank 0's, nothing would tell of a checkpoint at all."""
+        mirror, listing = self._mirror, self.history.listing
+        if mirror is None or mirror.listing.stored or mirror.listing.broken or listing.broken or not listing.stored:
+            return False
+        return mirror.was_left_unfinished() and all(map(_has_shards_elsewhere, listing.stored))
+
     def download(self, entry: CheckpointRef) -> CheckpointRef:
         """Fetch a checkpoint from the mirror, with the ranked best and the logs."""
         history = self.history
@@ -112,7 +128,7 @@ class RunStorage:
             # What is here is damaged or belongs to an older run, and has the names that we need.
             history.clear_for(entry.summary.run_id)
         # First, so that a run that is killed here does not find a checkpoint without them.
-        self._mirror.fetch_records()
+        self._mirror.fetch_records(entry)
         return self._copy_from(self._mirror, self._mirror.listing, entry)
 
     def _copy_from(self, mirror: Mirror, listing: Listing, entry: CheckpointRef) -> CheckpointRef:
@@ -120,13 +136,22 @@ class RunStorage:
         ranked = [best for best in lineage.best_as_of(entry, listing.stored) if best.identity not in present]
         for other in [*ranked, entry]:
             try:
-                copy = self.history.copy_in(other, as_own=False)
+                copy = self.history.copy_in(other, as_own=False, leaves_shards=self._are_apart, spare=self.spare)
             except DamagedCheckpointError as error:
                 mirror.forget(other)
                 if other is entry:
                     raise
                 self._logger.warning(f"Could not copy {other}: {error}")
         return copy
+
+    def note_damage(self, entry: CheckpointRef, copy: CheckpointRef) -> None:
+        """Of a candidate, and the `copy` of it that was read. Its shards may have come from the mirror."""
+        self.history.note_damage([copy])
+        if self._mirror is not None and entry is not copy:
+            self._mirror.forget(entry)
+
+    def name_in_mirror(self, entry: CheckpointRef) -> str:
+        return entry.name if self._mirror is None else self._mirror.name_of(entry)
 
     # What it makes of them
 
@@ -138,14 +163,32 @@ class RunStorage:
         With the advice in `refusal`, checkpoints of another run are an error; without, they are abandoned. `own_run`
         is one that has only saved under chosen names so far, which is not in the way.
         """
-        history, self._has_taken_over = self.history, False
+        self._has_taken_over = False
+        in_place = self._begin(start, origin, refusal, own_run)
+        if self._mirror is not None:
+            self._mirror.claim()
+            if in_place and origin is None and not self.history.supersedes:  # A plain resume abandons nothing.
+                self._mirror.follow(self.history.position, self.history.entries)
+        return in_place
+
+    def _continue(self, start: CheckpointRef, origin: Origin | None, *, goes_back: bool = False) -> None:
+        history = self.history
+        history.continue_run(start, origin)
+        others = [*history.abandoned, *(self._mirror.listing.stored if self._mirror else ())]
+        if goes_back or any(each.summary.run_id == history.run_id and each.serial > start.serial for each in others):
+            history.fork(start.serial)
+
+    def _begin(
+        self, start: CheckpointRef | None, origin: Origin | None, refusal: str | None, own_run: RunIdentity | None
+    ) -> bool:
+        history = self.history
         if start and self._folders.holds(start.folder):
-            history.continue_run(start, origin or start.manifest().origin)
+            self._continue(start, origin or start.manifest().origin)
             return True
         if start and self._mirror and self._mirror.holds(start.folder):
             if refusal and _has_other_run(history.listing, start.summary.run_id):
                 raise CheckpointError(f"{self._work_dir} already has checkpoints. {refusal}")
-            history.continue_run(self._local_copy_of(start) or self.download(start), origin)
+            self._continue(self._local_copy_of(start) or self.download(start), origin)
             return True
         if own_run and history.listing.stored and not self._place_of_others(own_run.run_id):
             history.keep_going(own_run._replace(origin=origin))
@@ -169,6 +212,8 @@ class RunStorage:
         if refusal and (any(entry.serial > run.serial for entry in own) or (stored and not own)):
             raise CheckpointError(f"Another run has saved checkpoints in {self._work_dir} since. {refusal}")
         self.history.keep_going(run)
+        if self._mirror is not None:
+            self._mirror.claim()
 
     def hand_over_records(self, start: CheckpointRef | None, *, keep_copy: bool) -> None:
         """After `begin`: set the logs aside if their run is abandoned, and note where this one starts."""
@@ -181,6 +226,13 @@ class RunStorage:
 
     def check_held(self) -> None:
         self._folders.check_held()
+        if self.lost is not None:
+            raise self.lost
+
+    @property
+    def lost(self) -> CheckpointError | None:
+        """Why the run must stop, if a later start has taken its mirror."""
+        return None if self._mirror is None else self._mirror.lost
 
     def take_over(self) -> None:
         """Before the first save: move what was abandoned, and bring the mirror in line."""
@@ -188,12 +240,21 @@ class RunStorage:
         if self._has_taken_over:
             return
         self._has_taken_over = True
-        if self._mirror is not None:
-            self._mirror.follow(self.history.run_id, -1 if self._keeps_nothing else self.history.serial)
         self.history.take_over()
-        if self._mirror is not None:  # What an earlier start had no time to upload, or this one has brought along.
-            for entry in filter(_is_always_mirrored, self.history.entries):
-                self._mirror.submit(entry)
+        if self._are_apart:
+            archives = [folder for path in self._folders.paths for folder in (path / SUPERSEDED).glob("[0-9]*")]
+            found = catalog.scan(Location(str(folder)) for folder in archives)
+            self._superseded = {entry.summary.time for entry in found.stored}
+        if self._mirror is not None:
+            self._mirror.follow(self.history.position, self.history.entries)
+
+    def saves_in_use(self) -> tuple[str, set[str]] | None:
+        """The run's id, and the times of the saves whose shards other machines must keep. None if all stay."""
+        if not (self._are_apart and self._has_taken_over and self._mirror is not None):
+            return None
+        kept = {entry.summary.time for entry in self.history.listing.stored if entry.users_policy}
+        kept |= {entry.summary.time for entry in self.history.entries}
+        return self.history.run_id, kept | self._superseded | self._mirror.saves_in_use()
 
     def own(self) -> list[CheckpointRef]:
         """The resumable checkpoints that have led here. The mirror's may have been pruned since it was listed."""
@@ -215,8 +276,7 @@ class RunStorage:
             return self._folders.holds(home) or (mirror is not None and mirror.holds(home))
         if mirror is None or not mirror.holds(checkpoint.folder):
             return False
-        is_earlier = checkpoint.summary.run_id == history.run_id and checkpoint.serial <= history.serial
-        return not is_earlier or mirror.has_abandoned(checkpoint)
+        return not checkpoint.position.leads_to(history.position)
 
     def go_back(self, start: CheckpointRef | None) -> Landing:
         """Abandon what came after `start`, or everything if it lies elsewhere. The run keeps its id and its origin."""
@@ -225,14 +285,15 @@ class RunStorage:
         if start and mirror and mirror.holds(start.folder):
             start = self._local_copy_of(start) or self._copy_from(mirror, catalog.scan([mirror.root]), start)
         if start and self._folders.holds(start.folder):
-            history.continue_run(start, run.origin)
+            self._continue(start, run.origin, goes_back=True)
             is_origin = run.origin is not None and str(start.prefix.absolute()) in run.origin["names"]
             is_borrowed = start.manifest().origin != run.origin or start.summary.inherited
             landing = Landing(in_place=True, needs_save=is_borrowed and not is_origin)
         else:
             self._branch_from(start, run.origin, run.run_id)
+            history.fork(-1)
             landing = Landing(in_place=False, needs_save=False)
-        self._has_taken_over, self._keeps_nothing = False, not landing.in_place
+        self._has_taken_over = False
         self.hand_over_records(start, keep_copy=True)
         return landing
 
@@ -240,17 +301,17 @@ class RunStorage:
         """After `go_back`, so that no resume finds what was abandoned. The mirror has `seconds`."""
         self.take_over()
         if self._mirror is not None:
-            self._mirror.catch_up(self.history.latest, seconds)
+            self._mirror.catch_up(seconds)
 
-    def record(self, targets: list[PlannedCheckpoint]) -> None:
-        """On the job's thread: enter checkpoints that have committed, prune, and upload."""
+    def record(self, targets: list[PlannedCheckpoint]) -> tuple[str, set[str]] | None:
+        """On the job's thread: enter checkpoints that have committed, prune, and upload. Returns `saves_in_use`."""
         entries = self.history.record(targets)
         for target, entry in zip(targets, entries, strict=True):
             target.manifest = target.manifest.renamed(entry.name)  # A chosen name may have moved to it.
         if self._mirror is not None:
-            for entry in (entry for entry in entries if entry in self.history.entries):
-                if _is_always_mirrored(entry) or entry.serial % self._mirror.settings.interval == 0:
-                    self._mirror.submit(entry)
+            kept = [entry for entry in entries if entry in self.history.entries]
+            self._mirror.update(self.history.position, self.history.entries, kept)
+        return self.saves_in_use()
 
     def finish(self, *, finished: bool, has_trained: bool) -> None:
         """Prune at a run's end. One that has neither saved nor trained leaves an abandoned run in place."""
@@ -260,10 +321,9 @@ class RunStorage:
 
     def upload_rest(self) -> None:
         """The best and the last always go to the mirror."""
-        if self._mirror is not None and self._has_taken_over:
-            for entry in filter(None, [self.history.best, self.history.latest, self.history.newest]):
-                self._mirror.submit(entry)
-            self._mirror.finish()
+        history = self.history
+        if self._mirror is not None and self._mirror.is_following:
+            self._mirror.finish(list(history.entries), [history.best, history.latest, history.newest])
 
     def _listings(self) -> list[tuple[object, Listing]]:
         mirrored = [(self._mirror.root, self._mirror.listing)] if self._mirror else []
@@ -274,7 +334,7 @@ class RunStorage:
         return next((place for place, found in self._listings() if found.broken or _has_other_run(found, run_id)), None)
 
     def _local_copy_of(self, mirrored: CheckpointRef) -> CheckpointRef | None:
-        return next((entry for entry in self.history.listing.stored if entry.identity == mirrored.identity), None)
+        return next((entry for entry in self.history.listing.stored if entry.version == mirrored.version), None)
 
 
 def rows_of(start: CheckpointRef) -> bytes | None:
@@ -288,6 +348,6 @@ def _has_other_run(listing: Listing, run_id: str | None) -> bool:
     return any(entry.summary.run_id != run_id for entry in listing.stored)
 
 
-def _is_always_mirrored(entry: CheckpointRef) -> bool:
-    policy = entry.policy
-    return policy.score is not None or policy.permanent or policy.series.startswith(retention.NAMED)
+def _has_shards_elsewhere(entry: CheckpointRef) -> bool:
+    manifest = entry.manifest()
+    return bool(manifest.shards) and not all((entry.prefix + suffix).is_file() for suffix in manifest.suffixes())

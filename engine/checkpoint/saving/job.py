@@ -7,6 +7,8 @@ import threading
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
+from typing import NamedTuple
 
 from ...distributed.world import World
 from ...errors import CheckpointError, DivergedStateError
@@ -14,13 +16,30 @@ from ...storage import disk
 from ...storage.threads import give_way
 from ..codecs import SnapshotWriter
 from ..format.manifest import FileRecord
-from ..format.shards import shard_suffix
+from ..format.shards import shard_suffix, written_part
 from ..history import commit
 from ..history.lock import TakenOverError
+from ..history.machines import Machines
 from ..history.run_history import PlannedCheckpoint
+from ..history.shelf import Shelf
 from ..snapshot import Snapshot
 from .divergence import find_divergence
 from .host_copy import HostCopy
+
+# The run's id, and the times of the saves whose shards the other machines keep. None if all stay.
+InUse = tuple[str, set[str]] | None
+OnCommit = Callable[[list[PlannedCheckpoint]], InUse]
+
+
+class Site(NamedTuple):
+    """Where a rank writes."""
+
+    work_dir: Path
+    machines: Machines
+
+    def keep(self, in_use: InUse) -> None:
+        if in_use is not None and self.machines.is_keeper:
+            Shelf(self.work_dir, in_use[0]).keep(in_use[1])
 
 
 @dataclass
@@ -33,7 +52,8 @@ class SaveJob:
     writer: SnapshotWriter
     ranks: World  # All ranks if the model is sharded, else this process alone.
     before_commit: Callable[[], None]
-    on_commit: Callable[[list[PlannedCheckpoint]], None]
+    on_commit: OnCommit
+    site: Site
     copy: HostCopy | None = None
 
     def __post_init__(self) -> None:
@@ -68,14 +88,19 @@ class SaveJob:
         # Resumable ones first: their files can serve the others, and they know what else was asked for.
         for target in sorted(self.targets, key=lambda target: not target.manifest.resumable):
             twin, files = self._twin_of(target)
+            elsewhere: set[str] = set()
             if twin is None:
-                files = [file for part in self.ranks.on_each(partial(self._write, target)) for file in part]
+                parts = self.ranks.on_each(partial(self._write, target))
+                files = [file for part, _ in parts for file in part]
+                elsewhere = {file.name for part, is_shelved in parts if is_shelved for file in part}
             target.manifest = target.manifest.model_copy(update={"files": files})
             if self.cancelled:
                 return
-            self.ranks.on_main(partial(self._commit, target, twin))
+            self.ranks.on_main(partial(self._commit, target, twin, elsewhere))
         with _saving(self.targets[0]):
-            self.ranks.on_main(lambda: self.on_commit(self.targets))
+            in_use = self.ranks.on_main(lambda: self.on_commit(self.targets))
+        if in_use is not None:  # Together, since no rank may begin its next save before that.
+            self.ranks.on_each(partial(self.site.keep, in_use))
 
     def _twin_of(self, target: PlannedCheckpoint) -> tuple[PlannedCheckpoint | None, list[FileRecord]]:
         """A checkpoint of this point that has the files of `target` already, and those files."""
@@ -85,10 +110,14 @@ class SaveJob:
                 return other, files
         return None, []
 
-    def _write(self, target: PlannedCheckpoint) -> list[FileRecord]:
-        snapshot = self.snapshots[target.trainable_only]
-        state = snapshot.trainer_state if target.manifest.resumable else None
-        suffix = shard_suffix(self.ranks.rank) if target.manifest.shards else ""
+    def _write(self, target: PlannedCheckpoint) -> tuple[list[FileRecord], bool]:
+        """This rank's files, and whether they are on its machine's shelf."""
+        snapshot, manifest = self.snapshots[target.trainable_only], target.manifest
+        state = snapshot.trainer_state if manifest.resumable else None
+        if (part := written_part(self.ranks.rank, manifest.shards or 1, self.ranks.size)) is None:
+            return [], False
+        name = manifest.name + (shard_suffix(part) if manifest.shards else "")
+        shelf = None if self.site.machines.sees_main_folder else Shelf(self.site.work_dir, manifest.run_id)
 
         def check() -> None:
             if fault := find_divergence(snapshot, self.parameters):
@@ -99,17 +128,19 @@ class SaveJob:
                 )
 
         with _saving(target):
-            prefix = commit.staging_prefix(target.folder, target.manifest.name + suffix)
-            files = self.writer.write(Snapshot(snapshot.model, state, target.manifest.model_dump()), prefix, check)
+            prefix = commit.staging_prefix(target.folder, name) if shelf is None else shelf.prefix(manifest.time, name)
+            files = self.writer.write(Snapshot(snapshot.model, state, manifest.model_dump()), prefix, check)
+            if shelf is not None:
+                shelf.sync(manifest.time)
         if self.copy is not None:
             self.copy.confirm()
-        return files
+        return files, shelf is not None
 
-    def _commit(self, target: PlannedCheckpoint, twin: PlannedCheckpoint | None) -> None:
+    def _commit(self, target: PlannedCheckpoint, twin: PlannedCheckpoint | None, elsewhere: set[str]) -> None:
         with _saving(target):
             self.before_commit()
             if twin is None:
-                commit.commit(target.folder, target.manifest)
+                commit.commit(target.folder, target.manifest, elsewhere)
             else:
                 commit.commit_links(twin.prefix, target.folder, target.manifest)
 

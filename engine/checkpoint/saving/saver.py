@@ -18,10 +18,9 @@ from ..history.run_history import PlannedCheckpoint
 from ..snapshot import Snapshot
 from ..state.checkpointable import Checkpointable
 from .host_copy import HostBuffers, HostCopy
-from .job import SaveJob
+from .job import OnCommit, SaveJob, Site
 
 AsyncSave = bool | Literal["overlap"]
-OnCommit = Callable[[list[PlannedCheckpoint]], None]
 
 # On the way out after an error, other ranks may never finish their shards.
 _SHARDED_GRACE = 20.0
@@ -63,19 +62,30 @@ class Saver:
         return bool(self._durable) or (self._job is not None and self._job.done.is_set())
 
     def start(
-        self, targets: list[PlannedCheckpoint], parameters: Collection[str], writer: SnapshotWriter, on_commit: OnCommit
+        self,
+        targets: list[PlannedCheckpoint],
+        parameters: Collection[str],
+        writer: SnapshotWriter,
+        on_commit: OnCommit,
+        site: Site,
     ) -> None:
         """Save one point's checkpoints, after those in flight. `parameters` must be finite. A collective."""
         self.join()
         started, is_sharded = time.perf_counter(), bool(targets[0].manifest.shards)
         snapshots = self._capture(targets)
         if is_sharded:
-            snapshots = {kind: shards.own_part(snapshot, self._world.rank) for kind, snapshot in snapshots.items()}
+            part = shards.written_part(self._world.rank, targets[0].manifest.shards, self._world.size)
+            snapshots = {
+                kind: Snapshot({}) if part is None else shards.own_part(snapshot, part)
+                for kind, snapshot in snapshots.items()
+            }
         if self._world.is_main or is_sharded:
             if copy := self._copy(list(snapshots.values()), is_sharded):
                 snapshots = dict(zip(snapshots, copy.snapshots, strict=True))
             ranks = self._world.background if is_sharded else World()
-            self._launch(SaveJob(targets, snapshots, parameters, writer, ranks, self._before_commit, on_commit, copy))
+            self._launch(
+                SaveJob(targets, snapshots, parameters, writer, ranks, self._before_commit, on_commit, site, copy)
+            )
         self.cost = time.perf_counter() - started
 
     def _capture(self, targets: list[PlannedCheckpoint]) -> dict[bool, Snapshot]:

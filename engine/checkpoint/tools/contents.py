@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ...errors import CheckpointError
+from ...errors import CheckpointError, DamagedCheckpointError
 from ...storage.location import Location
 from ...trees import map_leaves
 from ..foreign import read_foreign
@@ -15,7 +15,7 @@ from ..format.manifest import MODEL_SUFFIX, STATE_SUFFIX, Manifest
 from ..format.pth_writer import identity
 from ..format.shards import Scattered, whole
 from ..history.catalog import CheckpointRef, read_located
-from ..loading import LoadedCheckpoint, open_snapshot, read_found
+from ..loading import LoadedCheckpoint, Reader, open_unverified
 from ..processor import CheckpointProcessor
 
 _OWN_SUFFIX = re.compile(rf"(_rank\d+)?({re.escape(MODEL_SUFFIX)}|{re.escape(STATE_SUFFIX)})")
@@ -33,15 +33,32 @@ def open_found(
 ) -> LoadedCheckpoint:
     if isinstance(found, CheckpointRef) and processor is None and (reason := needs_processor(found.manifest())):
         raise CheckpointError(f"{found} {reason}. Name its class with --processor my_module.MyProcessor.")
+    if isinstance(found, CheckpointRef) and (advice := shards_elsewhere(found)):
+        raise DamagedCheckpointError(advice)
     processor = processor or CheckpointProcessor()
     location = found.prefix if isinstance(found, CheckpointRef) else found
     if verify or location.scheme:
-        return read_found(found, processor, load_all_state)
+        return Reader(processor).read(found, load_all_state)
     if isinstance(found, CheckpointRef):
         return LoadedCheckpoint(
-            open_snapshot(location.local, found.manifest(), processor, load_all_state), location, found
+            open_unverified(location.local, found.manifest(), processor, load_all_state), location, found
         )
     return LoadedCheckpoint(read_foreign(location.local, load_all_state, str(location), verify=False), location)
+
+
+def shards_elsewhere(entry: CheckpointRef) -> str | None:
+    """What to do about a folder that has one machine's shards alone."""
+    if entry.folder.scheme or not (manifest := entry.manifest()).shards:
+        return None
+    settings = manifest.config.get("train", {}).get("checkpoint")
+    mirror = settings.get("mirror") if isinstance(settings, dict) else None
+    files = (entry.prefix + suffix for suffix in manifest.suffixes() if not suffix.endswith(STATE_SUFFIX))
+    if not isinstance(mirror, dict) or (absent := next((file for file in files if not file.is_file()), None)) is None:
+        return None
+    return (
+        f"{absent} is missing. If the run's machines shared no disk, only its mirror has all the shards: "
+        f"name the checkpoint in {mirror.get('url')}."
+    )
 
 
 def needs_processor(manifest: Manifest) -> str | None:

@@ -53,7 +53,7 @@ def convert(
                     for old in filter(Location.is_file, (target + suffix for suffix in suffixes)):
                         target.fs.rm_file(old.path)
                 for suffix in (*manifest.suffixes(), SUFFIX):
-                    output.upload(Path(scratch) / (target.name + suffix), target + suffix)
+                    (target + suffix).write(Path(scratch) / (target.name + suffix), may_draw=True)
     state = snapshot.trainer_state or {}
     return {
         "checkpoint": str(target),

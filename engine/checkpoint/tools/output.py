@@ -31,19 +31,13 @@ def names_folder(text: str, location: Location) -> bool:
     return text.endswith(("/", os.sep)) or location.is_dir()
 
 
-def upload(file: Path, target: Location) -> None:
-    with target.reaching():
-        target.fs.makedirs(target.parent.path, exist_ok=True)
-        target.fs.put_file(str(file), target.path)
-
-
 @contextlib.contextmanager
 def draft_of(target: Location) -> Iterator[Path]:
     """A local file to write, which becomes `target` once it is whole."""
     if target.scheme:
         with tempfile.TemporaryDirectory(prefix="engine-") as scratch:
             yield (draft := Path(scratch, "draft"))
-            upload(draft, target)
+            target.write(draft, may_draw=True)
     else:
         target.parent.local.mkdir(parents=True, exist_ok=True)
         with disk.replacing(target.local) as draft:

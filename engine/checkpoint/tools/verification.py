@@ -13,7 +13,7 @@ from ..foreign.unpickling import unpickle
 from ..format.manifest import SUFFIX
 from ..history import catalog, commit
 from ..history.catalog import CheckpointRef, Listing
-from .contents import open_checkpoint
+from .contents import open_checkpoint, shards_elsewhere
 
 
 def verify(name: str) -> dict[str, Any]:
@@ -60,6 +60,8 @@ def _problems(entry: CheckpointRef) -> list[str]:
                 commit.verify((entry.prefix + suffix).local, record)
         except DamagedCheckpointError as error:
             problems.append(str(error))
+    if problems and (advice := shards_elsewhere(entry)):
+        return [*(problem for problem in problems if not advice.startswith(problem)), advice]
     return problems
 
 

@@ -14,12 +14,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ...checkpoint.history.folders import LOG
+from ...distributed.board import Board
 from ...distributed.world import World
 from ...errors import EngineError
 from ...reporting.incidents import STALL, Incident, append_incident
 from ..attributes import Progress
 from ..interrupts import OUT_OF_TIME
-from .board import Board
 from .stacks import Whereabouts, is_busy, whereabouts, who_is_late
 
 MAX_STALLS = 3  # Without getting further. After that the status no longer says "run me again".
@@ -80,7 +80,7 @@ class Watchdog:
 
     def _watch(self, limit: float, trainer: threading.Thread, is_over: threading.Event) -> None:
         """Time is counted in ticks, so that a job which was suspended as a whole has not stalled."""
-        board, tick = Board(self.world), min(limit / 10, _LONGEST_TICK)
+        board, tick = Board(self.world, "stall"), min(limit / 10, _LONGEST_TICK)
         last, idle, busy = None, 0.0, 0.0
         while not is_over.wait(tick):
             if (now := self.count()) != last:

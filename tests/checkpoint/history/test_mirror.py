@@ -10,7 +10,6 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 import traceback
 import uuid
 from pathlib import Path
@@ -21,69 +20,13 @@ import pytest
 import s3
 import torch
 from jobs import Crash, GoBack, Net, Probe, assert_same, contents, flip_byte, make, saved, state_of
+from mirrors import ENDINGS, At, Remote, files_of, mirrored, wait_for
 
 from engine import CheckpointManager, Hook, cli
 from engine.config.secrets import redact
 from engine.errors import CheckpointError, DamagedCheckpointError, EngineError
 
-ENDINGS = (".pth", "_trainer_state.pth", ".manifest.json")
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
-            patch.delenv(name)
-        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        server = s3.Server(tmp_path_factory.mktemp("s3"))
-        try:
-            for name, value in s3.variables(f"http://{s3.HOST}:{server.port}").items():
-                patch.setenv(name, value)
-            server.wait_until_ready()
-            yield server
-        finally:
-            server.stop()
-
-
-@pytest.fixture(autouse=True)
-def gate(server, monkeypatch):
-    """Every test's S3 clients come here, and nowhere else."""
-    with s3.gate_to(server.port) as gate:
-        for name, value in s3.variables(gate.url).items():
-            monkeypatch.setenv(name, value)
-        yield gate
-
-
-class Remote:
-    """A new folder in the bucket."""
-
-    def __init__(self, server):
-        self.server, self.folder = server, uuid.uuid4().hex
-        self.url = f"s3://{s3.BUCKET}/{self.folder}"
-
-    def names(self):
-        return self.server.keys(self.folder)
-
-    def saved(self):
-        return [key.removesuffix(ENDINGS[2]) for key in self.names() if key.endswith(ENDINGS[2]) and "/" not in key]
-
-    def get(self, name):
-        return self.server.get(f"{self.folder}/{name}")
-
-    def put(self, name, data):
-        self.server.put(f"{self.folder}/{name}", data)
-
-    def files(self):
-        return {key: self.get(key) for key in self.names()}
-
-    def fill_from(self, folder):
-        for name in [*files_of(*saved(folder)), "metrics.jsonl"]:
-            self.put(name, (Path(folder) / name).read_bytes())
-
-
-@pytest.fixture
-def remote(server):
-    return Remote(server)
+pytestmark = pytest.mark.usefixtures("gate")
 
 
 @pytest.fixture(scope="module")
@@ -104,22 +47,6 @@ def published(server, tmp_path_factory):
     return remote, folder
 
 
-def mirrored(url, *hooks, work_dir="run", mirror=None, checkpoint=None, **train):
-    checkpoint = {**(checkpoint or {}), "mirror": {"url": str(url), **(mirror or {})}}
-    return make(work_dir, *hooks, checkpoint=checkpoint, **{"resume": True, **train})
-
-
-def files_of(*names):
-    return sorted(name + ending for name in names for ending in ENDINGS)
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
 def assert_resumes(url, at, unbroken, **settings):
     probe = Probe()
     trainer = mirrored(url, probe, **settings)
@@ -127,14 +54,6 @@ def assert_resumes(url, at, unbroken, **settings):
     assert probe.iterations == list(range(at, 30))
     assert_same(state_of(trainer), state_of(unbroken))
     assert jobs.rows("run") == jobs.rows(unbroken.work_dir)
-
-
-class At(Hook):
-    def __init__(self, actions):
-        self.actions = actions
-
-    def before_train_iter(self, trainer):
-        self.actions.get(trainer.iter, lambda: None)()
 
 
 HANG = """
@@ -148,6 +67,7 @@ class WaitToBeKilled(Hook):
 """
 
 
+@pytest.mark.long
 def test_a_killed_run_whose_folder_is_deleted_resumes_from_s3_to_the_unbroken_bits(remote, unbroken, gate):
     """With forked loader workers. The kill comes when the second checkpoint is half uploaded."""
     job = jobs.config(
@@ -440,7 +360,7 @@ def test_a_best_checkpoint_that_an_earlier_start_did_not_upload_goes_up_with_the
     make("run", checkpoint=settings, max_epochs=1).train()
     with pytest.raises(Crash):
         mirrored("copy", Probe(25), checkpoint=settings).train()
-    assert saved("copy") == [saved("run")[0], "epoch_2"]
+    assert saved("copy") == [saved("run")[0], "epoch_1", "epoch_2"]
 
 
 def test_credentials_reach_no_log_stored_config_or_checkpoint(remote, gate, monkeypatch, caplog):

@@ -1,0 +1,260 @@
+"""The operations on a mirror. A manifest goes up last and is deleted first, so each may be cut short anywhere."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import socket
+import uuid
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from ...config.schema import MirrorSettings
+from ...errors import CheckpointError, DamagedCheckpointError, EngineError
+from ...storage import courier, disk
+from ...storage.location import FileStatus, Location
+from ..format.manifest import MODEL_SUFFIX, STATE_SUFFIX, SUFFIX, Manifest, parse_manifest
+from . import catalog
+from .catalog import CheckpointRef, Listing, Version
+from .commit import STAGING
+from .folders import RECORDS, SUPERSEDED, own_records
+from .lock import TakenOverError
+from .mirror_plan import Holdings
+
+_OWNER = "owner"
+_ARCHIVES = "superseding.json"  # For each abandoned checkpoint, the folder in `superseded/` that has its run's logs.
+
+
+def open_root(settings: MirrorSettings, work_dir: Path) -> Location:
+    """The mirror's folder. `courier.close` must follow."""
+    try:
+        root = Location.parse(settings.url, settings.storage_options)
+    except EngineError as error:
+        raise EngineError(f"train.checkpoint.mirror: {error}") from None
+    if root.scheme:
+        return courier.by_courier(root, settings.timeout)
+    if root.absolute() == Location(str(work_dir)).absolute():
+        raise EngineError(f"train.checkpoint.mirror: {root} is the work_dir itself. Choose another place.")
+    import fsspec
+
+    return Location(root.absolute().path, "file", fsspec.filesystem("file"))
+
+
+class MirrorStore:
+    """Owns the claim, and what it remembers of the files. One thread uses it at a time."""
+
+    def __init__(self, root: Location, work_dir: Path, logger: logging.Logger) -> None:
+        self.root, self._staging, self._work_dir, self._logger = root, root / STAGING, work_dir, logger
+        self.damaged: set[Version] = set()  # As a reader has found.
+        self._claim: bytes | None = None
+        self._files: dict[str, FileStatus] = {}
+        self._manifests: dict[tuple[str, FileStatus], Manifest] = {}
+        self._seen: set[str] = set()  # The times of the saves that have ever been found or put there.
+        self._tags: dict[str, str | None] = {}  # Of the files that this process has uploaded, once a listing has them.
+        self._sent: dict[str, tuple[int, int]] = {}  # The size and time of each record at its last upload.
+
+    # Looking
+
+    def probe(self) -> None:
+        probe = self._staging / "probe"
+        try:
+            probe.check_bucket()
+            probe.write(b"probe")
+            probe.remove()
+        except (CheckpointError, FileNotFoundError) as error:
+            cause = str(error).removeprefix(f"Can't reach {probe}: ")
+            raise CheckpointError(f"train.checkpoint.mirror: can't write to {self.root}: {cause}") from None
+
+    def scan(self) -> Listing:
+        """One listing. Only the manifests that are new are read."""
+        files, known = self.root.files(), self._manifests
+        self._files, self._manifests = files, {}
+
+        def read(file: Location) -> Manifest:
+            if (manifest := known.get(key := (file.name, files[file.name]))) is None:
+                manifest = parse_manifest(file.read(), file).model_copy(update={"config": {}, "pretrained": None})
+            self._manifests[key] = manifest
+            return manifest
+
+        listing = catalog.scan([self.root], lambda _: files, read)
+        self._seen |= {entry.summary.time for entry in listing.stored}
+        return listing
+
+    def survey(self) -> Holdings:
+        listing = self.scan()
+        held = Holdings(spoilt=list(listing.broken), names=self._files.keys())
+        for entry in listing.stored:
+            if self._is_whole(entry):
+                held.whole.append(entry)
+            else:
+                held.spoilt.append(entry.prefix)
+        return held
+
+    def _is_whole(self, entry: CheckpointRef) -> bool:
+        """By the sizes. A new tag shows that a run which was taken over has ended an upload under the same name."""
+        assert isinstance(entry.summary, Manifest)
+        for suffix, record in entry.summary.suffixes().items():
+            file = entry.prefix + suffix
+            status = (file.parent.files() if "/" in suffix else self._files).get(file.name)
+            if status is None or status.size != record.size:
+                return False
+            if (name := entry.name + suffix) in self._tags:
+                self._tags[name] = self._tags[name] or status.tag
+                if self._tags[name] != status.tag:
+                    return False
+        return entry.version not in self.damaged
+
+    # The claim
+
+    def claim(self) -> None:
+        claim = json.dumps({"host": socket.gethostname(), "token": uuid.uuid4().hex}).encode()
+        (self._staging / _OWNER).write(claim)
+        self._claim = claim
+
+    def is_claimed(self) -> bool:
+        """A run takes its claim away only once it has nothing left to upload."""
+        return (self._staging / _OWNER).is_file()
+
+    def check_claim(self) -> None:
+        """Before each commit or deletion. A claim that is gone was a later run's only if that has left something."""
+        try:
+            found = (self._staging / _OWNER).read()
+        except FileNotFoundError:
+            seen = set(self._seen)
+            if all(entry.summary.time in seen for entry in self.scan().stored):
+                self._sent = {}
+                return self.claim()
+            found = b"{}"
+        if found != self._claim:
+            self._claim, host = None, "another machine"
+            with contextlib.suppress(ValueError, KeyError, TypeError):
+                host = json.loads(found)["host"]
+            raise TakenOverError(
+                f"A later start on {host} has taken over the mirror {self.root}, so this run stops. "
+                "Each run needs a URL of its own."
+            )
+        return None
+
+    def release(self) -> None:
+        with contextlib.suppress(CheckpointError, FileNotFoundError):
+            if self._claim is not None and (self._staging / _OWNER).read() == self._claim:
+                (self._staging / _OWNER).remove()
+
+    # Checkpoints
+
+    def tidy(self) -> None:
+        """Remove what an interrupted upload or deletion has left."""
+        for name in self._staging.names():
+            if name.endswith(SUFFIX):
+                self._clear(name.removesuffix(SUFFIX))
+
+    def commit(self, name: str, manifest: Manifest, put_files: Callable[[], None]) -> None:
+        raw, prefix = manifest.to_bytes(), self.root / name
+        self._mark(name, raw)
+        put_files()
+        self.check_claim()
+        self._seen.add(manifest.time)
+        (prefix + SUFFIX).write(raw)
+        self._tags |= {name + suffix: None for suffix in manifest.suffixes()}
+        self.damaged.discard(CheckpointRef(self.root, name, manifest).version)
+        (self._staging / (name + SUFFIX)).remove()
+
+    def rename(self, entry: CheckpointRef, name: str) -> None:
+        manifest = entry.manifest()
+
+        def copy_files() -> None:
+            for suffix in manifest.suffixes():
+                (entry.prefix + suffix).copy_to(self.root / (name + suffix))
+
+        self.commit(name, manifest.renamed(name), copy_files)
+        self.delete(entry.prefix)
+
+    def delete(self, prefix: Location) -> None:
+        self.check_claim()
+        with contextlib.suppress(FileNotFoundError):
+            self._mark(prefix.name, (prefix + SUFFIX).read())
+        (prefix + SUFFIX).remove()
+        self._clear(prefix.name)
+
+    def _mark(self, name: str, manifest: bytes) -> None:
+        """As in a local folder, a manifest in the staging folder says which stray files are ours to remove."""
+        (self._staging / (name + SUFFIX)).write(manifest)
+
+    def _clear(self, name: str) -> None:
+        """Remove a marker, and the files that it lists unless their manifest has committed."""
+        marker = self._staging / (name + SUFFIX)
+        if not (self.root / marker.name).is_file():
+            for suffix in _suffixes_in(marker):
+                (self.root / (name + suffix)).remove()
+                self._tags.pop(name + suffix, None)
+        marker.remove()
+
+    # What is abandoned
+
+    def set_records_aside(self, abandoned: list[Location]) -> dict[str, str]:
+        """Before the run's own records replace theirs. Returns the number in `superseded/` of each one's key."""
+        archives = self._archives()
+        if new := [key for key in map(self._key_of, abandoned) if key not in archives]:
+            numbers = [int(name) for name in (self.root / SUPERSEDED).names() if name.isdecimal()]
+            number = str(1 + max([*numbers, *map(int, archives.values())], default=0))
+            self._copy(RECORDS, self.root / SUPERSEDED / number)
+            (self._staging / _ARCHIVES).write(json.dumps(archives := archives | dict.fromkeys(new, number)).encode())
+            self._sent = {}
+        for name in set(RECORDS) & self._files.keys():
+            if not (self._work_dir / name).is_file():  # The others are replaced, so there is no time without logs.
+                (self.root / name).remove()
+        return archives
+
+    def supersede(self, abandoned: list[Location]) -> None:
+        archives = self.set_records_aside(abandoned)
+        for prefix in abandoned:
+            archive = self.root / SUPERSEDED / archives[self._key_of(prefix)]
+            self._copy([prefix.name + suffix for suffix in (*_suffixes_in(prefix + SUFFIX), SUFFIX)], archive)
+            self.delete(prefix)
+        self._logger.info(f"Moved the mirror's abandoned checkpoints and logs to {archive}.")
+
+    def end_superseding(self) -> None:
+        (self._staging / _ARCHIVES).remove()
+
+    def _archives(self) -> dict[str, str]:
+        with contextlib.suppress(FileNotFoundError, ValueError, TypeError, AttributeError):
+            return {key: str(int(number)) for key, number in json.loads((self._staging / _ARCHIVES).read()).items()}
+        return {}
+
+    def _key_of(self, prefix: Location) -> str:
+        manifest: Any = self._manifests.get((name := prefix.name + SUFFIX, self._files.get(name)))  # type: ignore[arg-type]
+        return f"{prefix.name} {manifest.time if manifest else ''}"
+
+    def _copy(self, names: Iterable[str], archive: Location) -> None:
+        for name in names:
+            if (self.root / name).is_file():
+                (self.root / name).copy_to(archive / name)
+
+    # Records
+
+    def send_records(self) -> None:
+        for name in own_records(self._work_dir):
+            if (file := self._work_dir / name).is_file():
+                status = file.stat()
+                if self._sent.get(name) != (stamp := (status.st_size, status.st_mtime_ns)) or name not in self._files:
+                    (self.root / name).write(file.read_bytes())  # Not by its path, since a log grows meanwhile.
+                    self._sent[name] = stamp
+
+    def fetch_records(self, entry: CheckpointRef) -> None:
+        """Those of the run of `entry`, which a start that never saved may have set aside."""
+        number = self._archives().get(self._key_of(entry.prefix))
+        folder = self.root if number is None else self.root / SUPERSEDED / number
+        for name in set(own_records(self._work_dir)) & folder.files().keys():
+            disk.replace_file(self._work_dir / name, (folder / name).read())
+
+
+def _suffixes_in(manifest: Location) -> list[str]:
+    """The standard ones, if it is damaged."""
+    try:
+        return list(parse_manifest(manifest.read(), manifest).suffixes())
+    except DamagedCheckpointError:
+        return [MODEL_SUFFIX, STATE_SUFFIX]
+    except FileNotFoundError:
+        return []
