@@ -22,6 +22,12 @@ def resident(field: str) -> int:
     return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(f"{field}:"))
 
 
+def restart_peak() -> int:
+    """The peak starts again from the present size, which this returns."""
+    Path("/proc/self/clear_refs").write_text("5")
+    return resident("VmRSS")
+
+
 def _act(saver: formats.Format, loads: bool) -> None:
     if loads:
         saver.load()
@@ -44,8 +50,7 @@ def _in_child(setting: Setting, kind: type[formats.Format], loads: bool) -> tupl
         saver = kind(state, setting.folder / kind.__name__)
         if setting.device.type == "cuda":
             torch.cuda.synchronize()
-        Path("/proc/self/clear_refs").write_text("5")  # The peak starts again from the present size.
-        before = resident("VmRSS")
+        before = restart_peak()
         _act(saver, loads)
         extra = resident("VmHWM") - before
         saver.close()

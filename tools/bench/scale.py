@@ -15,7 +15,7 @@ from torch import nn
 from engine import EpochBasedTrainer, Hook
 
 from .estimate import Estimate
-from .memory import resident
+from .memory import resident, restart_peak
 from .ranks import on_ranks
 from .setting import Row, Setting
 from .workloads import Samples, Tower, mlp
@@ -24,17 +24,12 @@ _SAMPLES = (10**4, 10**10)
 _M_MMAP_THRESHOLD = -3
 
 
-def _restart_peak() -> int:
-    Path("/proc/self/clear_refs").write_text("5")
-    return resident("VmRSS")
-
-
 class _Peak(Hook):
     """The most that is resident during the updates after the first, above what is between two."""
 
     def before_train_iter(self, trainer: EpochBasedTrainer) -> None:
         if trainer.updates == 1 and not hasattr(self, "before"):
-            self.before = _restart_peak()
+            self.before = restart_peak()
 
     def after_train_iter(self, trainer: EpochBasedTrainer) -> None:
         self.peak = resident("VmHWM")
@@ -76,7 +71,7 @@ def _until_batch(folder: Path, samples: int, seeks: bool) -> tuple[float, int]:
     model: nn.Module = mlp()
     train = {"max_epochs": 1, "optimizer": "SGD", "dataloader": {"batch_size_per_gpu": 8, "global_batch_size": 80}}
     trainer = EpochBasedTrainer(model, cfg={"train": train}, train_dataset=Samples(samples), device="cpu")
-    before, started = _restart_peak(), perf_counter()
+    before, started = restart_peak(), perf_counter()
     feed = trainer._engine_core.feeds.train
     if seeks:  # No run could be trained that far.
         feed.load_state_dict({"epoch": 0, "position": samples - 80, "is_computed": True})
