@@ -7,15 +7,17 @@ OLDEST_PYTHON ?= python3.10
 CORE_TESTS := tests --ignore tests/manual --ignore tests/exactness/test_kills.py --ignore tests/cuda/test_simulation.py
 CUDA_TESTS := $(shell grep -rlE 'mark\.(cuda|hardware)' tests --include 'test_*.py')
 
-.PHONY: demo test lint check-install property ranks chaos kills optimizers test-gpu test-newest test-oldest test-seaweedfs bench
+.PHONY: demo test test-long lint check-install property ranks chaos kills optimizers test-gpu test-newest test-oldest test-seaweedfs bench
 
 demo: $(VENV)/.examples
 	$(BIN)/python -m engine train configs/digits.yaml --work-dir runs/digits
 	$(BIN)/python -m engine evaluate configs/digits.yaml --checkpoint runs/digits/best --json
 
-# TEST_FLAGS=--cov measures coverage, and fails below 90%.
 test: $(VENV)/.dev
-	$(PYTEST) -q -n 2 --dist worksteal $(TEST_FLAGS)
+	$(PYTEST) -q -n 2 --dist worksteal -m 'not long' $(TEST_FLAGS)
+
+test-long: $(VENV)/.dev
+	$(PYTEST) -q -n 2 --dist worksteal -m long $(TEST_FLAGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -65,7 +67,8 @@ test-oldest:
 
 # Needs SeaweedFS's `weed` on the PATH, or in WEED.
 test-seaweedfs: $(VENV)/.dev
-	S3_SERVER=seaweedfs $(PYTEST) -q tests/checkpoint/history/test_mirror.py
+	S3_SERVER=seaweedfs $(PYTEST) -q tests/checkpoint/history/test_mirror.py tests/checkpoint/history/test_transfers.py \
+		tests/large/test_machines.py
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m tools.bench

@@ -36,6 +36,7 @@ class CountingHook(Hook):
 """
 
 
+@pytest.mark.long
 def test_a_users_hook_runs_at_its_priority_and_a_new_process_resumes_with_the_same_bits(tmp_path):
     (tmp_path / "project").mkdir()
     (tmp_path / "project/my_hooks.py").write_text(USER_HOOK)
@@ -92,6 +93,7 @@ def test_resume_fresh_and_weights_only():
     assert "accuracy: 0." in CliRunner().invoke(app, ["evaluate", "job.json", "--checkpoint", "run"]).stdout
 
 
+@pytest.mark.long
 def test_the_digits_job_reaches_its_accuracy():
     job = str(ROOT / "configs/digits.yaml")
     assert CliRunner().invoke(app, ["train", job, "--work-dir", "run"]).exit_code == 0

@@ -11,6 +11,8 @@ import launching
 import pytest
 from jobs import ROOT
 
+pytestmark = pytest.mark.long
+
 SELECTIONS = {
     "the CUDA tests": ["-m", "cuda", "--ignore", "tests/distributed"],
     "DDP and FSDP": ["-m", "cuda", "tests/distributed"],

@@ -106,6 +106,7 @@ def test_a_sound_job_passes_and_nothing_is_written_outside(verdict, tmp_path):
     assert text.endswith("The job is safe for async_save: overlap.")
 
 
+@pytest.mark.long
 def test_the_command_passes_the_digits_job():
     done = engine("check-resume", ROOT / "configs/digits.yaml")
     assert (done.returncode, done.stdout.splitlines()[0], os.listdir()) == (0, "exact", [])
@@ -156,6 +157,7 @@ class LossSum(Hook):
         self.total = state["total"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
@@ -181,6 +183,7 @@ def test_the_same_ranks_need_no_global_batch(on_ranks):
     assert "8 iterations on 2, then 2 rank(s)" in text
 
 
+@pytest.mark.long
 def test_the_command_passes_the_gpt_job_on_changing_ranks():
     small = ["--set=model.width=16", "--set=model.layers=2", "--set=train.parallel=fsdp", "--iterations=6"]
     done = engine("check-resume", ROOT / "configs/gpt.yaml", "--ranks", "1,3,2", *small, GLOO_SOCKET_IFNAME="lo")

@@ -107,6 +107,7 @@ def test_overfit_leaves_nothing_after_sigterm():
     assert (done.returncode, [path.name for path in Path().iterdir()]) == (143, ["job.json"])
 
 
+@pytest.mark.long
 def test_check_resume_fits_a_long_schedule_by_updates_into_its_trials():
     file = job(False, max_epochs=None, max_updates=20000, lr_scheduler={"type": "WarmupStableDecay", "warmup": 400})
     assert (done := engine("check-resume", file)).returncode == 0, done.stdout + done.stderr

@@ -11,6 +11,8 @@ from scenarios import Played, launch
 
 from engine.checkpoint.tools.export import export
 
+pytestmark = pytest.mark.long
+
 WITH_CLOSURES = ["lbfgs", "sam"]
 FEATURES = [
     (parallel, name)

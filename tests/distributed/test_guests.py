@@ -7,6 +7,8 @@ import torch
 from jobs import Probe, assert_same, make, manifest
 from scenarios import Played, launch
 
+pytestmark = pytest.mark.long
+
 EXACT = ["zero", "wrapper", "own_loss:persistent", "own_loss:hidden", "misspelt:ddp", "misspelt:fsdp"]
 OTHERS = ["fresh_again", "tokens", "sparse", "tensor_parallel", "banks", "auroc", "lengths:train", "lengths:eval"]
 FEATURES = ["ema", "loss_weight", "fp16", "passed_optimizer", "accumulation_and_clipping"]

@@ -17,6 +17,8 @@ from rank_jobs import Start
 from engine.distributed.launch import launch_variables
 from engine.distributed.world import World
 
+pytestmark = pytest.mark.long
+
 # The fault, and what each rank says on standard error. A killed rank says nothing.
 FAULTS = {
     "raises:ddp": ["Error: Rank 1 failed first: ValueError: a bad batch", "ValueError: a bad batch"],

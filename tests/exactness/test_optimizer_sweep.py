@@ -15,6 +15,8 @@ from optimizer_zoo import all_optimizers
 
 from engine import set_seed
 
+pytestmark = pytest.mark.long
+
 STOPS, STEPS = (1, 7, 13), 24
 SAMPLE = [
     "torch.AdamW",

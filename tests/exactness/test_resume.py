@@ -84,6 +84,7 @@ def test_a_resume_at_iteration_1000_reads_no_batch_that_was_trained(tmp_path):
     assert sorted(before.reads + after.reads) == list(range(2020))
 
 
+@pytest.mark.long
 def test_the_result_is_the_same_for_any_number_and_kind_of_workers(tmp_path):
     loaders = [{}, {"workers_per_gpu": 1}, {"workers_per_gpu": 3, "persistent_workers": True}]
     runs = [make(tmp_path / str(n), dataloader={"batch_size_per_gpu": 4, **loader}) for n, loader in enumerate(loaders)]
@@ -140,6 +141,7 @@ DATA = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("at", [13, 20])
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("kind", DATA)

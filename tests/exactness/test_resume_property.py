@@ -339,6 +339,7 @@ def is_behind(trainer, name):
 STAGES = ["after_train_iter", "after_train_iter", "before_train_epoch", "after_val", "after_train_epoch"]
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
 def test_a_run_that_goes_back_ends_as_a_new_trainer_that_resumes_from_there(draw, tmp_path):
     dice = random.Random(f"rollback {draw}")

@@ -63,6 +63,7 @@ class On(Hook):
         self.act(trainer, "after_run")
 
 
+@pytest.mark.long
 def test_it_ends_as_a_resume_in_a_new_process_does(tmp_path):
     settings = {"checkpoint": {"period": {"by_epoch": False, "interval": 4}, "best": True}, "hooks": ["EMAHook"]}
     with pytest.raises(Crash):
@@ -351,6 +352,7 @@ DATA = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("target", "lands_at"), [("start", 0), ("iter_3", 3), ("iter_10", 10)])
 @pytest.mark.parametrize("kind", DATA)
 def test_what_reading_has_done_to_the_data_is_undone(kind, target, lands_at):

@@ -47,6 +47,7 @@ def trained(folder, options):
     return first, weights_of(trainer)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize(("count", "parallel"), [(1, "ddp"), (3, "ddp"), (3, "fsdp")])
 def test_it_matches_one_large_batch_with_the_short_last_one(ranks, count, parallel, weighted):
@@ -66,6 +67,7 @@ def test_it_matches_one_large_batch_with_the_short_last_one(ranks, count, parall
     assert logged == pytest.approx(expected, abs=2e-6)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("count", [1, 2])
 def test_a_layer_that_runs_twice_under_reentrant_checkpointing_is_updated_without_a_global_batch(ranks, count):
     options = {**CALM, "model.type": f"{__name__}.Steady", "model.repeats": True, "dataset.train.size": 48}
@@ -136,6 +138,7 @@ def language_model(folder, parallel):
     return weights_of(trainer)
 
 
+@pytest.mark.long
 def test_a_transformers_model_counts_tokens_and_has_the_same_bits_under_fsdp(ranks):
     from hugging_face_jobs import causal
 

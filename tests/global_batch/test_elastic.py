@@ -7,11 +7,14 @@ from pathlib import Path
 
 import launching
 import psutil
+import pytest
 from global_jobs import assert_same_run, config, life
 from jobs import ROOT, write_config
 from rank_faults import free_port
 
 from engine import Hook
+
+pytestmark = pytest.mark.long
 
 
 class Gate(Hook):

@@ -12,6 +12,8 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSa
 from engine import ConfigError, EpochBasedTrainer, Hook
 from engine.wrappers import is_sharded
 
+pytestmark = pytest.mark.long
+
 FSDP = {"train.parallel.type": "fsdp"}
 
 

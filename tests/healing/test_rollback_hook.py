@@ -307,6 +307,7 @@ def test_a_lazy_model_gets_its_first_checkpoint_after_a_window():
     assert make("run", Spoil([4, 5, 6]), RollbackHook(), arguments=lazy()).train().skipped_iters == [[2, 6]]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("way", [{}, {"train.parallel.type": "fsdp"}, ACCUMULATING])
 def test_on_three_ranks_of_which_one_has_the_fault(ranks, way):
     options = BUSY | way | {"dataset.train.size": 120}
@@ -322,6 +323,7 @@ def test_on_three_ranks_of_which_one_has_the_fault(ranks, way):
     assert_same_end("run", "calm")
 
 
+@pytest.mark.long
 def test_with_a_global_batch_the_ranks_decide_as_one_process_does(ranks):
     options = BUSY | {"train.dataloader": {"batch_size_per_gpu": 2, "global_batch_size": 6}, "dataset.train.size": 60}
     faults = [spoil(9, factor=1e4), flip(16), spoil(31, 32, 33)]

@@ -14,6 +14,8 @@ from jobs import ROOT, Points, config, engine, environment, make, write_config
 
 from engine import CheckpointProcessor, Hook
 
+pytestmark = pytest.mark.long
+
 STALL = 0.05  # 3 s
 
 

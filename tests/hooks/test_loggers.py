@@ -129,6 +129,7 @@ def assert_both_show(folder, expected):
     assert mlflow_curves(folder, run) == expected
 
 
+@pytest.mark.long
 def test_kills_before_and_after_the_first_checkpoint_leave_one_run_with_each_step_once(killed, unbroken, tmp_path):
     folder = shutil.copytree(killed, tmp_path / "moved")
     [events] = (folder / "tensorboard").iterdir()
@@ -352,6 +353,7 @@ def server():
         tracking.shutdown()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("mood", ["busy", "silent"])
 def test_a_server_that_is_down_holds_up_no_step_and_no_stop_and_loses_no_point(server, unbroken, caplog, mood):
     class Outage(Probe):

@@ -20,6 +20,8 @@ from test_loggers import EVERY, curves_in
 from engine import EngineError
 from engine.hooks import WandbHook
 
+pytestmark = pytest.mark.long
+
 BLOCK, HEADER = 32768, 7
 
 

@@ -14,6 +14,8 @@ from jobs import ROOT, Crash, Probe, assert_same, cli, contents, manifest, rows,
 from engine import EngineError, build_trainer
 from engine.builder import build_dataset
 
+pytestmark = pytest.mark.long
+
 BASE = "distilbert/distilgpt2"
 DEBIAN = Path("/usr/share/datasets/fashion-mnist")
 

@@ -5,8 +5,11 @@ import sys
 from pathlib import Path
 
 import optuna
+import pytest
 from jobs import ROOT, environment
 from test_docs import blocks
+
+pytestmark = pytest.mark.long
 
 # The process kills itself at that many evaluations from its start.
 KILL = """

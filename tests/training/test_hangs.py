@@ -81,6 +81,7 @@ def run(request):
             process.kill()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("run", ["step", "worker"], indirect=True)
 def test_the_first_sigterm_is_logged_and_a_late_second_ends_the_run(run):
     workers = psutil.Process(run.pid).children()

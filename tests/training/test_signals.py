@@ -104,6 +104,7 @@ def start_waiting(folder):
     return process
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_to_the_whole_process_group_loses_no_iteration(tmp_path, number):
     process = start_waiting(tmp_path / "b")

@@ -162,6 +162,7 @@ def test_without_locks_a_second_run_is_refused_here_and_takes_over_from_elsewher
     assert_same({**contents(tmp_path / "b"), "rows": None}, {**second.left, "rows": None})
 
 
+@pytest.mark.long
 def test_latest_can_be_read_while_a_run_prunes(tmp_path):
     done, started = threading.Event(), threading.Event()
 
@@ -281,6 +282,7 @@ def test_an_empty_plan_is_one_message_whose_advice_works(tmp_path):
     assert probe.started_at == 10
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("name", "locale"), [(b"caf\xe9", "C.UTF-8"), ("café".encode(), "C")])
 def test_a_folder_whose_name_the_locale_cannot_spell_works(tmp_path, name, locale):
     folder = os.fsdecode(name)

@@ -173,6 +173,7 @@ def reviews(name):
 """
 
 
+@pytest.mark.long
 def test_distilbert_is_fine_tuned_and_exported_from_a_config_and_a_dataset():
     Path("reviews.py").write_text(REVIEWS)
     data = {"type": "reviews.reviews", "name": DISTILBERT}
