@@ -153,9 +153,12 @@ def test_ranks_count_together_and_end_as_one_process_does(ranks):
 class KillWorker(Hook):
     """In the middle of a step, which is where torch would raise."""
 
+    def after_init(self, trainer):
+        self.strangers = set(multiprocessing.active_children())  # Other tests' workers, until they are collected.
+
     def before_optimizer_step(self, trainer):
         if trainer.iter in (2, 14):
-            os.kill(multiprocessing.active_children()[0].pid, signal.SIGKILL)
+            os.kill((set(multiprocessing.active_children()) - self.strangers).pop().pid, signal.SIGKILL)
             time.sleep(0.2)
 
 
