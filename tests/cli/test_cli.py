@@ -62,6 +62,7 @@ def test_help_and_version_do_not_import_torch():
         assert "torch" not in done.stderr
 
 
+@pytest.mark.long
 def test_our_errors_are_one_message_and_the_users_keep_their_traceback():
     job = write_config("[red]job.json", config("run", max_epoch=5))
     ours = engine("train", job)

@@ -222,6 +222,7 @@ def test_it_resumes_and_evaluates_as_the_unbroken_run(tmp_path, caplog, name, de
         assert trainer_for(tmp_path / "c", name, device=device).evaluate(tmp_path / "b/epoch_3") == result.metrics
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", MODELS)
 def test_it_goes_back_to_where_the_unbroken_run_was(tmp_path, name):
     class SavesFirst(Hook):

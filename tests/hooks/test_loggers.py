@@ -140,6 +140,7 @@ def test_kills_before_and_after_the_first_checkpoint_leave_one_run_with_each_ste
     assert_same(state_of(trainer), unbroken[1])
 
 
+@pytest.mark.long
 def test_crashes_around_an_evaluation_that_a_signal_put_off_leave_each_step_once(run, unbroken):
     """The checkpoint lies between the two writes of step 20, and the second is made twice."""
     with pytest.raises(SystemExit):

@@ -178,6 +178,7 @@ def with_extra(kind):
     return model
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["object", "partial", "closure", "hook", "hidden_module"])
 def test_so_does_one_that_hides_what_it_has_drawn(ranks, kind):
     options = job("fsdp") | {"model": {"type": f"{__name__}.with_extra", "kind": kind}, "train.max_iters": 2}

@@ -154,6 +154,7 @@ def forget(name):
         file.unlink()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("homes", "start"), [("ac", 5), ("ab", 6)])
 def test_shards_that_are_not_uploaded_cost_their_checkpoint_if_their_machine_is_lost(machines, alone, homes, start):
     machines("ab", life, "run", job("fsdp"), 6)

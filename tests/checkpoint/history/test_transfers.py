@@ -67,6 +67,7 @@ def test_after_an_outage_to_the_end_a_resume_uploads_all_that_is_kept(remote, ga
     assert_equals_folder(remote)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("harm", ["deleted", "cut", "manifest"])
 def test_a_start_mends_what_someone_has_harmed_in_the_mirror(remote, server, harm):
     mirrored(remote.url, max_epochs=2).train()
