@@ -21,4 +21,5 @@ train:
     period: {interval: 100, save_strategy: by_step, max_checkpoint_num: 1}
   logging: {interval: 2}
 evaluation:
+  period: {interval: 4}
   metrics: [perplexity]
