@@ -64,13 +64,13 @@ class ModelSetup:
     def build(self, given: Any) -> nn.Module:
         """Where it has no values yet, its parameters are on the meta device."""
         if given is not None:
-            is_empty = any(tensor.is_meta for tensor in _checked(given).parameters())
-            if is_empty and (lost := without_values(outline_of(given))):
+            passed = _checked(given)
+            if any(each.is_meta for each in passed.parameters()) and (lost := without_values(outline_of(passed))):
                 raise ConfigError(
                     f"{first_few(lost)} came on the meta device, and is a plain attribute, which no checkpoint has. "
                     "Make it a buffer, or let the config build the model."
                 )
-            return _checked(given)
+            return passed
         if self.config.settings.model is None:
             raise self.config.place.error("there is no model. Set `model` in the config, or pass one.")
         self._streams = rng.capture()

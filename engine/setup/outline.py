@@ -17,7 +17,7 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from ..storage.checksum import content_mark
+from ..storage.checksum import content_mark, mark_of_copy
 from ..wrappers import class_of, local, named_modules
 
 NO_VALUES = "meta"
@@ -60,8 +60,7 @@ def _mark(value: Any) -> Any:
         return NO_VALUES
     if nn.parameter.is_lazy(value):
         return "lazy"
-    # Of a copy, since memory that NumPy has seen can't be resized again.
-    return content_mark(local(value).detach().clone() if isinstance(value, torch.Tensor) else value)
+    return mark_of_copy(local(value)) if isinstance(value, torch.Tensor) else content_mark(value)
 
 
 def _numbers_in(value: Any, seen: dict[int, Any], depth: int) -> Iterator[Any]:

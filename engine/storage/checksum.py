@@ -57,6 +57,11 @@ def _digest_range(path: Path, start: int, end: int) -> Digest:
     return Digest(size, crc)
 
 
+def mark_of_copy(tensor: torch.Tensor) -> int:
+    """`content_mark` for a tensor that may yet be resized, as FSDP's are. Memory that NumPy has seen can't be."""
+    return content_mark(tensor.detach().clone())
+
+
 def content_mark(value: Any) -> int:
     """Equal for equal tensors or arrays on one kind of device. One on a GPU is summed there, not copied."""
     if not isinstance(value, torch.Tensor):

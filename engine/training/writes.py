@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..storage.checksum import content_mark
+from ..storage.checksum import mark_of_copy
 from ..wrappers import local
 
 
@@ -18,5 +18,4 @@ def marks_of(tensors: Iterable[torch.Tensor], *, by_content: bool) -> list[Any]:
 
 
 def _content_of(tensor: torch.Tensor) -> int | None:
-    """Of a copy, since memory that NumPy has seen can't be resized again, as FSDP needs it to."""
-    return content_mark(tensor.detach().clone()) if type(tensor) in (torch.Tensor, nn.Parameter) else None
+    return mark_of_copy(tensor) if type(tensor) in (torch.Tensor, nn.Parameter) else None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,20 +14,19 @@ from torch import nn
 from engine import EpochBasedTrainer, Hook
 
 from .estimate import Estimate
-from .memory import resident, restart_peak
+from .memory import forget_what_is_freed, megabytes, resident, restart_peak
 from .ranks import on_ranks
 from .setting import Row, Setting
 from .workloads import Samples, Tower
 
 _RANKS, _LAYERS = 4, 12
-_M_MMAP_THRESHOLD = -3
 
 
 class _Watch(Hook):
     """Notes the peak until the first batch, and what the last forward pass has left."""
 
     def __init__(self) -> None:
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**16)  # So that what is freed is no longer resident.
+        forget_what_is_freed()
         self.start, self.building = restart_peak(), 0
 
     def before_train_iter(self, trainer: EpochBasedTrainer) -> None:
@@ -80,7 +78,7 @@ def measure(setting: Setting) -> Iterator[Row]:
 
     def building(label: str, sizes: list[tuple[int, int]], target: float | None) -> Row:
         peak = max(size for size, _ in sizes)
-        return Row(label, Estimate.once(peak / (4 * layers * layer)), _mb(peak), target)
+        return Row(label, Estimate.once(peak / (4 * layers * layer)), megabytes(peak), target)
 
     saving = {"work_dir": files / "saved", "checkpoint": {"period": {"by_epoch": False, "interval": 2}}}
     first, deferred = on_fsdp({}, **saving), {"build": "deferred"}
@@ -91,11 +89,7 @@ def measure(setting: Setting) -> Iterator[Row]:
     for label, parallel, target in [("autocast alone", {}, None), ("param_dtype", {"param_dtype": "bf16"}, 2)]:
         held = max(size for _, size in on_fsdp(parallel, precision="bf16"))
         label = f"Held between the passes, in layers of {layers}: {label}"
-        yield Row(label, Estimate.once(held / (2 * layer)), _mb(held), target)
+        yield Row(label, Estimate.once(held / (2 * layer)), megabytes(held), target)
     plain, ours = (on_ranks(setting, 1, _activations, setting.sizes.model_width, each) for each in (False, True))
-    yield Row(f"Activations of {_LAYERS} transformer layers", None, _mb(plain))
-    yield Row("with activation_checkpointing", Estimate.once(ours / plain), _mb(ours), 0.25)
-
-
-def _mb(size: int) -> str:
-    return f"{size / 1e6:.1f} MB"
+    yield Row(f"Activations of {_LAYERS} transformer layers", None, megabytes(plain))
+    yield Row("with activation_checkpointing", Estimate.once(ours / plain), megabytes(ours), 0.25)

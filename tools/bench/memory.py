@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import multiprocessing
 import sys
 import warnings
@@ -16,10 +17,21 @@ from .estimate import Estimate
 from .setting import Row, Setting
 from .workloads import State, Tower
 
+_M_MMAP_THRESHOLD = -3
+
 
 def resident(field: str) -> int:
     lines = Path("/proc/self/status").read_text().splitlines()
     return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(f"{field}:"))
+
+
+def forget_what_is_freed() -> None:
+    """From now on it is no longer resident."""
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**16)
+
+
+def megabytes(size: int) -> str:
+    return f"{size / 1e6:.1f} MB"
 
 
 def restart_peak() -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,13 +14,12 @@ from torch import nn
 from engine import EpochBasedTrainer, Hook
 
 from .estimate import Estimate
-from .memory import resident, restart_peak
+from .memory import forget_what_is_freed, megabytes, resident, restart_peak
 from .ranks import on_ranks
 from .setting import Row, Setting
 from .workloads import Samples, Tower, mlp
 
 _SAMPLES = (10**4, 10**10)
-_M_MMAP_THRESHOLD = -3
 
 
 class _Peak(Hook):
@@ -36,7 +34,7 @@ class _Peak(Hook):
 
 
 def _training_peak(folder: Path, way: str, is_global: bool, layers: int, width: int) -> int:
-    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**16)  # So that what is freed is no longer resident.
+    forget_what_is_freed()
     x = torch.randn(1024, width)
     train = {
         "max_updates": 3,
@@ -59,10 +57,13 @@ def measure_memory(setting: Setting) -> Iterator[Row]:
     layer = 4 * width * (width + 1)
     # Any training holds one set of gradients. Under FSDP it also gathers layers, so the run without is the baseline.
     extra = on_ranks(setting, 2, _training_peak, "ddp", True, layers, width) - layers * layer
-    yield Row("Extra on a DDP rank, in sets of gradients", Estimate.once(extra / layers / layer), _mb(extra), 1.0)
+    yield Row("Extra on a DDP rank, in sets of gradients", Estimate.once(extra / layers / layer), megabytes(extra), 1.0)
     ours, plain = (on_ranks(setting, 2, _training_peak, "fsdp", each, layers, width) for each in (True, False))
     yield Row(
-        "Extra on an FSDP rank, in layers' gradients", Estimate.once((ours - plain) / layer), _mb(ours - plain), 1.0
+        "Extra on an FSDP rank, in layers' gradients",
+        Estimate.once((ours - plain) / layer),
+        megabytes(ours - plain),
+        1.0,
     )
 
 
@@ -86,8 +87,4 @@ def measure_seeking(setting: Setting) -> Iterator[Row]:
         (few, small), (many, large) = (on_ranks(setting, 1, _until_batch, each, seeks) for each in _SAMPLES)
         label = f"{what}, of 10 billion samples against 10,000"
         yield Row(label, Estimate.once(many - few), f"{many * 1e3:.1f} ms", 0.1, "s")
-        yield Row("its memory", Estimate.once((large - small) / 1e6), _mb(large), 10, "MB")
-
-
-def _mb(size: int) -> str:
-    return f"{size / 1e6:.1f} MB"
+        yield Row("its memory", Estimate.once((large - small) / 1e6), megabytes(large), 10, "MB")

@@ -38,9 +38,10 @@ class MissingWeights:
         self._model, self._world, self._build = model, world, build
         self._names = set(names)
         self.streams: dict[str, Any] = {}  # As `build` has left them.
-        for tensor in self._waiting(()).values():
+        waiting = self._waiting(())
+        for tensor in waiting.values():
             local(tensor).detach().fill_(torch.nan if tensor.is_floating_point() else 0)
-        parameters = ((name, each) for name, each in self._waiting(()).items() if isinstance(each, nn.Parameter))
+        parameters = ((name, each) for name, each in waiting.items() if isinstance(each, nn.Parameter))
         self._versions = {name: each._version for name, each in parameters if each.is_floating_point()}
 
     @property
