@@ -63,10 +63,6 @@ class EpochBasedTrainer:
     eval_outputs: Mapping[str, Any]
     metric_values: dict[str, Any]
     logger: logging.Logger
-    # These three are undocumented, and kept for the programs that read them.
-    iter_limit: int | None
-    batches_left: int | None
-    evaluation_weights: dict[str, torch.Tensor] | None
 
     @with_hints
     def __init__(
@@ -102,9 +98,6 @@ class EpochBasedTrainer:
         # The one private attribute, under a name that no subclass has.
         core = self._engine_core = Assembly(config, passed, HookRunner(self, stopwatch), stopwatch)
         self.device, self.world, self.log_buffer = core.device, core.world, core.log_buffer
-        # These five are undocumented, and kept for the programs that read them.
-        self.optimization, self.checkpoints, self.interrupts = core.optimization, core.checkpointer, core.interrupts
-        self.records, self.stopwatch = core.records, stopwatch
         records = [core.progress, core.batch, core.scores, core.replay, core.voice, core.averages]
         expose(self, *records, *([core.update_limit] if config.settings.train.max_updates else []))
         for hook in core.hooks.hooks:

@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from ..errors import CheckpointError
+from ..process.threads import side_by_side
 from ..storage import disk
 from ..storage.checksum import digest_file
-from ..storage.threads import side_by_side
 from .format.files import read_files, write_files
 from .format.manifest import STATE_SUFFIX, SUFFIX, FileRecord, Manifest, is_own_suffix
 from .processor import CheckpointProcessor

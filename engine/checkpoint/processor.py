@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Sequence
-from typing import Any
 
 from .format.encoding import encode
 from .format.files import read_files, write_files
@@ -18,15 +16,6 @@ class CheckpointProcessor:
     For another layout, override `save_checkpoints` and `load_checkpoints`. The engine still does the
     checksums, the commit and the pruning.
     """
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        if unused := sorted(vars(cls).keys() & {"capture", "check_weights", "restore_weights", "restore_state"}):
-            warnings.warn(
-                f"The engine does not call {cls.__name__}.{unused[0]}. "
-                "Change the snapshot in save_checkpoints or load_checkpoints instead.",
-                stacklevel=2,
-            )
 
     def save_checkpoints(self, snapshot: Snapshot, prefix: str) -> Sequence[str | os.PathLike[str]]:
         """Write files or folders whose paths start with `prefix`, and return them.

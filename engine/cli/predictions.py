@@ -9,8 +9,8 @@ from typing import Any, BinaryIO
 import numpy as np
 import torch
 
-from ..checkpoint.format.manifest import json_line
 from ..errors import EngineError
+from ..storage.json_lines import json_line
 from ..trees import leaves, map_leaves
 
 _ADVICE = "For other outputs, call trainer.predict with a saving_fn of your own."

@@ -11,13 +11,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from ..checkpoint.format.manifest import json_line
 from ..checkpoint.history.folders import CONFIG, CONFIG_HEADER, LOG, METRICS, own_records
 from ..config.reader import to_yaml
 from ..distributed.world import World
 from ..errors import EngineError
 from ..logs import make_logger
 from ..storage import disk
+from ..storage.json_lines import json_line
 
 
 class _LogFile(logging.Handler):

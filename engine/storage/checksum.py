@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from zlib_ng import zlib_ng
 
-from .threads import side_by_side
+from ..process.threads import side_by_side
 
 _CHUNK = 2**19
 _WORDS = 2**22

@@ -105,7 +105,7 @@ def test_a_disk_that_fills_up_stops_the_run_and_leaves_earlier_checkpoints_whole
     class Fill(Hook):
         def after_train_epoch(self, trainer):
             if trainer.epoch == 1:
-                trainer.checkpoints.wait()
+                trainer._engine_core.checkpointer.wait()
                 resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, limits[1]))
 
     settings = {"options": {"model.width": 20_000}, "resume": True}

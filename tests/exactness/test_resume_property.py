@@ -302,7 +302,7 @@ class Detour(Hook):
         its_stage, its_iteration = self.turns[len(self.taken)]
         is_last_chance = trainer.is_finished or (stage == "after_train_iter" and self.is_last_iter(trainer))
         if (stage == its_stage and trainer.iter >= its_iteration) or (is_last_chance and not self.taken):
-            trainer.checkpoints.wait()
+            trainer._engine_core.checkpointer.wait()
             if targets := [name for name in saved(trainer.work_dir) if is_behind(trainer, name)]:
                 self.is_leaving = True
                 self.leave(self, trainer, targets)

@@ -453,7 +453,7 @@ def test_a_checkpoint_that_it_cannot_go_back_to_is_named_and_nothing_changes(tar
     )
 
     def ask(trainer):
-        trainer.checkpoints.wait()
+        trainer._engine_core.checkpointer.wait()
         flip_byte("b/epoch_1_trainer_state.pth")
         before.update({path: path.read_bytes() for path in Path("b").glob("*.*") if path.is_file()})
         del before[Path("b/train.log")]

@@ -23,7 +23,7 @@ class Gate(Hook):
     def before_train_iter(self, trainer):
         Path(f"{trainer.world.size}-ranks-at-{trainer.iter}").touch()
         if trainer.world.size == {5: 2, 9: 1}.get(trainer.iter):
-            while not trainer.interrupts.pending():
+            while not trainer._engine_core.interrupts.pending():
                 trainer.world.gather(time.sleep(0.05))
 
 
@@ -45,7 +45,7 @@ class Welcome(Hook):
 
     def before_train_iter(self, trainer):
         Path("begun").touch()
-        while not trainer.iter and trainer.world.size == 1 and not trainer.interrupts.pending():
+        while not trainer.iter and trainer.world.size == 1 and not trainer._engine_core.interrupts.pending():
             time.sleep(0.05)
 
 

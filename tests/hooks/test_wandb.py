@@ -116,7 +116,7 @@ from test_wandb import Probe, Showing, job
 class All(Probe):
     def after_train_iter(self, trainer):
         if trainer.iter + 1 == self.at:
-            trainer.checkpoints.wait()
+            trainer._engine_core.checkpointer.wait()
             for child in psutil.Process().children(recursive=True):
                 child.send_signal(getattr(signal, self.how))
         super().after_train_iter(trainer)

@@ -53,7 +53,7 @@ class Fault(Hook):
             while not Path(self.marker).with_name("gone").exists():
                 time.sleep(0.05)
         elif self.how in ("waits_for_signal", "dawdles_after_signal"):
-            while not trainer.interrupts.pending():
+            while not trainer._engine_core.interrupts.pending():
                 time.sleep(0.01)
             if self.how == "dawdles_after_signal":
                 time.sleep(20)  # Less than torchrun's own 30 s.

@@ -54,7 +54,7 @@ def refused_rollback(here, parallel):
     class Ask(Hook):
         def after_train_iter(self, trainer):
             if trainer.iter == 8:
-                trainer.checkpoints.wait()
+                trainer._engine_core.checkpointer.wait()
                 if not RANK:
                     flip_byte(here / ("iter_4_rank1.pth" if parallel == "fsdp" else "iter_4.pth"))
                     trainer.request_rollback("iter_4")

@@ -334,8 +334,8 @@ def test_each_stage_sees_the_weights_mode_and_gradients_that_the_manual_says(tmp
     seen, hook = {}, Hook()
 
     def look(stage, trainer, *_):
-        if trainer.iter > 10 and trainer.evaluation_weights:
-            weight, average = trainer.model.head.weight, trainer.evaluation_weights["head.weight"]
+        if trainer.iter > 10 and trainer._engine_core.averages.evaluation_weights:
+            weight, average = trainer.model.head.weight, trainer._engine_core.averages.evaluation_weights["head.weight"]
             is_swapped = torch.equal(average, trained[0]) and not torch.equal(weight, average)
             found = "average" if is_swapped else "trained", "train" if trainer.model.training else "eval"
             seen[stage] = (*found, "on" if torch.is_grad_enabled() else "off")

@@ -9,13 +9,10 @@ from unittest import mock
 import pytest
 from jobs import Probe, assert_same, config, make, state_of
 
-from engine import CheckpointProcessor, EpochBasedTrainer, Hook
+from engine import EpochBasedTrainer
 from engine.hooks import EarlyStopHook
 from engine.training.hook_runner import HookRunner
 from engine.training.start import Held, History, Source, Start, StartOptions, choose_start
-
-UNDOCUMENTED = ["iter_limit", "batches_left", "evaluation_weights", "records"]
-UNDOCUMENTED += ["stopwatch", "interrupts", "optimization", "checkpoints"]
 
 
 def test_of_all_that_a_trainer_holds_only_the_hook_runner_refers_back_to_it(tmp_path):
@@ -34,36 +31,6 @@ def test_of_all_that_a_trainer_holds_only_the_hook_runner_refers_back_to_it(tmp_
     [holder] = holders
     [runner] = [each for each in [holder, *gc.get_referrers(holder)] if isinstance(each, HookRunner)]
     assert runner.hooks == trainer.hooks
-
-
-def test_the_undocumented_attributes_can_be_read(tmp_path):
-    seen = []
-
-    class Look(Hook):
-        def after_train_iter(self, trainer):
-            seen.append((trainer.iter_limit, trainer.batches_left, trainer.optimization.filled))
-
-    trainer = make(tmp_path, Look(), max_iters=2, hooks=["EMAHook"])
-    trainer.train()
-    assert seen == [(2, 9, 1), (2, 8, 1)]
-    assert trainer.evaluation_weights.keys() == dict(trainer.model.named_parameters()).keys()
-    assert (trainer.stopwatch.iterations, trainer.interrupts.pending(), trainer.records.last_rows) == (2, None, (2, 1))
-    assert trainer.checkpoints.run_id == trainer.run_id is not None
-
-
-def test_nothing_of_ours_reaches_through_them(tmp_path):
-    def forbidden(name):
-        return property(lambda self: pytest.fail(f"trainer.{name} was read"), lambda self, value: None)
-
-    kind = type("Guarded", (EpochBasedTrainer,), {name: forbidden(name) for name in UNDOCUMENTED})
-    hooks = ["EMAHook", "EarlyStopHook", "TensorboardHook", {"type": "NonFiniteHook", "action": "skip"}]
-    hooks += [{"type": "GradientAccumulationHook", "scheduling": {2: 2}}]
-    checkpoint = {"period": {"minutes": 99}, "best": {"restore_best": True}, "async_save": "overlap"}
-    cfg = config(tmp_path, hooks=hooks, checkpoint=checkpoint, lr_scheduler={"type": "StepLR", "step_size": 1})
-    kind(cfg=cfg, cfg_options={"train.max_iters": 15}, device="cpu").train()
-    resumed = kind(cfg=cfg, callbacks=(probe := Probe()), device="cpu")
-    resumed.train(resume=True)
-    assert (probe.started_at, resumed.iter) == (15, 30)
 
 
 def test_the_documented_attributes_are_plain_ones(tmp_path):
@@ -97,11 +64,6 @@ def test_a_logger_of_the_users_gets_every_line(tmp_path, caplog):
         trainer.train()
     assert {record.name for record in caplog.records} == {"mine"}
     assert all(word in caplog.text for word in ("Starting from scratch", "iter 10/10", "Saved", "Finished"))
-
-
-def test_a_processors_method_that_is_not_called_is_named():
-    with pytest.warns(UserWarning, match=r"does not call Mine\.capture"):
-        type("Mine", (CheckpointProcessor,), {"capture": lambda self, subject: None})
 
 
 def test_a_subclass_can_say_when_the_run_ends(tmp_path):

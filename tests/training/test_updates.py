@@ -241,9 +241,9 @@ def test_the_schedule_of_an_optimizer_that_leaves_out_updates_still_ends_with_th
 
     entry = {"optimizer": {"type": "SGD", "lr": 1e-3}, "lr_scheduler": wsd(shape="linear", final=0.5)}
     (trainer := job("run", kind=Uneven, max_updates=12, optimizers={"head": entry, "body": entry})).train()
-    assert [(each.scheduler.last_epoch, *each.rates) for each in trainer.optimization.schedules.values()] == [
-        (12, 5e-4)
-    ] * 2
+    assert [
+        (each.scheduler.last_epoch, *each.rates) for each in trainer._engine_core.optimization.schedules.values()
+    ] == [(12, 5e-4)] * 2
 
 
 def test_a_logged_value_named_updates_leaves_the_count():

@@ -5,8 +5,8 @@ from __future__ import annotations
 from functools import partial
 from pathlib import Path
 
+from ...process.threads import side_by_side
 from ...storage.checksum import Digest
-from ...storage.threads import side_by_side
 from ..snapshot import Snapshot
 from .manifest import MODEL_SUFFIX, STATE_SUFFIX
 from .pth_reader import read_archive

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 import re
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -13,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ...errors import CheckpointError, DamagedCheckpointError
 from ...storage.checksum import Digest
+from ...storage.json_lines import json_value
 from ...storage.location import Location
 from ...trees import map_leaves
 from ...version import __version__
@@ -23,8 +23,6 @@ MODEL_SUFFIX = ".pth"
 STATE_SUFFIX = "_trainer_state.pth"
 COUNTERS = ("epoch", "iter", "inner_iter", "updates")
 ALL = -1  # As the number of checkpoints to keep.
-
-_STRICT = json.JSONEncoder(allow_nan=False, check_circular=False)
 
 
 class FileRecord(BaseModel):
@@ -107,19 +105,6 @@ class Manifest(Summary):
             return Version(self.engine_version) > Version(__version__)
         except InvalidVersion:
             return False
-
-
-def json_value(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they are written as text."""
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def json_line(row: Mapping[str, Any]) -> str:
-    """One line of strict JSON."""
-    try:
-        return _STRICT.encode(row) + "\n"
-    except (ValueError, TypeError):
-        return json.dumps(map_leaves(json_value, row), default=str) + "\n"
 
 
 def read_summary(raw: bytes, file: Location) -> Summary:

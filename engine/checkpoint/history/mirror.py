@@ -15,9 +15,9 @@ from pathlib import Path
 
 from ...config.schema import MirrorSettings
 from ...errors import CheckpointError, DamagedCheckpointError
+from ...process.threads import give_way
 from ...storage import disk
 from ...storage.location import Location, SilenceError
-from ...storage.threads import give_way
 from ..format.manifest import SUFFIX
 from . import catalog, commit
 from .catalog import CheckpointRef, Position, Version

@@ -11,8 +11,8 @@ from typing import Any
 from ...distributed.board import Board
 from ...distributed.world import World
 from ...errors import CheckpointError, DamagedCheckpointError
+from ...process.threads import give_way
 from ...storage.location import Location, SilenceError
-from ...storage.threads import give_way
 from ..format.manifest import FileRecord, Manifest
 from . import commit
 from .machines import Machines

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from ...distributed.world import World
 from ...errors import CheckpointError, DivergedStateError
+from ...process.threads import give_way
 from ...storage import disk
-from ...storage.threads import give_way
 from ..codecs import SnapshotWriter
 from ..format.manifest import FileRecord
 from ..format.shards import shard_suffix, written_part

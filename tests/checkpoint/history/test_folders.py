@@ -150,7 +150,7 @@ def test_without_locks_a_second_run_is_refused_here_and_takes_over_from_elsewher
     class Second(Hook):
         def after_train_iter(self, trainer):
             if trainer.iter == 13:
-                trainer.checkpoints.wait()
+                trainer._engine_core.checkpointer.wait()
                 with pytest.raises(EngineError, match=rf"in use: process {os.getpid()} on this machine"):
                     make(tmp_path / "b", resume=True).train()
                 monkeypatch.setattr(socket, "gethostname", lambda: "elsewhere")

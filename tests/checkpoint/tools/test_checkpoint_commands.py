@@ -253,7 +253,9 @@ def test_export_takes_the_moving_average_unless_told_raw():
     text("export", "run", "average.safetensors")
     text("export", "run", "raw.safetensors", "--raw")
     assert_same(load_file("raw.safetensors"), state_of(trainer)["model"])
-    assert torch.equal(load_file("average.safetensors")["head.bias"], trainer.evaluation_weights["head.bias"])
+    assert torch.equal(
+        load_file("average.safetensors")["head.bias"], trainer._engine_core.averages.evaluation_weights["head.bias"]
+    )
     refused("has no trainer state", "export", "average.safetensors", "again.safetensors", "--raw")
 
 

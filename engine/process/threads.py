@@ -12,6 +12,13 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
+def start_thread(name: str, target: Callable[..., Any], *arguments: Any) -> threading.Thread:
+    """Call `target(*arguments)` on a new thread, named `engine-<name>`, which does not keep the process alive."""
+    thread = threading.Thread(target=target, args=arguments, name=f"engine-{name}", daemon=True)
+    thread.start()
+    return thread
+
+
 def give_way() -> None:
     """Let training go first where cores are few. On Linux a priority is a thread's own, and its children's."""
     if sys.platform == "linux":
@@ -20,7 +27,10 @@ def give_way() -> None:
 
 
 def side_by_side(calls: Sequence[Callable[[], T]]) -> list[T]:
-    """Unlike a thread pool, this still works while the interpreter exits and waits for a last save."""
+    """Make the calls at the same time, and return their results in order. The first error is raised.
+
+    Unlike a thread pool, this still works while the interpreter exits and waits for a last save.
+    """
     results: list[Any] = [None] * len(calls)
     errors: list[BaseException] = []
 
@@ -33,9 +43,8 @@ def side_by_side(calls: Sequence[Callable[[], T]]) -> list[T]:
     started = []
     for index in range(1, len(calls)):
         try:
-            (thread := threading.Thread(target=run, args=(index,), daemon=True)).start()
-            started.append(thread)
-        except RuntimeError:
+            started.append(start_thread("side-by-side", run, index))
+        except RuntimeError:  # There is no room for a thread.
             run(index)
     run(0)
     for thread in started:

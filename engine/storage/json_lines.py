@@ -1,0 +1,48 @@
+"""Files with one JSON value on each line, such as `metrics.jsonl`, to which a run appends as it goes."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from ..trees import map_leaves
+
+T = TypeVar("T")
+_STRICT = json.JSONEncoder(allow_nan=False, check_circular=False)
+
+
+def json_value(value: Any) -> Any:
+    """A value that strict JSON can hold: NaN and infinity become text."""
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def json_line(row: Any) -> str:
+    """One line of strict JSON, with its line break."""
+    try:
+        return _STRICT.encode(row) + "\n"
+    except (ValueError, TypeError):
+        return json.dumps(map_leaves(json_value, row), default=str) + "\n"
+
+
+def parse_lines(content: bytes, convert: Callable[[Any], T]) -> Iterator[T | None]:
+    """For each line, what `convert` makes of its value.
+
+    A line that is no JSON, or that `convert` refuses, gives None: a crash may have cut it short, and people edit
+    these files.
+    """
+    for line in content.splitlines():
+        try:
+            yield convert(json.loads(line))
+        except (ValueError, TypeError, LookupError, OverflowError, RecursionError):
+            yield None
+
+
+def read_lines(read: Callable[[], bytes], convert: Callable[[Any], T]) -> list[T]:
+    """The sound lines of the file whose content `read` returns. A file that is missing has none."""
+    try:
+        content = read()
+    except FileNotFoundError:
+        return []
+    return [value for value in parse_lines(content, convert) if value is not None]
