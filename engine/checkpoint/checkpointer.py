@@ -16,21 +16,19 @@ from ..errors import CheckpointError, DamagedCheckpointError
 from ..storage import disk
 from ..storage.location import Location
 from ..wrappers import is_sharded
-from .codecs import writer_for
 from .foreign.runs import last_of_other_trainer, last_of_own_loop
 from .format import shards
 from .format.manifest import MODEL_SUFFIX
 from .history import catalog
 from .history.catalog import CheckpointRef
-from .history.machines import Machines
-from .history.outpost import Outpost
+from .history.nodes import Nodes
 from .history.request import SaveRequest, merge
 from .history.run_history import Origin, PlannedCheckpoint, RunIdentity, SavePoint
-from .history.run_storage import Landing, RunStorage, rows_of
+from .history.run_storage import RollbackResult, RunStorage, metric_records_of
+from .history.uploaders import NodeSession
 from .loading import LoadedCheckpoint, Reader
-from .processor import CheckpointProcessor
-from .saving.job import Site
-from .saving.saver import AsyncSave, Saver
+from .processor import CheckpointProcessor, writer_for
+from .saving.saver import AsyncSave, Saver, Site
 from .state.checkpointable import Checkpointable
 
 Name = str | os.PathLike[str]
@@ -45,7 +43,7 @@ class Outcome(NamedTuple):
     last_checkpoint: str | None
 
 
-class Earlier(NamedTuple):
+class RollbackTarget(NamedTuple):
     """A checkpoint that the run can go back to."""
 
     name: str
@@ -76,7 +74,7 @@ class Checkpointer:
         self._subject, self._world, self._logger, self._mirror = subject, world, logger, mirror
         self._new_saver = partial(Saver, subject, world, async_save, logger, self._before_commit)
         self._make_durable, self._replicas = before_commit, replicas
-        self._outpost: Outpost | None = None
+        self._session: NodeSession | None = None
         self._saver = self._new_saver()
         self._work_dir: Path | None = None
         self._home = Location(".")
@@ -132,14 +130,16 @@ class Checkpointer:
         self._work_dir, self._saver, mirror = work_dir, self._new_saver(), self._mirror if mirrored else None
         try:
             self._world.on_main(on_main)
-            machines = Machines(is_keeper=self._world.is_main)
+            nodes = Nodes(owns_folder=self._world.is_main)
             if self._world.size > 1 and self._is_sharded():
-                machines = Machines.find(work_dir, self._world, may_be_apart=self._mirror is not None)
-            outpost = self._outpost = Outpost(work_dir, machines, self._world, self._logger)
-            self._world.on_each(partial(outpost.open, mirror))
+                nodes = Nodes.find(work_dir, self._world, allow_separate_disks=self._mirror is not None)
+            session = self._session = NodeSession(work_dir, nodes, self._world, self._logger)
+            self._world.on_each(partial(session.open, mirror))
             if mirror is not None:
                 self._world.on_main(
-                    lambda: self._storage.open_mirror(mirror, outpost.uploaders, are_apart=machines.are_apart)
+                    lambda: self._storage.open_mirror(
+                        mirror, session.uploaders, has_separate_disks=nodes.has_separate_disks
+                    )
                 )
         except BaseException:
             self.close()
@@ -155,20 +155,20 @@ class Checkpointer:
 
     @property
     def _site(self) -> Site:
-        assert self._outpost is not None
-        return Site(self.work_dir, self._outpost.machines)
+        assert self._session is not None
+        return Site(self.work_dir, self._session.nodes)
 
     def close(self, *, wait: bool = True) -> None:
         """Let a save in flight commit if it can, and give up the locks. No collective, as this follows errors too."""
         with contextlib.ExitStack() as stack:
-            if self._outpost is not None:
-                stack.callback(self._outpost.close, wait=wait)
+            if self._session is not None:
+                stack.callback(self._session.close, wait=wait)
             stack.callback(self._close_storage, wait=wait)
             self._saver.close(wait=wait)
 
     def _close_storage(self, *, wait: bool) -> None:
         storage, self._closed_run = self._opened, self._run
-        self._opened = self._work_dir = self._outpost = None
+        self._opened = self._work_dir = self._session = None
         self._left_in = _current_folder()
         if storage is not None:
             self.left_at = storage.history.latest
@@ -253,7 +253,7 @@ class Checkpointer:
         return None
 
     def _refuse_if_elsewhere(self) -> None:
-        """After a restart, rank 0 may be on another machine than the one that has the run's folder."""
+        """After a restart, rank 0 may be on another node than the one that has the run's folder."""
         folder = self._home
         stored = [] if self._world.is_main else catalog.scan_run(folder).stored
         if any(seen := self._world.gather(any(entry.resumable for entry in stored))):
@@ -295,7 +295,7 @@ class Checkpointer:
             return None
         with disk.writing(self.work_dir, verb="write to"):
             self._storage.hand_over_records(start, keep_copy=in_place)
-        return None if start is None or in_place else rows_of(start)
+        return None if start is None or in_place else metric_records_of(start)
 
     def keep_going(self, refusal: str | None) -> None:
         """Go on with the run that is in memory. With `refusal`, it is an error if another has taken the folder."""
@@ -322,21 +322,23 @@ class Checkpointer:
         """Whether the run has a checkpoint of this name, once the save in flight is durable."""
         return self._once_durable(lambda: self._storage.history.named(self._home / name) is not None)
 
-    def earlier(self) -> list[Earlier]:
+    def earlier(self) -> list[RollbackTarget]:
         """The run's checkpoints with trainer state, here and then in the mirror, once the save in flight is durable."""
         return self._once_durable(
-            lambda: [Earlier(str(each.prefix), each.summary.iter, each.policy.series) for each in self._storage.own()]
+            lambda: [
+                RollbackTarget(str(each.prefix), each.summary.iter, each.policy.series) for each in self._storage.own()
+            ]
         )
 
     def is_left_over(self, checkpoint: CheckpointRef | None) -> bool:
         """Whether a checkpoint lies in the run's folders or its mirror, but is not on the way that led here."""
         return self._world.on_main(lambda: checkpoint is not None and self._storage.is_left_over(checkpoint))
 
-    def go_back(self, checkpoint: CheckpointRef | None) -> Landing:
+    def go_back(self, checkpoint: CheckpointRef | None) -> RollbackResult:
         """See `RunStorage.go_back`. Rank 0 alone gets the rows."""
-        landing = self._once_durable(lambda: self._storage.go_back(checkpoint))
-        inherits = self._world.is_main and not landing.in_place
-        return landing._replace(rows=rows_of(checkpoint)) if checkpoint and inherits else landing
+        result = self._once_durable(lambda: self._storage.go_back(checkpoint))
+        inherits = self._world.is_main and not result.in_place
+        return result._replace(rows=metric_records_of(checkpoint)) if checkpoint and inherits else result
 
     def settle(self) -> None:
         """Move what a rollback has abandoned now, and not at the next save. Other ranks wait, but not for ever."""
@@ -433,7 +435,7 @@ class Checkpointer:
     def finish(self, *, finished: bool, has_trained: bool = False) -> None:
         """Wait until everything is durable. A `finished` run also prunes what it kept for a resume."""
         self._once_durable(lambda: self._storage.finish(finished=finished, has_trained=has_trained))
-        if self._site.machines.are_apart:
+        if self._site.nodes.has_separate_disks:
             in_use = self._world.on_main(lambda: self._storage.saves_in_use())
             self._world.on_each(partial(self._site.keep, in_use))
 
@@ -453,15 +455,15 @@ class Checkpointer:
 
     def upload_rest(self) -> None:
         """Wait for the mirror to have the best and the last. Only the ranks that upload wait for this."""
-        assert self._outpost is not None
+        assert self._session is not None
         with self._saving():
             try:
                 if self._world.is_main:
                     self._storage.upload_rest()
             except BaseException as error:
-                self._outpost.finish(str(error) or type(error).__name__)
+                self._session.finish(str(error) or type(error).__name__)
                 raise
-            self._outpost.finish()
+            self._session.finish()
 
     def best_of(self, series: str) -> str | None:
         return self._world.on_main(

@@ -16,16 +16,15 @@ from ..errors import CheckpointError, DamagedCheckpointError
 from ..storage.location import Location
 from .format.manifest import FileRecord
 from .history import commit
-from .history.machines import node_name
-from .history.shelf import has_sizes
+from .history.nodes import has_sizes, node_name
 
 Records = Mapping[str, FileRecord]  # By suffix.
 
 _CHUNK = 2**24
 
 
-class Scratch:
-    """A temporary folder that the ranks of one machine share, so that it fetches a file once. The first owns it."""
+class NodeTempDir:
+    """A temporary folder that the ranks of one node share, so that it fetches a file once. The first owns it."""
 
     def __init__(self, world: World) -> None:
         """A collective."""
@@ -42,10 +41,10 @@ class Scratch:
         return sorted({self.owners[rank]: rank for rank in sorted(ranks, reverse=True)}.values())
 
 
-class Gathering:
+class FileCollector:
     """Owns what one rank has found and fetched. Each rank verifies every file that it is going to read.
 
-    A part is the files that are read together. `places` gives the prefixes at which this machine may have one, and
+    A part is the files that are read together. `places` gives the prefixes at which this node may have one, and
     `remote` the prefix at a URL, if there is any.
     """
 
@@ -58,11 +57,11 @@ class Gathering:
         world: World,
     ) -> None:
         self._name, self._parts, self._places, self._remote, self._world = name, parts, places, remote, world
-        self.scratch: Scratch | None = None
-        self._alone: Gathering | None = None
+        self.scratch: NodeTempDir | None = None
+        self._alone: FileCollector | None = None
         self._found: dict[int, Path] = {}
         self._faults: dict[int, str] = {}
-        self._trouble: str | None = None  # Of this machine's, and not the checkpoint's.
+        self._trouble: str | None = None  # Of this node's, and not the checkpoint's.
 
     @property
     def fetched(self) -> Path:
@@ -74,7 +73,7 @@ class Gathering:
         """One that was not gathered is fetched now, without the other ranks."""
         if part in self._found:
             return self._found[part]
-        self._alone = self._alone or Gathering(self._name, self._parts, self._places, self._remote, World())
+        self._alone = self._alone or FileCollector(self._name, self._parts, self._places, self._remote, World())
         self._alone.gather([part])
         return self._alone.prefix_of(part)
 
@@ -83,7 +82,7 @@ class Gathering:
         world, self._wanted = self._world, wanted
         if not (needs := self._lacking(wanted, lambda part: self._places(self._parts[part]))):
             return
-        self.scratch = self.scratch or Scratch(world)
+        self.scratch = self.scratch or NodeTempDir(world)
         offers = world.gather({part: part in self._found for part in needs if self._offer(part)})
         for part, ranks in needs.items():
             if holders := [rank for rank, offer in enumerate(offers) if part in offer]:

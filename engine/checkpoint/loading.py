@@ -15,18 +15,17 @@ from torch import nn
 from ..distributed.world import World
 from ..errors import CheckpointError
 from ..storage.location import Location
-from .codecs import reader_for
 from .foreign import hugging_face, keys, read_foreign
 from .foreign.completion import RunShape as RunShape
 from .foreign.completion import complete
 from .foreign.layout import is_weights
 from .format import shards
 from .format.manifest import STATE_SUFFIX, FileRecord, Manifest
-from .gathering import Gathering, Records, Scratch
+from .gathering import FileCollector, NodeTempDir, Records
 from .history.catalog import CheckpointRef, locate, was_pruned
+from .history.nodes import LocalShards
 from .history.run_history import Origin
-from .history.shelf import Shelf
-from .processor import CheckpointProcessor
+from .processor import CheckpointProcessor, reader_for
 from .snapshot import Snapshot
 from .state import weights
 
@@ -41,7 +40,7 @@ class LoadedCheckpoint:
     snapshot: Snapshot
     location: Location
     stored: CheckpointRef | None = None  # None for a file without a manifest.
-    scratch: Scratch | None = None  # Holds a download for as long as it is needed.
+    scratch: NodeTempDir | None = None  # Holds a download for as long as it is needed.
 
     def fit_to(self, model: nn.Module, name: str | None = None) -> None:
         """Give the weights of another trainer's file, converted or not, the keys that `model` has.
@@ -90,8 +89,8 @@ class Reader:
     processor: CheckpointProcessor
     world: World = field(default_factory=World)
     share: tuple[int, int] | None = None  # Which of how many shards of the model this rank has.
-    work_dir: Path | None = None  # Where this machine may have shards of its own.
-    # Opens the mirror, which has the shards of a machine that is gone, and says on rank 0 what it calls a checkpoint.
+    work_dir: Path | None = None  # Where this node may have shards of its own.
+    # Opens the mirror, which has the shards of a node that is gone, and says on rank 0 what it calls a checkpoint.
     mirror: tuple[Callable[[], Location], Callable[[CheckpointRef], str]] | None = None
 
     def read_named(self, target: Location, load_all_state: bool) -> LoadedCheckpoint:
@@ -123,11 +122,13 @@ class Reader:
         if manifest is None:
             return self._read_foreign(location, load_all_state)
         stored = found if isinstance(found, CheckpointRef) else CheckpointRef(location.parent, location.name, manifest)
-        files = self._gathering(location, manifest, load_all_state, name_in_mirror)
+        files = self._collector(location, manifest, load_all_state, name_in_mirror)
         snapshot = self._open(files, manifest, load_all_state and manifest.resumable)
         return LoadedCheckpoint(_with_meta(snapshot, manifest, load_all_state), location, stored, files.scratch)
 
-    def _gathering(self, location: Location, manifest: Manifest, with_state: bool, name_in_mirror: str) -> Gathering:
+    def _collector(
+        self, location: Location, manifest: Manifest, with_state: bool, name_in_mirror: str
+    ) -> FileCollector:
         parts: dict[int, dict[str, FileRecord]] = {}
         for suffix, record in reader_for(self.processor).files_to_read(manifest, with_state).items():
             parts.setdefault((manifest.shards and shards.part_of(suffix)) or 0, {})[suffix] = record
@@ -135,7 +136,7 @@ class Reader:
         homes += [self.work_dir] if self.work_dir else []
 
         def places(records: Records) -> list[Path]:
-            shelves = [Shelf(home, manifest.run_id) for home in homes if manifest.shards]
+            shelves = [LocalShards(home, manifest.run_id) for home in homes if manifest.shards]
             found = [] if location.scheme else [location.local]
             return found + [prefix for shelf in shelves for prefix in shelf.prefixes(manifest.time, records)]
 
@@ -143,9 +144,9 @@ class Reader:
             return location if location.scheme or self.mirror is None else self.mirror[0]() / name_in_mirror
 
         has_remote = location.scheme or (self.mirror is not None and manifest.shards)
-        return Gathering(location.name, parts or {0: {}}, places, cache(remote) if has_remote else None, self.world)
+        return FileCollector(location.name, parts or {0: {}}, places, cache(remote) if has_remote else None, self.world)
 
-    def _open(self, files: Gathering, manifest: Manifest, with_state: bool) -> Snapshot:
+    def _open(self, files: FileCollector, manifest: Manifest, with_state: bool) -> Snapshot:
         world, reader = self.world, reader_for(self.processor)
 
         @cache
@@ -154,7 +155,7 @@ class Reader:
             return reader.read(f"{files.prefix_of(part)}{suffix}", with_state)
 
         def open_all(parts: list[int]) -> None:
-            """At once, since a run may prune them, and the first rank of a machine owns its downloads."""
+            """At once, since a run may prune them, and the first rank of a node owns its downloads."""
             files.gather(parts)
             world.on_each(lambda: len([read(part) for part in parts]))
 
@@ -168,7 +169,7 @@ class Reader:
         return shards.join_parts(tree, read, list(dict.fromkeys([*needed, *range(manifest.shards)])))
 
     def _read_foreign(self, location: Location, load_all_state: bool) -> LoadedCheckpoint:
-        world, scratch = self.world, Scratch(self.world) if location.scheme else None
+        world, scratch = self.world, NodeTempDir(self.world) if location.scheme else None
         local, results = scratch.path / location.name if scratch else location.local, list[Snapshot]()
         if scratch is not None:
             is_first = world.rank in scratch.owners

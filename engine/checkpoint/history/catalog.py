@@ -62,7 +62,7 @@ class CheckpointRef:
     name: str
     summary: Summary
     users_policy: Policy | None = None  # For one that the user has copied or renamed.
-    is_guest: bool = False  # Such a one from another run, which only its own name leads to.
+    is_from_other_run: bool = False  # Such a one from another run, which only its own name leads to.
 
     @property
     def prefix(self) -> Location:
@@ -192,8 +192,8 @@ def _protect_users(stored: list[CheckpointRef], places: dict[Location, Location]
     taken = {entry.identity for entry in stored if entry not in users} if users else set()
     runs = {identity.run_id for identity in taken}
     for entry in users:
-        entry.is_guest = bool(runs) and entry.summary.run_id not in runs
-        is_apart = entry.is_guest or entry.identity in taken or entry.policy.score is None
+        entry.is_from_other_run = bool(runs) and entry.summary.run_id not in runs
+        is_apart = entry.is_from_other_run or entry.identity in taken or entry.policy.score is None
         own = Policy(series=retention.NAMED + entry.name, permanent=True)
         entry.users_policy = own if is_apart else entry.policy.model_copy(update={"permanent": True})
         taken.add(entry.identity)
@@ -205,10 +205,10 @@ def latest(stored: Iterable[CheckpointRef]) -> CheckpointRef | None:
 
 
 def to_resume_from(stored: Iterable[CheckpointRef]) -> list[CheckpointRef]:
-    return [entry for entry in stored if entry.resumable and not entry.is_guest]
+    return [entry for entry in stored if entry.resumable and not entry.is_from_other_run]
 
 
-def on_newest_way(stored: list[CheckpointRef]) -> list[CheckpointRef]:
+def on_newest_branch(stored: list[CheckpointRef]) -> list[CheckpointRef]:
     """A mirror keeps what a run has abandoned until it has another checkpoint, so for a moment it may hold both."""
     ends = {(each.position.run_id, each.position.forks): each for each in sorted(stored, key=lambda each: each.serial)}
     tips = [
@@ -285,8 +285,8 @@ def _open(prefix: Location, lenient: bool = False) -> CheckpointRef | None:
 def _by_alias(alias: str, listing: Listing, folder: Location) -> CheckpointRef:
     for error in listing.broken.values():
         raise DamagedCheckpointError(f"{error} It may have been the {alias} one: name a checkpoint by its prefix.")
-    own = [entry for entry in listing.stored if not entry.is_guest]
-    own = on_newest_way(own) if folder.scheme else own
+    own = [entry for entry in listing.stored if not entry.is_from_other_run]
+    own = on_newest_branch(own) if folder.scheme else own
     if alias == "best":
         found = retention.best(own if folder.scheme else listing.stored)
     else:
@@ -298,3 +298,32 @@ def _by_alias(alias: str, listing: Listing, folder: Location) -> CheckpointRef:
     if found is None:
         raise CheckpointError(f"There is no checkpoint {folder / alias}: {folder} has no checkpoints.")
     return found
+
+
+def resumable_first(local: list[CheckpointRef], mirrored: list[CheckpointRef]) -> list[CheckpointRef]:
+    """The checkpoints to resume from, furthest first. Of a local one and its mirrored copy, the local one."""
+    local, mirrored = to_resume_from(local), on_newest_branch(to_resume_from(mirrored))
+    here, there = latest(local), latest(mirrored)
+    if here and there and here.summary.time > there.summary.time:
+        mirrored = _leading_to(here, mirrored)
+    elif here and there:
+        local = _leading_to(there, local)
+    return sorted(local + mirrored, key=lambda entry: entry.progress, reverse=True)
+
+
+def _leading_to(newest: CheckpointRef, others: list[CheckpointRef]) -> list[CheckpointRef]:
+    """Without what the place with the newest save has left behind: another run, or the part after a step back."""
+    return [
+        entry
+        for entry in others
+        if entry.position.leads_to(newest.position)
+        and (entry.serial < newest.serial or entry.summary.time == newest.summary.time)
+    ]
+
+
+def best_as_of(start: CheckpointRef, others: list[CheckpointRef]) -> list[CheckpointRef]:
+    """The ranked checkpoints that the run had when it saved `start`."""
+    earlier = [entry for entry in others if entry.position.leads_to(start.position)]
+    scored = [entry for entry in earlier if entry.policy.score is not None]
+    dropped = retention.surplus(scored)
+    return [entry for entry in scored if entry not in dropped]

@@ -33,7 +33,7 @@ def is_taken(folder: Path, name: str) -> bool:
 
 
 def commit(folder: Path, manifest: Manifest, elsewhere: Collection[str] = ()) -> CheckpointRef:
-    """Move the staged files into `folder`, and then the manifest. Other machines have those `elsewhere`."""
+    """Move the staged files into `folder`, and then the manifest. Other nodes have those `elsewhere`."""
     for name in [*(record.name for record in manifest.files), manifest.name + SUFFIX]:
         if os.path.lexists(folder / name):
             raise CheckpointError(f"{folder / name} is in the way of a checkpoint. Move it elsewhere.")
@@ -56,7 +56,7 @@ def commit_links(source: Path, folder: Path, manifest: Manifest) -> CheckpointRe
 
 
 def link_files(source: Path, target: Path, manifest: Manifest) -> set[str]:
-    """Give the files at one prefix another too, and return their suffixes. Shards may lie on other machines."""
+    """Give the files at one prefix another too, and return their suffixes. Shards may lie on other nodes."""
     here = {suffix for suffix in manifest.suffixes() if Path(f"{source}{suffix}").exists()}
     for suffix in here:
         disk.link_or_copy(Path(f"{source}{suffix}"), Path(f"{target}{suffix}"))

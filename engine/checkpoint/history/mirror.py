@@ -21,9 +21,8 @@ from ...storage.location import Location, SilenceError
 from ..format.manifest import SUFFIX
 from . import catalog, commit
 from .catalog import CheckpointRef, Position, Version
-from .folders import OUTBOX
-from .lock import TakenOverError
-from .mirror_plan import Delete, Done, Goal, Rename, Supersede, Upload, next_step
+from .folders import OUTBOX, TakenOverError
+from .mirror_plan import Delete, Done, MirrorGoal, Rename, Supersede, Upload, next_step
 from .mirror_store import MirrorStore
 from .uploaders import Uploaders
 
@@ -42,11 +41,11 @@ class Mirror:
         self._uploaders, self._work_dir, self._logger = uploaders, work_dir, logger
         self._store = MirrorStore(self.root, work_dir, logger)
         self._changed = threading.Condition()
-        self._goal: Goal | None = None
-        self._reached: Goal | None = None
+        self._goal: MirrorGoal | None = None
+        self._reached: MirrorGoal | None = None
         self._sending: CheckpointRef | None = None
         self._last_due: CheckpointRef | None = None
-        self._unfit: dict[Version, str | None] = {}  # Why each can't be uploaded; None for one that was pruned.
+        self._unuploadable: dict[Version, str | None] = {}  # Why each can't be uploaded; None for one that was pruned.
         self._names: dict[Version, str] = {}
         self._failure: tuple[str, float] | None = None  # The last, and since when the store has been failing.
         self.lost: TakenOverError | None = None
@@ -90,7 +89,7 @@ class Mirror:
             if self._last_due is not None and not self._last_due.position.leads_to(position):
                 self._hold_last_due(None)
             entries = (*filter(None, [self._last_due]), *entries)
-            self._aim(Goal(position, position.serial, frozenset(), entries, self.settings.interval))
+            self._aim(MirrorGoal(position, position.serial, frozenset(), entries, self.settings.interval))
 
     def update(self, position: Position, entries: Iterable[CheckpointRef], saved: list[CheckpointRef]) -> None:
         """After a save."""
@@ -109,10 +108,10 @@ class Mirror:
         forced = self._goal.forced | {entry.version for entry in entries if entry is not None}
         self._aim(dataclasses.replace(self._goal, forced=forced, **flags))  # type: ignore[arg-type]
 
-    def _aim(self, goal: Goal) -> None:
+    def _aim(self, goal: MirrorGoal) -> None:
         with self._changed:
             self._goal = goal
-            self._unfit = {version: cause for version, cause in self._unfit.items() if cause is not None}
+            self._unuploadable = {version: cause for version, cause in self._unuploadable.items() if cause is not None}
             self._changed.notify_all()
 
     def _hold_last_due(self, held: CheckpointRef | None) -> None:
@@ -151,13 +150,13 @@ class Mirror:
         self._insist(last, is_final=True)
         if not self._drain(self.settings.timeout):
             assert self._failure is not None
-            place = "the folders of all machines together" if self._uploaders.are_apart else self._work_dir
+            place = "the folders of all machines together" if self._uploaders.has_separate_disks else self._work_dir
             raise CheckpointError(
                 f"The last upload to {self.root} failed for {self.settings.timeout:g} s. {self._failure[0]} "
                 f"The checkpoints in {place} are whole, and a resume uploads them."
             )
         if cause := next(
-            (self._unfit.get(each.version) for each in last if each and each.version in self._unfit), None
+            (self._unuploadable.get(each.version) for each in last if each and each.version in self._unuploadable), None
         ):
             raise CheckpointError(f"The last upload to {self.root} failed. {cause}")
 
@@ -227,7 +226,7 @@ class Mirror:
                 f"The upload to the mirror failed, and is tried again in {pause:g} s. {self._failure[0]}"
             )
 
-    def _step(self, goal: Goal) -> bool:
+    def _step(self, goal: MirrorGoal) -> bool:
         """Returns whether there was no difference left. After a failure it is simply called again."""
         store = self._store
         store.check_claim()
@@ -236,7 +235,7 @@ class Mirror:
             self._is_tidy = self._may_have_archives = True
         held = store.survey()
         self._names = {entry.version: entry.name for entry in held.whole}
-        match step := next_step(goal, held, self._unfit.keys()):
+        match step := next_step(goal, held, self._unuploadable.keys()):
             case Upload(entry, name, abandoned):
                 if abandoned:
                     self._may_have_archives = bool(store.set_records_aside(abandoned))
@@ -271,8 +270,8 @@ class Mirror:
             is_pruned = held is None and catalog.was_pruned(entry)
             if not (is_pruned or isinstance(error, DamagedCheckpointError)):
                 raise
-            self._is_tidy, self._unfit[entry.version] = False, None if catalog.was_pruned(entry) else str(error)
-            if self._unfit.get(entry.version):
+            self._is_tidy, self._unuploadable[entry.version] = False, None if catalog.was_pruned(entry) else str(error)
+            if self._unuploadable.get(entry.version):
                 self._logger.warning(f"{entry} is left out of the mirror. {error}")
         finally:
             self._sending = None

@@ -13,7 +13,7 @@ from .catalog import CheckpointRef, Position, Version
 
 
 @dataclass(frozen=True)
-class Goal:
+class MirrorGoal:
     """The run, as far as its mirror goes by it."""
 
     position: Position
@@ -30,11 +30,11 @@ class Goal:
 
 
 @dataclass
-class Holdings:
+class MirrorContents:
     """What a look at the mirror has found."""
 
     whole: list[CheckpointRef] = field(default_factory=list)
-    spoilt: list[Location] = field(default_factory=list)  # The prefixes of those that are damaged or lack a file.
+    damaged: list[Location] = field(default_factory=list)  # The prefixes of those that are damaged or lack a file.
     names: Collection[str] = ()  # Of all files.
 
 
@@ -61,17 +61,19 @@ class Done(NamedTuple):
     is_own: bool  # Else it still has another run's checkpoints, with their logs.
 
 
-def next_step(goal: Goal, held: Holdings, unfit: Collection[Version]) -> Upload | Supersede | Rename | Delete | Done:
-    """The mirror is never left without a checkpoint to resume from. The `unfit` can't be uploaded."""
+def next_step(
+    goal: MirrorGoal, held: MirrorContents, unuploadable: Collection[Version]
+) -> Upload | Supersede | Rename | Delete | Done:
+    """The mirror is never left without a checkpoint to resume from. The `unuploadable` can't be uploaded."""
     local = {each.version: each for each in sorted(goal.entries, key=lambda each: each.users_policy is None)}
     own, left = _sorted_out(goal, held.whole, local)
-    abandoned = [*held.spoilt, *(each.prefix for each in sorted(left, key=lambda each: each.progress, reverse=True))]
+    abandoned = [*held.damaged, *(each.prefix for each in sorted(left, key=lambda each: each.progress, reverse=True))]
     is_bare = not any(each.resumable for each in own)
     is_last_resort = is_bare and any(each.resumable for each in left)
     surplus = retention.surplus if goal.is_final else retention.prunable
     standing = {local.get(each.version, each): each for each in own}  # Retention goes by the folder's word.
     there = {each.version for each in own}
-    fit = [each for version, each in local.items() if version not in there and version not in unfit]
+    fit = [each for version, each in local.items() if version not in there and version not in unuploadable]
     latest = catalog.latest(fit) if is_last_resort or (is_bare and goal.is_urgent) else None
     waiting = [each for each in fit if goal.is_due(each) or each is latest]
     dropped = set(surplus([*standing, *waiting]))
@@ -94,7 +96,7 @@ def next_step(goal: Goal, held: Holdings, unfit: Collection[Version]) -> Upload 
 
 
 def _sorted_out(
-    goal: Goal, held: list[CheckpointRef], local: dict[Version, CheckpointRef]
+    goal: MirrorGoal, held: list[CheckpointRef], local: dict[Version, CheckpointRef]
 ) -> tuple[list[CheckpointRef], list[CheckpointRef]]:
     """The run's own checkpoints, and the others. Where the folder has another of one identity, the folder is right."""
     identities = {identity for identity, _ in local}
@@ -117,7 +119,7 @@ def _twin_in(own: list[CheckpointRef]) -> CheckpointRef | None:
     return None
 
 
-def _is_taken(name: str, held: Holdings) -> bool:
+def _is_taken(name: str, held: MirrorContents) -> bool:
     return name + SUFFIX in held.names or name + MODEL_SUFFIX in held.names
 
 

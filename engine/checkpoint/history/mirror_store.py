@@ -19,9 +19,8 @@ from ..format.manifest import MODEL_SUFFIX, STATE_SUFFIX, SUFFIX, Manifest, pars
 from . import catalog
 from .catalog import CheckpointRef, Listing, Version
 from .commit import STAGING
-from .folders import RECORDS, SUPERSEDED, own_records
-from .lock import TakenOverError
-from .mirror_plan import Holdings
+from .folders import RECORDS, SUPERSEDED, TakenOverError, own_records
+from .mirror_plan import MirrorContents
 
 _OWNER = "owner"
 _ARCHIVES = "superseding.json"  # For each abandoned checkpoint, the folder in `superseded/` that has its run's logs.
@@ -82,14 +81,14 @@ class MirrorStore:
         self._seen |= {entry.summary.time for entry in listing.stored}
         return listing
 
-    def survey(self) -> Holdings:
+    def survey(self) -> MirrorContents:
         listing = self.scan()
-        held = Holdings(spoilt=list(listing.broken), names=self._files.keys())
+        held = MirrorContents(damaged=list(listing.broken), names=self._files.keys())
         for entry in listing.stored:
             if self._is_whole(entry):
                 held.whole.append(entry)
             else:
-                held.spoilt.append(entry.prefix)
+                held.damaged.append(entry.prefix)
         return held
 
     def _is_whole(self, entry: CheckpointRef) -> bool:

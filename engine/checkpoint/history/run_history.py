@@ -130,7 +130,7 @@ class RunHistory:
         own, self.abandoned, self.inherited = [], list(self.damaged), []
         for entry in self.listing.stored:
             is_own = entry.summary.run_id == self.run_id
-            if entry in self.damaged or (entry.is_guest and not is_own):
+            if entry in self.damaged or (entry.is_from_other_run and not is_own):
                 continue
             is_later = entry.serial > start.serial if entry.users_policy else not entry.position.leads_to(self.position)
             if is_later if is_own else entry.summary.iter > start.summary.iter:
@@ -153,7 +153,7 @@ class RunHistory:
         self.entries = dict.fromkeys(entries)
         # Pruning looks at these alone, so a save costs the same however many are kept for good.
         limited = {name for name, series in retention.by_series(entries).items() if any(map(_is_limited, series))}
-        self._contenders = [entry for entry in entries if entry.policy.series in limited]
+        self._prunable = [entry for entry in entries if entry.policy.series in limited]
         self._unlimited = retention.by_series(entry for entry in entries if entry.policy.series not in limited)
         self.latest = catalog.latest(entries)
         self.best = retention.best(entries)
@@ -161,13 +161,13 @@ class RunHistory:
     def add(self, entry: CheckpointRef) -> None:
         self.entries[entry] = None
         series = entry.policy.series
-        if _is_limited(entry) or any(other.policy.series == series for other in self._contenders):
-            self._contenders += [*self._unlimited.pop(series, []), entry]
+        if _is_limited(entry) or any(other.policy.series == series for other in self._prunable):
+            self._prunable += [*self._unlimited.pop(series, []), entry]
         else:
             self._unlimited.setdefault(series, []).append(entry)
         self.latest = catalog.latest(filter(None, [self.latest, entry]))
         if entry.policy.score is not None:
-            self.best = retention.best([*self._contenders, *filter(None, [self.best]), entry])
+            self.best = retention.best([*self._prunable, *filter(None, [self.best]), entry])
 
     def rescan(self) -> None:
         self.listing = catalog.scan(self.folders.home / str(path) for path in self.folders.paths)
@@ -206,7 +206,7 @@ class RunHistory:
         policy = request.policy
         if policy.score is None:
             return True
-        rivals = [entry for entry in self._contenders + self.inherited if entry.policy.series == policy.series]
+        rivals = [entry for entry in self._prunable + self.inherited if entry.policy.series == policy.series]
         return retention.earns_place(policy, rivals + self._unlimited.get(policy.series, []))
 
     def take_over(self) -> None:
@@ -284,20 +284,20 @@ class RunHistory:
         policy = entry.policy
         if policy.score is None:
             return ""
-        series = [other for other in self._contenders if other.policy.series == policy.series]
+        series = [other for other in self._prunable if other.policy.series == policy.series]
         place = retention.ranked(series or self._unlimited[policy.series]).index(entry) + 1
         return f": {policy.metric_key} {policy.score:.6g} is {'the best' if place == 1 else f'number {place}'} so far"
 
     def prune(self, *, finished: bool = False) -> None:
-        candidates = list(dict.fromkeys([*self._contenders, *filter(None, [self.latest])]))
+        candidates = list(dict.fromkeys([*self._prunable, *filter(None, [self.latest])]))
         doomed = retention.surplus(candidates) if finished else retention.prunable(candidates)
-        doomed = [entry for entry in doomed if entry in self._contenders]
+        doomed = [entry for entry in doomed if entry in self._prunable]
         for entry in doomed:
             self._delete(entry)
             self.logger.info(f"Deleted {entry}.")
         if self.latest in doomed:
             self.latest = catalog.latest(self.entries)
-        for entry in list(self._contenders):
+        for entry in list(self._prunable):
             self._claim_name(entry)
         if self._has_links:
             self._link("latest", self.latest)
@@ -309,7 +309,7 @@ class RunHistory:
         except DamagedCheckpointError as error:  # Without a sound manifest, no file is known to be ours.
             self.logger.warning(f"{error} Its files stay.")
         del self.entries[entry]
-        self._contenders.remove(entry)
+        self._prunable.remove(entry)
 
     def _claim_name(self, entry: CheckpointRef) -> None:
         """A chosen name that was saved again moves to the new checkpoint once the old one is gone."""

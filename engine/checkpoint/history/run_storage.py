@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ...config.schema import MirrorSettings
 from ...errors import CheckpointError, DamagedCheckpointError
 from ...storage.location import Location
-from . import catalog, lineage
+from . import catalog
 from .catalog import CheckpointRef, Listing
 from .folders import METRICS, SUPERSEDED, RunFolders
 from .mirror import Mirror
@@ -19,7 +19,7 @@ from .run_history import Origin, PlannedCheckpoint, RunHistory, RunIdentity
 from .uploaders import Uploaders
 
 
-class Landing(NamedTuple):
+class RollbackResult(NamedTuple):
     """Where a rollback has come down."""
 
     in_place: bool  # On a checkpoint that the run's folder has.
@@ -39,7 +39,7 @@ class RunStorage:
         self._folders = RunFolders(home, logger)
         self._mirror: Mirror | None = None
         self._has_taken_over = False
-        self._are_apart = False  # Other machines have shards of their own.
+        self._has_separate_disks = False  # Other nodes have shards of their own.
         self._superseded: set[str] = set()  # The times of the saves that lie in `superseded/`, if they are.
         self.spare: Path | None = None  # The prefix of the last download, which a copy need not repeat.
         self._folders.open(save_dirs)
@@ -49,9 +49,12 @@ class RunStorage:
             self._folders.close()
             raise
 
-    def open_mirror(self, settings: MirrorSettings, uploaders: Uploaders, *, are_apart: bool) -> None:
+    def open_mirror(self, settings: MirrorSettings, uploaders: Uploaders, *, has_separate_disks: bool) -> None:
         """Prove that the mirror can be written, and list what it holds."""
-        self._mirror, self._are_apart = Mirror(settings, uploaders, self._work_dir.local, self._logger), are_apart
+        self._mirror, self._has_separate_disks = (
+            Mirror(settings, uploaders, self._work_dir.local, self._logger),
+            has_separate_disks,
+        )
 
     def close(self, *, wait: bool, is_idle: bool) -> None:
         """Give up the locks. Unless `is_idle`, a job is still writing, and its files are left for the next start."""
@@ -68,7 +71,7 @@ class RunStorage:
 
     def candidates(self) -> list[CheckpointRef]:
         """The checkpoints to resume from, furthest first."""
-        return lineage.resumable_first(self.history.listing.stored, self._mirror.listing.stored if self._mirror else [])
+        return catalog.resumable_first(self.history.listing.stored, self._mirror.listing.stored if self._mirror else [])
 
     def faults(self) -> list[str]:
         """What is wrong with the manifests that can't be read."""
@@ -85,7 +88,7 @@ class RunStorage:
                 continue
             if origin is None or origin["load_all_state"] != load_all_state:
                 return False
-            # As it was typed too, since the next machine may mount the folders elsewhere.
+            # As it was typed too, since the next node may mount the folders elsewhere.
             if {str(name), str(name.parent.absolute() / name.name)} & set(origin["names"]):
                 return True
             found = catalog.locate(name)
@@ -97,7 +100,7 @@ class RunStorage:
         listing = self.history.listing
         if not faults and listing.orphans:
             faults = [f"{listing.orphans[0]} has no manifest. If another trainer wrote it, name it as the checkpoint."]
-        if faults and self._has_lost_a_machine_too_early():
+        if faults and self._lost_node_before_first_upload():
             self._logger.warning(
                 f"{' '.join(faults)} The machine with those shards is gone, and the mirror has no earlier checkpoint. "
                 "Starting from zero."
@@ -113,7 +116,7 @@ class RunStorage:
                 f"{self._work_dir} has weights alone, and no checkpoint to resume from. Starting from zero."
             )
 
-    def _has_lost_a_machine_too_early(self) -> bool:
+    def _lost_node_before_first_upload(self) -> bool:
         """Before the run's first upload was over. Had it been rank 0's, nothing would tell of a checkpoint at all."""
         mirror, listing = self._mirror, self.history.listing
         if mirror is None or mirror.listing.stored or mirror.listing.broken or listing.broken or not listing.stored:
@@ -133,10 +136,12 @@ class RunStorage:
 
     def _copy_from(self, mirror: Mirror, listing: Listing, entry: CheckpointRef) -> CheckpointRef:
         present = {other.identity for other in self.history.listing.stored} | {entry.identity}
-        ranked = [best for best in lineage.best_as_of(entry, listing.stored) if best.identity not in present]
+        ranked = [best for best in catalog.best_as_of(entry, listing.stored) if best.identity not in present]
         for other in [*ranked, entry]:
             try:
-                copy = self.history.copy_in(other, as_own=False, leaves_shards=self._are_apart, spare=self.spare)
+                copy = self.history.copy_in(
+                    other, as_own=False, leaves_shards=self._has_separate_disks, spare=self.spare
+                )
             except DamagedCheckpointError as error:
                 mirror.forget(other)
                 if other is entry:
@@ -203,7 +208,7 @@ class RunStorage:
         self.history.start_run(origin, start.serial if start else 0, run_id)
         self.history.abandon_all()
         if start:
-            self.history.inherited = lineage.best_as_of(start, catalog.scan_run(start.root).stored)
+            self.history.inherited = catalog.best_as_of(start, catalog.scan_run(start.root).stored)
 
     def keep_going(self, run: RunIdentity, refusal: str | None) -> None:
         """Go on with a run that is in memory. With `refusal`, it is an error if another has taken the folder since."""
@@ -241,7 +246,7 @@ class RunStorage:
             return
         self._has_taken_over = True
         self.history.take_over()
-        if self._are_apart:
+        if self._has_separate_disks:
             archives = [folder for path in self._folders.paths for folder in (path / SUPERSEDED).glob("[0-9]*")]
             found = catalog.scan(Location(str(folder)) for folder in archives)
             self._superseded = {entry.summary.time for entry in found.stored}
@@ -249,8 +254,8 @@ class RunStorage:
             self._mirror.follow(self.history.position, self.history.entries)
 
     def saves_in_use(self) -> tuple[str, set[str]] | None:
-        """The run's id, and the times of the saves whose shards other machines must keep. None if all stay."""
-        if not (self._are_apart and self._has_taken_over and self._mirror is not None):
+        """The run's id, and the times of the saves whose shards other nodes must keep. None if all stay."""
+        if not (self._has_separate_disks and self._has_taken_over and self._mirror is not None):
             return None
         kept = {entry.summary.time for entry in self.history.listing.stored if entry.users_policy}
         kept |= {entry.summary.time for entry in self.history.entries}
@@ -278,7 +283,7 @@ class RunStorage:
             return False
         return not checkpoint.position.leads_to(history.position)
 
-    def go_back(self, start: CheckpointRef | None) -> Landing:
+    def go_back(self, start: CheckpointRef | None) -> RollbackResult:
         """Abandon what came after `start`, or everything if it lies elsewhere. The run keeps its id and its origin."""
         history, run, mirror = self.history, self.history.identity, self._mirror
         history.rescan()
@@ -288,14 +293,14 @@ class RunStorage:
             self._continue(start, run.origin, goes_back=True)
             is_origin = run.origin is not None and str(start.prefix.absolute()) in run.origin["names"]
             is_borrowed = start.manifest().origin != run.origin or start.summary.inherited
-            landing = Landing(in_place=True, needs_save=is_borrowed and not is_origin)
+            result = RollbackResult(in_place=True, needs_save=is_borrowed and not is_origin)
         else:
             self._branch_from(start, run.origin, run.run_id)
             history.fork(-1)
-            landing = Landing(in_place=False, needs_save=False)
+            result = RollbackResult(in_place=False, needs_save=False)
         self._has_taken_over = False
         self.hand_over_records(start, keep_copy=True)
-        return landing
+        return result
 
     def settle(self, seconds: float) -> None:
         """After `go_back`, so that no resume finds what was abandoned. The mirror has `seconds`."""
@@ -337,7 +342,7 @@ class RunStorage:
         return next((entry for entry in self.history.listing.stored if entry.version == mirrored.version), None)
 
 
-def rows_of(start: CheckpointRef) -> bytes | None:
+def metric_records_of(start: CheckpointRef) -> bytes | None:
     """The `metrics.jsonl` of the run that saved a checkpoint, if it can be had."""
     with contextlib.suppress(FileNotFoundError, CheckpointError):
         return (start.root / METRICS).read()

@@ -1,40 +1,45 @@
-"""Gets a checkpoint's files to the mirror, each from a machine that has it."""
+"""Gets a checkpoint's files to the mirror, each from a node that has it."""
 
 from __future__ import annotations
 
+import contextlib
+import logging
 import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from ...config.schema import MirrorSettings
 from ...distributed.board import Board
 from ...distributed.world import World
 from ...errors import CheckpointError, DamagedCheckpointError
 from ...process.threads import give_way
+from ...storage import courier
 from ...storage.location import Location, SilenceError
 from ..format.manifest import FileRecord, Manifest
 from . import commit
-from .machines import Machines
-from .shelf import Shelf, has_sizes
+from .folders import FolderLock
+from .mirror_store import open_root
+from .nodes import LocalShards, Nodes, has_sizes
 
 _QUICK, _SLOW, _PULSE, _SILENCE = 0.01, 0.1, 0.5, 15.0  # Seconds.
 
-# What rank 0 tells the machines. Without `senders`, each answers which of the `files` it has.
+# What rank 0 tells the nodes. Without `senders`, each answers which of the `files` it has.
 Order = dict[str, Any]
 
 
 class Uploaders:
-    """One machine's end. Rank 0's mirror gives the orders, and on each other machine a thread of this follows them.
+    """One node's end. Rank 0's mirror gives the orders, and on each other node a thread of this follows them.
 
     They talk through the ranks' store, since an upload keeps no step with training or with saves.
     """
 
-    def __init__(self, root: Location, work_dir: Path, machines: Machines, world: World) -> None:
-        self.root, self._work_dir, self._rank, self._others = root, work_dir, world.rank, machines.uploaders[1:]
-        self._board = Board(world, f"uploads/{machines.token}")
+    def __init__(self, root: Location, work_dir: Path, nodes: Nodes, world: World) -> None:
+        self.root, self._work_dir, self._rank, self._others = root, work_dir, world.rank, nodes.uploaders[1:]
+        self._board = Board(world, f"uploads/{nodes.token}")
         self.is_busy: Callable[[], bool] = lambda: False  # On rank 0: whether more orders are about to come.
-        self.are_apart, self._orders, self._finishes = machines.are_apart, 0, 0
+        self.has_separate_disks, self._orders, self._finishes = nodes.has_separate_disks, 0, 0
         self._failure: str | None = None  # Of the last upload.
         self._is_leaving = False  # The training thread waits for rank 0, which may be gone.
         self._is_closed, self._has_left = threading.Event(), threading.Event()
@@ -46,7 +51,7 @@ class Uploaders:
     # Rank 0
 
     def send(self, prefix: Path, manifest: Manifest, name: str) -> None:
-        """Upload the files at `prefix`, or on the machines' shelves, under `name`. Each is verified first."""
+        """Upload the files at `prefix`, or on the nodes' shelves, under `name`. Each is verified first."""
         files = {suffix: record.model_dump() for suffix, record in manifest.suffixes().items()}
         place = prefix.relative_to(self._work_dir) if prefix.is_relative_to(self._work_dir) else prefix
         order = {"prefix": str(place), "run_id": manifest.run_id, "time": manifest.time, "name": name, "files": files}
@@ -92,7 +97,7 @@ class Uploaders:
         state = {"finishes": self._finishes, "is_busy": self.is_busy(), "is_closed": self._is_closed.is_set()}
         self._board.post("main", state | {"failure": self._failure, "pulse": time.monotonic_ns()})
 
-    # Every machine
+    # Every node
 
     def _answer(self, order: Order) -> tuple[Any, Any]:
         """None and the result; or "damage", or else the seconds for which the store was silent, and the error."""
@@ -109,7 +114,7 @@ class Uploaders:
         return None, None
 
     def _files(self, order: Order, suffix: str, record: FileRecord) -> list[Path]:
-        shelved = Shelf(self._work_dir, order["run_id"]).prefixes(order["time"], {suffix: record})
+        shelved = LocalShards(self._work_dir, order["run_id"]).prefixes(order["time"], {suffix: record})
         prefixes = [self._work_dir / order["prefix"], *shelved]
         return [Path(f"{prefix}{suffix}") for prefix in prefixes if has_sizes(prefix, {suffix: record})]
 
@@ -120,7 +125,7 @@ class Uploaders:
         (self.root / (order["name"] + suffix)).write(file)
 
     def finish(self, failure: str | None) -> None:
-        """Rank 0 calls this when the last upload is over, and another machine waits here, and fails with it."""
+        """Rank 0 calls this when the last upload is over, and another node waits here, and fails with it."""
         self._finishes, self._failure = self._finishes + 1, failure
         if self._rank:
             self._wait_while(lambda: self._main["finishes"] < self._finishes)
@@ -140,7 +145,7 @@ class Uploaders:
         elif self._others:
             self._tell()
 
-    # The other machines
+    # The other nodes
 
     def _wait_while(self, condition: Callable[[], bool]) -> None:
         self._is_leaving = True
@@ -168,3 +173,33 @@ class Uploaders:
 
     def _work(self, state: dict[str, Any], order: Order) -> None:
         state["answer"] = self._answer(order)
+
+
+class NodeSession:
+    """Owns the lock of a folder that is not rank 0's, and the node's way to the mirror. Most ranks have neither."""
+
+    def __init__(self, work_dir: Path, nodes: Nodes, world: World, logger: logging.Logger) -> None:
+        self.nodes, self._work_dir, self._world, self._logger = nodes, work_dir, world, logger
+        self._uploaders: Uploaders | None = None
+        self._held = contextlib.ExitStack()
+
+    @property
+    def uploaders(self) -> Uploaders:
+        assert self._uploaders is not None
+        return self._uploaders
+
+    def open(self, mirror: MirrorSettings | None) -> None:
+        if self.nodes.owns_folder and not self.nodes.sees_main_folder:
+            self._held.callback(FolderLock(self._work_dir, self._logger).release)
+        if mirror is not None and self._world.rank in self.nodes.uploaders:
+            self._held.callback(courier.close, root := open_root(mirror, self._work_dir))
+            self._uploaders = Uploaders(root, self._work_dir, self.nodes, self._world)
+
+    def finish(self, failure: str | None = None) -> None:
+        if self._uploaders is not None:
+            self._uploaders.finish(failure)
+
+    def close(self, *, wait: bool) -> None:
+        with self._held:
+            if self._uploaders is not None:
+                self._uploaders.close(wait=wait)

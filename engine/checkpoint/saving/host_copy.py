@@ -111,7 +111,7 @@ class HostBuffers:
     def stage(self, snapshots: list[Snapshot], stable_tensors: Collection[int], sharers: int = 1) -> HostCopy | None:
         """Start a copy, or return None if memory is too short.
 
-        `stable_tensors` has the addresses that may be copied late. `sharers` ranks on this machine each make a copy.
+        `stable_tensors` has the addresses that may be copied late. `sharers` ranks on this node each make a copy.
         """
         spare = {kind: list(buffers) for kind, buffers in self._buffers.items()}
         is_first, self._buffers = not spare, {}

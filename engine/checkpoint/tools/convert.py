@@ -16,7 +16,6 @@ import torch
 from ...errors import CheckpointError, DamagedCheckpointError
 from ...storage import disk
 from ...storage.location import Location
-from ..codecs import StandardWriter
 from ..foreign.keys import without_wrappers
 from ..format.encoding import encode
 from ..format.manifest import COUNTERS, MODEL_SUFFIX, STATE_SUFFIX, SUFFIX, Manifest, parse_manifest
@@ -25,7 +24,7 @@ from ..history.catalog import CheckpointRef
 from ..history.folders import RunFolders
 from ..history.request import SaveRequest
 from ..loading import CONVERTED, LoadedCheckpoint
-from ..processor import CheckpointProcessor
+from ..processor import CheckpointProcessor, StandardWriter
 from ..snapshot import Snapshot
 from . import output
 from .contents import gathered, open_checkpoint

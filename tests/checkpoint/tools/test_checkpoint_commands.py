@@ -14,10 +14,10 @@ from torch import nn
 from typer.testing import CliRunner
 
 from engine import CheckpointManager, CheckpointProcessor, Snapshot
-from engine.checkpoint.codecs import record_files
 from engine.checkpoint.format.encoding import TAG
 from engine.checkpoint.format.manifest import Manifest
 from engine.checkpoint.history import commit
+from engine.checkpoint.processor import record_files
 from engine.cli import app
 from engine.errors import EngineError
 from engine.hooks import EMAHook
