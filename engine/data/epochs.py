@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from .. import rng
+from ..libraries import first_rows
 from .generators import find_generators, seed_generators
-from .hugging_face import first_rows
 from .sampler_state import orders_in
 
 _LOOKED_AT = 64

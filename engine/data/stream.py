@@ -16,11 +16,11 @@ import torch
 from .. import rng
 from ..distributed.world import WHOLE, Share, World
 from ..errors import ConfigError, first_few
+from ..libraries import forget_start, is_library_stream, why_lossy
 from ..trees import leaves
 from . import shield, workers
 from .batch_plan import count_steps, length_of
 from .feed import Feed, Item
-from .hugging_face import forget_start, is_hugging_faces, why_lossy
 from .initial_state import InitialState
 from .micro_batches import GlobalBatch, MicroBatch
 from .sampler_state import SamplerState
@@ -43,7 +43,7 @@ class StreamFeed(Feed):
         self._seeks = source.resume == "seek" or is_sound
         # Whether the stream itself gives each rank its own share. None until the ranks have compared.
         self._is_split: bool | None = None
-        is_wrapper = self._loss is not None and not self._seeks and not is_hugging_faces(source.dataset)
+        is_wrapper = self._loss is not None and not self._seeks and not is_library_stream(source.dataset)
         carrier = source.dataset if is_wrapper or not has_state(source.dataset) else None
         self._sampler_state = SamplerState(carrier, by_numbers=True)
         # Asked for its state before the first pass, a stream may begin one.

@@ -11,14 +11,18 @@ from typing import Any
 from torch import nn
 
 from ...errors import CheckpointError
+from ...libraries import AdaptedModel, FullModel, pretrained_in
 from ...wrappers import named_modules, named_parameters
 from ..snapshot import Snapshot
 from .files import ForeignFiles
 from .layout import ForeignCheckpoint, optimizers_in, pair_schedulers
-from .pretrained import ADAPTER_CONFIG, CONFIG, Pretrained, pretrained_in
 
 TRAINER = "Hugging Face Trainer"
-_STATE, _OPTIMIZER = "trainer_state.json", "optimizer.pt"
+CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+_STATE = "trainer_state.json"
+_OPTIMIZER = "optimizer.pt"
 BESIDE_WEIGHTS = (CONFIG, ADAPTER_CONFIG)
 TRAINERS_FILES = (_STATE, _OPTIMIZER, "scheduler.pt", "scaler.pt")
 
@@ -67,43 +71,15 @@ def kind_of(weights: Path, files: ForeignFiles) -> dict[str, Any] | None:
 def fit(snapshot: Snapshot, model: nn.Module, live: Mapping[str, Any], kind: Mapping[str, Any], shown: str) -> None:
     """Give the weights the keys that the model has for them."""
     inner = pretrained_in(model)
-    if kind["adapter"] is not None and inner is not None and inner.adapters:
-        _fit_adapter(snapshot, inner, live, kind["adapter"], shown)
+    if kind["adapter"] is not None and isinstance(inner, AdaptedModel):
+        snapshot.model, snapshot.meta["left_out"] = inner.fit_adapter(snapshot.model, live, kind["adapter"], shown)
     elif kind["adapter"] is not None and live.keys().isdisjoint(snapshot.model):
         raise CheckpointError(
             f"{shown} is a peft adapter, and this model has none. Wrap it in peft.get_peft_model, with the settings "
             f"in {ADAPTER_CONFIG}."
         )
-    elif inner is not None and not inner.adapters and not live.keys() >= snapshot.model.keys():
-        # The file may be of the bare model, or of another module around it.
-        first = next(key for key in live if key.startswith(inner.prefix)).removeprefix(inner.prefix)
-        outer = next((key.removesuffix(first) for key in snapshot.model if key.endswith(f".{first}")), "")
-        moved = {inner.prefix + key.removeprefix(outer): value for key, value in snapshot.model.items()}
-        options = [snapshot.model, moved]
-        if not live.keys() >= moved.keys():
-            options.append({inner.prefix + key: value for key, value in inner.converted(snapshot.model).items()})
-        snapshot.model = max(options, key=lambda option: len(live.keys() & option.keys()))
-
-
-def _fit_adapter(
-    snapshot: Snapshot, inner: Pretrained, live: Mapping[str, Any], settings: Mapping[str, Any], shown: str
-) -> None:
-    """The file leaves out the base, so none of that is missing."""
-    name, config = next(iter(inner.adapters.items()))
-    for key, theirs in settings.items():
-        if ((ours := getattr(config, key, theirs)) or None) != (theirs or None):
-            raise CheckpointError(
-                f"The adapter {shown} has {key}={theirs}, and this model's has {getattr(ours, 'value', ours)}. "
-                f"Build the model with the settings in {ADAPTER_CONFIG}."
-            )
-    names = inner.adapter_keys(name, live)
-
-    def name_of(key: str) -> str:
-        return key if key in live else names.get(key) or inner.prefix + key.removeprefix(inner.file_prefix)
-
-    snapshot.model = {name_of(key): value for key, value in snapshot.model.items()}
-    own = set(names.values())
-    snapshot.meta["left_out"] = [key for key in live if key.startswith(inner.prefix) and key not in own]
+    elif isinstance(inner, FullModel) and not live.keys() >= snapshot.model.keys():
+        snapshot.model = inner.fit_weights(snapshot.model, live)
 
 
 def name_parameters(optimizer: Mapping[str, Any], model: nn.Module) -> None:

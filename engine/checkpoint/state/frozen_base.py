@@ -1,4 +1,8 @@
-"""For `trainable_only`: which weights a checkpoint may leave out, and a fingerprint of them."""
+"""For `trainable_only`: which weights a checkpoint may leave out, and a fingerprint of them.
+
+The weights that a run never changes are its base. A checkpoint stores their fingerprint in place of their values, and a
+load checks with `check_base` that the model was built with the same ones.
+"""
 
 from __future__ import annotations
 
@@ -9,11 +13,20 @@ from torch import nn
 
 from ...errors import CheckpointError
 from ...storage.checksum import Digest, raw_bytes
+from ...torch_private import write_count
 from ...wrappers import is_sharded, named_parameters
 
 
 class FrozenBase:
-    """The parameters that the run has never trained. One that is frozen now may have been trained before."""
+    """Tracks which parameters of `model` the run has never trained.
+
+    `requires_grad` alone can't tell, since a parameter that is frozen now may have been trained before. So one also
+    counts as trained, for good, once it was written in place, has had a gradient, or has other contents.
+
+    Attributes:
+        trained: The names of the parameters that are known to be trained. `names` brings it up to date.
+        has_untouched: Whether `note_gradients` has anything to look at. If not, the step may skip the call.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
@@ -23,44 +36,62 @@ class FrozenBase:
     def reset(self, trained: Iterable[str] = ()) -> None:
         """Take the model as it is now for the base, but for `trained`."""
         self.trained = set(trained)
-        self._versions = {name: parameter._version for name, parameter in self._parameters().items()}
-        self._untouched = [pair for pair in self._parameters().items() if pair[0] not in self.trained]
+        self._versions = {name: write_count(parameter) for name, parameter in self._by_name().items()}
+        self._watch(self._by_name())
         self._fingerprint: tuple[list[str], dict[str, Any]] | None = None
 
     def names(self) -> list[str]:
-        parameters = self._parameters()
+        """The names of the parameters that are still as they were at `reset`, and frozen."""
+        parameters = self._by_name()
         for name, parameter in parameters.items():
-            if parameter.requires_grad or parameter._version != self._versions.get(name):
+            if parameter.requires_grad or write_count(parameter) != self._versions.get(name):
                 self.trained.add(name)
         return [name for name in parameters if name not in self.trained]
 
     def note_gradients(self) -> None:
-        """Call before an update. A fused step raises no version, so a parameter counts once it has had a gradient."""
-        for _, parameter in self._untouched:
+        """Count the parameters that have a gradient as trained.
+
+        Call it before an update, since a fused optimizer's step does not show in torch's count of writes.
+        """
+        for parameter in self._untouched.values():
             if parameter.grad is not None:
-                self.trained |= {name for name, each in self._untouched if each.grad is not None}
-                self._untouched = [pair for pair in self._untouched if pair[0] not in self.trained]
+                self.trained |= {name for name, each in self._untouched.items() if each.grad is not None}
+                self._watch(self._untouched)
                 return
 
     def note_contents(self) -> None:
-        """A write through `.data`, as to a momentum teacher, raises no version. It shows in `find_changed`."""
-        parameters = self._parameters()
+        """Take a checksum of each parameter of the base, for `find_changed`.
+
+        A write through `.data`, as to a momentum teacher, shows in no other way.
+        """
+        parameters = self._by_name()
         self._contents = {name: fingerprint(parameters, [name]) for name in self.names()}
 
     def find_changed(self) -> None:
-        parameters = self._parameters()
+        """Count the parameters whose contents have changed since `note_contents` as trained."""
+        parameters = self._by_name()
         self.trained |= {name for name, before in self._contents.items() if fingerprint(parameters, [name]) != before}
 
     def fingerprint(self, state: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
+        """The fingerprint of the tensors `names` in `state`. It is computed again only when the names change."""
         if self._fingerprint is None or self._fingerprint[0] != names:
             self._fingerprint = names, fingerprint(state, names)
         return self._fingerprint[1]
 
-    def _parameters(self) -> dict[str, nn.Parameter]:
+    def _watch(self, parameters: Mapping[str, nn.Parameter]) -> None:
+        """Have `note_gradients` look at those of `parameters` that do not count as trained yet."""
+        self._untouched = {name: parameter for name, parameter in parameters.items() if name not in self.trained}
+        self.has_untouched = bool(self._untouched)
+
+    def _by_name(self) -> dict[str, nn.Parameter]:
         return named_parameters(self._model, aliases=True)
 
 
 def fingerprint(state: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
+    """The count of the tensors `names` in `state`, and a checksum of their names and bytes.
+
+    Sharded tensors are gathered, so all ranks must call this together.
+    """
     total = Digest()
     for name in sorted(names):
         tensor = state[name].full_tensor() if is_sharded(state[name]) else state[name]
@@ -71,7 +102,10 @@ def fingerprint(state: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
 def check_base(
     live: Mapping[str, Any], saved: Mapping[str, Any], expected: Mapping[str, Any], source: str
 ) -> list[str]:
-    """The keys that a `trainable_only` checkpoint left out, if the model has the very weights it had."""
+    """The keys of the model's state `live` that the `trainable_only` checkpoint `saved` has left out.
+
+    Raises CheckpointError, which calls the checkpoint `source`, unless their fingerprint is the `expected` one.
+    """
     names = [key for key in live if key not in saved and hasattr(live[key], "shape")]
     if (found := fingerprint(live, names)) != expected:
         raise CheckpointError(

@@ -10,7 +10,7 @@ from typing import Any
 
 from ...errors import CheckpointError, first_few
 from ...storage.location import Location
-from ..foreign.pretrained import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG
+from ..foreign.hugging_face import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG
 
 _TEXTS = (CONFIG, "generation_config.json")
 _INNER_WEIGHTS = "pretrained.safetensors"

@@ -1,0 +1,5 @@
+"""All that the engine knows of other libraries' live objects, one module for each library.
+
+The engine reaches these modules only through `engine.libraries`. They take their library from `sys.modules`, so
+importing one imports no library. Other trainers' files are read in `engine.checkpoint.foreign`.
+"""

@@ -1,0 +1,178 @@
+"""transformers' models: how they score labels, what their files call their tensors, and their unsaved buffers."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import re
+import sys
+import warnings
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import libraries, rng
+from ..checkpoint.foreign.hugging_face import CONFIG
+from ..metrics.task import IGNORED
+from ..torch_private import own_buffers
+from ..wrappers import class_of, named_modules
+
+# The output classes of the models that score each position against the next label.
+_SHIFTING = re.compile("CausalLM|DoubleHeads|WithLMHead")
+
+
+def serves(module: nn.Module) -> bool:
+    """Whether `module` is a `PreTrainedModel`."""
+    return isinstance(module, sys.modules["transformers.modeling_utils"].PreTrainedModel)
+
+
+def scoring_of(model: nn.Module) -> Scoring | None:
+    """The scoring of the transformers models in `model`, which may lie inside an adapter or a module of the user's."""
+    found = []
+    waiting = [model]
+    while waiting:
+        module = waiting.pop(0)
+        if serves(module):
+            found.append(module)
+        else:
+            waiting += module.children()
+    found.sort(key=lambda each: not any(parameter.requires_grad for parameter in each.parameters()))
+    return Scoring(found) if found else None
+
+
+@dataclass
+class Scoring(libraries.Scoring):
+    """Tells from a model's outputs and the batch which labels its loss is the mean of.
+
+    transformers returns the mean alone, and the count is needed to weigh batches with different numbers of tokens.
+    `models` are the outermost transformers models, the trained ones first. The first is taken to make the outputs.
+    """
+
+    models: list[Any]
+
+    @property
+    def is_multilabel(self) -> bool:
+        # A model sets `problem_type` at its first batch, so this can't be settled in advance.
+        return any(getattr(model.config, "problem_type", None) == "multi_label_classification" for model in self.models)
+
+    def is_shifted(self, outputs: Any, batch: Any) -> bool:
+        model = self.models[0]
+        # BART's decoder and its kin leave the shift to the user.
+        if not _has_text(batch) or hasattr(model.config, "decoder_layers"):
+            return False
+        if _is_model_output(outputs):
+            return bool(_SHIFTING.search(type(outputs).__name__))
+        # A module of the user's has made the outputs. If the labels are the input itself, a model that generates has
+        # shifted them, since it would have nothing to learn otherwise.
+        labels = batch["labels"]
+        inputs = batch.get("input_ids")
+        is_input = inputs is not None and bool(((labels == inputs) | (labels == IGNORED)).all())
+        return is_input and model.can_generate() and not model.config.is_encoder_decoder
+
+    def scored_tokens(self, outputs: Any, batch: Any) -> torch.Tensor | None:
+        # Given `num_items_in_batch`, the model divides by that and not by its own count.
+        if not _is_model_output(outputs) or not isinstance(batch, Mapping) or "num_items_in_batch" in batch:
+            return None
+        labels = batch.get("labels")
+        if not isinstance(labels, torch.Tensor) or labels.is_floating_point():
+            return None
+        logits = outputs.get("logits")
+        if self.is_shifted(outputs, batch):
+            if batch.get("shift_labels") is not None:
+                labels = batch["shift_labels"]
+            elif logits is None or logits.shape[-2] <= labels.shape[-1]:  # Else a learned prompt predicts the first.
+                labels = labels[..., 1:]
+        elif logits is None or logits.shape[:-1] != labels.shape:
+            return None
+        is_text = _has_text(batch) or "Seq2SeqLM" in type(outputs).__name__
+        return (labels != IGNORED).sum() if is_text else None
+
+    def may_score_tokens(self, outputs: Any, batch: Any) -> bool:
+        return not _is_model_output(outputs) and _has_text(batch)
+
+
+def _is_model_output(outputs: Any) -> bool:
+    return isinstance(outputs, sys.modules["transformers.utils.generic"].ModelOutput)
+
+
+def _has_text(batch: Any) -> bool:
+    """Whether there is a label for each token of the input. A speech model's labels have a length of their own."""
+    if not isinstance(batch, Mapping) or not isinstance(batch.get("labels"), torch.Tensor):
+        return False
+    labels = batch["labels"]
+    inputs = next((batch[key] for key in ("input_ids", "inputs_embeds") if batch.get(key) is not None), None)
+    return labels.ndim >= 2 and isinstance(inputs, torch.Tensor) and inputs.shape[: labels.ndim] == labels.shape
+
+
+@dataclass
+class Model(libraries.FullModel):
+    """A `PreTrainedModel` without adapters, whose keys in the user's model start with `prefix`."""
+
+    module: Any
+    prefix: str
+
+    def describe(self, keys: Collection[str], trained: Collection[str]) -> dict[str, Any]:
+        """The text of the config files that `save_pretrained` would write, by their names."""
+        model = self.module
+        config = copy.deepcopy(model.config)
+        config.architectures = [class_of(model).__name__]
+        config.dtype = model.dtype
+        vars(config).pop("transformers_weights", None)  # It names a file of the folder that the model came from.
+        files = {CONFIG: config.to_json_string()}
+        if model.can_generate() and model.generation_config is not None:
+            files["generation_config.json"] = model.generation_config.to_json_string()
+        return {"files": files}
+
+    def fit_weights(self, saved: dict[str, Any], live: Mapping[str, Any]) -> dict[str, Any]:
+        """Try the keys as they are, under our prefix, and as transformers converts them. The most matches win."""
+        # The file may be of the bare model, or of another module around it. The model's first key shows which.
+        first = next(key for key in live if key.startswith(self.prefix)).removeprefix(self.prefix)
+        outer = next((key.removesuffix(first) for key in saved if key.endswith(f".{first}")), "")
+        moved = {self.prefix + key.removeprefix(outer): value for key, value in saved.items()}
+        options = [saved, moved]
+        if not live.keys() >= moved.keys():
+            options.append({self.prefix + key: value for key, value in self._converted(saved).items()})
+        return max(options, key=lambda option: len(live.keys() & option.keys()))
+
+    def _converted(self, saved: Mapping[str, Any]) -> dict[str, Any]:
+        """A `save_pretrained` file under the module's keys.
+
+        transformers renames and fuses tensors as it loads them, so it is made to load the file into a twin of the
+        module. What it could not place is passed on as it is, for the caller's report of keys that don't match.
+        """
+        # In the file's own type, only the tensors that are fused need memory.
+        types = {value.dtype for value in saved.values() if torch.is_tensor(value) and value.is_floating_point()}
+        is_narrow = types in ({torch.bfloat16}, {torch.float16})
+        with rng.preserved(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            twin, report = class_of(self.module).from_pretrained(
+                None,
+                config=copy.deepcopy(self.module.config),
+                state_dict=dict(saved),
+                dtype=types.pop() if is_narrow else self.module.dtype,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,
+            )
+        unset = {*report["missing_keys"], *(each[0] for each in report["mismatched_keys"])}
+        loaded = {key: value for key, value in twin.state_dict().items() if key not in unset}
+        return {key: saved[key] for key in unset.union(report["unexpected_keys"]) if key in saved} | loaded
+
+
+def restore_unsaved_buffers(model: nn.Module, build_empty: Callable[[Callable[[], Any]], nn.Module]) -> None:
+    """Take the buffers that no checkpoint has, such as a rotary embedding's, from a twin built from the same config."""
+    for _, module in named_modules(model):
+        if not serves(module):
+            continue
+        lost = [name for name, buffer in module.named_buffers(remove_duplicate=False) if buffer.is_meta]
+        if not lost:
+            continue
+        with rng.preserved(), torch.device("cpu"):
+            twin = build_empty(functools.partial(class_of(module), copy.deepcopy(module.config)))
+        saved = twin.state_dict()
+        for name, buffer in twin.named_buffers(remove_duplicate=False):
+            if name in lost and name not in saved:
+                path, _, leaf = name.rpartition(".")
+                own_buffers(module.get_submodule(path))[leaf] = buffer

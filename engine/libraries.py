@@ -1,0 +1,148 @@
+"""What the engine asks about objects from other libraries, and who answers.
+
+A model from transformers or peft, or a stream from `datasets`, needs treatment that only knowledge of that library can
+give. That knowledge lives in `engine.integrations`, one module for each library. The rest of the engine calls the
+functions here, and gets plain values or one of the protocols below.
+
+An integration is imported at the first question that it could answer, and only if the program has imported its library.
+Otherwise no object can be from that library, so the answer is known, and the engine never imports a library itself.
+"""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, Protocol, runtime_checkable
+
+import torch
+from torch import nn
+
+from .wrappers import named_modules
+
+# For each integration, the module of its library that any object of interest needs.
+_NEEDS = {"transformers": "transformers.modeling_utils", "peft": "peft", "datasets": "datasets"}
+
+
+def _integration(name: str) -> Any:
+    """The module `engine.integrations.<name>`, or None if the program has not imported that library."""
+    if sys.modules.get(_NEEDS[name]) is None:
+        return None
+    return importlib.import_module(f".integrations.{name}", __package__)
+
+
+# Models
+
+
+class Scoring(Protocol):
+    """How a library's model, which computes its own loss, scores its outputs against a batch's labels."""
+
+    @property
+    def is_multilabel(self) -> bool:
+        """Whether each logit is a yes or no of its own."""
+
+    def is_shifted(self, outputs: Any, batch: Any) -> bool:
+        """Whether each position was scored against the next label, as in a causal language model."""
+
+    def scored_tokens(self, outputs: Any, batch: Any) -> torch.Tensor | None:
+        """How many labels the loss in `outputs` is the mean of. None unless they are known to be one per token."""
+
+    def may_score_tokens(self, outputs: Any, batch: Any) -> bool:
+        """Whether the labels are tokens, but a module of the user's has made the outputs and so hides their count."""
+
+
+class Pretrained(Protocol):
+    """The part of a user's model that a library can save and load by itself, and the prefix of its keys there."""
+
+    module: Any
+    prefix: str
+
+    def describe(self, keys: Collection[str], trained: Collection[str]) -> dict[str, Any]:
+        """What `export` needs to write the library's folder, as JSON data: the model's `files`, or its `adapters`.
+
+        `keys` are those of the whole model's state dict, and `trained` those of them that the run has changed.
+        """
+
+
+@runtime_checkable
+class FullModel(Pretrained, Protocol):
+    """A pretrained model whose files hold all of its weights."""
+
+    def fit_weights(self, saved: dict[str, Any], live: Mapping[str, Any]) -> dict[str, Any]:
+        """The tensors of the library's file `saved`, under the keys that they have in the state dict `live`."""
+
+
+@runtime_checkable
+class AdaptedModel(Pretrained, Protocol):
+    """A pretrained model with adapters, whose files hold an adapter and leave out the base."""
+
+    def fit_adapter(
+        self, saved: dict[str, Any], live: Mapping[str, Any], settings: Mapping[str, Any], shown: str
+    ) -> tuple[dict[str, Any], list[str]]:
+        """The tensors of an adapter's file under their keys in `live`, and the keys of the base, which it leaves out.
+
+        Raises CheckpointError, which calls the file `shown`, if its `settings` are not those of the active adapter.
+        """
+
+
+def scoring_of(model: nn.Module) -> Scoring | None:
+    """How the library's model inside `model` scores labels. None if there is no such model."""
+    library = _integration("transformers")
+    return library.scoring_of(model) if library else None
+
+
+def pretrained_in(model: nn.Module) -> Pretrained | None:
+    """The model itself if it is a library's, or else the only such module in it.
+
+    Beside one that is trained, a frozen one (a teacher, say) does not count.
+    """
+    # peft is asked first, since a transformers model may carry adapters.
+    libraries = [library for library in map(_integration, ("peft", "transformers")) if library]
+    if not libraries:
+        return None
+    found: list[Pretrained] = []
+    for prefix, module in named_modules(model):
+        if found and prefix.startswith(found[-1].prefix):
+            continue
+        library = next((library for library in libraries if library.serves(module)), None)
+        if library:
+            found.append(library.Model(module, prefix))
+    if len(found) > 1:
+        found = [each for each in found if any(parameter.requires_grad for parameter in each.module.parameters())]
+    return found[0] if len(found) == 1 else None
+
+
+def restore_unsaved_buffers(model: nn.Module, build_empty: Callable[[Callable[[], Any]], nn.Module]) -> None:
+    """Give values to the buffers that are on the meta device and in no checkpoint, where a library knows them.
+
+    `build_empty(factory)` builds a module whose parameters take no memory and whose buffers are real.
+    """
+    if library := _integration("transformers"):
+        library.restore_unsaved_buffers(model, build_empty)
+
+
+# Datasets
+
+
+def is_library_stream(dataset: Any) -> bool:
+    """Whether `dataset` is itself a library's stream, as opposed to a user's wrapper around one."""
+    library = _integration("datasets")
+    return bool(library and library.is_stream(dataset))
+
+
+def why_lossy(dataset: Any) -> str | None:
+    """Why loading the state of a library's stream inside `dataset` would lose or repeat samples. None if it won't."""
+    library = _integration("datasets")
+    return library.why_lossy(dataset) if library else None
+
+
+def forget_start(dataset: Any) -> None:
+    """Make the library's streams inside `dataset` begin their next pass at the start, not at a state loaded before."""
+    if library := _integration("datasets"):
+        library.forget_start(dataset)
+
+
+def first_rows(value: Any, count: int) -> list[list[int]]:
+    """If `value` is a library's shuffled or selected table, one list: the numbers of its first `count` rows."""
+    library = _integration("datasets")
+    return library.first_rows(value, count) if library else []
