@@ -18,7 +18,7 @@ import pytest
 from jobs import Crash, Probe, assert_same, make, state_of
 
 from engine import Hook
-from engine.hooks import progress
+from engine.hooks.tracking import progress
 
 BAR = re.compile(r"epoch \d  \d+/30")
 

@@ -11,24 +11,24 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .. import rng
-from ..builder import HOOKS
-from ..checkpoint.history import catalog
-from ..errors import ConfigError
-from ..reporting.images import Pixels, as_png
-from ..reporting.mlflow_channel import Channel, open_channel
-from ..reporting.mlflow_sender import RUN_TAG
-from ..reporting.mlflow_store import store_for
-from ..reporting.scalars import scalars
-from ..storage import disk
-from ..storage.location import Location
-from ..trees import dotted, leaves
-from .core import core_of
-from .logger import LoggerHook
-from .traits import Traits
+from ... import rng
+from ...builder import HOOKS
+from ...checkpoint.history import catalog
+from ...errors import ConfigError
+from ...reporting.images import Pixels, as_png
+from ...reporting.mlflow_channel import Channel, open_channel
+from ...reporting.mlflow_sender import RUN_TAG
+from ...reporting.mlflow_store import store_for
+from ...reporting.scalars import scalars
+from ...storage import disk
+from ...storage.location import Location
+from ...trees import dotted, leaves
+from ..core import core_of
+from ..logger import LoggerHook
+from ..traits import Traits
 
 if TYPE_CHECKING:
-    from ..trainer import EpochBasedTrainer
+    from ...trainer import EpochBasedTrainer
 
 # Holds the id of a run that has no checkpoint yet. If it dies, the next start is another run to the trainer.
 _UNSAVED = ".mlflow-unsaved"

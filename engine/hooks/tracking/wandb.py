@@ -10,20 +10,20 @@ from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from .. import rng
-from ..builder import HOOKS
-from ..builder.registry import fallback_in
-from ..config.secrets import redact
-from ..errors import ConfigError, EngineError, import_extra
-from ..reporting.images import Pixels, as_png
-from ..reporting.scalars import scalars
-from ..reporting.wandb_journal import Entry, Journal
-from .core import core_of
-from .logger import LoggerHook
-from .traits import Traits
+from ... import rng
+from ...builder import HOOKS
+from ...builder.registry import fallback_in
+from ...config.secrets import redact
+from ...errors import ConfigError, EngineError, import_extra
+from ...reporting.images import Pixels, as_png
+from ...reporting.scalars import scalars
+from ...reporting.wandb_journal import Entry, Journal
+from ..core import core_of
+from ..logger import LoggerHook
+from ..traits import Traits
 
 if TYPE_CHECKING:
-    from ..trainer import EpochBasedTrainer
+    from ...trainer import EpochBasedTrainer
 
 _END_SECONDS = 30.0  # The longest that a run waits for the server, once its last checkpoint is saved.
 _LATER = "Training goes on, and a resume sends what is missing."

@@ -15,15 +15,15 @@ from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..builder import HOOKS
-from ..errors import ConfigError, first_few
-from ..reporting.source_files import git_state, project_root, source_files
-from ..storage import disk
-from .core import core_of
-from .hook import Hook
+from ...builder import HOOKS
+from ...errors import ConfigError, first_few
+from ...reporting.source_files import git_state, project_root, source_files
+from ...storage import disk
+from ..core import core_of
+from ..hook import Hook
 
 if TYPE_CHECKING:
-    from ..trainer import EpochBasedTrainer
+    from ...trainer import EpochBasedTrainer
 
 _ENVIRONMENT = "environment.json"
 _EARLIER = "earlier/"

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from ..builder import HOOKS
-from ..reporting.status_line import StatusLine, is_terminal
-from .hook import Hook
-from .priority import Priority
+from ...builder import HOOKS
+from ...reporting.status_line import StatusLine, is_terminal
+from ..hook import Hook
+from ..priority import Priority
 
 if TYPE_CHECKING:
-    from ..trainer import EpochBasedTrainer
+    from ...trainer import EpochBasedTrainer
 
 _SECONDS_BETWEEN_FRAMES = 0.2
 

@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING
 
 from torch import profiler
 
-from .. import rng
-from ..builder import HOOKS
-from ..builder.registry import fallback_in
-from ..errors import ConfigError
-from ..storage import disk
-from .core import core_of
-from .hook import Hook
-from .priority import Priority
+from ... import rng
+from ...builder import HOOKS
+from ...builder.registry import fallback_in
+from ...errors import ConfigError
+from ...storage import disk
+from ..core import core_of
+from ..hook import Hook
+from ..priority import Priority
 
 if TYPE_CHECKING:
-    from ..trainer import EpochBasedTrainer
+    from ...trainer import EpochBasedTrainer
 
 
 @fallback_in(HOOKS)

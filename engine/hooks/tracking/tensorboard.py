@@ -12,17 +12,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-from .. import rng
-from ..builder import HOOKS
-from ..errors import import_extra
-from ..reporting.images import Pixels, as_png
-from ..reporting.scalars import scalars
-from ..storage import disk
-from .core import core_of
-from .logger import LoggerHook
+from ... import rng
+from ...builder import HOOKS
+from ...errors import import_extra
+from ...reporting.images import Pixels, as_png
+from ...reporting.scalars import scalars
+from ...storage import disk
+from ..core import core_of
+from ..logger import LoggerHook
 
 if TYPE_CHECKING:
-    from ..trainer import EpochBasedTrainer
+    from ...trainer import EpochBasedTrainer
 
 _OURS = ".engine"
 _PROSE = re.compile(r"[^\W\d_](?:[^\W_]|[ ,.;:!?'()-])*")  # What Markdown leaves as it is.
