@@ -1,4 +1,4 @@
-"""Uploads one file. It imports nothing of the engine's, since the courier's process uses it too."""
+"""Uploads one file. It imports nothing of the engine's, since the store's helper process uses it too."""
 
 from __future__ import annotations
 

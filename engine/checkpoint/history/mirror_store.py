@@ -13,7 +13,7 @@ from typing import Any
 
 from ...config.schema import MirrorSettings
 from ...errors import CheckpointError, DamagedCheckpointError, EngineError
-from ...storage import courier, disk
+from ...storage import disk, store_process
 from ...storage.location import FileStatus, Location
 from ..format.manifest import MODEL_SUFFIX, STATE_SUFFIX, SUFFIX, Manifest, parse_manifest
 from . import catalog
@@ -27,13 +27,13 @@ _ARCHIVES = "superseding.json"  # For each abandoned checkpoint, the folder in `
 
 
 def open_root(settings: MirrorSettings, work_dir: Path) -> Location:
-    """The mirror's folder. `courier.close` must follow."""
+    """The mirror's folder. `store_process.close` must follow."""
     try:
         root = Location.parse(settings.url, settings.storage_options)
     except EngineError as error:
         raise EngineError(f"train.checkpoint.mirror: {error}") from None
     if root.scheme:
-        return courier.by_courier(root, settings.timeout)
+        return store_process.in_own_process(root, settings.timeout)
     if root.absolute() == Location(str(work_dir)).absolute():
         raise EngineError(f"train.checkpoint.mirror: {root} is the work_dir itself. Choose another place.")
     import fsspec

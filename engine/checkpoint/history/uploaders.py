@@ -15,7 +15,7 @@ from ...distributed.board import Board
 from ...distributed.world import World
 from ...errors import CheckpointError, DamagedCheckpointError
 from ...process.threads import give_way
-from ...storage import courier
+from ...storage import store_process
 from ...storage.location import Location, SilenceError
 from ..format.manifest import FileRecord, Manifest
 from . import commit
@@ -192,7 +192,7 @@ class NodeSession:
         if self.nodes.owns_folder and not self.nodes.sees_main_folder:
             self._held.callback(FolderLock(self._work_dir, self._logger).release)
         if mirror is not None and self._world.rank in self.nodes.uploaders:
-            self._held.callback(courier.close, root := open_root(mirror, self._work_dir))
+            self._held.callback(store_process.close, root := open_root(mirror, self._work_dir))
             self._uploaders = Uploaders(root, self._work_dir, self.nodes, self._world)
 
     def finish(self, failure: str | None = None) -> None:

@@ -28,9 +28,9 @@ def assert_equals_folder(remote, folder="run"):
     assert there == checkpoint_files(folder) | {"metrics.jsonl": Path(folder, "metrics.jsonl").read_bytes()}
 
 
-def couriers():
+def store_processes():
     with contextlib.suppress(psutil.Error):
-        return [each for each in psutil.Process().children() if "courier_process" in " ".join(each.cmdline())]
+        return [each for each in psutil.Process().children() if "engine-store" in " ".join(each.cmdline())]
     return []
 
 
@@ -103,7 +103,7 @@ def test_a_store_that_never_answers_ends_the_wait_by_the_timeout_and_holds_littl
     finally:
         is_over.set()
     assert len(unanswered) <= 3 and outbox.most <= interval
-    assert saved("run") == ["iter_30"] and not couriers() and not Path("run/.outbox").exists()
+    assert saved("run") == ["iter_30"] and not store_processes() and not Path("run/.outbox").exists()
 
 
 LARGE = {"model.width": 2_300_000, "model.norm": False, "dataset.val": None, "train.optimizer": "SGD"}  # 74 MB.
@@ -193,7 +193,7 @@ def test_the_child_does_not_import_the_script_and_dies_with_its_parent(remote):
         try:
             wait_for(lambda: Path("waiting").exists() and "epoch_2" in remote.saved(), 120)
             family = psutil.Process(process.pid).children()
-            [child] = [each for each in family if "courier_process" in " ".join(each.cmdline())]
+            [child] = [each for each in family if "engine-store" in " ".join(each.cmdline())]
             assert not any("libtorch" in each.path for each in child.memory_maps())
         finally:
             process.kill()
@@ -208,12 +208,12 @@ def test_the_child_does_not_import_the_script_and_dies_with_its_parent(remote):
 
 
 def test_a_child_that_is_killed_is_started_again(remote):
-    mirrored(remote.url, At({15: lambda: couriers()[0].kill()})).train()
+    mirrored(remote.url, At({15: lambda: store_processes()[0].kill()})).train()
     assert_equals_folder(remote)
-    assert not couriers()
+    assert not store_processes()
 
 
 def test_a_file_system_that_lives_in_the_process_gets_no_child():
     seen = []
-    mirrored(f"memory://{uuid.uuid4().hex}", At({15: lambda: seen.append(couriers())})).train()
+    mirrored(f"memory://{uuid.uuid4().hex}", At({15: lambda: seen.append(store_processes())})).train()
     assert seen == [[]]

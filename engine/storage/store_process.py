@@ -1,0 +1,143 @@
+"""Moves the client of a network store into a helper process, for as long as a run mirrors its checkpoints.
+
+`in_own_process` gives a `Location` whose file system is a `StoreProcess`, and `close` ends that. Code that uses the
+location sees no difference, except that a store which hangs raises `SilenceError` in time.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import pickle
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from ..process.helper import HelperEndedError, HelperHungError, HelperProcess
+from .location import Location, SilenceError
+from .transfer import PARTS_AT_ONCE, is_s3, part_size, put_in_parts
+
+_IN_THIS_PROCESS = ("fsspec.implementations.local", "fsspec.implementations.memory", "__main__")
+# The errors that mean something to a `Location`.
+_ERRORS = (FileNotFoundError, NotADirectoryError, PermissionError, NotImplementedError)
+_LEAST_PATIENCE = 2.5
+_SLOWEST_LINK = 2**18  # Bytes a second. An upload that is slower still counts as silent.
+
+
+def in_own_process(location: Location, patience: float) -> Location:
+    """The same place, reached from a helper process if its file system can live in one. `close` must follow.
+
+    `patience` is the seconds for which the store may be silent before a request fails.
+    """
+    if not _can_travel(location.fs):
+        return location
+    try:
+        pickled = pickle.dumps(location.fs)
+    except (pickle.PicklingError, TypeError, AttributeError):  # Such as a session among its options.
+        return location
+    return replace(location, fs=StoreProcess(location.fs, pickled, patience))
+
+
+def close(location: Location) -> None:
+    """End the process that `in_own_process` has started for a location, if any."""
+    if isinstance(location.fs, StoreProcess):
+        location.fs.close()
+
+
+def _can_travel(fs: Any) -> bool:
+    """Whether a file system, and any that it wraps, shows the same files in another process.
+
+    Only those that fsspec lists are trusted. One that the user has registered may keep its files in this process,
+    as `memory://` does.
+    """
+    from fsspec import AbstractFileSystem
+    from fsspec.registry import known_implementations
+
+    packages = {entry["class"].replace(":", ".").partition(".")[0] for entry in known_implementations.values()}
+    module = type(fs).__module__
+    if module.partition(".")[0] not in packages or module in _IN_THIS_PROCESS:
+        return False
+    inner = vars(fs).get("fs")
+    return not isinstance(inner, AbstractFileSystem) or _can_travel(inner)
+
+
+class StoreProcess:
+    """Stands in for an fsspec file system, and passes each method call to a copy of it in a helper process.
+
+    Any thread may use it. When the process dies or hangs, the open calls raise `SilenceError`, and the next call
+    starts another process.
+    """
+
+    def __init__(self, fs: Any, pickled: bytes, patience: float) -> None:
+        # The two attributes that a `Location` reads.
+        self.async_impl = getattr(fs, "async_impl", False)
+        self.host = getattr(fs, "host", None)
+        self._is_s3 = is_s3(fs)
+        self._start = partial(
+            HelperProcess, "store", partial(_Client, pickled), _ERRORS, max(patience, _LEAST_PATIENCE)
+        )
+        self._lock = threading.Lock()
+        self._helper: HelperProcess | None = self._start()
+
+    def __getattr__(self, method: str) -> Any:
+        if method.startswith("_"):
+            raise AttributeError(method)
+        return partial(self._call, method)
+
+    def close(self) -> None:
+        """End the process for good."""
+        with self._lock:
+            if self._helper is not None:
+                self._helper.close()
+            self._helper = None
+
+    def _call(self, method: str, *arguments: Any, **options: Any) -> Any:
+        with self._lock:
+            if self._helper is None:
+                raise SilenceError("the run has closed it", 0)
+            if self._helper.has_ended:
+                self._helper.close()
+                self._helper = self._start()
+            helper = self._helper
+        try:
+            return helper.call("ask", method, arguments, options, extra_seconds=self._seconds_for(method, arguments))
+        except HelperHungError as error:
+            raise SilenceError(f"it has not answered for {error.args[0]:.0f} s", error.args[0]) from None
+        except HelperEndedError as error:
+            raise SilenceError(f"the process that reaches it has ended ({error})", 0) from None
+
+    def _seconds_for(self, method: str, arguments: tuple[Any, ...]) -> float:
+        """How long a healthy request may be silent: the time to send what goes up between two signs of life.
+
+        A copy or a download gives no sign of life, and is left to the client's own timeouts.
+        """
+        if method == "put_file":
+            size = os.path.getsize(arguments[0])
+            return (min(size, PARTS_AT_ONCE * part_size(size)) if self._is_s3 else size) / _SLOWEST_LINK
+        if method == "pipe_file":
+            return len(arguments[1]) / _SLOWEST_LINK
+        return math.inf if method in ("cp_file", "mv", "get_file") else 0
+
+
+class _Client:
+    """The helper process's side: the real file system."""
+
+    def __init__(self, pickled: bytes, show_life: Callable[[], None]) -> None:
+        with contextlib.suppress(AttributeError, OSError):
+            os.nice(5)  # Training goes first where cores are few.
+        self._fs = pickle.loads(pickled)
+        self._show_life = show_life
+        if is_s3(self._fs):
+            with contextlib.suppress(Exception):  # It takes a while, and the first request tells of a failure.
+                self._fs.connect()
+
+    def ask(self, method: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        """Call a method of the file system. Only the results of reads go back, as others may not be picklable."""
+        if method == "put_file":
+            file, path = arguments
+            return put_in_parts(self._fs, file, path, self._show_life)
+        result = getattr(self._fs, method)(*arguments, **options)
+        return result if method in ("info", "ls", "cat_file") else None
