@@ -16,9 +16,8 @@ from ..distributed.world import World
 from ..errors import CheckpointError
 from ..storage.location import Location
 from .foreign import hugging_face, keys, read_foreign
-from .foreign.completion import RunShape as RunShape
-from .foreign.completion import complete
-from .foreign.layout import is_weights
+from .foreign.layout import RunShape as RunShape
+from .foreign.layout import complete, is_weights
 from .format import shards
 from .format.manifest import STATE_SUFFIX, FileRecord, Manifest
 from .gathering import FileCollector, NodeTempDir, Records

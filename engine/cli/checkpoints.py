@@ -32,11 +32,11 @@ def list_run(
     run: Annotated[str, typer.Argument(metavar="RUN", help="A run's folder, or a URL.")], as_json: AsJson = False
 ) -> None:
     """List a run's checkpoints, and why each is kept, and then its incidents."""
-    from ..checkpoint.tools import overview
+    from ..checkpoint.tools import inspection
     from ..reporting.incidents import LANDED, RECOVERED, read_incidents
     from ..storage.location import Location
 
-    report, incidents = overview.list_run(run), read_incidents(Location.parse(run))
+    report, incidents = inspection.list_run(run), read_incidents(Location.parse(run))
     if as_json:
         print_json(report | {"incidents": [each.model_dump() for each in incidents]})
         return
@@ -109,9 +109,9 @@ def verify(
     as_json: AsJson = False,
 ) -> None:
     """Check every checksum. The exit status is 1 if anything is damaged, or if there is no checkpoint."""
-    from ..checkpoint.tools import verification
+    from ..checkpoint.tools import inspection
 
-    report = verification.verify(target)
+    report = inspection.verify(target)
     if as_json:
         print_json(report)
     else:
@@ -131,15 +131,15 @@ def diff(
     processor: Processor = None,
 ) -> None:
     """Show which tensors, settings and counters of two checkpoints differ."""
-    from ..checkpoint.tools import difference
+    from ..checkpoint.tools import inspection
 
     with stdout_kept_clean():
-        report = difference.diff(a, b, _build(processor))
+        report = inspection.diff(a, b, _build(processor))
     if as_json:
         print_json(report)
         return
     say(f"A: {report['a']}", f"B: {report['b']}")
-    for section in difference.SECTIONS:
+    for section in inspection.SECTIONS:
         say(f"{section}: {f'{len(report[section])} differ' if report[section] else 'the same'}")
         rows = [[key, _change(each)] for key, each in report[section].items()]
         print_table(rows, indent="  ", limit=None if everything else _SHORT)

@@ -1,4 +1,8 @@
-"""Built-in metrics. A metric has `add(outputs, inputs)`, `evaluate()` and, for several ranks, `merge(other)`."""
+"""The built-in metrics, `accuracy` and `perplexity`.
+
+An evaluation calls a metric's `add(outputs, inputs)` for each batch, and `evaluate()` at the end, which returns values
+by name. With several ranks, each fills a metric of its own, and `merge(other)` joins them before that.
+"""
 
 from __future__ import annotations
 
@@ -18,10 +22,12 @@ _PREDICTIONS = ("logits", "predictions", "preds", "output")
 
 
 def predictions_of(outputs: Any) -> torch.Tensor:
+    """The predictions in a model's outputs: under a usual key, the first of a tuple, or the outputs themselves."""
     return _pick(outputs, _PREDICTIONS, 0, "the model's outputs")
 
 
 def targets_of(inputs: Any) -> torch.Tensor:
+    """The labels in a batch: under a usual key, the last of a tuple, or the batch itself."""
     return _pick(inputs, TARGET_KEYS, -1, "the batch")
 
 
@@ -55,12 +61,14 @@ class Accuracy:
         self._task = Task()
 
     def _engine_follow(self, task: Task) -> None:
+        """Called at set-up with the run's task, which settles what the arguments leave open."""
         self._task = task
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_task": Task()}  # It goes to the other ranks, which need the counts alone.
 
     def add(self, outputs: Any, inputs: Any) -> None:
+        """Count the right predictions of one batch. Raises ConfigError if its outputs don't fit its labels."""
         scores, labels = predictions_of(outputs), targets_of(inputs)
         is_shifted = self._task.is_shifted(outputs, inputs) if self.shifted is None else self.shifted
         if is_shifted and self.shifted is None and scores.ndim > labels.ndim:
@@ -80,8 +88,13 @@ class Accuracy:
         self.total += counts.sum()
 
     def _choose(self, scores: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """The predicted classes, and the right ones."""
-        task, axis = self._task, self.class_dim
+        """The predicted classes, and the right ones.
+
+        Whole numbers are classes already, and a single score for each label is a yes or no. Otherwise the highest score
+        wins, and labels of the scores' own shape are taken for probabilities.
+        """
+        task = self._task
+        axis = self.class_dim
         if not scores.is_floating_point():
             return scores, labels
         is_implied = self.multilabel is None and axis is None and scores.numel() == labels.numel()
@@ -101,7 +114,8 @@ class Accuracy:
         return scores.argmax(axis), labels
 
     def merge(self, other: Accuracy) -> None:
-        self.right, self.total = int(self.right) + int(other.right), int(self.total) + int(other.total)
+        self.right = int(self.right) + int(other.right)
+        self.total = int(self.total) + int(other.total)
 
     def evaluate(self) -> dict[str, float]:
         return {"accuracy": int(self.right) / int(self.total) if self.total else math.nan}
@@ -122,9 +136,12 @@ class Perplexity:
     def __post_init__(self) -> None:
         self.loss = 0.0
         self.tokens = 0.0
-        self._rounded_off = [Fraction(), Fraction()]  # With these, the sums don't depend on the batches' order.
+        # What rounding has taken from each sum. With it, the result does not depend on the batches' order.
+        self.loss_error = Fraction()
+        self.tokens_error = Fraction()
 
     def add(self, outputs: Any, inputs: Any) -> None:
+        """Count one batch's loss, weighted by its tokens. Raises ConfigError if the outputs have no loss."""
         if "loss" not in outputs:
             raise ConfigError("perplexity needs a loss in the model's outputs.")
         if "loss_weight" in outputs:
@@ -137,19 +154,22 @@ class Perplexity:
             self._count(float(outputs["loss"]) * tokens, tokens)
 
     def _count(self, loss: float, tokens: float) -> None:
-        self._rounded_off[0] += _rounded_off(self.loss, loss)
-        self._rounded_off[1] += _rounded_off(self.tokens, tokens)
-        self.loss, self.tokens = self.loss + loss, self.tokens + tokens
+        self.loss_error += _rounded_off(self.loss, loss)
+        self.tokens_error += _rounded_off(self.tokens, tokens)
+        self.loss += loss
+        self.tokens += tokens
 
     def merge(self, other: Perplexity) -> None:
         self._count(other.loss, other.tokens)
-        self._rounded_off = [ours + theirs for ours, theirs in zip(self._rounded_off, other._rounded_off, strict=True)]
+        self.loss_error += other.loss_error
+        self.tokens_error += other.tokens_error
 
     def evaluate(self) -> dict[str, float]:
-        loss, tokens = (self.loss + float(self._rounded_off[0]), self.tokens + float(self._rounded_off[1]))
-        mean = loss / tokens if tokens else math.nan
+        tokens = self.tokens + float(self.tokens_error)
+        mean = (self.loss + float(self.loss_error)) / tokens if tokens else math.nan
         return {"perplexity": math.inf if mean > 700 else math.exp(mean)}
 
 
 def _rounded_off(a: float, b: float) -> Fraction:
+    """The exact amount that the floating-point sum of `a` and `b` loses."""
     return Fraction(a) + Fraction(b) - Fraction(a + b) if math.isfinite(a + b) else Fraction()

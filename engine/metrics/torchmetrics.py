@@ -15,10 +15,11 @@ States = list[dict[str, Any]]
 
 
 class TorchMetric:
-    """Wraps anything with `update` and `compute`.
+    """Wraps anything with `update` and `compute`, and moves it to `device`.
 
-    torchmetrics would merge the ranks by itself, but aborts the process if one of them has had no batch. So its states
-    are gathered with the other metrics, and merged here.
+    Its value is reported under `name`, or else under its class's name in snake case. torchmetrics would merge the ranks
+    by itself, but aborts the process if one of them has had no batch. So its `states` are gathered with the other
+    metrics, and merged by `take_states`.
     """
 
     def __init__(self, metric: Any, name: str | None, device: torch.device) -> None:
@@ -28,19 +29,20 @@ class TorchMetric:
 
     @property
     def merges_itself(self) -> bool:
-        """An object from another library must, in `compute`."""
+        """Whether the object is not from torchmetrics, and so must merge the ranks in its own `compute`."""
         return not self._members()
 
     def add(self, outputs: Any, inputs: Any) -> None:
         self.metric.update(predictions_of(outputs), targets_of(inputs))
 
     def states(self) -> States:
+        """What this rank's batches have added, for each metric inside."""
         return [dict(member.metric_state) for member in self._members()]
 
     def take_states(self, ranks: list[States]) -> None:
         """Become the metric of all these ranks' batches, by the reductions that it declares."""
         for member, states in zip(self._members(), zip(*ranks, strict=True), strict=True):
-            for name, reduce in member._reductions.items():
+            for name, reduce in member._reductions.items():  # noqa: SLF001, RUF100
                 values = [state[name] for state in states]
                 if isinstance(values[0], list):
                     setattr(member, name, [item for value in values for item in value])
@@ -56,6 +58,7 @@ class TorchMetric:
 
     def _members(self) -> list[Any]:
         """The metrics that have state: itself, or those in a collection or a wrapper."""
-        if (library := sys.modules.get("torchmetrics")) is None or not isinstance(self.metric, torch.nn.Module):
+        library = sys.modules.get("torchmetrics")
+        if library is None or not isinstance(self.metric, torch.nn.Module):
             return []
         return [module for module in self.metric.modules() if isinstance(module, library.Metric)]

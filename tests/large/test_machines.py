@@ -14,7 +14,7 @@ from jobs import ROOT, GoBack, Probe, cli, flip_byte, manifest, rows, saved, wri
 from mirrors import wait_for
 from rank_faults import free_port
 
-from engine.checkpoint.tools.verification import verify
+from engine.checkpoint.tools.inspection import verify
 from engine.errors import CheckpointError
 
 WAYS = ["ddp", "fsdp"]

@@ -1,32 +1,49 @@
-"""Files without a manifest: bare weights, and other trainers' checkpoints. None of their code runs."""
+"""Reads files without a manifest: bare weights, and other trainers' checkpoints. None of their code runs.
+
+`read_foreign` is the way in. A file passes through these modules, in this order:
+
+- `files` tells the kinds of files apart, and `unpickling` opens those of `torch.save` safely.
+- `readers` and `hugging_face` know each trainer's layout, and fill in a `layout.ForeignCheckpoint`.
+- Once there is a model, `keys` gives the weights its names, and `layout.complete` works out the run's position.
+
+`runs` notices another trainer's checkpoints in a run's folder.
+"""
 
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
 from ...errors import CheckpointError, first_few
 from ..format.encoding import encode
 from ..format.manifest import MODEL_SUFFIX, STATE_SUFFIX
 from ..format.pth_reader import note_untouched
 from ..snapshot import Snapshot
-from . import hugging_face, lightning, mmengine, modelscope, named, research
+from . import hugging_face
 from .files import ForeignFiles, weights_in
-from .keys import align_keys
 from .layout import ForeignCheckpoint, is_weights
-
-__all__ = ["align_keys", "read_foreign"]
-
-_READERS = (lightning.read, mmengine.read, modelscope.read, research.read_pytorchocr, research.read_packnet, named.read)
+from .readers import recognize
 
 
 def read_foreign(path: Path, load_all_state: bool, shown: str, *, verify: bool = True) -> Snapshot:
-    """`shown` is the path as messages give it. Without `verify`, tensors are not read until they are used."""
+    """Read a local file or folder that has no manifest.
+
+    Args:
+        path: A file of weights, another trainer's checkpoint, an index of shards, or a model's folder.
+        load_all_state: Whether to read more than the weights.
+        shown: The path as messages give it, which is a URL if `path` is a download.
+        verify: Whether to check the checksums in torch's archives. If not, tensors are read when they are used.
+
+    Returns:
+        A snapshot with the file's own keys and a partial trainer state. Its `meta` stands in for a manifest.
+
+    Raises:
+        CheckpointError: If it is no checkpoint, is damaged, or can't be read without running its code.
+    """
     is_trainers = load_all_state and hugging_face.is_trainers_folder(path)
+    files = ForeignFiles(f"{shown}/" if path.is_dir() else shown.removesuffix(path.name), verify)
     if path.is_dir():
-        files, path = ForeignFiles(f"{shown}/", verify), weights_in(path, shown)
-    else:
-        files = ForeignFiles(shown.removesuffix(path.name), verify)
+        path = weights_in(path, shown)
+    # ModelScope saves a pair of files with the same endings as ours, and the user may name either.
     if path.name.endswith(STATE_SUFFIX):
         path = path.with_name(path.name.removesuffix(STATE_SUFFIX) + MODEL_SUFFIX)
     content = files.open(path)
@@ -36,14 +53,12 @@ def read_foreign(path: Path, load_all_state: bool, shown: str, *, verify: bool =
         # Our own state file has no `meta`. Without its manifest, nothing says that it belongs to these weights.
         if isinstance(state, dict) and "meta" in state:
             content = {**state, "state_dict": content, "is_pair": True}
-    found = (
-        ForeignCheckpoint(files.kind, content)
-        if is_weights(content)
-        else _recognize(content, path.name, files.shown(path))
-    )
+    is_bare = is_weights(content)
+    found = ForeignCheckpoint(files.kind, content) if is_bare else recognize(content, path.name, files.shown(path))
     if is_trainers:
         found = hugging_face.read(path.parent, found.model, files)
-    if empty := [key for key, value in found.model.items() if getattr(value, "is_meta", False)]:
+    empty = [key for key, value in found.model.items() if getattr(value, "is_meta", False)]
+    if empty:
         raise CheckpointError(
             f"{files.shown(path)} has no values for {first_few(empty)}: it was saved from the meta device."
         )
@@ -55,24 +70,7 @@ def read_foreign(path: Path, load_all_state: bool, shown: str, *, verify: bool =
         "warnings": found.warnings,
         "paths": [str(file) for file in files.opened],
         "model_name": found.model_name,
-        "hugging_face": hugging_face.kind_of(path, files) if is_weights(content) else None,
+        "hugging_face": hugging_face.kind_of(path, files) if is_bare else None,
         "modules": encode({name: value for name, value in found.objects.items() if is_weights(value)}),
     }
     return Snapshot(encode(found.model), encode(found.trainer_state()) if load_all_state else None, meta)
-
-
-def _recognize(content: Any, name: str, shown: str) -> ForeignCheckpoint:
-    if not isinstance(content, dict):
-        kind = type(content).__name__
-        raise CheckpointError(f"{shown} is not a checkpoint: it holds a value of type {kind}, and no state dict.")
-    try:
-        found = next(filter(None, (read(content, name) for read in _READERS)), None)
-        if found is not None:
-            found.counters()
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
-        raise CheckpointError(f"{shown} looks like another trainer's checkpoint, but can't be read: {cause}.") from None
-    if found is None or not is_weights(found.model):
-        keys = f" Its keys are {first_few(map(repr, content), 8)}." if content else ""
-        raise CheckpointError(f"{shown} is not a checkpoint: it holds no state dict of a model.{keys}")
-    return found

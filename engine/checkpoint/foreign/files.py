@@ -20,7 +20,14 @@ _ENDINGS = (".safetensors", ".bin", ".pth", ".pt", ".ckpt")
 
 @dataclass
 class ForeignFiles:
-    """Opens the files of one checkpoint. `folder` is their folder as messages show it, so perhaps a URL."""
+    """Opens the files of one checkpoint, and remembers which they were.
+
+    Attributes:
+        folder: Their folder as messages show it, so perhaps a URL.
+        verify: Whether to check the checksums in torch's archives.
+        opened: The files so far, which `convert` and `export` must not overwrite.
+        kind: What to call the format if the files hold weights alone.
+    """
 
     folder: str
     verify: bool
@@ -28,9 +35,15 @@ class ForeignFiles:
     kind: str = "state dict"
 
     def shown(self, path: Path) -> str:
+        """What messages call a file of this checkpoint."""
         return self.folder + path.name
 
     def open(self, path: Path, *, is_shard: bool = False) -> Any:
+        """The content of a file, whose kind is told by its first bytes. An index gives the joined shards.
+
+        A shard is never taken for a further index. Raises CheckpointError for a file that is missing or of no known
+        kind.
+        """
         shown = self.shown(path)
         self.opened.append(path)
         try:
@@ -54,6 +67,7 @@ class ForeignFiles:
         raise CheckpointError(f"{shown} is not a checkpoint: {cause}.")
 
     def _join_shards(self, index: Path) -> dict[str, Any]:
+        """One state dict from the files in which Hugging Face's `index` places its keys."""
         try:
             places = dict(json.loads(index.read_bytes())["weight_map"])
         except (ValueError, KeyError, TypeError):
@@ -72,7 +86,10 @@ class ForeignFiles:
 
 
 def weights_in(folder: Path, shown: str) -> Path:
-    """The file that a model's folder means."""
+    """The file that a model's folder means. Raises CheckpointError if that is not plain.
+
+    It is one with a usual name, or else the only index, the only safetensors file, or an adapter's.
+    """
     names = sorted(path.name for path in folder.iterdir() if path.is_file())
     if any(name.endswith(".distcp") for name in names):
         raise CheckpointError(
@@ -80,19 +97,18 @@ def weights_in(folder: Path, shown: str) -> Path:
             "its code. If you trust it, make one file of it with torch.distributed.checkpoint.format_utils."
             "dcp_to_torch_save(FOLDER, FILE), and pass that."
         )
-    if usual := [name for name in _USUAL if name in names]:
-        return folder / usual[0]
-    for ending in (_INDEX, ".safetensors"):
-        if len(found := [name for name in names if name.endswith(ending)]) == 1:
-            return folder / found[0]
-    if adapters := [name for name in _ADAPTERS if name in names]:
-        return folder / adapters[0]
+    by_ending = [[name for name in names if name.endswith(ending)] for ending in (_INDEX, ".safetensors")]
+    only_ones = [found[0] for found in by_ending if len(found) == 1]
+    for name in (*_USUAL, *only_ones, *_ADAPTERS):
+        if name in names:
+            return folder / name
     others = [name for name in names if name.endswith(_ENDINGS)]
     hint = f" To open a file without a manifest, name it: {first_few(others)}." if others else ""
     raise CheckpointError(f"{shown} has no checkpoints.{hint}")
 
 
 def _read_safetensors(path: Path, shown: str) -> dict[str, Any]:
+    """The state dict in a safetensors file, with tied tensors under all their names."""
     from safetensors import SafetensorError, safe_open
 
     try:

@@ -1,4 +1,7 @@
-"""Hugging Face's folders: a model's, a peft adapter's, and the Trainer's `checkpoint-N`, which is one of those too."""
+"""Hugging Face's folders: a model's, a peft adapter's, and the Trainer's `checkpoint-N`, which is one of those too.
+
+This module knows the files. What it must know of a live model, it asks through `engine.libraries`.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,7 @@ from ...libraries import AdaptedModel, FullModel, pretrained_in
 from ...wrappers import named_modules, named_parameters
 from ..snapshot import Snapshot
 from .files import ForeignFiles
-from .layout import ForeignCheckpoint, optimizers_in, pair_schedulers
+from .layout import ForeignCheckpoint
 
 TRAINER = "Hugging Face Trainer"
 CONFIG = "config.json"
@@ -23,6 +26,7 @@ ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _STATE = "trainer_state.json"
 _OPTIMIZER = "optimizer.pt"
+# What must be downloaded with the weights, and with a Trainer's folder.
 BESIDE_WEIGHTS = (CONFIG, ADAPTER_CONFIG)
 TRAINERS_FILES = (_STATE, _OPTIMIZER, "scheduler.pt", "scaler.pt")
 
@@ -38,18 +42,20 @@ _NO_DECAY: tuple[Callable[[str, nn.Module], bool], ...] = (
 
 
 def is_trainers_folder(folder: Path) -> bool:
+    """Whether `folder` is a checkpoint of the Trainer's that has more than weights."""
     return (folder / _STATE).is_file() and (folder / _OPTIMIZER).is_file()
 
 
 def read(folder: Path, weights: dict[str, Any], files: ForeignFiles) -> ForeignCheckpoint:
-    found = ForeignCheckpoint(TRAINER, weights, optimizers=optimizers_in(files.open(folder / _OPTIMIZER)))
+    """Read what the Trainer has saved in `folder` beside the `weights`. It counts updates, and no batches."""
+    found = ForeignCheckpoint(TRAINER, weights, files.open(folder / _OPTIMIZER))
     found.windows_end_with_epochs = True
     try:
         found.updates = int(json.loads((folder / _STATE).read_bytes())["global_step"])
     except (OSError, ValueError, KeyError, TypeError):
         raise CheckpointError(f"{files.shown(folder / _STATE)} is damaged: it gives no global_step.") from None
     if (folder / "scheduler.pt").is_file():
-        pair_schedulers(found, [files.open(folder / "scheduler.pt")])
+        found.pair_schedulers([files.open(folder / "scheduler.pt")])
     if (folder / "scaler.pt").is_file():
         found.scalers = dict.fromkeys(found.optimizers, files.open(folder / "scaler.pt"))
     found.ignored = sorted(path.name for path in folder.glob("rng_state*.pth"))
@@ -57,8 +63,12 @@ def read(folder: Path, weights: dict[str, Any], files: ForeignFiles) -> ForeignC
 
 
 def kind_of(weights: Path, files: ForeignFiles) -> dict[str, Any] | None:
-    """What `fit` must know of the folder that a file of weights is in. None if it is not one of Hugging Face's."""
-    config, has_model = weights.with_name(ADAPTER_CONFIG), weights.with_name(CONFIG).is_file()
+    """What `fit` must know of the folder that a file of weights is in. None if it is not one of Hugging Face's.
+
+    Under `adapter` are the adapter's settings, or None for a whole model. `convert` stores this in the manifest.
+    """
+    config = weights.with_name(ADAPTER_CONFIG)
+    has_model = weights.with_name(CONFIG).is_file()
     if not config.is_file() or (has_model and not weights.name.startswith("adapter_")):
         return {"adapter": None} if has_model else None
     try:
@@ -69,7 +79,11 @@ def kind_of(weights: Path, files: ForeignFiles) -> dict[str, Any] | None:
 
 
 def fit(snapshot: Snapshot, model: nn.Module, live: Mapping[str, Any], kind: Mapping[str, Any], shown: str) -> None:
-    """Give the weights the keys that the model has for them."""
+    """Give the weights in `snapshot` the keys that they have in `live`, the state dict of `model`.
+
+    `kind` is from `kind_of`. For an adapter, the keys of the base are noted as `left_out`, so that they don't count as
+    missing. Raises CheckpointError if the model has no adapter, or one with other settings.
+    """
     inner = pretrained_in(model)
     if kind["adapter"] is not None and isinstance(inner, AdaptedModel):
         snapshot.model, snapshot.meta["left_out"] = inner.fit_adapter(snapshot.model, live, kind["adapter"], shown)
@@ -83,26 +97,25 @@ def fit(snapshot: Snapshot, model: nn.Module, live: Mapping[str, Any], kind: Map
 
 
 def name_parameters(optimizer: Mapping[str, Any], model: nn.Module) -> None:
-    """The Trainer's optimizer has two groups, with and without weight decay, and knows parameters by position alone.
+    """Add `param_names` to the groups in the Trainer's `optimizer` state, if they can be worked out.
 
-    So its rule is applied to the model. The names are taken if the groups' sizes and the moments' shapes bear them out.
+    That optimizer has two groups, with and without weight decay, and knows parameters by position alone. So the
+    Trainer's rule is applied to `model`. The names are taken if the groups' sizes and the state's shapes bear them out.
     """
-    groups, owners = optimizer["param_groups"], dict(named_modules(model))
+    groups = optimizer["param_groups"]
+    owners = dict(named_modules(model))
     trained = {name: parameter for name, parameter in named_parameters(model).items() if parameter.requires_grad}
     if len(groups) != 2 or any(group.get("param_names") for group in groups):
         return
-    outer = inner.prefix if (inner := pretrained_in(model)) else ""
+    inner = pretrained_in(model)
+    outer = inner.prefix if inner else ""
     for rule in _NO_DECAY:
         is_spared = {name: rule(name.removeprefix(outer), owners[name[: name.rfind(".") + 1]]) for name in trained}
         listed = [[name for name in trained if is_spared[name] is spared] for spared in (False, True)]
         if [len(names) for names in listed] != [len(group["params"]) for group in groups]:
             continue
-        pairs = (
-            pair
-            for group, names in zip(groups, listed, strict=True)
-            for pair in zip(group["params"], names, strict=True)
-        )
-        states = ((optimizer["state"].get(position, {}), trained[name].shape) for position, name in pairs)
+        name_at = dict(zip([*groups[0]["params"], *groups[1]["params"]], listed[0] + listed[1], strict=True))
+        states = ((optimizer["state"].get(position, {}), trained[name].shape) for position, name in name_at.items())
         if all(getattr(state.get("exp_avg"), "shape", shape) == shape for state, shape in states):
             for group, names in zip(groups, listed, strict=True):
                 group["param_names"] = names

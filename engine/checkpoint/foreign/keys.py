@@ -1,4 +1,8 @@
-"""Gives another trainer's weights the names that they have in our model."""
+"""Gives another trainer's weights the names that they have in our model.
+
+Other trainers often save a wrapped model, so that keys have parts such as `module.` or `_orig_mod.` in them. With a
+model at hand, the renaming that matches most of its keys is taken. The commands on checkpoints have none, and guess.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +11,8 @@ from typing import Any
 
 from ..snapshot import Snapshot
 
-# Only `module` is also a name that people give to a child.
+# What `torch.compile`, Lightning, FSDP and activation checkpointing put into keys. DDP's `module` is apart from these,
+# since it is also a name that people give to a child.
 _ONLY_WRAPPERS = ("_orig_mod", "_forward_module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 _WRAPPERS = ("module", *_ONLY_WRAPPERS)
 _HOLDER = "model."  # A LightningModule usually holds the network under this name.
@@ -19,7 +24,10 @@ def align_keys(saved: dict[str, Any], live_keys: Collection[str]) -> dict[str, A
 
 
 def without_wrappers(saved: dict[str, Any]) -> tuple[dict[str, Any], str]:
-    """The best guess without a model, and the leading `module.` that it took off, which may be a real child."""
+    """`saved` without wrappers' prefixes, as far as can be guessed without a model.
+
+    Also returns the leading `module.` that it took off, since that may turn out to be a real child.
+    """
     names = {key: ".".join(part for part in key.split(".") if part not in _ONLY_WRAPPERS) for key in saved}
     prefix = list(_outer_prefixes(names.values()))[-1]
     return _renamed(saved, {key: name.removeprefix(prefix) for key, name in names.items()}), prefix
@@ -42,13 +50,15 @@ def fit(snapshot: Snapshot, live: Mapping[str, Any], modules: dict[str, Any], wa
         joined = {f"{name}.{key}": value for name, each in children.items() for key, value in each.items()}
         options[None] = align_keys(joined, live)
     chosen = max(options, key=lambda name: (score(options[name]), name is not None and name == wanted))
+    # Whatever else names the weights must follow.
     if state.get("raw_weights"):
         state["raw_weights"] = align_keys(state["raw_weights"], live)
     if state.get("averages"):
         state["averages"] = {name: align_keys(each, live) for name, each in state["averages"].items()}
     for optimizer in state.get("optimizers", {}).values():
-        for group in (group for group in optimizer["param_groups"] if group.get("param_names")):
-            group["param_names"] = list(_new_names(group["param_names"], set(live)).values())
+        for group in optimizer["param_groups"]:
+            if group.get("param_names"):
+                group["param_names"] = list(_new_names(group["param_names"], set(live)).values())
     if "objects" in state:
         used = children if chosen is None else [chosen]
         state["objects"] = {name: each for name, each in (state["objects"] | modules).items() if name not in used}
@@ -56,6 +66,11 @@ def fit(snapshot: Snapshot, live: Mapping[str, Any], modules: dict[str, Any], wa
 
 
 def _new_names(saved: Collection[str], live: set[str]) -> dict[str, str]:
+    """The model's name for each of the keys `saved`.
+
+    Inside a key, a wrapper's name is dropped unless the model has a child at that path. In front, each possible prefix
+    is tried. Only if nothing matches is the file taken for that of a module which holds the model.
+    """
     paths = {key[:end] for key in live for end, letter in enumerate(key) if letter == "."}
 
     def name_of(key: str) -> str:
@@ -74,7 +89,8 @@ def _new_names(saved: Collection[str], live: set[str]) -> dict[str, str]:
         return max(options, key=lambda names: len(live.intersection(names.values())))
 
     outer = list(_outer_prefixes(saved))
-    if live.isdisjoint((names := best(outer)).values()):
+    names = best(outer)
+    if live.isdisjoint(names.values()):
         held = f"{outer[-1]}{_HOLDER}"
         inner = _outer_prefixes([key.removeprefix(held) for key in saved if key.startswith(held)])
         names = best([*outer, *(held + prefix for prefix in inner)])
@@ -82,7 +98,7 @@ def _new_names(saved: Collection[str], live: set[str]) -> dict[str, str]:
 
 
 def _outer_prefixes(keys: Collection[str]) -> Iterator[str]:
-    """None, and then ever longer runs of wrappers' names that all keys start with."""
+    """The empty prefix, and then ever longer runs of wrappers' names that all keys start with."""
     prefix: str | None = ""
     while prefix is not None:
         yield prefix
@@ -91,6 +107,7 @@ def _outer_prefixes(keys: Collection[str]) -> Iterator[str]:
 
 
 def _renamed(saved: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
+    """`saved` under its new `names`. It stays the same object if none is new, or if two keys would get one name."""
     if all(key == name for key, name in names.items()) or len(set(names.values())) < len(names):
         return saved
     return {names[key]: value for key, value in saved.items()}

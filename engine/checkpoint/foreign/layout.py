@@ -1,67 +1,99 @@
-"""What a reader finds in another trainer's file, and how that becomes our trainer state."""
+"""How the content of another trainer's file becomes our trainer state, in two steps.
+
+First a reader fills in a `ForeignCheckpoint`, whose `trainer_state` has some counters and objects and nothing of the
+loop. That step needs no run, so `convert` can store its result. Then, when a run goes on from it, `complete` works out
+the rest from that run's epoch length and accumulation window. A `CheckpointManager`'s state takes the second step too.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from ..format.manifest import COUNTERS
+
+# The name of a run's only optimizer.
 OPTIMIZER = "optimizer"
 
 
-@dataclass
 class ForeignCheckpoint:
-    """What another trainer's file holds, in our terms.
+    """What another trainer's file holds, in our terms. A reader makes one, and sets what its file has.
 
-    `epoch` counts whole epochs, `iter` batches, and `inner_iter` the batches of the open epoch.
+    Args:
+        format: The trainer's name and version, as messages give them.
+        model: The model's state dict.
+        optimizers: The state of one optimizer, or a list or a mapping of them.
     """
 
-    format: str
-    model: dict[str, Any]
-    epoch: int | None = None
-    iter: int | None = None
-    inner_iter: int | None = None
-    updates: int | None = None
-    optimizers: dict[str, Any] = field(default_factory=dict)
-    schedulers: dict[str, Any] = field(default_factory=dict)  # Each under its optimizer's name.
-    scalers: dict[str, Any] = field(default_factory=dict)
-    hooks: dict[str, Any] = field(default_factory=dict)
-    objects: dict[str, Any] = field(default_factory=dict)
-    raw_weights: dict[str, Any] = field(default_factory=dict)  # Where `model` is a moving average.
-    averages: dict[str, Any] = field(default_factory=dict)  # A moving average beside `model`, under its name.
-    rng: dict[str, Any] = field(default_factory=dict)
-    model_name: str | None = None  # Where the user named the objects.
-    epoch_end_pending: bool = False  # If this is an epoch's last batch, a schedule by epoch has yet to step.
-    iter_counts_updates: bool = False  # Then it must be multiplied by the batches of a window.
-    windows_end_with_epochs: bool = False  # An epoch's last update may have had fewer batches.
-    stale_rate: bool = False  # The optimizer has the rate of the last update, not of the next.
-    metrics: dict[str, Any] = field(default_factory=dict)
-    lacks: list[str] = field(default_factory=list)
-    ignored: list[str] = field(default_factory=list)  # What the file holds and we have no use for.
-    warnings: list[str] = field(default_factory=list)
+    def __init__(self, format: str, model: dict[str, Any], optimizers: Any = None) -> None:
+        self.format = format
+        self.model = model
+        self.model_name: str | None = None  # Where the user named the objects.
+        self.raw_weights: dict[str, Any] = {}  # The trained weights, where `model` is a moving average.
+        self.averages: dict[str, Any] = {}  # A moving average beside `model`, under its name.
+
+        # The position. What the file does not say stays None, and `complete` works it out.
+        self.epoch: int | None = None  # Whole epochs.
+        self.iter: int | None = None  # Batches.
+        self.inner_iter: int | None = None  # The batches of the open epoch.
+        self.updates: int | None = None
+        self.epoch_end_pending = False  # If this is an epoch's last batch, a schedule by epoch has yet to step.
+        self.iter_counts_updates = False  # Then `iter` must be multiplied by the batches of a window.
+        self.windows_end_with_epochs = False  # An epoch's last update may have had fewer batches.
+
+        # State dicts by name. A scheduler or a scaler has its optimizer's name, and a hook that of its class.
+        self.optimizers = optimizers_in(optimizers)
+        self.schedulers: dict[str, Any] = {}
+        self.scalers: dict[str, Any] = {}
+        self.hooks: dict[str, Any] = {}
+        self.objects: dict[str, Any] = {}
+        self.rng: dict[str, Any] = {}
+        self.stale_rate = False  # The optimizer has the learning rate of the last update, not of the next.
+
+        # What the user is told.
+        self.metrics: dict[str, Any] = {}
+        self.lacks: list[str] = []  # What an exact resume would need.
+        self.ignored: list[str] = []  # What the file holds and we have no use for.
+        self.warnings: list[str] = []
+
+    def pair_schedulers(self, schedulers: list[Any]) -> None:
+        """Give each of these schedulers' states to its optimizer.
+
+        No format says which optimizer a scheduler drives. The learning rates that both hold do, or else their order.
+        """
+        schedulers = [state for state in schedulers if isinstance(state, Mapping)]
+        names = list(self.optimizers) or [OPTIMIZER]
+        rates = {name: [group.get("lr") for group in state["param_groups"]] for name, state in self.optimizers.items()}
+        owners = [[name for name in rates if rates[name] == state.get("_last_lr")] for state in schedulers]
+        if all(len(each) == 1 for each in owners) and len({each[0] for each in owners}) == len(owners):
+            self.schedulers = {each[0]: state for each, state in zip(owners, schedulers, strict=True)}
+        elif len(schedulers) == len(names):
+            self.schedulers = dict(zip(names, schedulers, strict=True))
+        else:
+            self.lacks.append("which optimizer each scheduler drives")
 
     def counters(self) -> dict[str, int]:
+        """The counters that are known. The optimizers may tell the updates where the file does not."""
         updates = count_updates(self.optimizers) if self.updates is None else self.updates
         known = {"epoch": self.epoch, "iter": self.iter, "inner_iter": self.inner_iter, "updates": updates}
         return {name: int(value) for name, value in known.items() if value is not None}
 
     def trainer_state(self) -> dict[str, Any] | None:
-        if not (counters := self.counters()) and not self.optimizers and not self.objects:
+        """The partial trainer state, or None for weights alone. `convert` stores it, so its keys never change."""
+        counters = self.counters()
+        if not counters and not self.optimizers and not self.objects:
             return None
-        lacks = [
-            *([] if self.optimizers else ["the optimizer's state"]),
-            *([] if "iter" in counters else ["the count of iterations"]),
-            *self.lacks,
-        ]
+        essentials = {"the optimizer's state": self.optimizers, "the count of iterations": "iter" in counters}
         parts = ("optimizers", "schedulers", "scalers", "hooks", "objects", "raw_weights", "averages", "ignored")
         flags = ("epoch_end_pending", "stale_rate", "iter_counts_updates", "windows_end_with_epochs")
         return {
             **{part: getattr(self, part) for part in (*parts, *flags)},
             "counters": counters,
             "ranks": [{"rng": self.rng} if self.rng else {}],
-            "lacks": lacks,
+            "lacks": [what for what, is_there in essentials.items() if not is_there] + self.lacks,
         }
 
 
@@ -79,16 +111,17 @@ def is_weights(value: Any) -> bool:
 
 def others_in(content: Mapping[Any, Any], *used: str) -> list[str]:
     """The keys of a file that have a value, but for those that a reader has `used`."""
-    is_empty = (value is None or (isinstance(value, (dict, list)) and not value) for value in content.values())
-    return [str(key) for key, empty in zip(content, is_empty, strict=True) if key not in used and not empty]
+    others = {key: value for key, value in content.items() if key not in used and value is not None}
+    return [str(key) for key, value in others.items() if not isinstance(value, (dict, list)) or value]
 
 
 def is_optimizer(value: Any) -> bool:
+    """Whether `value` is an optimizer's state dict, in torch's layout."""
     return isinstance(value, Mapping) and isinstance(value.get("state"), Mapping) and bool(value.get("param_groups"))
 
 
 def optimizers_in(value: Any) -> dict[str, Any]:
-    """By name, from one optimizer's state, a list or a mapping of them, or None."""
+    """Optimizers' states by name, from one such state, a list or a mapping of them, or None."""
     if is_optimizer(value):
         return {OPTIMIZER: value}
     if isinstance(value, (list, tuple)):
@@ -96,22 +129,8 @@ def optimizers_in(value: Any) -> dict[str, Any]:
     return {name: each for name, each in value.items() if is_optimizer(each)} if isinstance(value, Mapping) else {}
 
 
-def pair_schedulers(found: ForeignCheckpoint, schedulers: list[Any]) -> None:
-    """No format says which optimizer a scheduler drives. Their order does, or else the rate that both hold."""
-    schedulers = [state for state in schedulers if isinstance(state, Mapping)]
-    names = list(found.optimizers) or [OPTIMIZER]
-    rates = {name: [group.get("lr") for group in state["param_groups"]] for name, state in found.optimizers.items()}
-    owners = [[name for name in rates if rates[name] == state.get("_last_lr")] for state in schedulers]
-    if all(len(each) == 1 for each in owners) and len({each[0] for each in owners}) == len(owners):
-        found.schedulers = {each[0]: state for each, state in zip(owners, schedulers, strict=True)}
-    elif len(schedulers) == len(names):
-        found.schedulers = dict(zip(names, schedulers, strict=True))
-    else:
-        found.lacks.append("which optimizer each scheduler drives")
-
-
 def count_updates(optimizers: Mapping[str, Any]) -> int | None:
-    """Adam and its kin count their steps."""
+    """The sum of the optimizers' steps, which Adam and its kin count in their state. None if one of them does not."""
     total = 0
     for optimizer in optimizers.values():
         steps = [int(each["step"]) for each in optimizer["state"].values() if isinstance(each, dict) and "step" in each]
@@ -119,3 +138,79 @@ def count_updates(optimizers: Mapping[str, Any]) -> int | None:
             return None
         total += max(steps)
     return total or None
+
+
+class RunShape(NamedTuple):
+    """What `complete` must know of the run that goes on from a partial state."""
+
+    epoch_length: int | None  # In batches.
+    window: int  # The batches of one update.
+    samples_per_step: int
+    hooks: Mapping[str, str]  # Each hook's class, by the hook's name.
+    has_averages: bool
+
+
+def complete(state: Mapping[str, Any], shape: RunShape) -> dict[str, Any]:
+    """Give the `state` that a manager or another trainer has saved the layout of a trainer's own.
+
+    What follows from its counters and from `shape` is filled in. The rest stays absent, so that a restore leaves it as
+    it is. The entries `ignored` and `inexact` tell the user what was of no use, and what was missing.
+    """
+    counters = _counters(state, shape.epoch_length, shape.window)
+    inner = counters["inner_iter"]
+    ranks = state.get("ranks") or [{}]
+    data = {"epoch": counters["epoch"], "position": inner * shape.samples_per_step}
+    lacks = ["the order of the data", *state.get("lacks", []), *([] if "rng" in ranks[0] else ["the RNG state"])]
+    # Other trainers know a hook by its class alone. One that is saved under the hook's own name goes before that.
+    saved = state.get("hooks", {})
+    hooks = {name: saved[key] for name, kind in shape.hooks.items() for key in (kind, name) if key in saved}
+    optimizers = state.get("optimizers", {})
+    if state.get("stale_rate"):
+        optimizers = {name: _without_rate(optimizer) for name, optimizer in optimizers.items()}
+    ignored = [*state.get("ignored", []), *(key for key in saved if key not in {*shape.hooks, *shape.hooks.values()})]
+    ignored += [key for key in state.get("objects", {}) if key not in ("loss", *state.get("averages", {}))]
+    if (state.get("raw_weights") or state.get("averages")) and not shape.has_averages:
+        ignored.append("the moving average, for want of an EMAHook")
+    return {
+        **state,
+        "ignored": list(dict.fromkeys(ignored)),
+        "counters": counters,
+        "run": {"in_epoch": inner > 0, "epoch_is_read": inner == shape.epoch_length},
+        "ranks": [{**own, "data": data} for own in ranks],
+        "optimizers": optimizers,
+        "hooks": hooks,
+        "guessed_hooks": list(hooks),
+        "inexact": [f"the file lacks {', '.join(dict.fromkeys(lacks))}"],
+    }
+
+
+def _without_rate(optimizer: Mapping[str, Any]) -> dict[str, Any]:
+    """An optimizer's state without its learning rates, so that it gets the schedule's."""
+    groups = [{key: value for key, value in group.items() if key != "lr"} for group in optimizer["param_groups"]]
+    return {**optimizer, "param_groups": groups}
+
+
+def _counters(state: Mapping[str, Any], length: int | None, window: int) -> dict[str, int]:
+    """All four counters, from those that `state` has.
+
+    `length` is this run's batches in an epoch, if known, and `window` its batches in an update.
+    """
+    epoch, done, inner, updates = (state["counters"].get(name) for name in COUNTERS)
+    if state.get("iter_counts_updates"):
+        updates = done if updates is None else updates
+        done *= window
+    if done is None and epoch is None and updates is not None:
+        done = updates * window
+        if length and state.get("windows_end_with_epochs"):
+            epochs, rest = divmod(updates, math.ceil(length / window))
+            done = epochs * length + rest * window
+    elif done is None:
+        done = (epoch or 0) * (length or 0) + (inner or 0)
+    if epoch is None:
+        epoch, inner = divmod(done, length) if length else (0, done)
+    elif inner is None:
+        inner = done - epoch * length if length and 0 <= done - epoch * length <= length else 0
+    # Some trainers save on an epoch's last batch before they end the epoch.
+    if length and inner >= length + bool(state.get("epoch_end_pending")):
+        epoch, inner = epoch + 1, 0
+    return dict(zip(COUNTERS, (epoch, done, inner, done // window if updates is None else updates), strict=True))

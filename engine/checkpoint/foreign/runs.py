@@ -1,4 +1,8 @@
-"""Notices the folder of another trainer's run, in which a resume must not start from zero."""
+"""Notices the folder of another trainer's run, in which a resume must not start from zero.
+
+Such a folder has no manifests, so it would look empty. Nothing is unpickled here: files are known by their names, and
+by whether their pickle mentions an optimizer's groups.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,10 @@ _LIGHTNING = ("*.ckpt", "checkpoints/*.ckpt", "*/checkpoints/*.ckpt", "*/*/check
 
 
 def last_of_other_trainer(folder: Path) -> Path | None:
-    """The newest checkpoint there that could be resumed. Weights alone, such as pretrained ones, don't count."""
+    """The newest checkpoint in `folder` that a known trainer could resume from, if any.
+
+    Weights alone, such as pretrained ones, don't count.
+    """
     steps = [path for path in folder.glob("checkpoint-*") if is_trainers_folder(path)]
     if steps:
         return max(steps, key=lambda path: (len(path.name), path.name))
@@ -25,7 +32,10 @@ def last_of_other_trainer(folder: Path) -> Path | None:
 
 
 def last_of_own_loop(folder: Path) -> Path | None:
-    """The same among files of any name. Such a one may as well be where the model's first weights come from."""
+    """The newest file of any name in `folder` that holds an optimizer, as a hand-written loop saves it.
+
+    This is weaker evidence of a run, since such a file may as well be where the model's first weights come from.
+    """
     found = [path for ending in ("pt", "pth", "tar") for path in folder.glob(f"*.{ending}")]
     return _newest_with_optimizer([path for path in found if not path.name.endswith(STATE_SUFFIX)])
 
@@ -36,6 +46,7 @@ def _newest_with_optimizer(paths: list[Path]) -> Path | None:
 
 
 def _has_optimizer(path: Path) -> bool:
+    """Whether the file is a torch archive whose pickle has an optimizer's `param_groups`."""
     with contextlib.suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
         return any(b"param_groups" in archive.read(name) for name in archive.namelist() if name.endswith("/data.pkl"))
     return False

@@ -1,6 +1,11 @@
 """Opens a `torch.save` file that names classes of other packages, without importing or calling any of them.
 
-torch's restricted loader does the reading. Each class or function that it does not know gets an inert stand-in.
+Other trainers pickle configs, callbacks and the like beside the weights, and `torch.load(weights_only=True)` refuses
+the whole file for that. So `unpickle` takes three steps:
+
+1. Scan the pickle's instructions for the classes and functions that it names.
+2. Let torch's restricted loader read it, with an inert stand-in allowed under each of those names.
+3. Strip the stand-ins from the result, after rebuilding the few that are mere data.
 """
 
 from __future__ import annotations
@@ -15,18 +20,22 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import torch
 
 from ...errors import CheckpointError, DamagedCheckpointError
 from ...storage import disk
-from .old_format import repack
+from ...torch_private import metadata_of, set_metadata
 
+# Containers that stand in as plain ones, even if the pickle leaves them empty.
 _CONTAINERS = {"collections.defaultdict": dict, "collections.deque": list}
+# The instructions that fill a container, and its kind.
 _FILLS = {"SETITEM": dict, "SETITEMS": dict, "APPEND": list, "APPENDS": list}
+_SCALARS = (int, float, complex, str, bytes, bytearray, np.generic, torch.dtype, torch.device)
 _MARK = object()
+_CHUNK = 2**22
 
 
 class Opaque:
@@ -46,7 +55,11 @@ class Opaque:
 
 
 def unpickle(path: Path, shown: str, *, verify: bool) -> Any:
-    """The content as containers, tensors and NumPy values. What only code could rebuild is left out."""
+    """The file's content as containers, tensors and NumPy values. What only code could rebuild is left out.
+
+    Tensors are mapped, not read. With `verify`, the archive's checksums are checked first, which reads it once. Raises
+    CheckpointError, which calls the file `shown`, if it is damaged or can't be opened safely.
+    """
     try:
         with _as_archive(path) as archive, warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -70,18 +83,20 @@ def unpickle(path: Path, shown: str, *, verify: bool) -> Any:
 
 @contextmanager
 def _as_archive(path: Path) -> Iterator[Path]:
+    """Gives `path` if it is a zip archive, and else a temporary one with the same content."""
     with path.open("rb") as file:
         if file.read(2) == b"PK":
             yield path
             return
         file.seek(0)
         with tempfile.TemporaryDirectory() as folder:
-            repack(file, archive := Path(folder, "repacked"))
+            archive = Path(folder, "repacked")
+            _repack(file, archive)
             yield archive
 
 
 def _cause(error: Exception) -> str:
-    """Without torch's advice to turn the protection off."""
+    """Why torch's loader has failed, in one line and without its advice to turn the protection off."""
     text = str(error)
     if found := re.search(r"GLOBAL (\S+) whose module", text):
         return f"it would run {found[1]}"
@@ -94,13 +109,14 @@ def _cause(error: Exception) -> str:
 
 
 def _scan(path: Path, shown: str, verify: bool) -> dict[str, type | None]:
+    """The `_usage` of the archive's pickle, after a check of all checksums if `verify`."""
     try:
         with zipfile.ZipFile(path) as archive:
             records = archive.infolist()
             # torch.load checks no CRC. torch.save can be told to write none, which leaves 0.
             for record in (record for record in records if verify and record.CRC):
                 with archive.open(record) as stream:
-                    while stream.read(2**22):
+                    while stream.read(_CHUNK):
                         pass
             pickled = next((record for record in records if record.filename.partition("/")[2] == "data.pkl"), None)
             if pickled is None:
@@ -124,7 +140,8 @@ def _usage(stream: IO[bytes]) -> dict[str, type | None]:
     stack: list[Any] = []
     memo: dict[Any, Any] = {}
     for opcode, argument, _ in pickletools.genops(stream):
-        name, before = opcode.name, opcode.stack_before
+        name = opcode.name
+        before = opcode.stack_before
         if name == "GLOBAL":
             stack.append(str(argument).replace(" ", ".", 1))
             usage.setdefault(stack[-1], _CONTAINERS.get(stack[-1]))
@@ -149,13 +166,17 @@ def _usage(stream: IO[bytes]) -> dict[str, type | None]:
 
 
 def _spellings(path: str) -> set[str]:
-    """Protocol 2 spells the standard library as Python 2 did, and torch translates some of it."""
+    """The names under which torch may look for the global `path`.
+
+    Protocol 2 spells the standard library as Python 2 did, and torch translates some of it.
+    """
     module, _, name = path.rpartition(".")
     modern = _compat_pickle.NAME_MAPPING.get((module, name), (_compat_pickle.IMPORT_MAPPING.get(module, module), name))
     return {path, ".".join(modern)}
 
 
 def _stand_in(name: str, kind: type | None) -> Any:
+    """What the loader calls in place of the global `name`. `kind` is dict or list if the pickle fills the result."""
     if "builtins.getattr" in _spellings(name):  # How a method or a nested class is pickled. The result may be called.
         return lambda *arguments: Opaque
     if kind is None:
@@ -165,10 +186,11 @@ def _stand_in(name: str, kind: type | None) -> Any:
 
 
 def _plain(value: Any, done: dict[int, Any]) -> Any:
-    """`value` without stand-ins, or `Opaque` if it is one. A dict loses such entries, and a list has None there."""
-    if value is None or isinstance(value, (torch.Tensor, torch.Size, torch.dtype, torch.device, np.ndarray)):
-        return value
-    if isinstance(value, (int, float, complex, str, bytes, bytearray, np.generic)):
+    """`value` without stand-ins, or `Opaque` if it is one. A dict loses such entries, and a list has None there.
+
+    `done` holds the results by `id`, so that what is shared stays shared.
+    """
+    if value is None or isinstance(value, (*_SCALARS, torch.Tensor, torch.Size, np.ndarray)):
         return value
     if id(value) in done:
         return done[id(value)]
@@ -178,10 +200,11 @@ def _plain(value: Any, done: dict[int, Any]) -> Any:
         pairs = ((_plain(key, done), _plain(item, done)) for key, item in type(value).items(value))
         kept = {key: item for key, item in pairs if key is not Opaque and item is not Opaque}
         result = type(value)(kept) if type(value) in (OrderedDict, Counter) else kept
-        if isinstance(versions := getattr(value, "_metadata", None), dict) and type(result) is OrderedDict:
-            result._metadata = _plain(versions, done)  # type: ignore[attr-defined]
+        if isinstance(metadata_of(value), dict) and type(result) is OrderedDict:
+            set_metadata(result, _plain(metadata_of(value), done))
     elif type(value) in (list, tuple, set):
-        result = type(value)(None if (item := _plain(each, done)) is Opaque else item for each in value)
+        items = (_plain(item, done) for item in value)
+        result = type(value)(None if item is Opaque else item for item in items)
     elif isinstance(value, Opaque):
         result = _rebuild(value)
     done[id(value)] = result
@@ -209,4 +232,80 @@ def _rebuild(value: Opaque) -> Any:
 
 
 def _dtype(value: Any) -> Any:
+    """The NumPy dtype that `value` is, or stands in for."""
     return value if isinstance(value, np.dtype) else np.dtype(str(value.arguments[0])).newbyteorder(value.state[1])
+
+
+# The format from before torch 1.6
+
+
+class _Op(NamedTuple):
+    """An instruction of a pickle. One that fetches from the memo has what it fetches as its value."""
+
+    name: str
+    value: Any
+    position: int
+
+
+def _repack(file: IO[bytes], target: Path) -> None:
+    """Write a file of the old format to `target` as a zip archive, which is all that torch 2.16 opens safely.
+
+    Such a file is five pickles: a magic number, a version, the system's sizes, the content, and the keys of its
+    storages. Each storage follows, as a count of elements in 8 bytes and then the elements. No pickle is run. Raises
+    ValueError for a file of another kind.
+    """
+    if torch.serialization.MAGIC_NUMBER not in [op.value for op in _ops(file)]:
+        raise ValueError("it is a pickle that torch.save did not write")
+    _ops(file)  # The version.
+    _ops(file)  # The system's sizes.
+    content, element_sizes = _repacked_pickle(file)
+    keys = [op.value for op in _ops(file) if isinstance(op.value, str)]
+    with zipfile.ZipFile(target, "w") as archive:
+        archive.writestr("archive/version", "3\n")
+        archive.writestr("archive/data.pkl", content)
+        for key in keys:
+            left = int.from_bytes(_read(file, 8), "little") * element_sizes[key]
+            with archive.open(f"archive/data/{key}", "w", force_zip64=True) as record:
+                while left:
+                    left -= record.write(_read(file, min(left, _CHUNK)))
+
+
+def _repacked_pickle(file: IO[bytes]) -> tuple[bytes, dict[str, int]]:
+    """The next pickle as an archive has it, and the size of an element in each storage that it refers to."""
+    start = file.tell()
+    ops = _ops(file)
+    element_sizes = {}
+    cuts = []  # Where the bytes to leave out are.
+    for index in (index for index, op in enumerate(ops) if op.name == "BINPERSID"):
+        # A reference is ("storage", type, key, device, count, view). In an archive it has no view.
+        if index < 7 or ops[index - 7].value != "storage" or ops[index - 2].name != "NONE":
+            raise ValueError("it holds a whole pickled module, or a view of a storage")
+        kind = str(ops[index - 6].value).rpartition(" ")[2]
+        key = ops[index - 5].value
+        element_sizes[key] = 1 if kind == "UntypedStorage" else torch.serialization.StorageType(kind).dtype.itemsize
+        cuts.append(ops[index - 2].position)
+    pieces = []
+    for end in [*cuts, file.tell()]:
+        file.seek(start)
+        pieces.append(file.read(end - start))
+        start = end + 1
+    return b"".join(pieces), element_sizes
+
+
+def _ops(file: IO[bytes]) -> list[_Op]:
+    """The instructions of the next pickle, without the ones that write to its memo."""
+    ops: list[_Op] = []
+    memo: dict[Any, Any] = {}
+    for opcode, value, position in pickletools.genops(file):
+        if opcode.name.endswith("PUT"):
+            memo[value] = ops[-1].value
+        else:
+            ops.append(_Op(opcode.name, memo.get(value) if opcode.name.endswith("GET") else value, position or 0))
+    return ops
+
+
+def _read(file: IO[bytes], size: int) -> bytes:
+    data = file.read(size)
+    if len(data) < size:
+        raise ValueError("it is cut short")
+    return data

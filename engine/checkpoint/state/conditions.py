@@ -1,4 +1,7 @@
-"""What the bits of a run depend on, beside its config and its state."""
+"""What the bits of a run depend on, beside its config and its state.
+
+A checkpoint notes these conditions. A resume under other ones goes ahead, and says that it is not exact.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +16,7 @@ from .parts import CapturedState, Part, Remarks, SavedState
 
 
 def conditions(device: torch.device, ranks: int) -> dict[str, Any]:
+    """The present conditions on `device`. The keys are both stored and shown to the user, so they never change."""
     found = {"ranks": ranks, "threads": torch.get_num_threads(), "device": device.type, "torch": str(torch.__version__)}
     found["NumPy"] = np.__version__.rpartition(".")[0]  # Its generators may change with a feature release.
     backends: Any = torch.backends
@@ -27,13 +31,16 @@ def conditions(device: torch.device, ranks: int) -> dict[str, Any]:
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    """What only one side has noted is from another version or another kind of device, and says nothing more."""
+    """A line for each condition that has changed.
+
+    What only one side has noted is from another version or another kind of device, and says nothing more.
+    """
     return [f"{key}: {old[key]} -> {new[key]}" for key in old if key in new and old[key] != new[key]]
 
 
 @dataclass
 class ConditionsPart(Part):
-    """For a manager. A restore only compares them."""
+    """Saves the conditions that `now` gives in a `CheckpointManager`'s state. A restore only compares them."""
 
     now: Callable[[], dict[str, Any]]
 

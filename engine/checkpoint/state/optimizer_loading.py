@@ -15,13 +15,17 @@ from torch.optim import Optimizer
 from ...optim import kinds
 from ...trees import map_leaves
 
+# The settings that say how a step is computed, and not what it computes.
 _SWITCHES = ("fused", "foreach", "capturable", "differentiable")
 # The numbers in the state of torch's optimizers. They are on the CPU, unless a kernel reads them.
-_COUNTS, _ON_DEVICE = ("step", "mu_product"), ("eta", "mu")
+_NUMBERS = ("step", "mu_product", "eta", "mu")
 
 
 def load_into(optimizer: Optimizer, given: Any, *, know_devices: bool) -> None:
-    """`given` is a state dict that the optimizer may keep. With `know_devices`, its tensors are where they belong."""
+    """Load the state dict `given`, whose tensors the optimizer may keep.
+
+    With `know_devices`, those tensors are where they belong already. Otherwise they stay where torch puts them.
+    """
     before = [dict(group) for group in optimizer.param_groups]
     sharers = [layer for layer in kinds.layers(optimizer) if layer.param_groups is optimizer.param_groups]
     if kinds.is_torchs(optimizer) and "param_groups" in given:
@@ -41,7 +45,10 @@ def load_into(optimizer: Optimizer, given: Any, *, know_devices: bool) -> None:
 
 
 def keep_choices(optimizer: Optimizer, before: list[dict[str, Any]]) -> None:
-    """Give the groups back the switches that they had `before`, and their rate's type and device."""
+    """Give the groups back the switches that they had `before`, and their learning rate's type and device.
+
+    A rate that is a tensor is filled in place, since a compiled or captured step holds on to it.
+    """
     for group, live in zip(optimizer.param_groups, before, strict=False):
         group.update({key: live[key] for key in _SWITCHES if key in live})
         for key in ("lr", "initial_lr"):
@@ -53,29 +60,38 @@ def keep_choices(optimizer: Optimizer, before: list[dict[str, Any]]) -> None:
 
 
 def _put_back_numbers(optimizer: Optimizer, given: Any) -> None:
-    """In torch's own optimizers the moments follow their parameter, should its type have changed."""
+    """Undo the cast of the numbers in one of torch's own optimizers.
+
+    The rest of the state is meant to follow its parameter, should the type of that have changed.
+    """
     for group, listed in zip(optimizer.param_groups, given.get("param_groups", ()), strict=False):
         for parameter, index in zip(group["params"], listed["params"], strict=True):
             state = given["state"].get(index, {})
-            for key in (*_COUNTS[1:], *_ON_DEVICE):
+            for key in _NUMBERS[1:]:  # torch leaves `step` as it is.
                 if isinstance(state.get(key), torch.Tensor):
                     optimizer.state[parameter][key] = state[key]
 
 
 def _place_numbers(optimizer: Optimizer) -> None:
+    """Move the numbers in a torch optimizer's state to the device on which its kind of step expects them."""
     for group in optimizer.param_groups:
         in_kernel = group.get("fused") or group.get("capturable")
         for parameter in group["params"]:
             state = optimizer.state.get(parameter, {})
-            follows = in_kernel or "eta" in state
-            for key in (*_COUNTS, *_ON_DEVICE):
-                if isinstance(number := state.get(key), torch.Tensor):
+            follows = in_kernel or "eta" in state  # ASGD keeps its numbers with the parameter.
+            for key in _NUMBERS:
+                number = state.get(key)
+                if isinstance(number, torch.Tensor):
                     dtype = torch.float32 if group.get("fused") else number.dtype
                     state[key] = number.to(parameter.device if follows else "cpu", dtype)
 
 
 def _put_back(given: Any, found: Any, dtypes: set[torch.dtype], know_devices: bool) -> Any:
-    """The value that belongs where `found` is. A state dict has the live containers, so those are mended in place."""
+    """Undo the casts in another library's optimizer, and return the value that belongs where `found` is.
+
+    `given` is what was loaded, and `found` the same place in the state dict afterwards. That has the live containers,
+    so they are mended in place. A tensor counts as cast if it now has one of the parameters' `dtypes`.
+    """
     if isinstance(given, torch.Tensor) and isinstance(found, torch.Tensor):
         # Another change of type or shape is the optimizer's own doing.
         if given.shape != found.shape or not (found.dtype == given.dtype or found.dtype in dtypes):

@@ -1,4 +1,14 @@
-"""Restores an optimizer from its record, which may be of a run with other layers, groups or ranks."""
+"""Restores an optimizer from its record, which may be of a run with other layers, groups or ranks.
+
+`optimizer_record.py` describes the record. Three kinds are read:
+
+- Our own, keyed by parameter name. Each parameter that still exists gets its state, and the rest start afresh.
+- Our own with a `whole` state dict in the optimizer's private layout. That needs the very same parameters.
+- Another trainer's, which has no `type` and is keyed by position. The positions are turned into names first.
+
+A difference that our own record can account for gives a remark. One that could put state on the wrong parameter is an
+error.
+"""
 
 from __future__ import annotations
 
@@ -25,13 +35,17 @@ _WEIGHTS_ALONE = "pass load_all_state=False to take the weights alone."
 
 
 def check_optimizer(optimizer: Optimizer, record: Record, parameters: Parameters) -> None:
-    """Raise what loading `record` would, and change nothing."""
+    """Raise CheckpointError if another trainer's `record` can't be matched to `optimizer`. Nothing is changed."""
     if not _is_other_kind(optimizer, record) and not _is_by_name(record):
         _names_of_positions(optimizer, record, members_of(optimizer, parameters))
 
 
 def restore_optimizer(saved: SavedState, key: str, optimizer: Optimizer, parameters: Parameters) -> list[str]:
-    """Load the optimizer that `saved` calls `key`. Returns a remark for each thing that did not carry over."""
+    """Load the record that `saved` calls `key` into `optimizer`. `parameters` are the model's, by name.
+
+    Returns a remark for each thing that did not carry over. Raises CheckpointError if the state can't be matched to the
+    parameters.
+    """
     record = saved.shared["optimizers"][key]
     if _is_other_kind(optimizer, record):
         for layer in kinds.layers(optimizer):
@@ -43,7 +57,8 @@ def restore_optimizer(saved: SavedState, key: str, optimizer: Optimizer, paramet
         _add_missing_groups(optimizer, decode(record["param_groups"]), parameters)
     members = members_of(optimizer, parameters)
     for name, parameter, _ in members:
-        if (value := record.get("outside", {}).get(name)) is not None and value.shape == parameter.shape:
+        value = record.get("outside", {}).get(name)
+        if value is not None and value.shape == parameter.shape:
             copy_into(parameter, value)
     values = _Values(optimizer, members, saved.forms)
     if "whole" in record:
@@ -63,7 +78,8 @@ def matching_groups(optimizer: Optimizer, record: Record, parameters: Parameters
     In our own record that is the group which most of its parameters come from. Another trainer's file does not say
     which settings the user has changed, so there it must be that all groups have the same parameters, in any order.
     """
-    groups, members = decode(record["param_groups"]), members_of(optimizer, parameters)
+    groups = decode(record["param_groups"])
+    members = members_of(optimizer, parameters)
     ours = [{each.name for each in members if each.group == at} for at in range(len(optimizer.param_groups))]
     in_place: list[int | None] = [at if len(groups) == len(ours) else None for at in range(len(ours))]
     if "type" in record:
@@ -78,11 +94,18 @@ def matching_groups(optimizer: Optimizer, record: Record, parameters: Parameters
 
 
 def follow_parameters(optimizer: Optimizer, parameters: Parameters) -> None:
-    """Move the state of an optimizer whose parameters have been moved to another device."""
+    """Move the state of an optimizer whose parameters have been moved to another device.
+
+    The state is recorded and restored, since a restore knows where each of its tensors belongs.
+    """
+    if kinds.own_share(optimizer) is not None:
+        return
     record = {"optimizers": {"": encode(encoded_record(optimizer, parameters, "")[0])}}
-    state = {**record, forms.KEY: forms.describe(record, torch.device("meta"))}  # No device of its stays.
-    if kinds.own_share(optimizer) is None:
-        restore_optimizer(SavedState(state, 0, next(iter(parameters.values())).device), "", optimizer, parameters)
+    state = {
+        **record,
+        forms.KEY: forms.describe(record, torch.device("meta")),
+    }  # As if saved on another kind of device.
+    restore_optimizer(SavedState(state, 0, next(iter(parameters.values())).device), "", optimizer, parameters)
 
 
 def _load_by_name(
@@ -93,9 +116,15 @@ def _load_by_name(
     values: _Values,
     order: list[int | None],
 ) -> list[str]:
+    """Build a state dict of torch's layout for the optimizer as it is now, and load it. Returns the remarks.
+
+    `states` has each saved state by parameter name, still encoded. `order` is from `matching_groups`. Under ZeRO the
+    optimizer inside is loaded, with the states of this rank's parameters alone.
+    """
     holder = kinds.own_share(optimizer) or optimizer
     packed = holder.state_dict()
-    if (indices := indices_in(packed, holder)) is None:
+    indices = indices_in(packed, holder)
+    if indices is None:
         raise CheckpointError(
             f"The checkpoint has torch's layout of an optimizer's state, and {type(optimizer).__name__} has another. "
             f"Configure the optimizer that it was saved with, or {_WEIGHTS_ALONE}"
@@ -117,12 +146,12 @@ def _load_by_name(
                     f"has another shape. Build the optimizer as it was built, or {_WEIGHTS_ALONE}"
                 )
     remarks = [f"the saved optimizer state fits no parameter for {first_few(map(str, lost))}"] if lost else []
-    groups = values.take(record["param_groups"])
-    if len(groups) != len(order) and ("type" in record or None in order):
-        remarks.append(f"the optimizer has {len(order)} parameter groups, not {len(groups)}")
+    saved_groups = len(values.take(record["param_groups"]))
+    if saved_groups != len(order) and ("type" in record or None in order):
+        remarks.append(f"the optimizer has {len(order)} parameter groups, not {saved_groups}")
     elif None in order:
         remarks.append("the optimizer groups its parameters in another way than the file, so it keeps its own settings")
-    # Several may come from one, and an optimizer may change a group's tensors in place.
+    # Each group takes its own copy, since several may come from one and an optimizer may change its tensors in place.
     groups = [
         own if at is None else values.take(record["param_groups"])[at]
         for own, at in zip(optimizer.param_groups, order, strict=True)
@@ -140,10 +169,15 @@ def _load_by_name(
 
 
 class _Values:
-    """Makes a record's values the optimizer's own. It keeps the tensors that it is given, so none is the file's."""
+    """Decodes a record's values into ones that the optimizer may keep.
+
+    An optimizer holds on to the tensors that it is given, so none may be the file's mapped memory. Each is copied, and
+    placed and sharded for the present run.
+    """
 
     def __init__(self, optimizer: Optimizer, members: list[Member], forms: Forms) -> None:
-        self._forms, self.know_devices = forms, forms.know_devices
+        self._forms = forms
+        self.know_devices = forms.know_devices
         self._is_torchs = kinds.is_torchs(kinds.own_share(optimizer) or optimizer)
         self._device = members[0].parameter.device
         self._objects = ObjectDecoder(kinds.packages(optimizer), self._device)
@@ -151,10 +185,11 @@ class _Values:
         self._reused: set[int] = set()
 
     def take(self, value: Any, forms: Forms | None = None) -> Any:
+        """A copy of a value that belongs to no one parameter. `forms` are those of the rank that saved it."""
         return self._objects.decode(value, lambda leaf: self._leaf(leaf, forms or self._forms, None, None))
 
     def take_state(self, state: Any, forms: Forms, parameter: torch.Tensor, live: Any) -> Any:
-        """One parameter's state. The tensors of `live` are filled where they fit, so that memory stays flat."""
+        """A copy of one parameter's state. To save memory, the tensors of `live` are filled where they fit."""
 
         def take(value: Any, spare: Any = None) -> Any:
             return self._objects.decode(value, lambda leaf: self._leaf(leaf, forms, parameter, spare))
@@ -164,7 +199,7 @@ class _Values:
         return {key: take(value, self._once(live.get(key), parameter)) for key, value in state.items()}
 
     def _once(self, live: Any, parameter: torch.Tensor) -> torch.Tensor | None:
-        """A live tensor that may be overwritten: not the parameter itself, and not one that has been already."""
+        """`live` if it is a tensor that may be overwritten: not the parameter itself, nor one that has been already."""
         if not isinstance(live, torch.Tensor) or live.layout is not torch.strided:
             return None
         address = id(live) if is_sharded(live) else live.data_ptr()
@@ -174,18 +209,18 @@ class _Values:
         return live
 
     def _leaf(self, value: Any, forms: Forms, parameter: torch.Tensor | None, spare: Any) -> Any:
+        """A copy of one saved tensor, in the memory of `spare` if that fits.
+
+        A tensor of its parameter's shape is laid out as that parameter is now. Any other comes back as it was saved,
+        and so does another library's unsharded state, whose strides and shared memory may matter.
+        """
         if not isinstance(value, (torch.Tensor, Scattered)):
             return value
         like = parameter if parameter is not None else self._sharded.get(value.shape)
-        is_scattered = isinstance(value, Scattered)
         is_dense = isinstance(value, Scattered) or value.layout is torch.strided
         is_alike = like is not None and like.shape == value.shape != () and is_dense and like.layout is torch.strided
-        # Then it is laid out as the parameter is now, and not as it was.
-        if (
-            like is not None
-            and is_alike
-            and (self._is_torchs or is_scattered or is_sharded(like) or not forms.are_known)
-        ):
+        follows_layout = self._is_torchs or isinstance(value, Scattered) or is_sharded(like) or not forms.are_known
+        if like is not None and is_alike and follows_layout:
             fits = spare is not None and is_sharded(spare) == is_sharded(like) and spare.device == like.device
             is_reusable = fits and (spare.shape, spare.dtype) == (value.shape, value.dtype)
             target = spare if is_reusable else torch.empty_like(like.detach(), dtype=value.dtype)
@@ -215,6 +250,7 @@ def _is_other_kind(optimizer: Optimizer, record: Record) -> bool:
 
 
 def _keys(record: Record) -> list[Any]:
+    """What the record calls its parameters, in the order of its groups: names, or another trainer's positions."""
     return [key for group in decode(record["param_groups"]) for key in group["params"]]
 
 
@@ -231,8 +267,13 @@ def _add_missing_groups(optimizer: Optimizer, groups: list[dict[str, Any]], para
 
 
 def _names_of_positions(optimizer: Optimizer, record: Record, members: list[Member]) -> dict[Any, str]:
-    """Other trainers key the state by position, and many of them leave frozen parameters out."""
-    groups, keys = decode(record["param_groups"]), _keys(record)
+    """The parameter's name for each position in another trainer's `record`. Raises CheckpointError if in doubt.
+
+    The file's own `param_names` settle it. Otherwise the groups' sizes must be ours, with or without the frozen
+    parameters, which many trainers leave out.
+    """
+    groups = decode(record["param_groups"])
+    keys = _keys(record)
     names = [name for group in groups for name in group.get("param_names", ())]
     if len(set(names)) == len(keys) and {member.name for member in members}.issuperset(names):
         return dict(zip(keys, names, strict=True))
@@ -254,7 +295,10 @@ def _names_of_positions(optimizer: Optimizer, record: Record, members: list[Memb
 
 
 def _check_same_members(record: Record, members: list[Member]) -> None:
-    """In a layout of its own, nothing but their order says which state is a parameter's."""
+    """Raise CheckpointError unless the optimizer has the record's parameters, in the same order and shapes.
+
+    In a layout of its own, nothing but that order says which state is a parameter's.
+    """
     saved = [(name, record["shapes"][name] if "shapes" in record else None) for name in _keys(record)]
     live = [(name, parameter.shape if "shapes" in record else None) for name, parameter, _ in members]
     if saved != live:
@@ -267,10 +311,11 @@ def _check_same_members(record: Record, members: list[Member]) -> None:
 
 
 def _fits(optimizer: Optimizer, record: Record, name: str, state: Any, parameter: torch.Tensor) -> bool:
+    """Whether the `state` that was saved for `name` is for a parameter of this one's shape."""
     if not kinds.is_torchs(optimizer):
         return bool(record.get("shapes", {}).get(name, parameter.shape) == parameter.shape)
     # In torch's optimizers a state has its parameter's shape, or 1 along a factored axis.
-    shapes = [shape for value in state.values() if (shape := getattr(value, "shape", ()))]
+    shapes = [value.shape for value in state.values() if getattr(value, "shape", ())]
     return all(
         len(shape) == parameter.ndim and all(size in (1, own) for size, own in zip(shape, parameter.shape, strict=True))
         for shape in shapes

@@ -1,4 +1,9 @@
-"""Loads a state dict into a model, and says what did not fit."""
+"""Loads a state dict into a model, and says what did not fit.
+
+A load has three steps: `compare` the keys and shapes, `check` whether that fit is good enough for the purpose, and
+`load` what matches. So a file that is refused leaves the model as it was. Keys are always those of the plain model,
+without DDP's or `torch.compile`'s prefixes.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +18,7 @@ import torch
 from torch import nn
 
 from ...errors import CheckpointError, first_few
+from ...torch_private import metadata_of, own_buffers, set_metadata, state_loader_of
 from ...wrappers import is_sharded, local, named_parameters, unwrapped
 from ..format.encoding import decode
 from ..format.pth_writer import identity
@@ -24,7 +30,7 @@ Purpose = Literal["resume", "evaluate", "finetune"]
 
 @dataclass
 class WeightFit:
-    """How a file's keys compare with the model's."""
+    """How a file's keys compare with the model's. An entry of `reshaped` also gives both shapes."""
 
     matched: list[str] = field(default_factory=list)
     missing: list[str] = field(default_factory=list)
@@ -32,6 +38,7 @@ class WeightFit:
     reshaped: list[str] = field(default_factory=list)
 
     def table(self) -> str:
+        """A line for each kind of key that does not fit. It is empty if all do."""
         rows = {"missing": self.missing, "unexpected": self.unexpected, "reshaped": self.reshaped}
         return "\n".join(f"  {kind:<10} {len(keys):>4}  {first_few(keys)}" for kind, keys in rows.items() if keys)
 
@@ -43,26 +50,33 @@ def state_of(model: nn.Module) -> dict[str, Any]:
 
 
 def without_lazy(state: dict[str, Any]) -> dict[str, Any]:
-    """Takes out what lazy layers have before their first batch, which is no values."""
+    """Remove the entries of lazy layers that have had no batch, and so have no values. Returns `state` itself."""
     for key in [key for key, value in state.items() if nn.parameter.is_lazy(value)]:
         del state[key]
     return state
 
 
 def resizable_buffers(model: nn.Module) -> set[str]:
-    """Buffers whose module has loading code of its own, as a quantization observer has to give them their shape."""
+    """The keys of the buffers that may be loaded with another shape than they have.
+
+    These are the ones whose module has loading code of its own, as a quantization observer has to resize them.
+    """
     with unwrapped(model) as plain:
         return {
             f"{path}.{name}".lstrip(".")
             for path, module in plain.named_modules()
-            if not type(module)._load_from_state_dict.__module__.startswith("torch.nn.modules")
-            for name in module._buffers
+            if not state_loader_of(module).__module__.startswith("torch.nn.modules")
+            for name in own_buffers(module)
         }
 
 
 def compare(
     live: Mapping[str, Any], saved: Mapping[str, Any], left_out: Collection[str] = (), resizable: Collection[str] = ()
 ) -> WeightFit:
+    """Compare the model's state dict `live` with a file's.
+
+    Keys in `left_out` are not missing if the file lacks them, and those in `resizable` match in any shape.
+    """
     fit = WeightFit(unexpected=[key for key in saved if key not in live])
     for key in (key for key in live if key in saved):
         shapes = [_shape(saved[key]), _shape(live[key])]
@@ -78,7 +92,11 @@ def compare(
 
 
 def check(fit: WeightFit, source: str, purpose: Purpose, strict: bool | None, logger: logging.Logger) -> None:
-    """Refuse or report a partial fit."""
+    """Raise CheckpointError if the file `source` fits too badly, and else log what is skipped.
+
+    Unless `strict` is given, the purpose decides. A resume needs the same keys, an evaluation allows the file to have
+    more, and fine-tuning takes whatever fits. A file of which nothing fits is always refused.
+    """
     if not fit.matched and fit.table():
         raise CheckpointError(f"{source} has no weights that fit this model:\n{fit.table()}")
     needs_all = purpose != "finetune" if strict is None else strict
@@ -96,12 +114,16 @@ def check(fit: WeightFit, source: str, purpose: Purpose, strict: bool | None, lo
 
 
 def load(model: nn.Module, saved: Mapping[str, Any]) -> list[str]:
-    """Copy what fits, and return those keys. The model's own loading code still runs, for hooks and extra state."""
+    """Copy what fits from `saved` into the model, and return those keys.
+
+    Tensors are filled in place, so a large or sharded model needs no second copy. `load_state_dict` is still called
+    afterwards, for the model's own loading hooks and extra state.
+    """
     with unwrapped(model) as plain, torch.no_grad():
         live = plain.state_dict()
         own = {_memory(tensor) for tensor in chain(plain.parameters(), plain.buffers())}
         values: Any = OrderedDict()
-        values._metadata = getattr(saved, "_metadata", None) or getattr(live, "_metadata", None)
+        set_metadata(values, metadata_of(saved) or metadata_of(live))
         for key in compare(live, saved, resizable=resizable_buffers(plain)).matched:
             is_own = is_sharded(live[key]) or _memory(live[key]) in own  # An empty shard has no address.
             if _shape(live[key]) is not None and _shape(saved[key]) == _shape(live[key]) and is_own:
@@ -127,12 +149,14 @@ def like_parameters(model: nn.Module, saved: Mapping[str, Any]) -> dict[str, tor
 
 
 def _shape(value: Any) -> list[int] | None:
+    """The shape of a tensor, whole or in shards. None for extra state and for a lazy layer's tensors."""
     if isinstance(value, Scattered) or (isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value)):
         return list(value.shape)
     return None
 
 
 def _memory(value: Any) -> Any:
+    """A key that is equal for live tensors that are tied. What has no memory on this rank equals only itself."""
     if _shape(value) is None or (is_sharded(value) and not local(value).numel()):
         return id(value)
     return identity(local(value).detach()) if value.numel() else id(value)

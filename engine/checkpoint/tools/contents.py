@@ -1,4 +1,8 @@
-"""Opens any checkpoint on one process and without a model, as the commands on checkpoints do."""
+"""Opens any checkpoint on one process and without a model, as the commands on checkpoints do.
+
+A tensor that was saved in shards comes as a `Scattered`, and is joined only where its values are needed. The helpers at
+the end treat both kinds alike.
+"""
 
 from __future__ import annotations
 
@@ -18,42 +22,56 @@ from ..history.catalog import CheckpointRef, read_located
 from ..loading import LoadedCheckpoint, Reader, open_unverified
 from ..processor import CheckpointProcessor
 
+# The endings of the files that the default processor writes.
 _OWN_SUFFIX = re.compile(rf"(_rank\d+)?({re.escape(MODEL_SUFFIX)}|{re.escape(STATE_SUFFIX)})")
 
 
 def open_checkpoint(
     name: str, processor: CheckpointProcessor | None, *, load_all_state: bool = True, verify: bool = True
 ) -> LoadedCheckpoint:
-    """Without `verify`, local tensors are mapped and not read."""
+    """Open whatever `name` means: a checkpoint of ours, a run's `latest` or `best`, or another trainer's file.
+
+    Args:
+        name: A path or a URL.
+        processor: The user's processor, if one saved the checkpoint.
+        load_all_state: Whether to read the trainer state too.
+        verify: Whether to check the checksums. If not, local tensors are mapped and not read.
+
+    Raises:
+        CheckpointError: If it is missing or damaged, or needs a processor and none is given.
+    """
     return read_located(Location.parse(name), lambda found: open_found(found, processor, load_all_state, verify))
 
 
 def open_found(
     found: CheckpointRef | Location, processor: CheckpointProcessor | None, load_all_state: bool, verify: bool
 ) -> LoadedCheckpoint:
-    if isinstance(found, CheckpointRef) and processor is None and (reason := needs_processor(found.manifest())):
-        raise CheckpointError(f"{found} {reason}. Name its class with --processor my_module.MyProcessor.")
-    if isinstance(found, CheckpointRef) and (advice := shards_elsewhere(found)):
-        raise DamagedCheckpointError(advice)
+    """As `open_checkpoint`, for what `catalog.locate` has found."""
+    if isinstance(found, CheckpointRef):
+        reason = needs_processor(found.manifest()) if processor is None else None
+        if reason:
+            raise CheckpointError(f"{found} {reason}. Name its class with --processor my_module.MyProcessor.")
+        if advice := shards_elsewhere(found):
+            raise DamagedCheckpointError(advice)
     processor = processor or CheckpointProcessor()
     location = found.prefix if isinstance(found, CheckpointRef) else found
     if verify or location.scheme:
         return Reader(processor).read(found, load_all_state)
     if isinstance(found, CheckpointRef):
-        return LoadedCheckpoint(
-            open_unverified(location.local, found.manifest(), processor, load_all_state), location, found
-        )
+        snapshot = open_unverified(location.local, found.manifest(), processor, load_all_state)
+        return LoadedCheckpoint(snapshot, location, found)
     return LoadedCheckpoint(read_foreign(location.local, load_all_state, str(location), verify=False), location)
 
 
 def shards_elsewhere(entry: CheckpointRef) -> str | None:
-    """What to do about a folder that has one machine's shards alone."""
-    if entry.folder.scheme or not (manifest := entry.manifest()).shards:
+    """Advice for a local checkpoint that lacks shards which its run's mirror may have. None for any other."""
+    if entry.folder.scheme or not entry.manifest().shards:
         return None
-    settings = manifest.config.get("train", {}).get("checkpoint")
-    mirror = settings.get("mirror") if isinstance(settings, dict) else None
+    manifest = entry.manifest()
+    mirror = _setting(manifest, "mirror")
     files = (entry.prefix + suffix for suffix in manifest.suffixes() if not suffix.endswith(STATE_SUFFIX))
-    if not isinstance(mirror, dict) or (absent := next((file for file in files if not file.is_file()), None)) is None:
+    absent = next((file for file in files if not file.is_file()), None)
+    if not isinstance(mirror, dict) or absent is None:
         return None
     return (
         f"{absent} is missing. If the run's machines shared no disk, only its mirror has all the shards: "
@@ -62,24 +80,40 @@ def shards_elsewhere(entry: CheckpointRef) -> str | None:
 
 
 def needs_processor(manifest: Manifest) -> str | None:
-    """Why the default processor can't be trusted to read it. A manifest is data, so what it names is not imported."""
-    settings = manifest.config.get("train", {}).get("checkpoint")
-    if isinstance(settings, dict) and (spec := settings.get("processor")):
+    """Why the default processor can't be trusted to read this checkpoint, or None if it can.
+
+    A manifest is data, so the class that it names is never imported. The user must name it.
+    """
+    spec = _setting(manifest, "processor")
+    if spec:
         return f"was saved by the CheckpointProcessor {spec.get('type') if isinstance(spec, dict) else spec}"
     if not all(map(_OWN_SUFFIX.fullmatch, manifest.suffixes())):
         return "was saved by a custom CheckpointProcessor"
     return None
 
 
+def _setting(manifest: Manifest, key: str) -> Any:
+    """What the saved run's config had under `train.checkpoint.<key>`."""
+    settings = manifest.config.get("train", {}).get("checkpoint")
+    return settings.get(key) if isinstance(settings, dict) else None
+
+
 def is_tensor(value: Any) -> bool:
+    """Whether `value` is a saved tensor, in one piece or in shards."""
     return isinstance(value, (torch.Tensor, Scattered))
 
 
 def memory_of(value: Any) -> Any:
-    """Equal for saved tensors that are tied."""
+    """A key that is equal for saved tensors that are tied."""
     if isinstance(value, Scattered):
         return value.shape, identity(next(value.pieces())["data"])
     return identity(value)
+
+
+def tied_names(memories: dict[str, Any]) -> dict[str, str]:
+    """Given `memory_of` each key: for each key that is tied to an earlier one, the first key of that tensor."""
+    first_names = {memory: key for key, memory in reversed(memories.items())}
+    return {key: first_names[memory] for key, memory in memories.items() if first_names[memory] != key}
 
 
 def gathered(tree: Any) -> Any:
@@ -89,7 +123,8 @@ def gathered(tree: Any) -> Any:
     def gather(leaf: Any) -> Any:
         if not isinstance(leaf, Scattered):
             return leaf
-        if (key := memory_of(leaf)) not in made:
+        key = memory_of(leaf)
+        if key not in made:
             made[key] = whole(leaf)
         return made[key]
 

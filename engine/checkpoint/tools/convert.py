@@ -1,10 +1,13 @@
-"""Turns any checkpoint that we can read into a committed one of our own format."""
+"""Turns any checkpoint that we can read into a committed one of our own format, with each tensor in one piece.
+
+There is no model to fit another trainer's keys to. So the manifest notes what is known of the source, and a later load
+finishes the job as it would for the file itself.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import logging
-import os
 import tempfile
 import uuid
 from datetime import datetime, timezone
@@ -33,7 +36,20 @@ from .contents import gathered, open_checkpoint
 def convert(
     source: str, out: str, *, force: bool = False, processor: CheckpointProcessor | None = None
 ) -> dict[str, Any]:
-    """`out` is the new checkpoint's prefix, or a folder in which it keeps the name of `source`."""
+    """Rewrite the checkpoint `source` as weights, trainer state and a manifest.
+
+    Args:
+        source: A path or a URL.
+        out: The new checkpoint's prefix, or a folder in which it keeps the name of `source`.
+        force: Whether to replace an output that exists. An input is never replaced.
+        processor: The user's processor, if one saved `source`.
+
+    Returns:
+        A report with the new `checkpoint`, its `files` and `counters`, and whether it is `resumable`.
+
+    Raises:
+        CheckpointError: If the source can't be read, or the output can't be written.
+    """
     loaded = open_checkpoint(source, processor)
     target = Location.parse(out)
     if output.names_folder(out, target):
@@ -51,19 +67,19 @@ def convert(
                 with target.reaching():
                     for old in filter(Location.is_file, (target + suffix for suffix in suffixes)):
                         target.fs.rm_file(old.path)
-                for suffix in (*manifest.suffixes(), SUFFIX):
+                for suffix in (*manifest.suffixes(), SUFFIX):  # The manifest comes last, and commits the rest.
                     (target + suffix).write(Path(scratch) / (target.name + suffix), may_draw=True)
-    state = snapshot.trainer_state or {}
     return {
         "checkpoint": str(target),
         "source": str(loaded.location),
         "resumable": manifest.resumable,
-        "counters": state.get("counters", {}),
+        "counters": (snapshot.trainer_state or {}).get("counters", {}),
         "files": [str(target + suffix) for suffix in (*manifest.suffixes(), SUFFIX)],
     }
 
 
 def _name_like(loaded: LoadedCheckpoint) -> str:
+    """The source's name without its ending. `latest` and `best` are taken, since they are aliases in a run's folder."""
     if loaded.stored is not None:
         return loaded.location.name
     name = Path(loaded.snapshot.meta["paths"][0]).name.removesuffix(".index.json")
@@ -72,14 +88,13 @@ def _name_like(loaded: LoadedCheckpoint) -> str:
 
 
 def _converted(loaded: LoadedCheckpoint, name: str) -> tuple[Snapshot, Manifest]:
-    meta, model = loaded.snapshot.meta, loaded.snapshot.model
+    """The content and the manifest of the new checkpoint, which is the only one of a run of its own."""
+    meta = loaded.snapshot.meta
+    model = loaded.snapshot.model
     if loaded.stored is None:
         model, prefix = without_wrappers(model)
-        source = {
-            "source": str(loaded.location),
-            **{key: meta[key] for key in ("format", "model_name", "hugging_face")},
-        }
-        kept: dict[str, Any] = {"config": {CONVERTED: {**source, "prefix": prefix}}}
+        source = {key: meta[key] for key in ("format", "model_name", "hugging_face")}
+        kept: dict[str, Any] = {"config": {CONVERTED: {"source": str(loaded.location), **source, "prefix": prefix}}}
     else:
         kept = {key: meta[key] for key in ("config", "base", "origin", "pretrained")}
     state = loaded.snapshot.trainer_state
@@ -101,14 +116,19 @@ def _converted(loaded: LoadedCheckpoint, name: str) -> tuple[Snapshot, Manifest]
 
 
 def _suffixes_at(prefix: Location) -> list[str]:
+    """The endings of the files of the checkpoint at `prefix`. There are none if it has no sound manifest."""
+    file = prefix + SUFFIX
     with contextlib.suppress(FileNotFoundError, DamagedCheckpointError):
-        if (file := prefix + SUFFIX).is_file():
+        if file.is_file():
             return list(parse_manifest(file.read(), file).suffixes())
     return []
 
 
 def _commit(snapshot: Snapshot, manifest: Manifest, folder: Path) -> None:
-    """What is in the way goes only once the new files are on the disk."""
+    """Write the checkpoint into a local folder, under that folder's lock, as a run would.
+
+    What is in the way goes only once the new files are on the disk.
+    """
     folders = RunFolders(Location(str(folder)), logging.getLogger("engine"))
     folders.open([])
     try:
@@ -117,8 +137,7 @@ def _commit(snapshot: Snapshot, manifest: Manifest, folder: Path) -> None:
         if _suffixes_at(Location(str(folder / manifest.name))):
             commit.delete(CheckpointRef(Location(str(folder)), manifest.name, manifest))
         for suffix in (SUFFIX, MODEL_SUFFIX, STATE_SUFFIX):
-            if os.path.lexists(file := folder / (manifest.name + suffix)):
-                file.unlink()
+            (folder / (manifest.name + suffix)).unlink(missing_ok=True)
         commit.commit(folder, manifest)
     finally:
         folders.close()

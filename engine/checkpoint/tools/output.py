@@ -16,6 +16,7 @@ from ..loading import LoadedCheckpoint
 
 
 def check_targets(targets: Iterable[Location], inputs: Iterable[LoadedCheckpoint], force: bool) -> None:
+    """Raise CheckpointError if one of `targets` is a file of the `inputs` or a folder, or exists without `force`."""
     sources = {file.absolute() for loaded in inputs for file in _files_of(loaded)}
     present = [file for file in targets if file.is_file() or (not file.scheme and os.path.lexists(file.path))]
     for file in present:
@@ -28,15 +29,17 @@ def check_targets(targets: Iterable[Location], inputs: Iterable[LoadedCheckpoint
 
 
 def names_folder(text: str, location: Location) -> bool:
+    """Whether the argument `text`, which was parsed as `location`, means a folder. It need not exist yet."""
     return text.endswith(("/", os.sep)) or location.is_dir()
 
 
 @contextlib.contextmanager
 def draft_of(target: Location) -> Iterator[Path]:
-    """A local file to write, which becomes `target` once it is whole."""
+    """Gives a local file to write, which is renamed or uploaded to `target` once it is whole."""
     if target.scheme:
         with tempfile.TemporaryDirectory(prefix="engine-") as scratch:
-            yield (draft := Path(scratch, "draft"))
+            draft = Path(scratch, "draft")
+            yield draft
             target.write(draft, may_draw=True)
     else:
         target.parent.local.mkdir(parents=True, exist_ok=True)
@@ -45,6 +48,7 @@ def draft_of(target: Location) -> Iterator[Path]:
 
 
 def _files_of(loaded: LoadedCheckpoint) -> list[Location]:
+    """All files that a checkpoint consists of."""
     location = loaded.location
     if loaded.stored is not None:
         suffixes = Manifest.model_validate(loaded.snapshot.meta).suffixes()  # A run may have pruned it since.

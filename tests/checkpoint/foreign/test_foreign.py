@@ -22,7 +22,8 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from engine import CheckpointManager, EpochBasedTrainer, Hook
-from engine.checkpoint.foreign import align_keys, read_foreign
+from engine.checkpoint.foreign import read_foreign
+from engine.checkpoint.foreign.keys import align_keys
 from engine.checkpoint.tools.convert import convert
 from engine.errors import CheckpointError
 from engine.hooks import EarlyStopHook
