@@ -1,4 +1,8 @@
-"""A run's checkpoints, as a trainer or a manager deals with them."""
+"""`Checkpointer`, through which a trainer or a `CheckpointManager` reaches its checkpoints.
+
+This file orders the work among the ranks. The work itself is in `history/` (which checkpoints there are), `saving/`
+(writing one) and `loading.py` (reading one).
+"""
 
 from __future__ import annotations
 
@@ -21,14 +25,15 @@ from .format import shards
 from .format.manifest import MODEL_SUFFIX
 from .history import catalog
 from .history.catalog import CheckpointRef
+from .history.mirror import Mirror
 from .history.nodes import Nodes
 from .history.request import SaveRequest, merge
 from .history.run_history import Origin, PlannedCheckpoint, RunIdentity, SavePoint
 from .history.run_storage import RollbackResult, RunStorage, metric_records_of
 from .history.uploaders import NodeSession
 from .loading import LoadedCheckpoint, Reader
-from .processor import CheckpointProcessor, writer_for
-from .saving.saver import AsyncSave, Saver, Site
+from .processor import CheckpointProcessor, Codec
+from .saving.saver import AsyncSave, Saver
 from .state.checkpointable import Checkpointable
 
 Name = str | os.PathLike[str]
@@ -44,7 +49,7 @@ class Outcome(NamedTuple):
 
 
 class RollbackTarget(NamedTuple):
-    """A checkpoint that the run can go back to."""
+    """A checkpoint that the run can roll back to. `name` is its prefix."""
 
     name: str
     iter: int
@@ -52,11 +57,30 @@ class RollbackTarget(NamedTuple):
 
 
 class Checkpointer:
-    """A run's checkpoints. It owns the locks, the run's history and identity, the save in flight and the mirror.
+    """Saves, finds and reads a run's checkpoints, on all ranks together.
 
-    Rank 0 holds the storage and decides, and the other ranks hear from it: so every method is called on all ranks.
-    Reading a named checkpoint works at any time, and the rest between `open` and `close`. The identity outlives
-    `close`, so that a later save belongs to the same run.
+    A run uses it in this order::
+
+        open                      # locks the folders
+        read_furthest, or read    # the checkpoint to start from, if any
+        begin                     # decides what that start abandons
+        save, poll, save, ...     # with wait_for_copy before each update
+        finish, upload_rest
+        close
+
+    Rank 0 holds the `RunStorage` and decides, and the other ranks hear its result or its error. So every method is
+    called on all ranks, unless it says otherwise. `read` works at any time, and the rest between `open` and `close`.
+    The run's identity outlives `close`, so that a later save belongs to the same run.
+
+    Args:
+        subject: What is saved. It captures the snapshots, and has the model that loaded weights are fitted to.
+        world: The run's ranks.
+        logger: Hears of each checkpoint that is saved or deleted, and of faults that were handled.
+        processor: Turns snapshots into files and back.
+        async_save: How much of a save overlaps with training. See `saving/saver.py`.
+        mirror: The URL at which to keep a copy of the run, if any.
+        before_commit: Called on the save's thread of rank 0 before each commit, to flush what must be as durable.
+        replicas: How many ranks hold each shard of a sharded model.
     """
 
     def __init__(
@@ -71,20 +95,28 @@ class Checkpointer:
         replicas: int = 1,
     ) -> None:
         self.processor = processor
-        self._subject, self._world, self._logger, self._mirror = subject, world, logger, mirror
+        self._subject = subject
+        self._world = world
+        self._logger = logger
+        self._mirror_settings = mirror
+        self._make_durable = before_commit
+        self._replicas = replicas
         self._new_saver = partial(Saver, subject, world, async_save, logger, self._before_commit)
-        self._make_durable, self._replicas = before_commit, replicas
-        self._session: NodeSession | None = None
         self._saver = self._new_saver()
-        self._work_dir: Path | None = None
-        self._home = Location(".")
-        self._left_in: str | None = None  # The current folder at the last `close`.
+        self._calls = 0  # Those under way that save, or wait for a save.
+        # From `open` to `close`. Only rank 0 has the storage and the mirror.
+        self.is_open = False
+        self._session: NodeSession | None = None
         self._opened: RunStorage | None = None
+        self._mirror: Mirror | None = None
+        # These outlive `close`.
+        self._home = Location(".")
+        self._cwd_at_close: str | None = None
         self._closed_run: RunIdentity | None = None
         self.left_at: CheckpointRef | None = None  # On rank 0, the run's furthest resumable checkpoint at `close`.
-        self._calls = 0  # Those under way that save, or wait for a save.
 
     def _before_commit(self) -> None:
+        """Stop a save whose folder or mirror has been taken over, and else flush what the caller keeps."""
         if self._opened is not None:
             self._opened.check_held()
         self._make_durable()
@@ -92,13 +124,10 @@ class Checkpointer:
     # Holding the folders
 
     @property
-    def is_open(self) -> bool:
-        return self._work_dir is not None
-
-    @property
     def work_dir(self) -> Path:
-        assert self._work_dir is not None
-        return self._work_dir
+        """The absolute path of the folder that is open."""
+        assert self.is_open
+        return self._home.local
 
     @property
     def _storage(self) -> RunStorage:
@@ -107,40 +136,52 @@ class Checkpointer:
 
     @property
     def _run(self) -> RunIdentity | None:
+        """The run's identity on rank 0: that of the open history once it has begun, and else the last one."""
         history = self._opened and self._opened.history
         return history.identity if history and history.is_started else self._closed_run
 
     @property
     def run_id(self) -> str | None:
-        """Known on rank 0, once the run has begun."""
+        """The id that all of the run's checkpoints carry. It is known on rank 0, once the run has begun."""
         return self._run.run_id if self._run else None
 
     def open(self, work_dir: Path, save_dirs: Iterable[str] = (), *, mirrored: bool = True) -> None:
-        """Take the locks, clear what a crash left, and list the checkpoints.
+        """Take the locks, clear what a crash has left, and list the checkpoints.
 
-        A relative `work_dir` stays where it is now, also for later calls if `os.chdir` is called while it is open.
+        Args:
+            work_dir: A relative one stays where it is now, also for later calls if `os.chdir` is called while it is
+                open.
+            save_dirs: Further folders that the run will save to.
+            mirrored: False leaves the mirror alone.
+
+        Raises:
+            EngineError: Another run has the folder, or it or the mirror can't be written.
         """
-        if self._home.anchor is None or (self._home.anchor[0], self._left_in) != (str(work_dir), _current_folder()):
+        is_same_name = self._home.anchor is not None and self._home.anchor[0] == str(work_dir)
+        if not is_same_name or self._cwd_at_close != _current_folder():
             self._home = Location.anchored(work_dir)
-        work_dir = self._home.local
+        settings = self._mirror_settings if mirrored else None
 
-        def on_main() -> None:
+        def open_storage() -> None:
             self._opened = RunStorage(self._home, save_dirs, self._logger)
 
-        self._work_dir, self._saver, mirror = work_dir, self._new_saver(), self._mirror if mirrored else None
+        def open_session() -> None:
+            self._session = NodeSession(nodes, settings, self._world, self._logger)
+
+        def open_mirror() -> None:
+            assert settings and self._session and self._session.uploaders
+            self._mirror = self._storage.open_mirror(settings, self._session.uploaders)
+
+        self.is_open = True
+        self._saver = self._new_saver()
         try:
-            self._world.on_main(on_main)
-            nodes = Nodes(owns_folder=self._world.is_main)
-            if self._world.size > 1 and self._is_sharded():
-                nodes = Nodes.find(work_dir, self._world, allow_separate_disks=self._mirror is not None)
-            session = self._session = NodeSession(work_dir, nodes, self._world, self._logger)
-            self._world.on_each(partial(session.open, mirror))
-            if mirror is not None:
-                self._world.on_main(
-                    lambda: self._storage.open_mirror(
-                        mirror, session.uploaders, has_separate_disks=nodes.has_separate_disks
-                    )
-                )
+            self._world.on_main(open_storage)
+            nodes = Nodes(self.work_dir, owns_folder=self._world.is_main)
+            if self._world.size > 1 and any(map(is_sharded, self._subject.weights.parameters().values())):
+                nodes = Nodes.find(self.work_dir, self._world, allow_separate_disks=self._mirror_settings is not None)
+            self._world.on_each(open_session)
+            if settings is not None:
+                self._world.on_main(open_mirror)
         except BaseException:
             self.close()
             raise
@@ -150,16 +191,16 @@ class Checkpointer:
         file = self._home / f"{prefix}{MODEL_SUFFIX}"
         return str(file if file.local.exists() else self._home / str(prefix))
 
-    def _is_sharded(self) -> bool:
-        return any(map(is_sharded, self._subject.weights.parameters().values()))
-
     @property
-    def _site(self) -> Site:
+    def _nodes(self) -> Nodes:
         assert self._session is not None
-        return Site(self.work_dir, self._session.nodes)
+        return self._session.nodes
 
     def close(self, *, wait: bool = True) -> None:
-        """Let a save in flight commit if it can, and give up the locks. No collective, as this follows errors too."""
+        """Let a save in flight commit if it can, and give up the locks. No collective, as this follows errors too.
+
+        Without `wait`, the save is cancelled and uploads are dropped.
+        """
         with contextlib.ExitStack() as stack:
             if self._session is not None:
                 stack.callback(self._session.close, wait=wait)
@@ -167,9 +208,11 @@ class Checkpointer:
             self._saver.close(wait=wait)
 
     def _close_storage(self, *, wait: bool) -> None:
-        storage, self._closed_run = self._opened, self._run
-        self._opened = self._work_dir = self._session = None
-        self._left_in = _current_folder()
+        storage = self._opened
+        self._closed_run = self._run
+        self._opened = self._mirror = self._session = None
+        self.is_open = False
+        self._cwd_at_close = _current_folder()
         if storage is not None:
             self.left_at = storage.history.latest
             storage.close(wait=wait, is_idle=not self._saver.in_flight)
@@ -177,72 +220,72 @@ class Checkpointer:
     # Reading
 
     def location(self, name: Name) -> Location:
-        """A URL in the mirror's bucket, or on its host, is reached with the mirror's options."""
+        """Parse a checkpoint's name. A URL in the mirror's bucket, or on its host, gets the mirror's options."""
         if name == "":
             raise CheckpointError("The checkpoint's name is empty. For the current folder, write a dot.")
-        if self._mirror is not None and os.fspath(name).split("/")[:3] == self._mirror.url.split("/")[:3]:
-            return Location.parse(name, self._mirror.storage_options)
+        mirror = self._mirror_settings
+        if mirror is not None and os.fspath(name).split("/")[:3] == mirror.url.split("/")[:3]:
+            return Location.parse(name, mirror.storage_options)
         return Location.parse(name)
 
     def read(self, name: Location, load_all_state: bool) -> LoadedCheckpoint:
-        """Verify and open a checkpoint, with its weights under the model's keys. Nothing changes."""
+        """Verify and open a checkpoint, with its weights under the model's keys. Nothing is restored yet.
+
+        Args:
+            name: Anything that `catalog.locate` takes, also another trainer's file.
+            load_all_state: Whether to read the trainer state too.
+
+        Raises:
+            CheckpointError: There is no such checkpoint, or it is damaged.
+        """
         loaded = self._reader().read_named(name, load_all_state)
         if self._opened is not None:
-            self._opened.spare = loaded.scratch.path / loaded.location.name if loaded.scratch else None
+            self._opened.last_download = loaded.temp_dir.path / loaded.location.name if loaded.temp_dir else None
         return self._fitted(loaded)
 
     def _reader(self) -> Reader:
         share = shards.share_of(self._subject.weights.parameters().values())
-        work_dir, settings = self._home.local if self._home.anchor else None, self._mirror
-
-        def name_of(entry: CheckpointRef) -> str:
-            return entry.name if self._opened is None else self._opened.name_in_mirror(entry)
-
-        mirror = (
-            None if settings is None else (partial(Location.parse, settings.url, settings.storage_options), name_of)
-        )
-        return Reader(self.processor, self._world, share, work_dir, mirror)
+        work_dir = self._home.local if self._home.anchor else None
+        return Reader(self.processor, self._world, share, work_dir, self._mirror_settings, self._mirror)
 
     def read_furthest(self, *, is_only_start: bool = True) -> LoadedCheckpoint | None:
-        """The furthest whole checkpoint of the folder or its mirror; None only if there never was one.
+        """Read the furthest whole checkpoint of the folder or its mirror. Damaged ones are skipped with a warning.
 
-        With `is_only_start` the run would else begin from nothing, so another trainer's checkpoints are an error too.
+        Args:
+            is_only_start: The run would else begin from nothing, so another trainer's checkpoints here are an error.
+
+        Returns:
+            The checkpoint, or None if there never was one to resume from.
+
+        Raises:
+            CheckpointError: There are checkpoints, but none is whole.
         """
-        world = self._world
-        waiting, faults = (self._storage.candidates(), self._storage.faults()) if world.is_main else ([], [])
-        furthest = waiting[0].summary.iter if waiting else 0
-        trying: list[CheckpointRef] = []  # A candidate, and its copy in the folder.
+        candidates = self._storage.candidates() if self._world.is_main else []
+        faults = self._storage.faults() if self._world.is_main else []
+        furthest = candidates[0].summary.iter if candidates else 0
+        candidate = local_copy = None  # On rank 0, the one that is being tried.
 
-        def has_candidate() -> bool:
-            while waiting:
-                entry = waiting.pop(0)
+        def take_next() -> bool:
+            nonlocal candidate, local_copy
+            while candidates:
+                candidate = candidates.pop(0)
                 try:
-                    trying[:] = [entry, self._storage.download(entry) if entry.folder.scheme else entry]
+                    local_copy = self._storage.download(candidate) if candidate.folder.scheme else candidate
+                    return True
                 except DamagedCheckpointError as error:
                     faults.append(str(error))
-                    continue
-                return True
             self._storage.refuse_if_lost(faults)
-            if is_only_start and (theirs := last_of_other_trainer(self.work_dir)):
-                raise CheckpointError(
-                    f"{self._home} has another trainer's checkpoints, and resume looks only at ours. To go on from "
-                    f"the last, pass {self._home / str(theirs)} as the checkpoint (--checkpoint). To start from zero, "
-                    "use fresh (--fresh), which keeps these files."
-                )
-            if is_only_start and (theirs := last_of_own_loop(self.work_dir)):
-                self._logger.warning(
-                    f"{self._home / str(theirs)} holds an optimizer's state, but resume looks only at our checkpoints, "
-                    "so this run starts from zero. To go on from that file, pass it as the checkpoint (--checkpoint)."
-                )
+            if is_only_start:
+                self._check_for_foreign_checkpoints()
             return False
 
-        while world.on_main(has_candidate):
+        while self._world.on_main(take_next):
             try:
-                loaded = self._reader().read(trying[1] if trying else None, True)
+                loaded = self._reader().read(local_copy, True)
             except DamagedCheckpointError as error:
                 faults.append(str(error))
-                if world.is_main:
-                    self._storage.note_damage(*trying)
+                if candidate and local_copy:
+                    self._storage.note_damage(candidate, local_copy)
                 continue
             if faults:
                 repeated = furthest - loaded.snapshot.meta["iter"]
@@ -252,17 +295,34 @@ class Checkpointer:
         self._refuse_if_elsewhere()
         return None
 
-    def _refuse_if_elsewhere(self) -> None:
-        """After a restart, rank 0 may be on another node than the one that has the run's folder."""
-        folder = self._home
-        stored = [] if self._world.is_main else catalog.scan_run(folder).stored
-        if any(seen := self._world.gather(any(entry.resumable for entry in stored))):
+    def _check_for_foreign_checkpoints(self) -> None:
+        """Before starting from zero: refuse if the folder has another trainer's run, and warn if it may have one."""
+        theirs = last_of_other_trainer(self.work_dir)
+        if theirs:
             raise CheckpointError(
-                f"Rank {seen.index(True)} sees checkpoints in {folder}, and rank 0 sees none. "
+                f"{self._home} has another trainer's checkpoints, and resume looks only at ours. To go on from "
+                f"the last, pass {self._home / str(theirs)} as the checkpoint (--checkpoint). To start from zero, "
+                "use fresh (--fresh), which keeps these files."
+            )
+        theirs = last_of_own_loop(self.work_dir)
+        if theirs:
+            self._logger.warning(
+                f"{self._home / str(theirs)} holds an optimizer's state, but resume looks only at our checkpoints, "
+                "so this run starts from zero. To go on from that file, pass it as the checkpoint (--checkpoint)."
+            )
+
+    def _refuse_if_elsewhere(self) -> None:
+        """Refuse to start from zero if another rank sees checkpoints, as when a restart puts rank 0 on a new node."""
+        stored = [] if self._world.is_main else catalog.scan_run(self._home).stored
+        seen = self._world.gather(any(entry.resumable for entry in stored))
+        if any(seen):
+            raise CheckpointError(
+                f"Rank {seen.index(True)} sees checkpoints in {self._home}, and rank 0 sees none. "
                 "Use a file system that all machines share, or copy that folder to each."
             )
 
     def _fitted(self, loaded: LoadedCheckpoint) -> LoadedCheckpoint:
+        """Give a checkpoint's weights the model's keys, and log the warnings that reading it has left."""
         loaded.fit_to(self._subject.weights.model, self._subject.weights.name)
         for warning in loaded.snapshot.meta.get("warnings", ()):
             self._logger.warning(warning)
@@ -273,6 +333,7 @@ class Checkpointer:
         return self._world.on_main(lambda: bool(self._storage.candidates()))
 
     def was_started_from(self, name: Location, load_all_state: bool) -> bool:
+        """Whether the run in the folder was started from the checkpoint `name`, and has saved progress since."""
         return self._world.on_main(lambda: self._storage.was_started_from(name, load_all_state))
 
     # Starting
@@ -285,12 +346,19 @@ class Checkpointer:
     def begin(
         self, start: CheckpointRef | None, origin: Origin | None, *, refusal: str | None, joins_own: bool = False
     ) -> bool:
-        """See `RunStorage.begin`. With `joins_own`, what was saved before the last `close` is part of the new run."""
+        """Decide which run this is, and what it abandons. Returns whether it goes on where `start` was saved.
+
+        With `joins_own`, what was saved before the last `close` is part of the new run. `RunStorage.begin` explains the
+        other arguments.
+        """
         own_run = self._closed_run if joins_own else None
         return self._world.on_main(lambda: self._storage.begin(start, origin, refusal=refusal, own_run=own_run))
 
     def hand_over_records(self, start: CheckpointRef | None, in_place: bool) -> bytes | None:
-        """For a run that writes logs, after `begin`. Returns on rank 0 the rows that it inherits, if any."""
+        """After `begin`, set an abandoned run's logs aside. `in_place` is what `begin` has returned. No collective.
+
+        Returns on rank 0 the `metrics.jsonl` to go on with, if the run starts from another folder's checkpoint.
+        """
         if not self._world.is_main:
             return None
         with disk.writing(self.work_dir, verb="write to"):
@@ -301,18 +369,21 @@ class Checkpointer:
         """Go on with the run that is in memory. With `refusal`, it is an error if another has taken the folder."""
         self._world.on_main(lambda: self._storage.keep_going(self._run or self._storage.history.identity, refusal))
 
-    # Going back
+    # Rolling back
 
     def find(self, name: Name, *, bare_is_own: bool) -> str:
-        """What a name means to the run, once the save in flight is durable, as a name that `location` takes."""
-        text, home = os.fspath(name), self._home
+        """Resolve a name such as `best` among the run's own checkpoints, once the save in flight is durable.
+
+        With `bare_is_own`, a name without a folder means one in the work folder. The result is for `location`.
+        """
+        text = os.fspath(name)
 
         def on_main() -> str:
             if not text or "://" in text:
                 return text
             location = Location.parse(text)
-            if bare_is_own and location.name == text and location.absolute() != home.absolute():
-                location = home / text
+            if bare_is_own and location.name == text and location.absolute() != self._home.absolute():
+                location = self._home / text
             own = self._storage.history.named(location)
             return str(own.prefix if own else location)
 
@@ -324,18 +395,19 @@ class Checkpointer:
 
     def earlier(self) -> list[RollbackTarget]:
         """The run's checkpoints with trainer state, here and then in the mirror, once the save in flight is durable."""
-        return self._once_durable(
-            lambda: [
-                RollbackTarget(str(each.prefix), each.summary.iter, each.policy.series) for each in self._storage.own()
-            ]
-        )
+
+        def on_main() -> list[RollbackTarget]:
+            found = self._storage.rollback_targets()
+            return [RollbackTarget(str(each.prefix), each.summary.iter, each.policy.series) for each in found]
+
+        return self._once_durable(on_main)
 
     def is_left_over(self, checkpoint: CheckpointRef | None) -> bool:
-        """Whether a checkpoint lies in the run's folders or its mirror, but is not on the way that led here."""
+        """Whether a checkpoint lies in the run's folders or its mirror, but is not on the branch that has led here."""
         return self._world.on_main(lambda: checkpoint is not None and self._storage.is_left_over(checkpoint))
 
     def go_back(self, checkpoint: CheckpointRef | None) -> RollbackResult:
-        """See `RunStorage.go_back`. Rank 0 alone gets the rows."""
+        """Mark what came after `checkpoint` as abandoned, for `settle` to move. Rank 0 alone gets the `rows`."""
         result = self._once_durable(lambda: self._storage.go_back(checkpoint))
         inherits = self._world.is_main and not result.in_place
         return result._replace(rows=metric_records_of(checkpoint)) if checkpoint and inherits else result
@@ -354,9 +426,19 @@ class Checkpointer:
         unless_saved: Sequence[SaveRequest] = (),
         is_abandoned: bool = False,
     ) -> list[Path]:
-        """Start saving those of `requests` that would be kept, and those of `unless_saved` that are not there yet.
+        """Start saving the subject's present state. This returns once training may go on.
 
-        What `is_abandoned` is on its way to `superseded/`, so it prunes nothing and is not uploaded.
+        Args:
+            requests: The checkpoints that are wanted. One whose score would not be kept is left out.
+            point: The counters, metrics and config for their manifests.
+            unless_saved: Further requests, which count only if the run has no such checkpoint at `point` yet.
+            is_abandoned: The state is on its way to `superseded/`, so it prunes nothing and is not uploaded.
+
+        Returns:
+            The prefixes of the checkpoints that are being written. `poll` tells when they are durable.
+
+        Raises:
+            CheckpointError: The previous save has failed, or this one has in the foreground.
         """
         parameters = self._subject.weights.parameters()
         parts = self._world.size // self._replicas if any(map(is_sharded, parameters.values())) else 0
@@ -376,15 +458,16 @@ class Checkpointer:
 
         with self._saving():
             self.wait_for_copy()
-            if targets := self._world.on_main(plan):
+            targets = self._world.on_main(plan)
+            if targets:
                 # A job that was cancelled may outlive `close`, so it gets the storage itself.
                 record = self._opened.record if self._opened and not is_abandoned else lambda _: None
-                self._saver.start(targets, parameters.keys(), writer_for(self.processor), record, self._site)
+                self._saver.start(targets, parameters.keys(), Codec(self.processor), record, self._nodes)
         return [target.prefix for target in targets]
 
     def bear_divergence(self) -> None:
         """Until `close`, a state with NaN is left unsaved with a warning, and does not end the run."""
-        self._saver.on_divergence = self._logger.warning
+        self._saver.tolerates_divergence = True
 
     def wait_for_copy(self) -> float:
         """Call before the weights or the optimizers change. Returns the seconds that it took."""
@@ -396,20 +479,24 @@ class Checkpointer:
 
     def poll(self) -> list[str]:
         """On rank 0, the checkpoints that have become durable since the last call. A save that failed raises here."""
-        if self._opened is not None and self._opened.lost is not None:
-            raise self._opened.lost
+        if self._mirror is not None and self._mirror.lost is not None:
+            raise self._mirror.lost
         return [self._file_of(prefix) for prefix in self._saver.poll()]
 
     @property
     def has_finished_save(self) -> bool:
-        """Whether `poll` has something to return or to raise."""
-        return self._saver.has_finished_save or (self._mirror is not None and self._is_lost())
+        """Whether `poll` has something to return or to raise.
 
-    def _is_lost(self) -> bool:
-        return self._opened is not None and self._opened.lost is not None
+        This is read after every step, so it looks only at plain attributes, which the background threads set.
+        """
+        saver = self._saver
+        if saver.durable or (saver.job is not None and saver.job.has_ended):
+            return True
+        return self._mirror is not None and self._mirror.lost is not None
 
     @property
     def is_saving(self) -> bool:
+        """Whether a save has been started on this rank, and not yet been collected by `wait` or `poll`."""
         return bool(self._saver.in_flight)
 
     @property
@@ -419,6 +506,7 @@ class Checkpointer:
 
     @contextlib.contextmanager
     def _saving(self) -> Iterator[None]:
+        """Count as `is_busy` for the length of the block."""
         self._calls += 1
         try:
             yield
@@ -435,9 +523,9 @@ class Checkpointer:
     def finish(self, *, finished: bool, has_trained: bool = False) -> None:
         """Wait until everything is durable. A `finished` run also prunes what it kept for a resume."""
         self._once_durable(lambda: self._storage.finish(finished=finished, has_trained=has_trained))
-        if self._site.nodes.has_separate_disks:
+        if self._nodes.has_separate_disks:
             in_use = self._world.on_main(lambda: self._storage.saves_in_use())
-            self._world.on_each(partial(self._site.keep, in_use))
+            self._world.on_each(partial(self._nodes.prune_shards, in_use))
 
     def _once_durable(self, action: Callable[[], T]) -> T:
         """Wait on every rank for the save in flight, and let rank 0 act on the storage."""
@@ -466,11 +554,12 @@ class Checkpointer:
             self._session.finish()
 
     def best_of(self, series: str) -> str | None:
-        return self._world.on_main(
-            lambda: str(best.prefix) if (best := self._storage.history.best_of(series)) else None
-        )
+        """The prefix of the best checkpoint of a series, or None if that has none with a score."""
+        return self._world.on_main(lambda: self._storage.history.best_of(series))
 
     def outcome(self) -> Outcome:
+        """The best score, and the model files of the best and of the furthest checkpoint."""
+
         def on_main() -> Outcome:
             best, last = self._storage.history.best, self._storage.history.newest
             best_file, last_file = (self._file_of(entry.prefix.local) if entry else None for entry in (best, last))
@@ -480,6 +569,7 @@ class Checkpointer:
 
 
 def _current_folder() -> str | None:
+    """The current folder, or None if it has been deleted."""
     with contextlib.suppress(OSError):
         return os.getcwd()
     return None

@@ -38,7 +38,22 @@ class CheckpointManager:
                 ...
                 manager.step(iteration)
 
-    Pass `objects={...}` for names that clash with the arguments. On several ranks, call it on all of them.
+    On several ranks, call it on all of them.
+
+    Args:
+        directory: The local folder to save in.
+        keep_recent: How many of the periodic checkpoints to keep. None keeps all.
+        interval: `step` saves at each multiple of this.
+        objects: The objects to save, for names that clash with these arguments.
+        keep_best: How many checkpoints to keep by the `metric` that `step` gets.
+        rule: Whether the lowest or the highest metric is the best.
+        fresh: Start from zero, and move the folder's checkpoints to `superseded/` at the first save.
+        async_save: Write on a background thread, from a copy of the state.
+        processor: For files other than the standard ones.
+        **named: The objects to save, by the names that they are stored under.
+
+    Raises:
+        ConfigError: An argument is out of range, or `directory` is a URL.
     """
 
     def __init__(
@@ -67,7 +82,11 @@ class CheckpointManager:
         if "://" in os.fspath(directory):
             raise ConfigError("A CheckpointManager saves to a local folder, not to a URL.")
         self.directory = Location.parse(directory).local
-        self._interval, self._keep_best, self._rule, self._fresh = interval, keep_best, rule, fresh
+        self._interval = interval
+        self._best_request = SaveRequest(
+            series="best", unit="iter", keep=keep_best, rule=rule, metric_key="metric", primary=True
+        )
+        self._fresh = fresh
         self._world = World.current()
         self._logger = make_logger(self._world.is_main)
         self._objects = NamedObjects({**(objects or {}), **named}, self._world, self._logger)
@@ -75,20 +94,29 @@ class CheckpointManager:
         self._checkpointer = Checkpointer(
             self._objects, self._world, self._logger, processor or CheckpointProcessor(), async_save
         )
-        self._is_scoped = self._has_begun = False
-        self._stepped: int | None = None
+        self._is_scoped = False  # Inside a `with` block.
+        self._has_begun = False  # It is settled which run the saves belong to.
+        self._stepped: int | None = None  # The iteration of the last `step`.
         # What `load` has restored. The run goes on from there at its next save.
         self._loaded: tuple[CheckpointRef | None, Origin] | None = None
 
     def resume(self) -> int:
-        """Restore the folder's furthest whole checkpoint and return its iteration, or 0 if there never was one."""
+        """Restore the folder's furthest whole checkpoint.
+
+        Returns:
+            Its iteration. 0 if there never was one, or if a `fresh` manager has not saved yet.
+
+        Raises:
+            CheckpointError: The folder has checkpoints, but none is whole.
+        """
         if self._fresh and not self._has_begun:
             return 0
         checkpointer = self._opened()
         checkpointer.rescan()
         loaded = checkpointer.read_furthest()
         checkpointer.begin(loaded.stored if loaded else None, None, refusal=None)
-        self._has_begun, self._loaded = True, None
+        self._has_begun = True
+        self._loaded = None
         if loaded is None:
             return 0
         iteration = self._restore(loaded, None)
@@ -99,7 +127,18 @@ class CheckpointManager:
         return iteration
 
     def load(self, checkpoint: str | os.PathLike[str], *, strict: bool | None = None) -> int:
-        """Restore any checkpoint, also another trainer's, and return its iteration, or 0 if it has none."""
+        """Restore any checkpoint, also another trainer's.
+
+        Args:
+            checkpoint: Its path or URL, or a run's folder for its latest one.
+            strict: Whether the weights' keys must all match the model's. None decides by the kind of checkpoint.
+
+        Returns:
+            Its iteration, or 0 if it has none.
+
+        Raises:
+            CheckpointError: It is missing, is damaged or does not fit the objects.
+        """
         for manager in {self, *_unclosed.values()}:
             manager.wait()
         name = Location.parse(checkpoint)
@@ -111,18 +150,25 @@ class CheckpointManager:
         return iteration
 
     def step(self, iteration: int, metric: Any = None) -> None:
-        """Call after each iteration. Saves on every `interval`-th, and whenever `metric` is among the best."""
+        """Call after each iteration. Saves on every `interval`-th, and whenever `metric` is among the best.
+
+        Args:
+            iteration: The number of the iteration that has just ended, which `resume` will return.
+            metric: A number or a tensor of one element. That of rank 0 counts.
+
+        Raises:
+            CheckpointError: A save has failed, or the folder has another run's checkpoints.
+        """
         if isinstance(iteration, bool) or not hasattr(iteration, "__index__"):
             raise ConfigError(f"step() takes the number of the iteration, found {iteration!r}.")
-        is_repeat, self._stepped = self._stepped == iteration, int(iteration)  # A second call may bring the metric.
-        self._position.iteration = int(iteration)
+        is_repeat = self._stepped == iteration  # A second call may bring the metric.
+        self._stepped = self._position.iteration = int(iteration)
         requests = []
         if iteration % self._interval == 0 and not is_repeat:
             requests.append(SaveRequest(series="checkpoint", unit="checkpoint", keep=self._keep_recent))
         if metric is not None:
             score = self._world.broadcast(float(metric.item() if hasattr(metric, "item") else metric))
-            best = {"score": score, "rule": self._rule, "metric_key": "metric", "primary": True}
-            requests.append(SaveRequest(series="best", unit="iter", keep=self._keep_best, **best))  # type: ignore[arg-type]
+            requests.append(dataclasses.replace(self._best_request, score=score))
         if requests:
             self._save(requests, {} if metric is None else {"metric": score})
         elif self._checkpointer.has_finished_save:
@@ -160,9 +206,11 @@ class CheckpointManager:
             self._release()
 
     def _opened(self) -> Checkpointer:
+        """The checkpointer, opened if need be. An earlier manager that was left open on this folder is closed."""
         checkpointer = self._checkpointer
         if not checkpointer.is_open:
-            if (earlier := _unclosed.get(self.directory.resolve())) is not None:
+            earlier = _unclosed.get(self.directory.resolve())
+            if earlier is not None:
                 earlier.close()
             checkpointer.open(self.directory)
             # Without `with`, a save in flight still commits when the manager is dropped or the process ends.
@@ -174,11 +222,16 @@ class CheckpointManager:
         return checkpointer
 
     def _release(self) -> None:
+        """Give up the folder, without the pruning that ends a run."""
         if self._checkpointer.is_open:
             _unclosed.pop(self._checkpointer.work_dir.resolve(), None)
             self._finalizer()
 
     def _save(self, requests: list[SaveRequest], metrics: dict[str, Any]) -> None:
+        """Start a save. The first one, and the first after `load`, also settles which run it belongs to.
+
+        A named save after `load` is the exception: it abandons nothing.
+        """
         checkpointer = self._opened()
         is_named = requests[0].name is not None
         if (self._loaded is not None and not is_named) or not self._has_begun:
@@ -188,13 +241,17 @@ class CheckpointManager:
             else:
                 start, origin = self._loaded or (None, None)
                 checkpointer.begin(start, origin, refusal=None if self._fresh else _ADVICE)
-                self._has_begun, self._loaded = True, None
+                self._has_begun = True
+                self._loaded = None
         self._position.served = [dataclasses.asdict(request) for request in requests]
         checkpointer.save(requests, SavePoint(epoch=0, iter=self._position.iteration, metrics=metrics))
         checkpointer.poll()
 
     def _restore(self, loaded: LoadedCheckpoint, strict: bool | None) -> int:
-        weights, snapshot, self._stepped = self._objects.weights, loaded.snapshot, None
+        """Check that a checkpoint fits, load it into the objects, and return its iteration."""
+        self._stepped = None
+        weights = self._objects.weights
+        snapshot = loaded.snapshot
         if not snapshot.model and any(True for _ in weights.model.parameters()):
             raise CheckpointError(f"{loaded.location} has no weights.")
         if weights.name is not None:

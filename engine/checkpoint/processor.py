@@ -1,13 +1,16 @@
-"""The class that users extend to give their checkpoints other files."""
+"""The files of a checkpoint: the standard two, and the class that users extend to have others.
+
+`<prefix>.pth` is the model's bare state dict, which plain `torch.load` opens. `<prefix>_trainer_state.pth` has all else
+that a resume needs.
+"""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from ..errors import CheckpointError
 from ..process.threads import side_by_side
@@ -28,16 +31,86 @@ class CheckpointProcessor:
     """
 
     def save_checkpoints(self, snapshot: Snapshot, prefix: str) -> Sequence[str | os.PathLike[str]]:
-        """Write files or folders whose paths start with `prefix`, and return them.
+        """Write a snapshot to files or folders whose paths start with `prefix`.
 
         This may run off the main thread, and the snapshot's memory is reused once it returns.
+
+        Args:
+            snapshot: What to save. Its `trainer_state` is None for a checkpoint of weights alone.
+            prefix: A path without an ending, in a staging folder. The engine moves the files from there.
+
+        Returns:
+            The paths that were written.
         """
         # A subclass may have added values that are not encoded yet.
         return list(write_files(Snapshot(encode(snapshot.model), encode(snapshot.trainer_state)), prefix))
 
     def load_checkpoints(self, prefix: str, load_all_state: bool) -> Snapshot:
-        """Read what `save_checkpoints` wrote. The engine has verified the files."""
+        """Read what `save_checkpoints` wrote. The engine has verified the files.
+
+        Args:
+            prefix: The local path that the files start with.
+            load_all_state: Whether the trainer state is wanted, or only the weights.
+
+        Returns:
+            The snapshot as it was saved. The engine fills in its `meta`.
+        """
         return read_files(prefix, load_all_state, untouched=False)
+
+
+# As they are defined here, so that a method which is replaced on the class itself counts as the user's too.
+_STANDARD_SAVE = CheckpointProcessor.save_checkpoints
+_STANDARD_LOAD = CheckpointProcessor.load_checkpoints
+
+
+class Codec:
+    """How the engine writes and reads snapshots with a given processor.
+
+    Where the processor has the standard method, the engine goes round it and takes short cuts that hold only for the
+    standard files. A method that the user has replaced is called, and nothing is assumed of what it does.
+    """
+
+    def __init__(self, processor: CheckpointProcessor) -> None:
+        self._processor = processor
+        self._writes_standard = getattr(processor.save_checkpoints, "__func__", None) is _STANDARD_SAVE
+        self._reads_standard = getattr(processor.load_checkpoints, "__func__", None) is _STANDARD_LOAD
+
+    def write(self, snapshot: Snapshot, prefix: Path, check: Callable[[], None]) -> list[FileRecord]:
+        """Write a snapshot durably, and return its files with their checksums.
+
+        `check` raises if the snapshot must not be saved. It runs while the disk is busy with the standard files, but
+        before a user's method, which may change the snapshot.
+        """
+        if not self._writes_standard:
+            check()
+            return record_files(prefix, self._processor.save_checkpoints(snapshot, str(prefix)))
+        calls: list[Callable[[], Any]] = [lambda: write_files(snapshot, str(prefix)), check]
+        digests, _ = side_by_side(calls)
+        return [FileRecord.of(Path(path).name, digest) for path, digest in digests.items()]
+
+    def files_to_share(self, written: Manifest, wanted: Manifest) -> list[FileRecord]:
+        """The files of `written` that would make up `wanted`, a checkpoint of the same snapshot; else none.
+
+        A user's files can't be told apart, so they serve only if both have the trainer state, or neither.
+        """
+        files = written.renamed(wanted.name).files
+        if not self._writes_standard:
+            return files if written.resumable == wanted.resumable else []
+        return [file for file in files if wanted.resumable or not file.name.endswith(STATE_SUFFIX)]
+
+    def files_to_read(self, manifest: Manifest, with_state: bool) -> dict[str, FileRecord]:
+        """The files that `read` may open and that must thus be verified, by suffix. A user's method may open any."""
+        needs_all = with_state or not self._reads_standard
+        return {end: file for end, file in manifest.suffixes().items() if needs_all or not end.endswith(STATE_SUFFIX)}
+
+    def read(self, prefix: str, with_state: bool) -> Snapshot:
+        """Open the files at `prefix`. The pages of the standard ones are given back as they are copied out."""
+        if self._reads_standard:
+            return read_files(prefix, with_state, untouched=True)
+        snapshot = self._processor.load_checkpoints(prefix, with_state)
+        if not isinstance(snapshot, Snapshot):
+            raise CheckpointError(f"{type(self._processor).__name__}.load_checkpoints must return a Snapshot.")
+        return snapshot
 
 
 def write_files(snapshot: Snapshot, prefix: str) -> dict[str, Digest]:
@@ -57,110 +130,15 @@ def read_files(prefix: str, with_state: bool, *, untouched: bool) -> Snapshot:
     return Snapshot(model, state)
 
 
-_STANDARD_SAVE, _STANDARD_LOAD = CheckpointProcessor.save_checkpoints, CheckpointProcessor.load_checkpoints
-
-
-class SnapshotWriter(Protocol):
-    """Turns a snapshot into durable files."""
-
-    def write(self, snapshot: Snapshot, prefix: Path, check: Callable[[], None]) -> list[FileRecord]:
-        """`check` looks at the snapshot as it was given, and raises if it must not be saved."""
-
-    def files_to_share(self, written: Manifest, wanted: Manifest) -> list[FileRecord]:
-        """The files of `written` that would make up `wanted`, a checkpoint of the same snapshot; else none."""
-
-
-class SnapshotReader(Protocol):
-    """Turns verified files into a snapshot."""
-
-    def files_to_read(self, manifest: Manifest, with_state: bool) -> dict[str, FileRecord]:
-        """The files that `read` may open, by suffix."""
-
-    def read(self, prefix: str, with_state: bool) -> Snapshot: ...
-
-
-def writer_for(processor: CheckpointProcessor) -> SnapshotWriter:
-    is_standard = getattr(processor.save_checkpoints, "__func__", None) is _STANDARD_SAVE
-    return StandardWriter() if is_standard else _UsersWriter(processor)
-
-
-def reader_for(processor: CheckpointProcessor) -> SnapshotReader:
-    is_standard = getattr(processor.load_checkpoints, "__func__", None) is _STANDARD_LOAD
-    return _StandardReader() if is_standard else _UsersReader(processor)
-
-
-class StandardWriter:
-    """Writes the standard files.
-
-    It takes the checksums while it writes, and runs the check while the disk is busy.
-    """
-
-    def write(self, snapshot: Snapshot, prefix: Path, check: Callable[[], None]) -> list[FileRecord]:
-        calls: list[Callable[[], Any]] = [lambda: write_files(snapshot, str(prefix)), check]
-        return [FileRecord.of(Path(path).name, digest) for path, digest in side_by_side(calls)[0].items()]
-
-    def files_to_share(self, written: Manifest, wanted: Manifest) -> list[FileRecord]:
-        files = written.renamed(wanted.name).files
-        return [file for file in files if wanted.resumable or not file.name.endswith(STATE_SUFFIX)]
-
-
-@dataclass
-class _UsersWriter:
-    """Writes through the user's `save_checkpoints`.
-
-    The user's method may change the snapshot, and its files can't be told apart.
-    """
-
-    processor: CheckpointProcessor
-
-    def write(self, snapshot: Snapshot, prefix: Path, check: Callable[[], None]) -> list[FileRecord]:
-        check()
-        return record_files(prefix, self.processor.save_checkpoints(snapshot, str(prefix)))
-
-    def files_to_share(self, written: Manifest, wanted: Manifest) -> list[FileRecord]:
-        return written.renamed(wanted.name).files if written.resumable == wanted.resumable else []
-
-
-class _StandardReader:
-    """Reads the standard files.
-
-    It leaves the trainer state alone unless it is wanted, and lets go of a file's pages as they are copied.
-    """
-
-    def files_to_read(self, manifest: Manifest, with_state: bool) -> dict[str, FileRecord]:
-        return {end: file for end, file in manifest.suffixes().items() if with_state or not end.endswith(STATE_SUFFIX)}
-
-    def read(self, prefix: str, with_state: bool) -> Snapshot:
-        return read_files(prefix, with_state, untouched=True)
-
-
-@dataclass
-class _UsersReader:
-    """Reads through the user's `load_checkpoints`.
-
-    The user's method may open any of the files.
-    """
-
-    processor: CheckpointProcessor
-
-    def files_to_read(self, manifest: Manifest, with_state: bool) -> dict[str, FileRecord]:
-        return manifest.suffixes()
-
-    def read(self, prefix: str, with_state: bool) -> Snapshot:
-        snapshot = self.processor.load_checkpoints(prefix, with_state)
-        if not isinstance(snapshot, Snapshot):
-            raise CheckpointError(f"{type(self.processor).__name__}.load_checkpoints must return a Snapshot.")
-        return snapshot
-
-
 def record_files(prefix: Path, written: Iterable[str | os.PathLike[str]] | None) -> list[FileRecord]:
-    """Make what a processor wrote durable, and list it with checksums."""
+    """Check the paths that a user's `save_checkpoints` has returned, flush the files, and take their checksums."""
     records: dict[str, FileRecord] = {}
     for item in [written] if isinstance(written, (str, os.PathLike)) else written or ():
         path = Path(os.path.abspath(item))
         if not str(path).startswith(os.path.abspath(prefix)) or not path.exists() or path.name.endswith(SUFFIX):
             raise CheckpointError(f"save_checkpoints returned {path}, but must write files that start with its prefix.")
-        for file in sorted(inner for inner in path.rglob("*") if inner.is_file()) if path.is_dir() else [path]:
+        files = sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path]
+        for file in files:
             name = file.relative_to(os.path.abspath(prefix.parent)).as_posix()
             if not is_own_suffix(name):
                 raise CheckpointError(f"save_checkpoints wrote {file}, whose name is not portable.")

@@ -8,9 +8,12 @@ from typing import Any
 
 @dataclass
 class Snapshot:
-    """A checkpoint's content, in memory.
+    """A checkpoint's content in memory, as a `CheckpointProcessor` gets and returns it.
 
-    `model` is a state dict. `trainer_state` is None for weights alone. `meta` has counters and metrics.
+    Attributes:
+        model: The model's state dict.
+        trainer_state: All else that a resume needs, as plain data and tensors. None for weights alone.
+        meta: The fields of the manifest, such as `epoch`, `iter`, `metrics` and `config`.
     """
 
     model: dict[str, Any]

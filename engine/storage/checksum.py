@@ -1,4 +1,8 @@
-"""CRC-32, which a zip archive needs anyway, so that one pass over the data serves both."""
+"""Checksums of files, and quick fingerprints of tensors.
+
+Files have a CRC-32. A zip archive needs that anyway, so one pass over the data serves both, and the CRCs of pieces can
+be combined. It detects damage, and is no defence against tampering.
+"""
 
 from __future__ import annotations
 
@@ -41,6 +45,7 @@ def raw_bytes(tensor: torch.Tensor) -> memoryview:
 
 
 def digest_file(path: Path) -> Digest:
+    """The size and the CRC-32 of a file. A large one is read by several threads."""
     size = path.stat().st_size
     threads = max(1, min(os.cpu_count() or 1, 8, size // _MIN_PER_THREAD))
     bounds = [size * index // threads for index in range(threads + 1)]
@@ -53,17 +58,24 @@ def _digest_range(path: Path, start: int, end: int) -> Digest:
     with path.open("rb", buffering=0) as file:
         file.seek(start)
         while count := file.readinto(buffer[: end - start - size]):
-            size, crc = size + count, zlib_ng.crc32(buffer[:count], crc)
+            size += count
+            crc = zlib_ng.crc32(buffer[:count], crc)
     return Digest(size, crc)
 
 
 def mark_of_copy(tensor: torch.Tensor) -> int:
-    """`content_mark` for a tensor that may yet be resized, as FSDP's are. Memory that NumPy has seen can't be."""
+    """`content_mark` of a copy, for a tensor that may yet be resized, as FSDP's are.
+
+    Memory that NumPy has seen can't be resized any more.
+    """
     return content_mark(tensor.detach().clone())
 
 
 def content_mark(value: Any) -> int:
-    """Equal for equal tensors or arrays on one kind of device. One on a GPU is summed there, not copied."""
+    """A fingerprint of a tensor's or an array's values, to tell whether they have changed.
+
+    It is equal for equal values on one kind of device. A tensor on a GPU is summed there, not copied.
+    """
     if not isinstance(value, torch.Tensor):
         return Digest.of(value.tobytes()).crc
     if value.layout is not torch.strided or value.is_quantized:

@@ -20,7 +20,10 @@ _DRAFT = ".draft"
 def writing(
     target: object, kind: type[EngineError] = EngineError, *, verb: str = "write", advice: str = ""
 ) -> Iterator[None]:
-    """Turn an OSError into "Can't write `target`: the cause", with the file's name if that says more."""
+    """Turn an OSError in the block into a `kind` that says "Can't `verb` `target`: the cause. `advice`".
+
+    The name of the file that failed is added if that says more.
+    """
     try:
         yield
     except OSError as error:
@@ -68,6 +71,7 @@ def sync(path: Path) -> None:
 
 
 def link_or_copy(source: Path, target: Path) -> None:
+    """Make `target` a hard link to `source`, or a durable copy where the file system has no links."""
     target.parent.mkdir(parents=True, exist_ok=True)
     try:
         os.link(source, target)
@@ -77,6 +81,7 @@ def link_or_copy(source: Path, target: Path) -> None:
 
 
 def move(source: Path, target: Path) -> None:
+    """Rename a file or a folder within one file system, and make the target's parent if need be."""
     target.parent.mkdir(parents=True, exist_ok=True)
     os.rename(source, target)
 
@@ -91,7 +96,10 @@ def remove(folder: Path, name: str) -> None:
 
 @contextlib.contextmanager
 def spelled(path: Path) -> Iterator[Path]:
-    """A name of `path` for the libraries that take UTF-8 alone, which a name on Linux need not be."""
+    """Gives a name of `path` for the libraries that take UTF-8 alone, which a name on Linux need not be.
+
+    Such a path is reached through a descriptor in `/proc`, for the length of the block.
+    """
     if sys.platform != "linux" or os.fsencode(path) == str(path).encode(errors="replace"):
         yield path
         return

@@ -18,7 +18,7 @@ _MADV_WIPEONFORK = 18
 
 
 def own_pages(size: int) -> mmap.mmap:
-    """Memory that forked loader workers don't share. If they did, each page would fault at its next write."""
+    """Allocate memory that forked loader workers don't share. If they did, each page would fault at its next write."""
     if sys.platform != "linux":
         return mmap.mmap(-1, size)
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
@@ -43,6 +43,7 @@ class DurableFile:
         self._is_direct = False
 
     def write(self, data: Any) -> None:
+        """Append any object with the buffer protocol. It is gathered into whole blocks."""
         rest = np.frombuffer(data, np.uint8)
         while len(rest):
             part, rest = rest[: _BLOCK - self._filled], rest[_BLOCK - self._filled :]
@@ -54,6 +55,7 @@ class DurableFile:
                 self._flush()
 
     def _flush(self) -> None:
+        """Write what the block holds. A file system that refuses direct writes gets ordinary ones from then on."""
         done = 0
         while done < self._filled:
             try:
@@ -62,9 +64,11 @@ class DurableFile:
                 if error.errno != errno.EINVAL or not self._is_direct:
                     raise
                 self._set_direct(False)
-        self._written, self._filled = self._written + done, 0
+        self._written += done
+        self._filled = 0
 
     def _set_direct(self, is_direct: bool) -> None:
+        """Turn `O_DIRECT` on or off, where the system has it. It must be off for a last, partial block."""
         if sys.platform == "linux" and is_direct != self._is_direct:
             import fcntl
 
@@ -89,5 +93,6 @@ class DurableFile:
 
 
 def write_file(path: Path, data: bytes) -> None:
+    """Write `data` to a file, and flush it to the disk."""
     with DurableFile(path) as file:
         file.write(data)

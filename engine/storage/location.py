@@ -41,7 +41,12 @@ class FileStatus(NamedTuple):
 
 @dataclass(frozen=True)
 class Location:
-    """A file or a folder, local or at a URL. Neither its name nor its errors show a credential."""
+    """A file or a folder, local or at a URL. Neither its name nor its errors show a credential.
+
+    Make one with `parse`. As with a path, `folder / name` is a child, and `prefix + suffix` extends the last name. A
+    request to a store is tried three times. A missing file raises `FileNotFoundError`, and any other failure
+    `CheckpointError`, so that a store which is down is never taken for an empty one.
+    """
 
     path: str
     scheme: str = ""  # Empty for a local path.
@@ -52,17 +57,25 @@ class Location:
     @classmethod
     def anchored(cls, folder: Path) -> Location:
         """A folder that stays the same after `os.chdir`. It is shown as it was given, while that still leads to it."""
-        return cls(home := os.path.abspath(folder), anchor=(str(folder), home))
+        home = os.path.abspath(folder)
+        return cls(home, anchor=(str(folder), home))
 
     @classmethod
     def parse(cls, name: str | os.PathLike[str], options: Mapping[str, Any] | None = None) -> Location:
+        """The location that a path or a URL names. `options` go to fsspec's file system.
+
+        Raises:
+            EngineError: The URL can't be opened, or its file system is not installed.
+        """
         text = os.fspath(name).removeprefix("file://")
-        if not (match := re.match(r"([a-zA-Z][\w+.:-]+)://", text)):
+        match = re.match(r"([a-zA-Z][\w+.:-]+)://", text)
+        if not match:
             return cls(os.path.normpath(os.path.expanduser(text)))
         import fsspec
 
-        scheme, secrets = match[1], (*credentials_in(text), *credentials_in(options))
-        # A cached listing would hide what another machine has written since.
+        scheme = match[1]
+        secrets = (*credentials_in(text), *credentials_in(options))
+        # A cached listing would hide what another node has written since.
         options = {"use_listings_cache": False, "skip_instance_cache": True, **(options or {})}
         is_s3 = scheme.rpartition(":")[2] in _S3
         if scheme in _S3:
@@ -91,9 +104,8 @@ class Location:
         return redact(f"{self.scheme}://{host}{self.path}")
 
     def __truediv__(self, name: str) -> Location:
-        return replace(
-            self, path=f"{self.path}/{name}" if self.scheme else os.path.normpath(os.path.join(self.path, name))
-        )
+        path = f"{self.path}/{name}" if self.scheme else os.path.normpath(os.path.join(self.path, name))
+        return replace(self, path=path)
 
     def __add__(self, suffix: str) -> Location:
         return replace(self, path=self.path + suffix)
@@ -112,6 +124,7 @@ class Location:
         return Path(self.path)
 
     def absolute(self) -> Location:
+        """The same place with a local path's links resolved, for comparing. A URL stays as it is."""
         return self if self.scheme else Location(os.path.realpath(self.path))
 
     def is_file(self) -> bool:
@@ -124,7 +137,10 @@ class Location:
                 return False
 
     def check_bucket(self) -> None:
-        """Some S3 servers make a bucket at the first write, so a mistyped name would pass for an empty mirror."""
+        """Raise if this is in an S3 bucket that does not exist.
+
+        Some servers make a bucket at the first write, so a mistyped name would else pass for an empty mirror.
+        """
         if self.scheme in _S3:
             # A key that is limited to one folder may not ask, and a wrong one shows at the next request.
             with self.reaching(), suppress(PermissionError):
@@ -134,6 +150,7 @@ class Location:
                     raise CheckpointError("the bucket does not exist.") from None
 
     def is_dir(self) -> bool:
+        """Whether this is a folder. At a URL that means that it holds something, as stores have no empty ones."""
         return not self.is_file() and bool(self.names()) if self.scheme else os.path.isdir(self.path)
 
     def names(self) -> list[str]:
@@ -175,6 +192,7 @@ class Location:
                 return file.read()
 
     def download(self, target: Path) -> None:
+        """Copy the file to the local path `target`, and make its folder if need be."""
         target.parent.mkdir(parents=True, exist_ok=True)
         with self.reaching():
             if self.scheme:
@@ -183,9 +201,10 @@ class Location:
                 shutil.copyfile(self.path, target)
 
     def write(self, content: bytes | Path, *, may_draw: bool = False) -> None:
-        """Store bytes, or a copy of a file. Readers find all of the bytes or none.
+        """Store bytes, or a copy of a local file. Readers find all of the bytes or none.
 
-        With `may_draw`, no run's `random` is at stake, so the store's client may retry the parts of a file.
+        `may_draw` says that this process is not training, so the store's client may retry the parts of a file, for
+        which it draws from `random`.
         """
         with self.reaching():
             if self.scheme not in ("", "file"):
@@ -195,7 +214,7 @@ class Location:
                     self._ask("pipe_file", self.path, content)
                 else:
                     put = partial(put_in_parts, self.fs) if may_draw else self.fs.put_file
-                    _patiently(put, os.path.abspath(content), self.path)
+                    _with_retries(put, os.path.abspath(content), self.path)
                 return
             file = Path(self.path)
             file.parent.mkdir(parents=True, exist_ok=True)
@@ -217,11 +236,13 @@ class Location:
                 self._ask("mv", self.path, target.path)
 
     def remove(self) -> None:
+        """Delete a file at a URL, if it is there."""
         with suppress(FileNotFoundError), self.reaching():
             self._ask("rm_file", self.path)
 
     def _ask(self, method: str, *arguments: Any, **options: Any) -> Any:
-        return _patiently(getattr(self.fs, method), *arguments, **options)
+        """Call a method of the file system, with retries."""
+        return _with_retries(getattr(self.fs, method), *arguments, **options)
 
     @contextmanager
     def reaching(self) -> Iterator[None]:
@@ -237,12 +258,13 @@ class Location:
             if is_missing and not self.scheme:
                 raise
             cause = hide(getattr(error, "strerror", None) or str(error) or type(error).__name__, self.secrets)
-            raise (
-                FileNotFoundError(cause) if is_missing else CheckpointError(f"Can't reach {self}: {cause}")
-            ) from None
+            if is_missing:
+                raise FileNotFoundError(cause) from None
+            raise CheckpointError(f"Can't reach {self}: {cause}") from None
 
 
-def _patiently(request: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+def _with_retries(request: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """Make a request again after each of `_PAUSES`, unless it has failed in a way that a retry would not mend."""
     for pause in _PAUSES:
         try:
             return request(*arguments, **options)

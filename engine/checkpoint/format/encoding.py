@@ -1,4 +1,8 @@
-"""Converts state to what `torch.load(weights_only=True)` accepts, and back to what it was."""
+"""Converts state to what `torch.load(weights_only=True)` accepts, and back to what it was.
+
+Loading a checkpoint thus never runs code. Tensors, numbers, text, lists, tuples and plain dicts are stored as they are.
+Any other value that is data becomes a dict with a tag, such as `{"__engine__": "range", "bounds": [0, 8, 2]}`.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +16,7 @@ import torch
 
 from ...config.tree import Config
 from ...errors import CheckpointError
+from ...torch_private import metadata_of, set_metadata
 from ...trees import KeyPath, dotted
 
 TAG = "__engine__"
@@ -24,6 +29,7 @@ _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, str, 
 
 
 def refuse(value: Any, path: KeyPath) -> Any:
+    """Raise the error for a value that is no data, and say where in the state it is."""
     raise CheckpointError(
         f"Can't save {dotted(path) or 'the state'}: loading a {type(value).__name__} would have to run code. "
         "Store tensors, NumPy values, numbers, text, or lists and dicts of them."
@@ -31,7 +37,13 @@ def refuse(value: Any, path: KeyPath) -> Any:
 
 
 def encode(value: Any, path: KeyPath = (), other: Encoder = refuse) -> Any:
-    """A copy of `value` that shares only its tensors. Encoding twice changes nothing. `other` gets what is no data."""
+    """A copy of `value` that can be stored, and that shares only its tensors. Encoding twice changes nothing.
+
+    Args:
+        value: Any nesting of containers, tensors, NumPy values, paths, numbers and text.
+        path: Where `value` lies in the state, for error messages.
+        other: Encodes whatever else it finds. By default that is a `CheckpointError`.
+    """
     kind = type(value)
     if kind in _AS_THEY_ARE or (kind is torch.Tensor and not value.requires_grad):
         return value
@@ -57,13 +69,11 @@ def encode(value: Any, path: KeyPath = (), other: Encoder = refuse) -> Any:
 
 
 def _encode_mapping(value: Mapping[Any, Any], path: KeyPath, other: Encoder) -> Any:
+    """A common kind of dict with text or integer keys stays one. Any other mapping becomes a tagged list of pairs."""
     kind = type(value)
     if kind in (dict, OrderedDict, Counter) and all(type(key) in (str, int) for key in value):
         items = {key: encode(item, (*path, key), other) for key, item in value.items()}
-        result: Any = items if kind is dict else kind(items)  # type: ignore[call-arg]
-        if hasattr(value, "_metadata"):  # The versions of a state dict's modules.
-            result._metadata = encode(value._metadata)
-        return result
+        return mapping_like(value, items, encode)
     pairs = [[encode(key, path, other), encode(item, (*path, key), other)] for key, item in value.items()]
     factory = getattr(value, "default_factory", None) if kind is defaultdict else None
     if factory is not None and factory not in _FACTORIES.values():
@@ -72,7 +82,19 @@ def _encode_mapping(value: Mapping[Any, Any], path: KeyPath, other: Encoder) -> 
     return {TAG: "mapping", "kind": name, "items": pairs, "factory": factory and factory.__name__}
 
 
+def mapping_like(original: Any, items: dict[Any, Any], convert: Callable[[Any], Any] = lambda same: same) -> Any:
+    """`items` as a mapping of the type of `original`. A state dict's module versions go along, through `convert`."""
+    if type(original) is dict:
+        return items
+    result = type(original)(items)
+    metadata = metadata_of(original)
+    if metadata is not None:
+        set_metadata(result, convert(metadata))
+    return result
+
+
 def _encode_numpy(value: Any, path: KeyPath) -> dict[str, Any]:
+    """Store an array or a scalar as its bytes, so that every dtype comes back exactly."""
     array = np.asarray(value)
     head = {TAG: "numpy", "shape": list(array.shape), "scalar": isinstance(value, np.generic)}
     if array.dtype.hasobject:
@@ -82,17 +104,17 @@ def _encode_numpy(value: Any, path: KeyPath) -> dict[str, Any]:
 
 
 def decode(value: Any, tensor: Callable[[Any], Any] = lambda leaf: leaf) -> Any:
-    """The inverse of `encode`. `tensor` is applied to every other leaf, and to each stored object, still encoded."""
+    """The inverse of `encode`.
+
+    `tensor` is applied to each leaf that was stored as it is, tensor or not, and to each object that `objects.py` has
+    stored, still encoded. By default the result shares its tensors with `value`.
+    """
     if type(value) in (list, tuple):
         return type(value)([decode(item, tensor) for item in value])
     if not isinstance(value, dict):
         return tensor(value)
     if TAG not in value:
-        items = {key: decode(item, tensor) for key, item in value.items()}
-        result = items if type(value) is dict else type(value)(items)
-        if hasattr(value, "_metadata"):
-            result._metadata = value._metadata  # type: ignore[attr-defined]
-        return result
+        return mapping_like(value, {key: decode(item, tensor) for key, item in value.items()})
     tag = value[TAG]
     if tag == OBJECT:
         return tensor(value)

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from ...torch_private import negated_view
 from ...trees import KeyPath
 from .pth_reader import copy_out
 from .shards import owned
@@ -23,11 +24,13 @@ KEY = "forms"
 _MODELS = "model"  # In place of the model's device, which is another on each rank and perhaps after a resume.
 _CPU = torch.device("cpu")
 
+# What is unusual about one tensor: its `device`, its `strides`, the `block` of memory that it shares with others and
+# its `offset` in that, and its lazy `conj` and `neg` flags.
 Form = dict[str, Any]
 
 
 def describe(tree: Mapping[str, Any], home: torch.device) -> dict[str, Any]:
-    """The table for an encoded state of a model on the device `home`."""
+    """Make the table of forms for an encoded state, whose model is on the device `home`. It is stored under `KEY`."""
     found: list[tuple[KeyPath, Any, torch.Tensor]] = []
     _find_tensors(tree, (), found)
     addresses = [_address(tensor) for _, _, tensor in found]
@@ -51,9 +54,13 @@ def describe(tree: Mapping[str, Any], home: torch.device) -> dict[str, Any]:
 
 
 def _find_tensors(tree: Any, path: KeyPath, found: list[tuple[KeyPath, Any, torch.Tensor]]) -> None:
-    """Encoded state has few types, which makes this several times as fast as `leaves`. It is part of a save's pause."""
+    """Append each tensor to `found`, with its container's path and its key.
+
+    This is part of a save's pause. Encoded state has few types, which makes it several times as fast as `leaves`.
+    """
     for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
-        if (kind := type(value)) is torch.Tensor:
+        kind = type(value)
+        if kind is torch.Tensor:
             found.append((path, key, value))
         elif kind is list or kind is tuple or isinstance(value, dict):
             _find_tensors(value, (*path, key), found)
@@ -93,6 +100,7 @@ class Forms:
                     self._learn(tensor, form)
 
     def _learn(self, tensor: torch.Tensor, form: Form) -> None:
+        """Note a tensor's form, and widen its block to hold it. Both ends keep their alignment to 64 bytes."""
         self._forms[id(tensor)] = form
         if "block" in form:
             last = sum((size - 1) * stride for size, stride in zip(tensor.shape, form["strides"], strict=True))
@@ -101,7 +109,10 @@ class Forms:
             self._spans[form["block"]] = min(low, start - start % 64), max(high, end + -end % 64)
 
     def revive(self, saved: Any, spare: Any = None) -> Any:
-        """A value that no longer depends on its file. `spare` is a tensor to fill, if it has the right form."""
+        """A copy of a saved value that no longer depends on its file, with the form that it had.
+
+        `spare` is a live tensor to fill in place of a new one, if it has the right form.
+        """
         if type(saved) is not torch.Tensor:
             return owned(saved)
         form = self._forms.get(id(saved), {})
@@ -116,34 +127,33 @@ class Forms:
         else:
             target = torch.empty_strided(saved.shape, strides, dtype=saved.dtype, device=device)
         target = target.conj() if form.get("conj") else target
-        target = torch._neg_view(target) if form.get("neg") else target
+        target = negated_view(target) if form.get("neg") else target
         # An expanded tensor has one element for a whole axis, and torch refuses to write to it many times.
         once = tuple(slice(1) if stride == 0 else slice(None) for stride in strides)
         copy_out(target.detach()[once], saved[once])
         return target
 
     def _view_of_block(self, form: Form, saved: torch.Tensor, device: torch.device) -> torch.Tensor:
-        start, end = self._spans[block := form["block"]]
+        """A view into the memory that a tensor shared with others, which is allocated for the first of them."""
+        block = form["block"]
+        start, end = self._spans[block]
         if block not in self._blocks:
             self._blocks[block] = torch.zeros(end - start, dtype=torch.uint8, device=device)
         offset = form["offset"] - start // saved.element_size()
         return self._blocks[block].view(saved.dtype).as_strided(saved.shape, form["strides"], offset).detach()
 
     def _device(self, name: str | None) -> torch.device:
+        """The device for a saved name. If that was the model's, or is a GPU that is not here, it is the model's."""
         if name is None:
             return _CPU
-        if name != _MODELS and (device := torch.device(name)).type == "cuda":
-            return device if (device.index or 0) < torch.cuda.device_count() else self._home
-        return self._home
+        device = self._home if name == _MODELS else torch.device(name)
+        return device if device.type == "cuda" and (device.index or 0) < torch.cuda.device_count() else self._home
 
 
 def _is_like(spare: Any, saved: torch.Tensor, strides: tuple[int, ...], device: torch.device) -> bool:
+    """Whether `spare` is a plain tensor of this form, and fills a storage of its own."""
     if type(spare) is not torch.Tensor or spare.layout is not torch.strided or spare.is_conj() or spare.is_neg():
         return False
     is_alone = spare.untyped_storage().nbytes() == spare.nbytes
-    return is_alone and (spare.shape, spare.dtype, spare.stride(), spare.device) == (
-        saved.shape,
-        saved.dtype,
-        strides,
-        device,
-    )
+    has_form = spare.stride() == strides and spare.device == device
+    return is_alone and has_form and spare.shape == saved.shape and spare.dtype == saved.dtype

@@ -1,4 +1,8 @@
-"""The manifest: the file whose presence makes a checkpoint one."""
+"""The manifest: the JSON file whose presence makes a checkpoint one.
+
+It lists the checkpoint's files with their checksums, and says where the checkpoint stands in its run and how long it is
+kept. The fields of these classes are the stored format.
+"""
 
 from __future__ import annotations
 
@@ -57,16 +61,16 @@ class Summary(BaseModel):
 
     format: int = 1
     run_id: str
-    serial: int
-    time: str
+    serial: int  # Counts the points at which the run has saved. One point may have several checkpoints.
+    time: str  # Of the save, in UTC.
     epoch: int = 0
     iter: int = 0
-    resumable: bool
+    resumable: bool  # It has the trainer state.
     policy: Policy
     name: str
     save_dir: str = "."  # As the run names it: relative to the work folder, unless it lies outside.
     inherited: bool = False  # Copied from the run that this one was started from, so no progress of its own.
-    # Where the run has gone back on its way here: each serial, which it has counted on from again, with a token.
+    # Where the run has rolled back on its way here: each serial, which it has counted on from again, with a token.
     forks: tuple[tuple[int, str], ...] = ()
 
 
@@ -78,7 +82,7 @@ class Manifest(Summary):
     inner_iter: int = 0
     updates: int = 0
     metrics: dict[str, Any] = {}
-    shards: int = 0
+    shards: int = 0  # The number of parts, or 0 if the model was not sharded.
     root: str = "."  # The work folder, seen from here.
     origin: dict[str, Any] | None = None  # The checkpoint that the run was started from.
     base: dict[str, Any] | None = None  # The fingerprint of the weights that `trainable_only` left out.
@@ -91,10 +95,12 @@ class Manifest(Summary):
         return {record.name[len(self.name) :]: record for record in self.files}
 
     def renamed(self, name: str, **changes: Any) -> Manifest:
+        """A copy for the same files under another prefix, with `changes` to further fields."""
         files = [record.model_copy(update={"name": name + suffix}) for suffix, record in self.suffixes().items()]
         return self.model_copy(update={"name": name, "files": files, **changes})
 
     def to_bytes(self) -> bytes:
+        """The file's content, which ends with a seal and a checksum of the manifest itself."""
         content = json.loads(json.dumps(map_leaves(json_value, self.model_dump())))
         # The checksum is of the content, however it is laid out. The seal is of the bytes before it, and quick.
         content["seal"] = f"{Digest.of(json.dumps(content, indent=1).encode()[:-2]).crc:08x}"
@@ -108,7 +114,10 @@ class Manifest(Summary):
 
 
 def read_summary(raw: bytes, file: Location) -> Summary:
-    """It is verified, as retention deletes by it."""
+    """Parse only a manifest's summary, which is much quicker. It is still verified, as retention deletes by it.
+
+    If the seal does not fit, as after a tool has reformatted the file, `parse_manifest` decides.
+    """
     sealed, _, rest = raw.rpartition(b',\n "seal": "')
     if rest[:8] != b"%08x" % Digest.of(sealed).crc:
         return parse_manifest(raw, file)
@@ -120,6 +129,12 @@ def read_summary(raw: bytes, file: Location) -> Summary:
 
 
 def parse_manifest(raw: bytes, file: Location) -> Manifest:
+    """Parse and verify the content of the manifest `file`.
+
+    Raises:
+        DamagedCheckpointError: It is no manifest, fails its checksum, or names files outside its checkpoint.
+        CheckpointError: It has a newer format. That is no damage, so a resume must not pass over it.
+    """
     try:
         content = json.loads(raw)
         version = content["format"]
@@ -152,6 +167,7 @@ def _is_flipped_version(content: dict[str, Any]) -> bool:
 
 
 def is_own_suffix(suffix: str) -> bool:
+    """Whether a file with this suffix stays inside its checkpoint, on every system."""
     return not re.search(r"[\\\0]|/\.\.(/|$)", suffix)
 
 

@@ -22,15 +22,20 @@ _GENERATOR = "torch:Generator"
 
 
 class ObjectEncoder:
-    """The `other` of `encode`, for one optimizer. An object that occurs twice comes back as one."""
+    """Encodes the objects in one optimizer's state. Pass it to `encode` as `other`.
+
+    It takes random generators, and the classes, functions, enum members and plain instances that `packages` define.
+    Each gets a number, so that an object that occurs twice comes back as one.
+    """
 
     def __init__(self, packages: Collection[str]) -> None:
         self._packages = packages
-        self._numbers: dict[int, int] = {}
-        self._open: set[int] = set()
+        self._numbers: dict[int, int] = {}  # Each object's number in the file, by its id.
+        self._open: set[int] = set()  # Those being encoded. To meet one again is a cycle, which is refused.
 
     @property
     def was_needed(self) -> bool:
+        """Whether any object has been encoded."""
         return bool(self._numbers)
 
     def __call__(self, value: Any, path: KeyPath) -> Any:
@@ -54,13 +59,14 @@ class ObjectEncoder:
 
 
 class ObjectDecoder:
-    """The inverse, as the `tensor` of `decode`. `leaf` gets every other leaf, also those inside the objects."""
+    """Rebuilds what `ObjectEncoder` has stored, from the classes of `packages`. GPU generators go to `device`."""
 
     def __init__(self, packages: Collection[str], device: torch.device) -> None:
         self._packages, self._device = packages, device
         self._made: dict[int, Any] = {}
 
     def decode(self, value: Any, leaf: Callable[[Any], Any]) -> Any:
+        """Decode a state with its objects. `leaf` is applied to every other leaf, also inside the objects."""
         return decode(value, lambda each: self._object(each, leaf) if isinstance(each, dict) else leaf(each))
 
     def _object(self, stored: dict[str, Any], leaf: Callable[[Any], Any]) -> Any:
@@ -69,6 +75,7 @@ class ObjectDecoder:
         return self._made[stored["number"]]
 
     def _make(self, stored: dict[str, Any], leaf: Callable[[Any], Any]) -> Any:
+        """Build one object. An instance gets its attributes directly, without a call of its constructor."""
         if stored["name"] == _GENERATOR:
             if stored["device"] not in ("cpu", self._device.type):
                 raise CheckpointError(f"The optimizer's state has a random generator that needs {stored['device']}.")

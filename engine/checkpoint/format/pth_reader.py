@@ -1,4 +1,9 @@
-"""Reads a `.pth` as a memory map, and copies out of mapped files without keeping their pages."""
+"""Reads a `.pth` as a memory map, and copies out of mapped files without keeping their pages.
+
+A page that has been read counts towards the process's memory until the file is closed, so a plain load would need room
+for the state twice. `copy_out` gives each page back after use. That would lose anything written to it, so it is done
+only for storages that are marked as untouched.
+"""
 
 from __future__ import annotations
 
@@ -45,10 +50,12 @@ def read_archive(path: Path, *, untouched: bool = False) -> Any:
 
 def note_untouched(values: Iterable[Any], files: Iterable[Path]) -> None:
     """Promise that nobody writes to these tensors. It counts for those that a library has mapped from the `files`."""
-    names, spans = {os.fsencode(os.path.realpath(file)) for file in files}, []
+    names = {os.fsencode(os.path.realpath(file)) for file in files}
+    spans = []
     with contextlib.suppress(OSError):
         for line in Path("/proc/self/maps").read_bytes().splitlines():
-            if (fields := line.split(maxsplit=5))[-1] in names:
+            fields = line.split(maxsplit=5)
+            if fields[-1] in names:
                 spans.append(range(*(int(address, 16) for address in fields[0].split(b"-"))))
     for value in values if sys.byteorder == "little" else ():
         if type(value) is torch.Tensor and value.layout is torch.strided:

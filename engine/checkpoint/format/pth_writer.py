@@ -1,6 +1,8 @@
 """Writes the `.pth` format straight from tensors' memory, and takes the file's checksum on the way.
 
-`torch.save` writes the same format, but most of its time goes into a slow CRC.
+The format is an uncompressed zip archive: `data.pkl` is a pickle of the state without the tensors' values, and each
+`data/<n>` has those of one tensor. `torch.save` writes the same, but most of its time goes into a slow CRC. Here each
+record's CRC is taken once with zlib-ng, and they are combined into that of the whole file.
 """
 
 from __future__ import annotations
@@ -20,6 +22,7 @@ import torch
 from ...storage.checksum import Digest, digest_file, raw_bytes
 from ...storage.disk import sync
 from ...storage.durable_file import DurableFile
+from ...torch_private import rebuild_tensor
 
 _STORAGES = {
     torch.float64: "DoubleStorage",
@@ -51,7 +54,7 @@ class _UnusualTensorError(Exception):
 
 
 def identity(tensor: torch.Tensor) -> tuple[Any, ...]:
-    """Equal for tied tensors, which are stored once."""
+    """A key that is equal for tied tensors, which are stored once."""
     if tensor.layout is not torch.strided or type(tensor) is not torch.Tensor or not tensor.numel():
         return (id(tensor),)
     signs = tensor.is_conj(), tensor.is_neg()
@@ -67,6 +70,7 @@ class _Pickler(pickle.Pickler):
         self._keys: dict[tuple[Any, ...], int] = {}
 
     def reducer_override(self, value: Any) -> Any:
+        """Pickle a tensor as a dense one on a storage of its own, so that a view does not bring its base along."""
         if not isinstance(value, torch.Tensor):
             return NotImplemented
         if type(value) is not torch.Tensor or value.layout is not torch.strided or value.dtype not in _STORAGES:
@@ -80,9 +84,10 @@ class _Pickler(pickle.Pickler):
         for axis in range(value.ndim - 1, 0, -1):
             strides[axis - 1] = strides[axis] * max(value.shape[axis], 1)
         arguments: Any = (_Storage(key), 0, tuple(value.shape), tuple(strides), False, OrderedDict())
-        return torch._utils._rebuild_tensor_v2, arguments  # The format names this function.
+        return rebuild_tensor, arguments
 
     def persistent_id(self, value: Any) -> Any:
+        """Refer to a tensor's record in the way that `torch.load` expects."""
         if type(value) is not _Storage:
             return None
         tensor = self.tensors[value.key]
@@ -90,7 +95,7 @@ class _Pickler(pickle.Pickler):
 
 
 def write_archive(content: Any, path: Path) -> Digest:
-    """Write `content` durably."""
+    """Write `content` durably to a file that `torch.load` opens, and return the file's size and checksum."""
     pickled = io.BytesIO()
     pickler = _Pickler(pickled)
     try:
@@ -108,7 +113,8 @@ def write_archive(content: Any, path: Path) -> Digest:
             yield f"data/{key}", raw_bytes(tensor)
         yield "version", b"3\n"
 
-    written, directory = Digest(), []
+    written = Digest()
+    directory = []
     with DurableFile(path) as file:
         for name, data in records():
             digest = Digest.of(data)
@@ -138,11 +144,14 @@ def _headers(name: bytes, digest: Digest, offset: int) -> tuple[bytes, bytes]:
 
 
 def _zip64(values: list[int]) -> bytes:
+    """The extra field for sizes and offsets that don't fit 32 bits. Empty if there are none."""
     return struct.pack(f"<2H{len(values)}Q", 1, 8 * len(values), *values) if values else b""
 
 
 def _ending(entries: list[bytes], offset: int) -> bytes:
-    directory, count = b"".join(entries), len(entries)
+    """The archive's directory, which starts at `offset`, and its end records in both the 64-bit and the 32-bit form."""
+    directory = b"".join(entries)
+    count = len(entries)
     size = len(directory)
     record = b"PK\6\6" + struct.pack("<Q2H2I4Q", 44, 45, 45, 0, 0, count, count, size, offset)
     locator = b"PK\6\7" + struct.pack("<IQI", 0, offset + size, 1)

@@ -1,4 +1,9 @@
-"""Sharded tensors on disk. Each rank saves its own pieces, and any number of ranks can read them."""
+"""Sharded tensors on disk. Each rank saves its own pieces, and any number of ranks can read them.
+
+A sharded checkpoint has one part for each shard of the model, in files that start with `<prefix>_rank<n>`. Part 0 has
+the whole tree of the state, with a `Piece` in place of each sharded tensor. The others have only their pieces, by
+dotted path. A piece says where it lies in its tensor, so a reader needs no knowledge of how the run was cut.
+"""
 
 from __future__ import annotations
 
@@ -12,60 +17,63 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ...errors import CheckpointError
+from ...torch_private import write_count
 from ...trees import KeyPath, dotted
 from ...wrappers import is_sharded, local, offset_of
 from ..snapshot import Snapshot
-from .encoding import TAG
+from .encoding import TAG, mapping_like
 from .pth_reader import copy_out
 
-Piece = dict[str, Any]
+Piece = dict[str, Any]  # One rank's `data` of a tensor, with its `offset` and the whole tensor's `shape`.
 
 _LIKE_PARAMETERS = ("optimizers.", "raw_weights.")  # Any other state is restored as whole tensors.
-_CUT_FROM: Any = WeakIdKeyDictionary()
+_CUT_FROM: Any = WeakIdKeyDictionary()  # The sharded tensor that each piece's data belongs to.
 
 
 def shard_suffix(rank: int) -> str:
+    """What follows the checkpoint's prefix in the names of one part's files."""
     return f"_rank{rank}"
 
 
-def part_of(suffix: str) -> int | None:
-    """The inverse, for any file of a part."""
-    return int(found[1]) if (found := re.match(r"_rank(\d+)", suffix)) else None
+def part_of(suffix: str) -> int:
+    """The part that a file of a sharded checkpoint belongs to, by its suffix. 0 if that names none."""
+    found = re.match(r"_rank(\d+)", suffix)
+    return int(found[1]) if found else 0
 
 
 def written_part(rank: int, parts: int, ranks: int) -> int | None:
-    """The part that a rank writes. Of the replicas of a part one does, and they take turns, to share the work."""
+    """The part that a rank writes, or None. The replicas take turns at the parts, to share the work."""
     replica, part = divmod(rank, parts)
     return part if replica == part % (ranks // parts) else None
 
 
-def own_part(snapshot: Snapshot, rank: int) -> Snapshot:
-    """Rank 0 saves the whole tree with its own pieces in it. Other ranks save their pieces alone, by path."""
-    found: tuple[dict[str, Piece], dict[str, Piece]] = ({}, {})
+def own_part(snapshot: Snapshot, part: int) -> Snapshot:
+    """What the writer of `part` saves: for part 0 the whole tree with its pieces in it, else its pieces by path."""
 
-    def cut(part: int, path: KeyPath, tensor: Any) -> Piece:
-        piece = {TAG: "shard", "shape": list(tensor.shape), "offset": offset_of(tensor), "data": local(tensor)}
-        found[part][dotted(path)] = piece
-        _CUT_FROM[piece["data"]] = tensor
-        return piece
+    def cut_tree(tree: Any) -> Any:
+        pieces: dict[str, Piece] = {}
 
-    model = _replace(snapshot.model, is_sharded, functools.partial(cut, 0))
-    state = _replace(snapshot.trainer_state, is_sharded, functools.partial(cut, 1))
-    if rank:
-        model, state = found[0], None if state is None else found[1]
-    return Snapshot(model, state, snapshot.meta)
+        def cut(path: KeyPath, tensor: Any) -> Piece:
+            piece = {TAG: "shard", "shape": list(tensor.shape), "offset": offset_of(tensor), "data": local(tensor)}
+            pieces[dotted(path)] = piece
+            _CUT_FROM[piece["data"]] = tensor
+            return piece
+
+        with_pieces = _replace(tree, is_sharded, cut)
+        return pieces if part and tree is not None else with_pieces
+
+    return Snapshot(cut_tree(snapshot.model), cut_tree(snapshot.trainer_state), snapshot.meta)
 
 
 def version_of(tensor: torch.Tensor) -> int:
-    """torch's count of writes. Those to a sharded tensor are not counted on the piece that `own_part` cut from it."""
-    return int(_CUT_FROM.get(tensor, tensor)._version)
+    """The count of in-place writes to a tensor. For a piece, only the sharded tensor that it is cut from has it."""
+    return write_count(_CUT_FROM.get(tensor, tensor))
 
 
-def pieces_in(tree: Snapshot) -> tuple[dict[str, Piece], dict[str, Piece]]:
-    """Those of the first part, by path, as the other parts have theirs."""
-    found: tuple[dict[str, Piece], dict[str, Piece]] = ({}, {})
-    for half, own in zip((tree.model, tree.trainer_state), found, strict=True):
-        _replace(half, is_piece, lambda path, piece, own=own: own.setdefault(dotted(path), piece))  # type: ignore[misc]
+def _pieces_in(tree: Any) -> dict[str, Piece]:
+    """The pieces in the first part's model or trainer state, by path, as the other parts store theirs."""
+    found: dict[str, Piece] = {}
+    _replace(tree, is_piece, lambda path, piece: found.setdefault(dotted(path), piece))
     return found
 
 
@@ -79,14 +87,17 @@ def without_values(tree: Snapshot) -> Snapshot:
 
 
 def parts_for(tree: Snapshot, count: int, share: tuple[int, int] | None) -> list[int]:
-    """Of `count` parts, those with rows of the `share[0]`-th of `share[1]` shards. All, unless both are FSDP's cuts."""
-    model, state = pieces_in(tree)
+    """Which of a checkpoint's `count` parts have rows of this rank's shard. `share` is from `share_of`.
+
+    Part 0 alone tells, if the saving and the loading run both cut by rows as FSDP does. Else all parts are needed.
+    """
+    model, state = _pieces_in(tree.model), _pieces_in(tree.trainer_state)
     if share is None or not all(path.startswith(_LIKE_PARAMETERS) for path in state):
         return list(range(count))
     needed: set[int] = set()
     for piece in [*model.values(), *state.values()]:
         rows, *rest = piece["shape"] or [0]
-        theirs, ours = -(-rows // count), -(-rows // share[1])
+        theirs, ours = -(-rows // count), -(-rows // share[1])  # Rows for each rank then and now, rounded up.
         if list(piece["data"].shape) != [theirs, *rest]:
             return list(range(count))
         first, end = share[0] * ours, min((share[0] + 1) * ours, rows)
@@ -106,20 +117,24 @@ def share_of(parameters: Iterable[Any]) -> tuple[int, int] | None:
 
 
 def join_parts(tree: Snapshot, read: Callable[[int], Snapshot], order: list[int]) -> Snapshot:
-    """The first part's `tree` with a `Scattered` for each sharded tensor. It asks the parts in `order`, as needed."""
+    """The first part's `tree` with a `Scattered` in place of each piece.
+
+    A part is opened with `read` only when values are copied from it, and the parts are tried in `order`.
+    """
 
     @functools.cache
-    def halves(part: int) -> tuple[Any, Any]:
-        return (found.model, found.trainer_state) if part and (found := read(part)) else pieces_in(read(0))
+    def pieces_of(part: int, field: str) -> Any:
+        stored = getattr(read(part), field)
+        return stored if part else _pieces_in(stored)
 
-    def scattered(half: int, path: KeyPath, first: Piece) -> Scattered:
+    def scattered(field: str, path: KeyPath, first: Piece) -> Scattered:
         def pieces() -> Iterator[Piece]:
-            return (halves(part)[half][dotted(path)] for part in order)
+            return (pieces_of(part, field)[dotted(path)] for part in order)
 
         return Scattered(torch.Size(first["shape"]), first["data"].dtype, pieces)
 
-    model = _replace(tree.model, is_piece, functools.partial(scattered, 0))
-    state = _replace(tree.trainer_state, is_piece, functools.partial(scattered, 1))
+    model = _replace(tree.model, is_piece, functools.partial(scattered, "model"))
+    state = _replace(tree.trainer_state, is_piece, functools.partial(scattered, "trainer_state"))
     return Snapshot(model, state, tree.meta)
 
 
@@ -129,7 +144,7 @@ def is_piece(value: Any) -> bool:
 
 @dataclass
 class Scattered:
-    """A saved tensor whose values lie in several files."""
+    """A saved tensor whose values lie in several files. `copy_into` and `whole` read it."""
 
     shape: torch.Size
     dtype: torch.dtype
@@ -146,12 +161,15 @@ def whole(value: Any) -> Any:
 
 
 def owned(value: Any) -> Any:
-    """A saved value that no longer depends on its file."""
+    """A saved value that no longer depends on its file: a tensor is cloned, and a scattered one is put together."""
     return value.clone() if isinstance(value, torch.Tensor) else whole(value)
 
 
 def copy_into(target: torch.Tensor, source: torch.Tensor | Scattered) -> None:
-    """Fill this rank's part of `target`. Either side may be sharded, and in any way."""
+    """Fill this rank's part of `target`. Either side may be sharded, and in any way.
+
+    Pieces are taken only until the part is full, so files that this rank does not need stay closed.
+    """
     if isinstance(source, torch.Tensor) and not is_sharded(target):
         copy_out(target.detach(), source)
         return
@@ -161,33 +179,37 @@ def copy_into(target: torch.Tensor, source: torch.Tensor | Scattered) -> None:
         return
     start = offset_of(target)
     pieces = source.pieces() if isinstance(source, Scattered) else iter([{"offset": [0] * part.ndim, "data": source}])
-    missing, seen = part.numel(), set()
+    missing = part.numel()
+    seen = set()
     while missing:
-        if (piece := next(pieces, None)) is None:
+        piece = next(pieces, None)
+        if piece is None:
             raise CheckpointError(f"The shards of a tensor of shape {list(source.shape)} leave a gap.")
         data, offset = piece["data"], piece["offset"]
+        # The corners of the box that the piece and this rank's part have in common, within the whole tensor.
         low = [max(pair) for pair in zip(start, offset, strict=True)]
         high = [min(a + m, b + n) for a, m, b, n in zip(start, part.shape, offset, data.shape, strict=True)]
         if tuple(low) in seen or any(a >= b for a, b in zip(low, high, strict=True)):
             continue
         seen.add(tuple(low))
-        into, out = (
-            tuple(slice(a - o, b - o) for a, b, o in zip(low, high, at, strict=True)) for at in (start, offset)
-        )
-        copy_out(part[into], data[out])
-        missing -= part[into].numel()
+        into = part[_box(low, high, start)]
+        copy_out(into, data[_box(low, high, offset)])
+        missing -= into.numel()
+
+
+def _box(low: list[int], high: list[int], offset: Iterable[int]) -> tuple[slice, ...]:
+    """The index of the box between two corners, in a piece that starts at `offset`."""
+    return tuple(slice(first - at, end - at) for first, end, at in zip(low, high, offset, strict=True))
 
 
 def _replace(
     tree: Any, matches: Callable[[Any], bool], change: Callable[[KeyPath, Any], Any], path: KeyPath = ()
 ) -> Any:
+    """A copy of `tree` with `change(path, value)` in place of each value that `matches`, which may be a container."""
     if matches(tree):
         return change(path, tree)
     if isinstance(tree, dict):
-        result = type(tree)({key: _replace(item, matches, change, (*path, key)) for key, item in tree.items()})
-        if hasattr(tree, "_metadata"):
-            result._metadata = tree._metadata  # type: ignore[attr-defined]
-        return result
+        return mapping_like(tree, {key: _replace(item, matches, change, (*path, key)) for key, item in tree.items()})
     if type(tree) in (list, tuple):
         return type(tree)(_replace(item, matches, change, (*path, index)) for index, item in enumerate(tree))
     return tree

@@ -1,4 +1,11 @@
-"""Finds checkpoints: all of a run, or the one that a name means."""
+"""Finds checkpoints: all those of a run, the one that a name means, and the ones that have led to another.
+
+There is no index to go stale: the catalog is the manifests that lie in the folders. Nothing here takes a lock or
+changes a file, so tools may use it on a run that is under way.
+
+A run numbers the points at which it saves, and that number is a checkpoint's `serial`. A rollback counts the same
+serials again, so the run's past is a tree. `Position` says on which branch a checkpoint lies.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +32,7 @@ from . import retention
 
 RUN_FILE = "run.json"
 ALIASES = ("latest", "best")
-_ATTEMPTS = 20
+ATTEMPTS = 20  # At reading a folder that a run under way keeps changing.
 
 T = TypeVar("T")
 
@@ -39,30 +46,42 @@ class CheckpointIdentity(NamedTuple):
 
 
 class Position(NamedTuple):
-    """A point in a run, and the way that has led there."""
+    """A point in a run, and the branch that has led there.
+
+    `forks` has an entry for each rollback on the way: the serial that the run went on from, and a random token.
+    """
 
     run_id: str
     serial: int
     forks: tuple[tuple[int, str], ...]
 
     def leads_to(self, later: Position) -> bool:
+        """Whether this point is `later` itself or one of its ancestors."""
         forks = tuple(fork for fork in later.forks if fork[0] < self.serial)
         return self.run_id == later.run_id and self.serial <= later.serial and self.forks == forks
 
 
-# A checkpoint and the time of its save. A run that goes back counts the same serials again.
+# A checkpoint and the time of its save. A run that rolls back counts the same serials again.
 Version = tuple[CheckpointIdentity, str]
 
 
 @dataclass(eq=False)
 class CheckpointRef:
-    """Where a committed checkpoint is, and what its manifest says of its place in the run."""
+    """Where a committed checkpoint is, and what its manifest says of its place in the run.
+
+    Attributes:
+        folder: The folder or the URL that has its files.
+        name: What its files are called now. `summary.name` is what they were saved as.
+        summary: The part of its manifest that is kept in memory.
+        users_policy: Replaces the saved policy if the user has copied, moved or renamed it, so that it is never pruned.
+        is_from_other_run: The user has brought it here from another run. A resume takes it only by its name.
+    """
 
     folder: Location
     name: str
     summary: Summary
-    users_policy: Policy | None = None  # For one that the user has copied or renamed.
-    is_from_other_run: bool = False  # Such a one from another run, which only its own name leads to.
+    users_policy: Policy | None = None
+    is_from_other_run: bool = False
 
     @property
     def prefix(self) -> Location:
@@ -82,11 +101,10 @@ class CheckpointRef:
 
     @property
     def progress(self) -> tuple[int, int, int, bool, bool]:
-        """Sorts by how far the run had got. Of one point's checkpoints, the periodic one comes last."""
-        is_periodic = self.policy.score is None and not self.policy.series.startswith(
-            (retention.NAMED, retention.ANCHORS)
-        )
-        return self.summary.iter, self.summary.epoch, self.serial, is_periodic, self.policy.score is None
+        """A key that sorts by how far the run had got. Of one point's checkpoints, the periodic one comes last."""
+        is_unscored = self.policy.score is None
+        is_periodic = is_unscored and not self.policy.series.startswith((retention.NAMED, retention.ANCHORS))
+        return self.summary.iter, self.summary.epoch, self.serial, is_periodic, is_unscored
 
     @property
     def identity(self) -> CheckpointIdentity:
@@ -106,6 +124,7 @@ class CheckpointRef:
         return self.folder if self.folder.scheme else self.folder / self.manifest().root
 
     def manifest(self) -> Manifest:
+        """Read and verify the whole manifest. Raises `DamagedCheckpointError` if it is damaged or gone."""
         file = self.prefix + SUFFIX
         try:
             return parse_manifest(file.read(), file)
@@ -118,7 +137,7 @@ class CheckpointRef:
 
 @dataclass
 class Listing:
-    """What a look at some folders has found."""
+    """What `scan` has found: the checkpoints that are `stored`, and the manifests that are `broken`."""
 
     stored: list[CheckpointRef] = field(default_factory=list)
     broken: dict[Location, DamagedCheckpointError] = field(default_factory=dict)  # By prefix.
@@ -138,10 +157,11 @@ def read_run_file(work_dir: Location) -> dict[str, list[Any]]:
 
 
 def scan_run(work_dir: Location) -> Listing:
-    """It takes no lock, so the run may be under way."""
+    """List the checkpoints in a work folder and its `save_dirs`. If the run prunes meanwhile, it looks again."""
     others = [] if work_dir.scheme else read_run_file(work_dir)["save_dirs"]
-    for _ in range(_ATTEMPTS):
-        if not (listing := scan([work_dir, *(work_dir / name for name in others)])).is_stale:
+    for _ in range(ATTEMPTS):
+        listing = scan([work_dir, *(work_dir / name for name in others)])
+        if not listing.is_stale:
             break
     return listing
 
@@ -155,8 +175,15 @@ def scan(
     names_in: Callable[[Location], Iterable[str]] = Location.names,
     summary_in: Callable[[Location], Summary] = _summary_in,
 ) -> Listing:
-    """`folders` are one run's, its work folder first. A caller that looks often may remember what it has read."""
-    listing, places = Listing(), {folder.absolute(): folder for folder in folders}
+    """List the checkpoints in some folders, from their manifests alone. Their files are not verified.
+
+    Args:
+        folders: The folders of one run, with its work folder first.
+        names_in: Lists a folder.
+        summary_in: Reads a manifest. A caller that looks often passes these two to reuse what it has read.
+    """
+    listing = Listing()
+    places = {folder.absolute(): folder for folder in folders}
     for folder in places.values():
         names = set(names_in(folder))
         for name in sorted(names):
@@ -170,28 +197,32 @@ def scan(
                     # Other tools have files of this ending too.
                     if any(other.startswith(stem) and other != name for other in names):
                         listing.broken[folder / stem] = error
-            elif (
-                name.endswith(STATE_SUFFIX)
-                and re.sub(r"_rank\d+$", "", name.removesuffix(STATE_SUFFIX)) + SUFFIX not in names
-            ):
-                listing.orphans.append(folder / name)
-    _protect_users(listing.stored, places)
+            elif name.endswith(STATE_SUFFIX):
+                stem = re.sub(r"_rank\d+$", "", name.removesuffix(STATE_SUFFIX))
+                if stem + SUFFIX not in names:
+                    listing.orphans.append(folder / name)
+    _protect_user_copies(listing.stored, places)
     return listing
 
 
-def _protect_users(stored: list[CheckpointRef], places: dict[Location, Location]) -> None:
-    """Whoever gives a checkpoint another name or folder means to keep it. A copy takes no place from its original."""
+def _protect_user_copies(stored: list[CheckpointRef], places: dict[Location, Location]) -> None:
+    """Set `users_policy` on the checkpoints that are not where, or called what, their manifests say.
+
+    Whoever gives a checkpoint another name or folder means to keep it, so it becomes permanent. A renamed one with a
+    score still competes in its series. Any other gets a series of its own, so that a copy takes no place from its
+    original.
+    """
     home = next(iter(places.values()), None)
     names = {entry.summary.save_dir for entry in stored} if len(places) > 1 else ()
     saved_to = {name: places.get((home / name).absolute()) for name in names if home and "\0" not in name}
-    users = dict.fromkeys(
+    moved = dict.fromkeys(
         entry
         for entry in stored
         if entry.name != entry.summary.name or (saved_to.get(entry.summary.save_dir) or entry.folder) != entry.folder
     )
-    taken = {entry.identity for entry in stored if entry not in users} if users else set()
+    taken = {entry.identity for entry in stored if entry not in moved} if moved else set()
     runs = {identity.run_id for identity in taken}
-    for entry in users:
+    for entry in moved:
         entry.is_from_other_run = bool(runs) and entry.summary.run_id not in runs
         is_apart = entry.is_from_other_run or entry.identity in taken or entry.policy.score is None
         own = Policy(series=retention.NAMED + entry.name, permanent=True)
@@ -205,11 +236,15 @@ def latest(stored: Iterable[CheckpointRef]) -> CheckpointRef | None:
 
 
 def to_resume_from(stored: Iterable[CheckpointRef]) -> list[CheckpointRef]:
+    """Those that a resume may choose by itself: with trainer state, and not brought in from another run."""
     return [entry for entry in stored if entry.resumable and not entry.is_from_other_run]
 
 
 def on_newest_branch(stored: list[CheckpointRef]) -> list[CheckpointRef]:
-    """A mirror keeps what a run has abandoned until it has another checkpoint, so for a moment it may hold both."""
+    """The checkpoints that lead to the tip of the branch that was saved last.
+
+    A mirror keeps what a run has abandoned until it has another checkpoint, so for a moment it may hold two branches.
+    """
     ends = {(each.position.run_id, each.position.forks): each for each in sorted(stored, key=lambda each: each.serial)}
     tips = [
         end
@@ -221,9 +256,17 @@ def on_newest_branch(stored: list[CheckpointRef]) -> list[CheckpointRef]:
 
 
 def locate(target: Location) -> CheckpointRef | Location:
-    """The checkpoint that `target` names, or else the file or folder without a manifest that it is."""
-    name, folder = target.name, target.parent
-    if stored := _open(target):
+    """The checkpoint that `target` names, or else the file or folder without a manifest that it is.
+
+    In this order, `target` is tried as a prefix, a run's folder, `latest` or `best` in such a folder, one of a
+    checkpoint's files, any other file, and a chosen name that a checkpoint was about to get.
+
+    Raises:
+        CheckpointError: It is none of them. The message lists what the folder has.
+    """
+    folder, name = target.parent, target.name
+    stored = _open(target)
+    if stored:
         return stored
     if target.is_dir():
         listing = scan_run(target)
@@ -245,7 +288,8 @@ def locate(target: Location) -> CheckpointRef | Location:
         if candidate.is_file():
             return candidate
     listing = scan_run(folder)
-    if named := [entry for entry in listing.stored if entry.policy.series == retention.NAMED + alias]:
+    named = [entry for entry in listing.stored if entry.policy.series == retention.NAMED + alias]
+    if named:
         return max(named, key=lambda entry: entry.serial)  # Stopped while the name moved to it.
     known = sorted(listing.stored, key=lambda entry: entry.progress, reverse=True)
     hint = f" {folder} has {first_few(entry.name for entry in known)}." if known else ""
@@ -253,8 +297,8 @@ def locate(target: Location) -> CheckpointRef | Location:
 
 
 def read_located(target: Location, read: Callable[[CheckpointRef | Location], T]) -> T:
-    """`read` what `target` names. If a run prunes that meanwhile, a name such as `latest` means another by then."""
-    for _ in range(_ATTEMPTS):
+    """Locate `target` and `read` it. If a run prunes it meanwhile, try again, as `latest` then means another."""
+    for _ in range(ATTEMPTS):
         found = locate(target)
         try:
             return read(found)
@@ -265,10 +309,12 @@ def read_located(target: Location, read: Callable[[CheckpointRef | Location], T]
 
 
 def was_pruned(found: CheckpointRef | Location | None) -> bool:
+    """Whether a checkpoint that was found earlier has lost its manifest since."""
     return isinstance(found, CheckpointRef) and not (found.prefix + SUFFIX).is_file()
 
 
 def _open(prefix: Location, lenient: bool = False) -> CheckpointRef | None:
+    """The checkpoint at `prefix`, if there is one. With `lenient`, a damaged manifest counts as none."""
     file = prefix + SUFFIX
     if not file.is_file():
         return None
@@ -283,6 +329,7 @@ def _open(prefix: Location, lenient: bool = False) -> CheckpointRef | None:
 
 
 def _by_alias(alias: str, listing: Listing, folder: Location) -> CheckpointRef:
+    """The checkpoint that `latest` or `best` means in a listing of `folder`."""
     for error in listing.broken.values():
         raise DamagedCheckpointError(f"{error} It may have been the {alias} one: name a checkpoint by its prefix.")
     own = [entry for entry in listing.stored if not entry.is_from_other_run]
@@ -301,8 +348,12 @@ def _by_alias(alias: str, listing: Listing, folder: Location) -> CheckpointRef:
 
 
 def resumable_first(local: list[CheckpointRef], mirrored: list[CheckpointRef]) -> list[CheckpointRef]:
-    """The checkpoints to resume from, furthest first. Of a local one and its mirrored copy, the local one."""
-    local, mirrored = to_resume_from(local), on_newest_branch(to_resume_from(mirrored))
+    """The checkpoints to resume from, furthest first. A local one comes before its mirrored copy.
+
+    Where the folder and the mirror disagree about the run's past, the one with the newest save is right.
+    """
+    local = to_resume_from(local)
+    mirrored = on_newest_branch(to_resume_from(mirrored))
     here, there = latest(local), latest(mirrored)
     if here and there and here.summary.time > there.summary.time:
         mirrored = _leading_to(here, mirrored)
@@ -312,7 +363,7 @@ def resumable_first(local: list[CheckpointRef], mirrored: list[CheckpointRef]) -
 
 
 def _leading_to(newest: CheckpointRef, others: list[CheckpointRef]) -> list[CheckpointRef]:
-    """Without what the place with the newest save has left behind: another run, or the part after a step back."""
+    """Those of `others` that have led to `newest`: not another run's, nor those that a rollback has abandoned."""
     return [
         entry
         for entry in others

@@ -1,7 +1,15 @@
-"""The one commit protocol. A checkpoint exists from the rename of its manifest, and until the next one.
+"""The commit protocol, by which a checkpoint appears in a folder, or leaves it, all at once.
 
-Files are made in `.staging/`. While a checkpoint is being added or deleted its manifest lies there too, so
-after a crash it tells which files without a manifest are ours to clear away.
+A checkpoint exists exactly while its manifest lies in the folder. To add one:
+
+1. Its files are written to `.staging/` and flushed, and then its manifest.
+2. The files are moved into the folder.
+3. The manifest is moved into the folder. This rename is the commit.
+
+A deletion goes the other way. So whenever the folder has files without their manifest, that manifest is in `.staging/`,
+and after a crash it tells `clear_leftovers` which files are ours to remove.
+
+A prefix is a checkpoint's path without an ending, such as `runs/a/epoch_3`. Each file is the prefix plus a suffix.
 """
 
 from __future__ import annotations
@@ -24,16 +32,21 @@ STAGING = ".staging"
 
 
 def staging_prefix(folder: Path, name: str) -> Path:
+    """Where to write the files of the checkpoint `name` before their commit to `folder`."""
     (folder / STAGING).mkdir(parents=True, exist_ok=True)
     return folder / STAGING / name
 
 
 def is_taken(folder: Path, name: str) -> bool:
+    """Whether `folder` has a manifest or a standard file of this name, whoever wrote it."""
     return any(os.path.lexists(folder / (name + suffix)) for suffix in (SUFFIX, MODEL_SUFFIX, STATE_SUFFIX))
 
 
 def commit(folder: Path, manifest: Manifest, elsewhere: Collection[str] = ()) -> CheckpointRef:
-    """Move the staged files into `folder`, and then the manifest. Other nodes have those `elsewhere`."""
+    """Move a checkpoint's staged files into `folder`, and then its manifest. Nothing is ever overwritten.
+
+    `elsewhere` names those of its files that lie on other nodes.
+    """
     for name in [*(record.name for record in manifest.files), manifest.name + SUFFIX]:
         if os.path.lexists(folder / name):
             raise CheckpointError(f"{folder / name} is in the way of a checkpoint. Move it elsewhere.")
@@ -50,13 +63,13 @@ def commit(folder: Path, manifest: Manifest, elsewhere: Collection[str] = ()) ->
 
 
 def commit_links(source: Path, folder: Path, manifest: Manifest) -> CheckpointRef:
-    """Commit a checkpoint whose files are those at the prefix `source`."""
+    """Commit a checkpoint whose files are hard links to those at the prefix `source`, or else copies."""
     linked = link_files(source, staging_prefix(folder, manifest.name), manifest)
     return commit(folder, manifest, {record.name for end, record in manifest.suffixes().items() if end not in linked})
 
 
 def link_files(source: Path, target: Path, manifest: Manifest) -> set[str]:
-    """Give the files at one prefix another too, and return their suffixes. Shards may lie on other nodes."""
+    """Link the files at one prefix to another, and return their suffixes. Those on other nodes are left out."""
     here = {suffix for suffix in manifest.suffixes() if Path(f"{source}{suffix}").exists()}
     for suffix in here:
         disk.link_or_copy(Path(f"{source}{suffix}"), Path(f"{target}{suffix}"))
@@ -64,7 +77,10 @@ def link_files(source: Path, target: Path, manifest: Manifest) -> set[str]:
 
 
 def commit_copy(source: Location, folder: Path, manifest: Manifest, spare: Path | None = None) -> CheckpointRef:
-    """Commit a verified copy of the files at the prefix `source`, which may be a URL, or else of those at `spare`."""
+    """Commit a verified copy of the files at the prefix `source`, which may be a URL.
+
+    A file that is sound at the local prefix `spare` is taken from there, which saves downloading it again.
+    """
     staged = staging_prefix(folder, manifest.name)
     for suffix, record in manifest.suffixes().items():
         is_spare = spare is not None and fault_of(Path(f"{spare}{suffix}"), record) is None
@@ -74,6 +90,7 @@ def commit_copy(source: Location, folder: Path, manifest: Manifest, spare: Path 
 
 
 def fetch(source: Location, prefix: Path, records: Mapping[str, FileRecord]) -> None:
+    """Copy the files in `records`, by suffix, from one prefix to another, and `verify` each copy."""
     for suffix, record in records.items():
         with contextlib.suppress(FileNotFoundError):
             (source + suffix).download(Path(f"{prefix}{suffix}"))
@@ -81,9 +98,16 @@ def fetch(source: Location, prefix: Path, records: Mapping[str, FileRecord]) -> 
 
 
 def verify(path: Path, record: FileRecord, shown: str | None = None) -> None:
+    """Check a file's size and checksum. Messages call it `shown`, if that is given.
+
+    Raises:
+        DamagedCheckpointError: It is missing or differs, so an earlier checkpoint should be tried.
+        CheckpointError: It can't be read, which says nothing about the checkpoint.
+    """
     shown = shown or str(path)
     try:
-        if (size := path.stat().st_size) != record.size:
+        size = path.stat().st_size
+        if size != record.size:
             raise DamagedCheckpointError(f"{shown} is damaged (it has {size} bytes, and was saved with {record.size}).")
         if FileRecord.of(record.name, digest_file(path)) != record:
             raise DamagedCheckpointError(f"{shown} is damaged (checksum mismatch).")
@@ -94,6 +118,7 @@ def verify(path: Path, record: FileRecord, shown: str | None = None) -> None:
 
 
 def fault_of(path: Path, record: FileRecord) -> DamagedCheckpointError | None:
+    """The damage that `verify` finds, or None for a sound file."""
     try:
         verify(path, record)
     except DamagedCheckpointError as error:
@@ -102,7 +127,7 @@ def fault_of(path: Path, record: FileRecord) -> DamagedCheckpointError | None:
 
 
 def delete(stored: CheckpointRef) -> None:
-    """Manifest first, so that no reader finds a checkpoint without its files."""
+    """Delete a local checkpoint. The manifest goes first, so that no reader finds one without its files."""
     folder = stored.folder.local
     suffixes = stored.manifest().suffixes()
     marker = staging_prefix(folder, stored.name + SUFFIX)
@@ -114,7 +139,10 @@ def delete(stored: CheckpointRef) -> None:
 
 
 def clear_leftovers(folder: Path) -> None:
-    """Remove what an interrupted save or deletion left."""
+    """Remove what an interrupted save or deletion has left in `folder`. The caller holds its lock.
+
+    A file outside `.staging/` goes only if a staged manifest lists it with that size, so a user's file is safe.
+    """
     staging = folder / STAGING
     for draft in staging.glob(f"*{SUFFIX}"):
         name = draft.name.removesuffix(SUFFIX)

@@ -1,4 +1,8 @@
-"""A run's folders: their locks, and moving an abandoned run out of the way."""
+"""A run's local folders: what they hold besides checkpoints, their locks, and `superseded/`.
+
+A run has one work folder, and may save to further ones, its `save_dirs`. A start that abandons checkpoints (a fresh
+run, or a resume from an earlier point) deletes nothing: they move to `superseded/<n>/` with the logs of their run.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +34,7 @@ INCIDENTS = "incidents.jsonl"
 CONFIG_HEADER = b"# Written by trainer-engine"
 # Logs and other records that belong to one run.
 RECORDS = (CONFIG, LOG, METRICS, INCIDENTS, "code.tar.gz", "tensorboard")
-OUTBOX = ".outbox"
+OUTBOX = ".outbox"  # Has hard links to the checkpoints that wait for their upload.
 _INCIDENT_START = b'{"kind":"'
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 _PENDING = ".pending"
@@ -38,54 +42,65 @@ _PLAN = ".plan.json"
 
 
 def own_records(work_dir: Path) -> list[str]:
-    """The names that are the run's to write. A `config.yaml` or an `incidents.jsonl` that the user wrote is not."""
-    users = set()
-    for name, start in ((CONFIG, CONFIG_HEADER), (INCIDENTS, _INCIDENT_START)):
-        with contextlib.suppress(FileNotFoundError), (work_dir / name).open("rb") as file:
-            if not any(line.startswith(start) for line in (file if name == INCIDENTS else [file.readline()])):
-                users.add(name)
-    return [name for name in RECORDS if name not in users]
+    """The `RECORDS` that the run may write or move. A `config.yaml` or `incidents.jsonl` of the user's is left out."""
+    names = list(RECORDS)
+    with contextlib.suppress(FileNotFoundError), (work_dir / CONFIG).open("rb") as file:
+        if not file.readline().startswith(CONFIG_HEADER):
+            names.remove(CONFIG)
+    with contextlib.suppress(FileNotFoundError), (work_dir / INCIDENTS).open("rb") as file:
+        if not any(line.startswith(_INCIDENT_START) for line in file):
+            names.remove(INCIDENTS)
+    return names
 
 
 class RunFolders:
-    """Holds the locks of the work folder and of each `save_dir`.
+    """Holds the locks of the work folder and of each `save_dir`, and moves abandoned files out of them.
 
-    Superseding has two steps. The old run's records go to `superseded/.pending/` when the new run needs
-    their names; if it ends or dies before its first save, they come back. That save first writes a plan
-    and then moves the checkpoints, and a plan that a crash interrupted is finished at the next start.
+    Superseding has two steps, so that a start which fails early leaves the old run as it was:
+
+    1. `set_records_aside` moves the old logs to `superseded/.pending/`, since the new run needs their names. If it ends
+       or dies before its first save, they come back.
+    2. At that save, `supersede` writes a plan there and then moves the checkpoints. A plan that a crash has interrupted
+       is carried out at the next start.
     """
 
     def __init__(self, home: Location, logger: logging.Logger) -> None:
-        self.home, self.work_dir = home, home.local
+        self.home = home  # `work_dir`, as messages show it.
+        self.work_dir = home.local
         self.paths: list[Path] = []
         self._logger = logger
         self._locks: list[FolderLock] = []
         self._pending = self.work_dir / SUPERSEDED / _PENDING
 
     def open(self, save_dirs: Iterable[str]) -> None:
+        """Lock the work folder, the folders that `run.json` lists and `save_dirs`, and clear up after a crash."""
         try:
             self._lock(self.work_dir)
-            self._run = read_run_file(self.home)
-            for name in self._run["save_dirs"]:
+            self._run_file = read_run_file(self.home)
+            for name in self._run_file["save_dirs"]:
                 # A folder outside that the run no longer names may be another run's by now.
                 if (self.work_dir / name).is_dir() and not os.path.isabs(name):
                     self._lock(self.work_dir / name)
             for name in save_dirs:
                 self.resolve(name)
             with disk.writing(self.work_dir, verb="write to"):
-                self._heal()
+                self._settle_pending()
         except BaseException:
             self.release()
             raise
 
     def resolve(self, save_dir: str | None) -> Path:
-        """The folder that a request names. A relative one lies in the work folder."""
+        """The folder that a `save_dir` names. A relative one lies in the work folder.
+
+        At its first use it is locked, and entered in `run.json` so that a resume looks there too.
+        """
         folder = self.work_dir / os.path.expanduser(save_dir or "")
         known = next((path for path in self.paths if path == folder or path.resolve() == folder.resolve()), None)
         if known is None:
             self._lock(folder)
-        if (known or folder) != self.work_dir and (name := self.name_of(folder)) not in self._run["save_dirs"]:
-            self._run["save_dirs"].append(name)
+        name = self.name_of(folder)
+        if (known or folder) != self.work_dir and name not in self._run_file["save_dirs"]:
+            self._run_file["save_dirs"].append(name)
             self._write_run_file()
         return known or folder
 
@@ -94,21 +109,22 @@ class RunFolders:
         return not folder.scheme and any(path.samefile(folder.path) for path in self.paths)
 
     def name_of(self, folder: Path) -> str:
+        """A path as the run stores it: relative to the work folder if it lies inside, and else absolute."""
         inner, outer = folder.resolve(), self.work_dir.resolve()
         return inner.relative_to(outer).as_posix() if inner.is_relative_to(outer) else str(inner)
 
     def note_start(self, iteration: int | None) -> None:
-        """Record a resume at `iteration`, or with None a new run."""
-        resumes = (
-            [] if iteration is None else sorted({at for at in self._run["resumes"] if at < iteration} | {iteration})
-        )
-        if resumes != self._run["resumes"]:
-            self._run["resumes"] = resumes
+        """Record in `run.json` a resume at `iteration`, and forget later ones. None is a new run, with no resumes."""
+        resumes = []
+        if iteration is not None:
+            resumes = sorted({at for at in self._run_file["resumes"] if at < iteration} | {iteration})
+        if resumes != self._run_file["resumes"]:
+            self._run_file["resumes"] = resumes
             self._write_run_file()
 
     def _write_run_file(self) -> None:
         with disk.writing(self.work_dir / RUN_FILE):
-            disk.replace_file(self.work_dir / RUN_FILE, json.dumps(self._run).encode())
+            disk.replace_file(self.work_dir / RUN_FILE, json.dumps(self._run_file).encode())
 
     def _lock(self, folder: Path) -> None:
         try:
@@ -123,15 +139,16 @@ class RunFolders:
             raise EngineError(f"Can't write to the folder {folder}: {cause}.") from None
 
     def check_held(self) -> None:
-        """Before anything is written, moved or deleted."""
+        """Raise `TakenOverError` if a later start has one of the folders. Call it before changing anything there."""
         for lock in self._locks:
             lock.check()
 
     def close(self) -> None:
+        """Bring back logs that were set aside in vain, remove temporary files, and release the locks."""
         try:
             with contextlib.suppress(OSError, EngineError):  # The next start does the same.
                 self.check_held()
-                self._heal()
+                self._settle_pending()
                 for folder in self.paths:
                     commit.clear_leftovers(folder)
                     shutil.rmtree(folder / OUTBOX, ignore_errors=True)
@@ -139,12 +156,17 @@ class RunFolders:
             self.release()
 
     def release(self) -> None:
+        """Release the locks, and leave all files as they are."""
         for lock in self._locks:
             lock.release()
-        self._locks, self.paths = [], []
+        self._locks = []
+        self.paths = []
 
     def set_records_aside(self, *, keep_copy: bool) -> None:
-        """A run that goes back to an earlier checkpoint keeps a copy, to continue its logs from there."""
+        """Move the run's logs to `superseded/.pending/`.
+
+        A run that rolls back to an earlier checkpoint passes `keep_copy`, to continue its logs from there.
+        """
         for name in own_records(self.work_dir):
             record, aside = self.work_dir / name, self._pending / name
             if record.exists() and not aside.exists():
@@ -164,9 +186,13 @@ class RunFolders:
         self._pending.mkdir(parents=True, exist_ok=True)
         plan = {"number": self._free_number(), "files": [[self.name_of(folder), name] for folder, name in files]}
         disk.replace_file(self._pending / _PLAN, json.dumps(plan).encode())
-        self._heal()
+        self._settle_pending()
 
-    def _heal(self) -> None:
+    def _settle_pending(self) -> None:
+        """Empty `superseded/.pending/`: carry out its plan, or without one bring the old logs back.
+
+        In that case the logs of the start that never saved are the ones that are superseded.
+        """
         if not self._pending.exists():
             return
         if (self._pending / _PLAN).exists():
@@ -191,6 +217,7 @@ class RunFolders:
         )
 
     def _carry_out(self, plan: dict[str, Any]) -> None:
+        """Move the files that a plan lists, and the logs that were set aside. It is safe to repeat."""
         for save_dir, name in plan["files"]:
             folder = self.work_dir / save_dir
             if os.path.lexists(folder / name):
@@ -206,6 +233,7 @@ class RunFolders:
         self._logger.info(f"Moved the abandoned checkpoints and logs to {self.home / str(target)}.")
 
     def _free_number(self) -> str:
+        """The next `<n>` that is free in the `superseded/` of every folder."""
         names = [name for folder in self.paths for name in Location(str(folder / SUPERSEDED)).names()]
         return str(1 + max((int(name) for name in names if name.isdecimal()), default=0))
 
@@ -215,16 +243,18 @@ class TakenOverError(CheckpointError):
 
 
 class FolderLock:
-    """Owns one folder's lock from its creation to `release`.
+    """Keeps a second run out of a folder, from its creation to `release`.
 
-    The system's lock ends with its process. Where there is none, as on some Lustre and NFS mounts, a file names the
-    owner. Nothing can tell whether an owner on another node still lives, so there the newest start takes over.
+    It takes the system's lock, which ends with its process. Where there is none, as on some Lustre and NFS mounts, a
+    file names the owner. Nothing can tell whether an owner on another node still lives, so there the newest start takes
+    over, and the older one finds out at its next `check`.
     """
 
     def __init__(self, folder: Path, logger: logging.Logger) -> None:
-        self._folder, self._file = folder, folder / ".owner"
+        self._folder = folder
+        self._file = folder / ".owner"
         self._lock = filelock.FileLock(folder / ".lock", thread_local=False, fallback_to_soft=False)
-        self._claim: dict[str, Any] | None = None
+        self._claim: dict[str, Any] | None = None  # What we wrote to that file, where there are no locks.
         try:
             self._lock.acquire(timeout=0)
         except filelock.Timeout:
@@ -239,6 +269,7 @@ class FolderLock:
             )
 
     def _claim_by_file(self) -> None:
+        """Write this process into the owner file, unless that names a living process on this node."""
         claim = {"host": socket.gethostname(), "pid": os.getpid(), "started": _start_of(os.getpid())}
         owner = self._owner()
         is_here = owner.get("host") == claim["host"] and type(owner.get("pid")) is int
@@ -261,6 +292,7 @@ class FolderLock:
         return self._claim is None or self._owner() == self._claim
 
     def check(self) -> None:
+        """Raise `TakenOverError` if the owner file no longer names this run."""
         if not self.is_held:
             host = self._owner().get("host", "another machine")
             raise TakenOverError(f"A later start on {host} has taken over {self._folder}, so this run stops.")
@@ -275,7 +307,7 @@ class FolderLock:
 
 
 def _start_of(pid: int) -> str | None:
-    """What tells a living process from an earlier one of its number, also across a reboot. Known on Linux."""
+    """The boot and the start time of a living process, which tell it from another of its number. Linux only."""
     with contextlib.suppress(OSError):
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
         if fields[0] != b"Z":

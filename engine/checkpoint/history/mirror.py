@@ -1,4 +1,11 @@
-"""Makes a URL hold what the run keeps. A thread compares the two, mends one difference, and looks again."""
+"""Keeps a copy of a run's checkpoints and logs at a URL, in the background.
+
+There is no queue of uploads. The run states a goal, and a thread compares it with what the URL holds, mends one
+difference, and looks again. So a failed step needs no undoing, a slow store skips the checkpoints that retention has
+dropped meanwhile, and a resumed run finishes what the last one left.
+
+`mirror_plan.py` chooses each step, `mirror_store.py` carries it out, and `uploaders.py` moves the large files.
+"""
 
 from __future__ import annotations
 
@@ -11,11 +18,11 @@ import time
 import uuid
 from collections.abc import Iterable
 from functools import partial
-from pathlib import Path
+from typing import Any, NamedTuple
 
 from ...config.schema import MirrorSettings
 from ...errors import CheckpointError, DamagedCheckpointError
-from ...process.threads import give_way
+from ...process.threads import give_way, start_thread
 from ...storage import disk
 from ...storage.location import Location, SilenceError
 from ..format.manifest import SUFFIX
@@ -29,30 +36,44 @@ from .uploaders import Uploaders
 _LONGEST_PAUSE = 30.0
 
 
+class _Failure(NamedTuple):
+    """The store's last error, and since when it has been failing, by `time.monotonic`."""
+
+    message: str
+    since: float
+
+
 class Mirror:
-    """The run's copy at a URL. From `follow` on, its thread owns what is there, and others only change the goal.
+    """The run's copy at a URL, on rank 0.
+
+    Until `follow` it is only read and claimed, so a start may use `store` and `listing` directly. From then on its
+    thread owns what is there, and other threads only change the goal or wait for it.
 
     A checkpoint waits for its upload in the folder, where retention may drop it. Two at most are held beyond that, by
     hard links: the one that is on its way, and with an `interval` the last one that was due.
     """
 
-    def __init__(self, settings: MirrorSettings, uploaders: Uploaders, work_dir: Path, logger: logging.Logger) -> None:
-        self.settings, self.root = settings, uploaders.root
-        self._uploaders, self._work_dir, self._logger = uploaders, work_dir, logger
-        self._store = MirrorStore(self.root, work_dir, logger)
+    def __init__(self, settings: MirrorSettings, uploaders: Uploaders, logger: logging.Logger) -> None:
+        self.settings = settings
+        self.root = uploaders.root
+        self.store = MirrorStore(self.root, uploaders.nodes.work_dir, logger)
+        self._uploaders = uploaders
+        self._logger = logger
         self._changed = threading.Condition()
         self._goal: MirrorGoal | None = None
-        self._reached: MirrorGoal | None = None
+        self._reached: MirrorGoal | None = None  # There is work while this is not `_goal` itself.
         self._sending: CheckpointRef | None = None
-        self._last_due: CheckpointRef | None = None
+        self._last_due: CheckpointRef | None = None  # Its hard links in the outbox.
         self._unuploadable: dict[Version, str | None] = {}  # Why each can't be uploaded; None for one that was pruned.
-        self._names: dict[Version, str] = {}
-        self._failure: tuple[str, float] | None = None  # The last, and since when the store has been failing.
-        self.lost: TakenOverError | None = None
-        self._is_tidy = self._may_have_archives = self._is_closed = self._has_finished = False
+        self._names: dict[Version, str] = {}  # What each checkpoint is called in the mirror.
+        self._failure: _Failure | None = None
+        self.lost: TakenOverError | None = None  # Why the run must stop, once a later start has the mirror.
+        self._is_tidy = False  # No interrupted upload or deletion has left files.
+        self._may_have_archives = False  # The store may have a note of which logs were superseded.
+        self._is_closed = self._has_finished = False
         uploaders.is_busy = lambda: self._has_work() and self._failure is None
-        self._store.probe()
-        self.listing = self._store.scan()  # What it held when it was opened.
+        self.store.probe()
+        self.listing = self.store.scan()  # What it held when it was opened.
 
     # Before the thread starts
 
@@ -60,20 +81,10 @@ class Mirror:
         """Whether `folder` is the mirror, which a plain path may name too."""
         return folder == self.root or (self.root.scheme == "file" and folder.absolute() == Location(self.root.path))
 
-    def forget(self, entry: CheckpointRef) -> None:
-        """A damaged checkpoint is superseded, whichever run it belongs to."""
-        self._store.damaged.add(entry.version)
-
-    def fetch_records(self, entry: CheckpointRef) -> None:
-        self._store.fetch_records(entry)
-
-    def was_left_unfinished(self) -> bool:
-        return self._store.is_claimed()
-
     def claim(self) -> None:
-        """Once it is certain that the run starts."""
+        """Make the mirror this run's, which stops any earlier run that still writes to it."""
         if self._goal is None:
-            self._store.claim()
+            self.store.claim()
 
     # The goal
 
@@ -85,42 +96,47 @@ class Mirror:
         """From now on mirror the run that stands at `position`. Whatever has not led there is abandoned."""
         with self._changed:
             if self._goal is None:
-                threading.Thread(target=self._serve, name="engine-mirror", daemon=True).start()
+                start_thread("mirror", self._serve)
             if self._last_due is not None and not self._last_due.position.leads_to(position):
                 self._hold_last_due(None)
-            entries = (*filter(None, [self._last_due]), *entries)
-            self._aim(MirrorGoal(position, position.serial, frozenset(), entries, self.settings.interval))
+            self._set_goal(
+                MirrorGoal(position, position.serial, frozenset(), self._sources(entries), self.settings.interval)
+            )
 
     def update(self, position: Position, entries: Iterable[CheckpointRef], saved: list[CheckpointRef]) -> None:
-        """After a save."""
+        """After a save, aim for the run's present `entries`, of which `saved` are new."""
         assert self._goal is not None
         due = catalog.latest(each for each in saved if self.settings.interval > 1 and self._goal.is_due(each))
-        held = None if due is None else self._linked(due)
+        held = None if due is None else self._link_to_outbox(due)
         with self._changed:
             if held is not None:
                 self._hold_last_due(held)
             saves = self._goal.saves | {each.summary.time for each in saved}
-            entries = (*filter(None, [self._last_due]), *entries)
-            self._aim(dataclasses.replace(self._goal, position=position, saves=saves, entries=entries))
+            self._amend_goal(position=position, saves=saves, entries=self._sources(entries))
 
-    def _insist(self, entries: Iterable[CheckpointRef | None], **flags: bool) -> None:
+    def _sources(self, entries: Iterable[CheckpointRef]) -> tuple[CheckpointRef, ...]:
+        """What can be uploaded: the run's checkpoints, and the one that is held in the outbox."""
+        return tuple(entries) if self._last_due is None else (self._last_due, *entries)
+
+    def _amend_goal(self, **changes: Any) -> None:
         assert self._goal is not None
-        forced = self._goal.forced | {entry.version for entry in entries if entry is not None}
-        self._aim(dataclasses.replace(self._goal, forced=forced, **flags))  # type: ignore[arg-type]
+        self._set_goal(dataclasses.replace(self._goal, **changes))
 
-    def _aim(self, goal: MirrorGoal) -> None:
+    def _set_goal(self, goal: MirrorGoal) -> None:
+        """Replace the goal and wake the thread. Checkpoints that had been pruned or renamed get another try."""
         with self._changed:
             self._goal = goal
             self._unuploadable = {version: cause for version, cause in self._unuploadable.items() if cause is not None}
             self._changed.notify_all()
 
     def _hold_last_due(self, held: CheckpointRef | None) -> None:
+        """Replace the checkpoint that is held in the outbox, and remove the links of the one before."""
         if self._last_due is not None:
             shutil.rmtree(self._last_due.folder.path, ignore_errors=True)
         self._last_due = held
 
     def saves_in_use(self) -> set[str]:
-        """The times of those that an upload may still need."""
+        """The times of the saves that an upload may still need, even if the folder has pruned them."""
         return {entry.summary.time for entry in (self._sending, self._last_due) if entry is not None}
 
     def name_of(self, entry: CheckpointRef) -> str:
@@ -135,38 +151,45 @@ class Mirror:
 
         It waits for that, but neither for a store that fails nor longer than `seconds` or the timeout.
         """
-        self._insist([], is_urgent=True)
+        self._amend_goal(is_urgent=True)
         if not self._drain(0, time.monotonic() + min(seconds, self.settings.timeout)):
             self._logger.warning(
                 f"{self.root} may still have the abandoned checkpoints, which a resume would go on from until the "
-                f"run has saved again. {self._failure[0] if self._failure else 'It is slow to answer.'}"
+                f"run has saved again. {self._failure.message if self._failure else 'It is slow to answer.'}"
             )
 
     def finish(self, entries: list[CheckpointRef], last: list[CheckpointRef | None]) -> None:
-        """Upload the logs, and wait for everything that is still on its way. `last` go up whatever the interval."""
+        """Upload the logs, and wait for everything that is still on its way. `last` go up whatever the interval.
+
+        Raises:
+            CheckpointError: The store has failed for the whole timeout, or one of `last` is damaged.
+        """
         assert self._goal is not None
-        self._has_finished, kept = True, (*filter(None, [self._last_due]), *entries)
-        self._goal = dataclasses.replace(self._goal, entries=kept)
-        self._insist(last, is_final=True)
+        self._has_finished = True
+        wanted = [entry.version for entry in last if entry is not None]
+        self._amend_goal(entries=self._sources(entries), forced=frozenset(wanted) | self._goal.forced, is_final=True)
         if not self._drain(self.settings.timeout):
             assert self._failure is not None
-            place = "the folders of all machines together" if self._uploaders.has_separate_disks else self._work_dir
+            nodes = self._uploaders.nodes
+            place = "the folders of all machines together" if nodes.has_separate_disks else nodes.work_dir
             raise CheckpointError(
-                f"The last upload to {self.root} failed for {self.settings.timeout:g} s. {self._failure[0]} "
+                f"The last upload to {self.root} failed for {self.settings.timeout:g} s. {self._failure.message} "
                 f"The checkpoints in {place} are whole, and a resume uploads them."
             )
-        if cause := next(
-            (self._unuploadable.get(each.version) for each in last if each and each.version in self._unuploadable), None
-        ):
-            raise CheckpointError(f"The last upload to {self.root} failed. {cause}")
+        causes = [self._unuploadable[version] for version in wanted if version in self._unuploadable]
+        if causes and causes[0]:
+            raise CheckpointError(f"The last upload to {self.root} failed. {causes[0]}")
 
-    def close(self, *, wait: bool = True) -> None:
-        """After an error too, upload what is left and the log with the cause, unless the store is failing."""
+    def close(self, *, wait: bool) -> None:
+        """Stop the thread. With `wait`, first upload what is left, unless the store is failing.
+
+        This follows errors too, so that the mirror gets the log with their cause. Failures are logged, not raised.
+        """
         try:
             if wait and self._goal is not None and not self._has_finished and self.lost is None:
-                self._insist([], is_urgent=False)
+                self._amend_goal(is_urgent=False)
                 if not self._drain(0) and self._failure is not None:
-                    self._logger.error(f"The last upload to {self.root} failed. {self._failure[0]}")
+                    self._logger.error(f"The last upload to {self.root} failed. {self._failure.message}")
         except TakenOverError as error:
             self._logger.error(str(error))
         finally:
@@ -174,14 +197,14 @@ class Mirror:
                 self._is_closed = True
                 self._changed.notify_all()
         if wait and self._failure is None and not self._has_work():
-            self._store.release()
+            self.store.release()
 
     def _drain(self, patience: float, deadline: float = math.inf) -> bool:
-        """False if the store has failed for `patience` seconds from now on, or is not done by `deadline`."""
+        """Wait for the goal. False if the store fails for `patience` seconds from now on, or at `deadline`."""
         started = time.monotonic()
         with self._changed:
             while self._has_work():
-                gives_up = math.inf if self._failure is None else max(started, self._failure[1]) + patience
+                gives_up = math.inf if self._failure is None else max(started, self._failure.since) + patience
                 if time.monotonic() >= min(deadline, gives_up):
                     return False
                 self._changed.wait(0.05)
@@ -195,13 +218,15 @@ class Mirror:
     # The thread
 
     def _serve(self) -> None:
+        """The thread: take steps while there is work, and pause for twice as long after each failure in a row."""
         give_way()
         pause = 0.0
         while self.lost is None:
             with self._changed:
                 self._changed.wait_for(lambda: self._is_closed, pause)
                 self._changed.wait_for(lambda: self._is_closed or self._has_work())
-                if self._is_closed or (goal := self._goal) is None:
+                goal = self._goal
+                if self._is_closed or goal is None:
                     return
             try:
                 is_reached = self._step(goal)
@@ -211,31 +236,34 @@ class Mirror:
                 pause = min(max(2 * pause, 0.5), _LONGEST_PAUSE, self.settings.timeout / 4)
                 self._note_failure(error, pause)
             else:
+                pause = 0.0
                 with self._changed:
-                    pause, self._failure, self._reached = 0.0, None, goal if is_reached else self._reached
+                    self._failure = None
+                    if is_reached:
+                        self._reached = goal
                     self._changed.notify_all()
 
     def _note_failure(self, error: Exception, pause: float) -> None:
+        """Log a failed step. The time for which a store was silent counts as part of its failing."""
         since = time.monotonic() - (error.args[1] if isinstance(error, SilenceError) else 0)
-        self._is_tidy, self._failure = (
-            False,
-            (str(error).rstrip(".") + ".", self._failure[1] if self._failure else since),
-        )
+        self._is_tidy = False
+        self._failure = _Failure(str(error).rstrip(".") + ".", self._failure.since if self._failure else since)
         if not self._is_closed:
             self._logger.warning(
-                f"The upload to the mirror failed, and is tried again in {pause:g} s. {self._failure[0]}"
+                f"The upload to the mirror failed, and is tried again in {pause:g} s. {self._failure.message}"
             )
 
     def _step(self, goal: MirrorGoal) -> bool:
-        """Returns whether there was no difference left. After a failure it is simply called again."""
-        store = self._store
+        """Mend one difference, and return whether none was left. After a failure it is simply called again."""
+        store = self.store
         store.check_claim()
         if not self._is_tidy:
             store.tidy()
             self._is_tidy = self._may_have_archives = True
         held = store.survey()
         self._names = {entry.version: entry.name for entry in held.whole}
-        match step := next_step(goal, held, self._unuploadable.keys()):
+        step = next_step(goal, held, self._unuploadable.keys())
+        match step:
             case Upload(entry, name, abandoned):
                 if abandoned:
                     self._may_have_archives = bool(store.set_records_aside(abandoned))
@@ -259,18 +287,22 @@ class Mirror:
         return isinstance(step, Done)
 
     def _upload(self, entry: CheckpointRef, name: str) -> None:
-        self._sending, held = entry, None
+        """Upload one checkpoint as `name`. One that is damaged or has been pruned is noted, and left out."""
+        self._sending = entry
+        held = None
         try:
-            manifest = (held := self._linked(entry)).manifest()
+            held = self._link_to_outbox(entry)
+            manifest = held.manifest()
             send = partial(self._uploaders.send, held.prefix.local, manifest, name)
             # The user's own copy is known by its other name.
-            self._store.commit(name, manifest if entry.users_policy else manifest.renamed(name), send)
+            self.store.commit(name, manifest if entry.users_policy else manifest.renamed(name), send)
             self._logger.info(f"Uploaded {self.root / name}.")
         except CheckpointError as error:
             is_pruned = held is None and catalog.was_pruned(entry)
             if not (is_pruned or isinstance(error, DamagedCheckpointError)):
                 raise
-            self._is_tidy, self._unuploadable[entry.version] = False, None if catalog.was_pruned(entry) else str(error)
+            self._is_tidy = False
+            self._unuploadable[entry.version] = None if catalog.was_pruned(entry) else str(error)
             if self._unuploadable.get(entry.version):
                 self._logger.warning(f"{entry} is left out of the mirror. {error}")
         finally:
@@ -278,8 +310,11 @@ class Mirror:
             if held is not None:
                 shutil.rmtree(held.folder.path, ignore_errors=True)
 
-    def _linked(self, entry: CheckpointRef) -> CheckpointRef:
-        """Hard links in an outbox, which pruning does not touch. The manifest is last, as it is deleted first."""
+    def _link_to_outbox(self, entry: CheckpointRef) -> CheckpointRef:
+        """Give a checkpoint hard links in an outbox, which pruning does not touch, and return that copy.
+
+        The manifest is linked last. A deletion takes it first, so if it is still there, the files were too.
+        """
         home = entry.folder.parent.parent if entry.folder.parent.name == OUTBOX else entry.folder
         held = dataclasses.replace(entry, folder=Location(str(home.local / OUTBOX / uuid.uuid4().hex)))
         try:

@@ -1,4 +1,4 @@
-"""The next step from what a mirror holds to what it should hold. Pure functions."""
+"""Decides the next step from what a mirror holds to what it should hold. These are pure functions."""
 
 from __future__ import annotations
 
@@ -14,24 +14,25 @@ from .catalog import CheckpointRef, Position, Version
 
 @dataclass(frozen=True)
 class MirrorGoal:
-    """The run, as far as its mirror goes by it."""
+    """The state of the run, from which `next_step` derives what its mirror should hold."""
 
     position: Position
     start: int  # The serial at which this process took the mirror over.
     saves: frozenset[str]  # The times of its saves since. Any other after `start` is an earlier process's.
     entries: tuple[CheckpointRef, ...]  # What can be uploaded.
     interval: int
-    forced: frozenset[Version] = frozenset()  # Whatever the interval.
+    forced: frozenset[Version] = frozenset()  # These are due whatever the interval.
     is_urgent: bool = False  # What is abandoned must go, even if nothing is left.
-    is_final: bool = False
+    is_final: bool = False  # The run has ended, so nothing is kept for a resume alone.
 
     def is_due(self, entry: CheckpointRef) -> bool:
-        return _is_needed(entry) or entry.serial % self.interval == 0 or entry.version in self.forced
+        """Whether a checkpoint is to be uploaded. Of the periodic ones, only every `interval`-th save is."""
+        return _ignores_interval(entry) or entry.serial % self.interval == 0 or entry.version in self.forced
 
 
 @dataclass
 class MirrorContents:
-    """What a look at the mirror has found."""
+    """What a listing of the mirror has found."""
 
     whole: list[CheckpointRef] = field(default_factory=list)
     damaged: list[Location] = field(default_factory=list)  # The prefixes of those that are damaged or lack a file.
@@ -39,66 +40,87 @@ class MirrorContents:
 
 
 class Upload(NamedTuple):
+    """Upload a local checkpoint under `name`."""
+
     entry: CheckpointRef
     name: str
     abandoned: list[Location]  # These stay until it is there.
 
 
 class Supersede(NamedTuple):
+    """Move abandoned or damaged checkpoints to `superseded/`."""
+
     prefixes: list[Location]
 
 
 class Rename(NamedTuple):
+    """Give a mirrored checkpoint the name that its local original has by now."""
+
     entry: CheckpointRef
     name: str
 
 
 class Delete(NamedTuple):
+    """Delete mirrored checkpoints that retention no longer keeps."""
+
     entries: list[CheckpointRef]
 
 
 class Done(NamedTuple):
+    """There is nothing to do until the goal changes."""
+
     is_own: bool  # Else it still has another run's checkpoints, with their logs.
 
 
 def next_step(
     goal: MirrorGoal, held: MirrorContents, unuploadable: Collection[Version]
 ) -> Upload | Supersede | Rename | Delete | Done:
-    """The mirror is never left without a checkpoint to resume from. The `unuploadable` can't be uploaded."""
+    """The first of these that applies: supersede, delete, rename, upload.
+
+    The mirror should always have a checkpoint to resume from. So if the only ones are abandoned, they stay until the
+    run's own latest is up, whatever the interval. Retention is applied to the mirrored and the waiting checkpoints
+    together, so nothing is uploaded only to be deleted. The `unuploadable` are passed over.
+    """
     local = {each.version: each for each in sorted(goal.entries, key=lambda each: each.users_policy is None)}
-    own, left = _sorted_out(goal, held.whole, local)
-    abandoned = [*held.damaged, *(each.prefix for each in sorted(left, key=lambda each: each.progress, reverse=True))]
-    is_bare = not any(each.resumable for each in own)
-    is_last_resort = is_bare and any(each.resumable for each in left)
+    own, others = _split_own(goal, held.whole, local)
+    abandoned = [*held.damaged, *(each.prefix for each in sorted(others, key=lambda each: each.progress, reverse=True))]
+    lacks_own = not any(each.resumable for each in own)
+    is_last_resort = lacks_own and any(each.resumable for each in others)
     surplus = retention.surplus if goal.is_final else retention.prunable
-    standing = {local.get(each.version, each): each for each in own}  # Retention goes by the folder's word.
-    there = {each.version for each in own}
-    fit = [each for version, each in local.items() if version not in there and version not in unuploadable]
-    latest = catalog.latest(fit) if is_last_resort or (is_bare and goal.is_urgent) else None
-    waiting = [each for each in fit if goal.is_due(each) or each is latest]
-    dropped = set(surplus([*standing, *waiting]))
+    # The mirror's copy of each local checkpoint. Retention goes by the local one, which the user may have renamed.
+    copies = {local.get(each.version, each): each for each in own}
+    present = {each.version for each in own}
+    missing = [each for version, each in local.items() if version not in present and version not in unuploadable]
+    latest = catalog.latest(missing) if is_last_resort or (lacks_own and goal.is_urgent) else None
+    waiting = [each for each in missing if goal.is_due(each) or each is latest]
+    dropped = set(surplus([*copies, *waiting]))
     waiting = [each for each in waiting if each not in dropped]
 
     if abandoned and (not is_last_resort or (not waiting and (goal.is_urgent or goal.is_final))):
         return Supersede(abandoned)
-    if doomed := [standing[each] for each in surplus(list(standing))]:
+    doomed = [copies[each] for each in surplus(list(copies))]
+    if doomed:
         return Delete(doomed)
-    if (twin := _twin_in(own)) is not None:
-        return Delete([twin])
-    for entry, copy in standing.items():
+    duplicate = _duplicate_in(own)
+    if duplicate is not None:
+        return Delete([duplicate])
+    for entry, copy in copies.items():
         if entry.name != copy.name and not (entry.users_policy or copy.users_policy or _is_taken(entry.name, held)):
             return Rename(copy, entry.name)
     if not waiting:
         return Done(is_own=not abandoned)
     # A resume needs the best and the anchors that its checkpoint knew, so those never come after it.
-    entry = min(waiting, key=lambda each: (each.serial, not _is_needed(each)))
+    entry = min(waiting, key=lambda each: (each.serial, not _ignores_interval(each)))
     return Upload(entry, naming.free_name(entry.name, lambda name: _is_taken(name, held)), abandoned)
 
 
-def _sorted_out(
+def _split_own(
     goal: MirrorGoal, held: list[CheckpointRef], local: dict[Version, CheckpointRef]
 ) -> tuple[list[CheckpointRef], list[CheckpointRef]]:
-    """The run's own checkpoints, and the others. Where the folder has another of one identity, the folder is right."""
+    """Split the mirror's checkpoints into the run's own and the others.
+
+    Where the folder has another checkpoint of the same identity, the folder is right.
+    """
     identities = {identity for identity, _ in local}
 
     def is_own(entry: CheckpointRef) -> bool:
@@ -109,8 +131,8 @@ def _sorted_out(
     return [each for each in held if is_own(each)], [each for each in held if not is_own(each)]
 
 
-def _twin_in(own: list[CheckpointRef]) -> CheckpointRef | None:
-    """A renaming that was cut short has left one checkpoint under two names. The one that it had first is longer."""
+def _duplicate_in(own: list[CheckpointRef]) -> CheckpointRef | None:
+    """The old copy of a checkpoint that an interrupted renaming has left under two names. Its name is the longer."""
     seen: set[Version] = set()
     for entry in sorted((each for each in own if not each.users_policy), key=lambda each: len(each.name)):
         if entry.version in seen:
@@ -123,8 +145,7 @@ def _is_taken(name: str, held: MirrorContents) -> bool:
     return name + SUFFIX in held.names or name + MODEL_SUFFIX in held.names
 
 
-def _is_needed(entry: CheckpointRef) -> bool:
-    policy = entry.policy
-    return (
-        policy.score is not None or policy.permanent or policy.series.startswith((retention.NAMED, retention.ANCHORS))
-    )
+def _ignores_interval(entry: CheckpointRef) -> bool:
+    """Whether a checkpoint is always uploaded: a named, permanent or scored one, or an anchor for rollbacks."""
+    is_chosen = entry.policy.series.startswith((retention.NAMED, retention.ANCHORS))
+    return is_chosen or entry.policy.permanent or entry.policy.score is not None

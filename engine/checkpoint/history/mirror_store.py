@@ -1,4 +1,11 @@
-"""The operations on a mirror. A manifest goes up last and is deleted first, so each may be cut short anywhere."""
+"""The operations on a mirror: listing, claiming, committing, deleting and superseding.
+
+An object store has no rename and no lock, so the protocol of `commit.py` takes another form here. Files go straight to
+their places, and a manifest goes up last and is deleted first. Meanwhile a copy of it in `.staging/` marks the files as
+ours. Each operation may thus be cut short anywhere, and tried again.
+
+In place of a lock, `.staging/owner` names the run that started last.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +16,6 @@ import socket
 import uuid
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
 
 from ...config.schema import MirrorSettings
 from ...errors import CheckpointError, DamagedCheckpointError, EngineError
@@ -42,14 +48,20 @@ def open_root(settings: MirrorSettings, work_dir: Path) -> Location:
 
 
 class MirrorStore:
-    """Owns the claim, and what it remembers of the files. One thread uses it at a time."""
+    """The files at a mirror's URL, with this run's claim on them and a cache of their manifests.
+
+    One thread uses it at a time.
+    """
 
     def __init__(self, root: Location, work_dir: Path, logger: logging.Logger) -> None:
-        self.root, self._staging, self._work_dir, self._logger = root, root / STAGING, work_dir, logger
-        self.damaged: set[Version] = set()  # As a reader has found.
+        self.root = root
+        self._staging = root / STAGING
+        self._work_dir = work_dir
+        self._logger = logger
+        self.damaged: set[Version] = set()  # Those that have failed verification, and are to be superseded.
         self._claim: bytes | None = None
-        self._files: dict[str, FileStatus] = {}
-        self._manifests: dict[tuple[str, FileStatus], Manifest] = {}
+        self._files: dict[str, FileStatus] = {}  # The last listing.
+        self._manifests: dict[tuple[str, FileStatus | None], Manifest] = {}
         self._seen: set[str] = set()  # The times of the saves that have ever been found or put there.
         self._tags: dict[str, str | None] = {}  # Of the files that this process has uploaded, once a listing has them.
         self._sent: dict[str, tuple[int, int]] = {}  # The size and time of each record at its last upload.
@@ -57,6 +69,7 @@ class MirrorStore:
     # Looking
 
     def probe(self) -> None:
+        """Write and remove a file, so that a wrong URL or key is an error before training starts."""
         probe = self._staging / "probe"
         try:
             probe.check_bucket()
@@ -67,21 +80,24 @@ class MirrorStore:
             raise CheckpointError(f"train.checkpoint.mirror: can't write to {self.root}: {cause}") from None
 
     def scan(self) -> Listing:
-        """One listing. Only the manifests that are new are read."""
-        files, known = self.root.files(), self._manifests
-        self._files, self._manifests = files, {}
+        """List the mirror's checkpoints, by one request and a read of each manifest that is new or has changed."""
+        self._files = self.root.files()
+        known, self._manifests = self._manifests, {}
 
         def read(file: Location) -> Manifest:
-            if (manifest := known.get(key := (file.name, files[file.name]))) is None:
+            key = file.name, self._files[file.name]
+            manifest = known.get(key)
+            if manifest is None:
                 manifest = parse_manifest(file.read(), file).model_copy(update={"config": {}, "pretrained": None})
             self._manifests[key] = manifest
             return manifest
 
-        listing = catalog.scan([self.root], lambda _: files, read)
+        listing = catalog.scan([self.root], lambda _: self._files, read)
         self._seen |= {entry.summary.time for entry in listing.stored}
         return listing
 
     def survey(self) -> MirrorContents:
+        """List the mirror's checkpoints, and sort them into the whole and the damaged."""
         listing = self.scan()
         held = MirrorContents(damaged=list(listing.broken), names=self._files.keys())
         for entry in listing.stored:
@@ -92,14 +108,19 @@ class MirrorStore:
         return held
 
     def _is_whole(self, entry: CheckpointRef) -> bool:
-        """By the sizes. A new tag shows that a run which was taken over has ended an upload under the same name."""
+        """Whether all of a checkpoint's files are listed with the right sizes. None is downloaded.
+
+        The tag of a file that we have uploaded must also stay the same. A new one shows that a run which was taken over
+        has ended an upload under the same name.
+        """
         assert isinstance(entry.summary, Manifest)
         for suffix, record in entry.summary.suffixes().items():
             file = entry.prefix + suffix
             status = (file.parent.files() if "/" in suffix else self._files).get(file.name)
             if status is None or status.size != record.size:
                 return False
-            if (name := entry.name + suffix) in self._tags:
+            name = entry.name + suffix
+            if name in self._tags:
                 self._tags[name] = self._tags[name] or status.tag
                 if self._tags[name] != status.tag:
                     return False
@@ -108,35 +129,42 @@ class MirrorStore:
     # The claim
 
     def claim(self) -> None:
+        """Write this run into the owner file, whoever had it."""
         claim = json.dumps({"host": socket.gethostname(), "token": uuid.uuid4().hex}).encode()
         (self._staging / _OWNER).write(claim)
         self._claim = claim
 
     def is_claimed(self) -> bool:
-        """A run takes its claim away only once it has nothing left to upload."""
+        """Whether some run has left its claim. A run takes it away only once it has nothing left to upload."""
         return (self._staging / _OWNER).is_file()
 
     def check_claim(self) -> None:
-        """Before each commit or deletion. A claim that is gone was a later run's only if that has left something."""
+        """Raise `TakenOverError` if a later start has the mirror. It is called before each commit or deletion.
+
+        If the claim is gone, a later run has come and ended only if there are checkpoints that we have never seen. Else
+        somebody has emptied the mirror, and it is claimed again.
+        """
         try:
             found = (self._staging / _OWNER).read()
         except FileNotFoundError:
             seen = set(self._seen)
             if all(entry.summary.time in seen for entry in self.scan().stored):
                 self._sent = {}
-                return self.claim()
+                self.claim()
+                return
             found = b"{}"
         if found != self._claim:
-            self._claim, host = None, "another machine"
+            self._claim = None
+            host = "another machine"
             with contextlib.suppress(ValueError, KeyError, TypeError):
                 host = json.loads(found)["host"]
             raise TakenOverError(
                 f"A later start on {host} has taken over the mirror {self.root}, so this run stops. "
                 "Each run needs a URL of its own."
             )
-        return None
 
     def release(self) -> None:
+        """Remove the claim if it is still ours, and the store answers."""
         with contextlib.suppress(CheckpointError, FileNotFoundError):
             if self._claim is not None and (self._staging / _OWNER).read() == self._claim:
                 (self._staging / _OWNER).remove()
@@ -150,17 +178,19 @@ class MirrorStore:
                 self._clear(name.removesuffix(SUFFIX))
 
     def commit(self, name: str, manifest: Manifest, put_files: Callable[[], None]) -> None:
-        raw, prefix = manifest.to_bytes(), self.root / name
+        """Add a checkpoint: mark it, have `put_files` store its files, and then write its manifest."""
+        raw = manifest.to_bytes()
         self._mark(name, raw)
         put_files()
         self.check_claim()
         self._seen.add(manifest.time)
-        (prefix + SUFFIX).write(raw)
+        (self.root / (name + SUFFIX)).write(raw)
         self._tags |= {name + suffix: None for suffix in manifest.suffixes()}
         self.damaged.discard(CheckpointRef(self.root, name, manifest).version)
         (self._staging / (name + SUFFIX)).remove()
 
     def rename(self, entry: CheckpointRef, name: str) -> None:
+        """Commit a copy under the new name, made within the store, and then delete the original."""
         manifest = entry.manifest()
 
         def copy_files() -> None:
@@ -171,6 +201,7 @@ class MirrorStore:
         self.delete(entry.prefix)
 
     def delete(self, prefix: Location) -> None:
+        """Delete a checkpoint: mark it, remove its manifest, and then its files."""
         self.check_claim()
         with contextlib.suppress(FileNotFoundError):
             self._mark(prefix.name, (prefix + SUFFIX).read())
@@ -193,13 +224,19 @@ class MirrorStore:
     # What is abandoned
 
     def set_records_aside(self, abandoned: list[Location]) -> dict[str, str]:
-        """Before the run's own records replace theirs. Returns the number in `superseded/` of each one's key."""
+        """Copy the logs of abandoned checkpoints to `superseded/<n>/`, before the run's own replace them.
+
+        Returns the `<n>` for the key of each checkpoint. It is stored too, so that the checkpoints join their logs even
+        if another process comes to move them.
+        """
         archives = self._archives()
-        if new := [key for key in map(self._key_of, abandoned) if key not in archives]:
+        new = [key for key in map(self._key_of, abandoned) if key not in archives]
+        if new:
             numbers = [int(name) for name in (self.root / SUPERSEDED).names() if name.isdecimal()]
             number = str(1 + max([*numbers, *map(int, archives.values())], default=0))
             self._copy(RECORDS, self.root / SUPERSEDED / number)
-            (self._staging / _ARCHIVES).write(json.dumps(archives := archives | dict.fromkeys(new, number)).encode())
+            archives |= dict.fromkeys(new, number)
+            (self._staging / _ARCHIVES).write(json.dumps(archives).encode())
             self._sent = {}
         for name in set(RECORDS) & self._files.keys():
             if not (self._work_dir / name).is_file():  # The others are replaced, so there is no time without logs.
@@ -207,6 +244,7 @@ class MirrorStore:
         return archives
 
     def supersede(self, abandoned: list[Location]) -> None:
+        """Move the checkpoints at these prefixes to `superseded/<n>/`, beside the logs of their run."""
         archives = self.set_records_aside(abandoned)
         for prefix in abandoned:
             archive = self.root / SUPERSEDED / archives[self._key_of(prefix)]
@@ -215,15 +253,19 @@ class MirrorStore:
         self._logger.info(f"Moved the mirror's abandoned checkpoints and logs to {archive}.")
 
     def end_superseding(self) -> None:
+        """Remove the note that `set_records_aside` has stored, once nothing abandoned is left."""
         (self._staging / _ARCHIVES).remove()
 
     def _archives(self) -> dict[str, str]:
+        """What `set_records_aside` has stored. Empty if that is missing or damaged."""
         with contextlib.suppress(FileNotFoundError, ValueError, TypeError, AttributeError):
             return {key: str(int(number)) for key, number in json.loads((self._staging / _ARCHIVES).read()).items()}
         return {}
 
     def _key_of(self, prefix: Location) -> str:
-        manifest: Any = self._manifests.get((name := prefix.name + SUFFIX, self._files.get(name)))  # type: ignore[arg-type]
+        """A checkpoint's name and time, which tell it from a later one of the same name."""
+        name = prefix.name + SUFFIX
+        manifest = self._manifests.get((name, self._files.get(name)))
         return f"{prefix.name} {manifest.time if manifest else ''}"
 
     def _copy(self, names: Iterable[str], archive: Location) -> None:
@@ -234,15 +276,18 @@ class MirrorStore:
     # Records
 
     def send_records(self) -> None:
+        """Upload the run's logs and other records that have changed, or that the mirror lacks."""
         for name in own_records(self._work_dir):
-            if (file := self._work_dir / name).is_file():
+            file = self._work_dir / name
+            if file.is_file():
                 status = file.stat()
-                if self._sent.get(name) != (stamp := (status.st_size, status.st_mtime_ns)) or name not in self._files:
+                stamp = status.st_size, status.st_mtime_ns
+                if self._sent.get(name) != stamp or name not in self._files:
                     (self.root / name).write(file.read_bytes())  # Not by its path, since a log grows meanwhile.
                     self._sent[name] = stamp
 
     def fetch_records(self, entry: CheckpointRef) -> None:
-        """Those of the run of `entry`, which a start that never saved may have set aside."""
+        """Download the logs of the run of `entry`, which a start that never saved may have set aside."""
         number = self._archives().get(self._key_of(entry.prefix))
         folder = self.root if number is None else self.root / SUPERSEDED / number
         for name in set(own_records(self._work_dir)) & folder.files().keys():
@@ -250,7 +295,7 @@ class MirrorStore:
 
 
 def _suffixes_in(manifest: Location) -> list[str]:
-    """The standard ones, if it is damaged."""
+    """The suffixes of the files that a manifest lists: the standard ones if it is damaged, and none if it is gone."""
     try:
         return list(parse_manifest(manifest.read(), manifest).suffixes())
     except DamagedCheckpointError:

@@ -1,4 +1,8 @@
-"""Checkpoints' names. A template is data: it can't reach attributes or leave the folder."""
+"""The names of checkpoints: checking those that users choose, filling in templates, and the defaults.
+
+A template is written like a format string, but it comes from a config, so it can't reach attributes or leave the
+folder.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +22,7 @@ _UNSAFE = re.compile(r'[/\\:*?"<>|\x00-\x1f]')
 
 
 def check_name(name: str) -> str:
-    """A name of the user's choice, without `.pth`."""
+    """Return a name of the user's choice without `.pth`. A path or a reserved name is a `ConfigError`."""
     if not isinstance(name, str):
         raise ConfigError(f"A checkpoint's name must be text, found {name!r}.")
     name = name.removesuffix(".pth")
@@ -30,10 +34,12 @@ def check_name(name: str) -> str:
 
 
 def check_template(template: str) -> None:
+    """Raise `ConfigError` for a template that could not be filled in, long before the first save would."""
     from_template(template, dict.fromkeys([*metrics_in(template), *_COUNTERS], 1))
 
 
 def metrics_in(template: str) -> list[str]:
+    """The fields of a template that are not counters, and so must be metrics."""
     try:
         return [field for _, field, _, _ in string.Formatter().parse(template) if field and field not in _COUNTERS]
     except ValueError as error:
@@ -41,7 +47,7 @@ def metrics_in(template: str) -> list[str]:
 
 
 def from_template(template: str, values: Mapping[str, Any]) -> str:
-    """`run-{epoch:02d}` gives `run-epoch=03`."""
+    """Fill in a template from counters and metrics: `run-{epoch:02d}` gives `run-epoch=03`."""
     name = ""
     for text, field, spec, conversion in string.Formatter().parse(template):
         name += text
@@ -60,15 +66,18 @@ def from_template(template: str, values: Mapping[str, Any]) -> str:
 
 
 def default_name(unit: str, number: int, metric_key: str | None, score: float | None) -> str:
-    return (
-        f"{unit}_{number}" if score is None else f"best_{unit}{number}_{flat(metric_key or 'score')[:100]}{score:.4g}"
-    )
+    """The name without a template, such as `epoch_3`, or with a score `best_epoch3_accuracy0.9712`."""
+    if score is None:
+        return f"{unit}_{number}"
+    return f"best_{unit}{number}_{flat(metric_key or 'score')[:100]}{score:.4g}"
 
 
 def flat(text: str) -> str:
+    """Replace the characters that some file system refuses in a name."""
     return _UNSAFE.sub("_", text)
 
 
 def free_name(name: str, is_taken: Callable[[str], bool]) -> str:
+    """The first of `name`, `name_v1`, `name_v2`, ... that is not taken."""
     candidates = itertools.chain([name], (f"{name}_v{version}" for version in itertools.count(1)))
     return next(candidate for candidate in candidates if not is_taken(candidate))

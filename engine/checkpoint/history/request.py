@@ -1,4 +1,4 @@
-"""What a save hook decides about one checkpoint."""
+"""A request for a checkpoint, as a hook, the user or a `CheckpointManager` makes it, and the checks of its options."""
 
 from __future__ import annotations
 
@@ -15,7 +15,23 @@ from . import naming, retention
 
 @dataclass(frozen=True)
 class SaveRequest:
-    """The arguments of `trainer.request_checkpoint`, which explains them."""
+    """What to save at the next opportunity, and how long to keep it. The options of `trainer.request_checkpoint`.
+
+    Attributes:
+        name: A name of the user's choice. Such a checkpoint is replaced only by another of that name.
+        series: The checkpoints of one series compete for its `keep` places.
+        filename: A template for the name, such as `run-{epoch:02d}`.
+        unit: The counter in a default name. If None, epochs at the end of one, and else iterations.
+        save_dir: A folder other than the work folder. A relative one lies inside that.
+        save_trainer_state: False saves the weights alone, which can't be resumed from.
+        trainable_only: Leave out the frozen weights.
+        keep: How many of the series to keep, or -1 for all.
+        permanent: Never prune this one.
+        score: Ranks the series. Without scores, the most recent are kept.
+        rule: Whether the lowest or the highest score is the best.
+        metric_key: The name of the metric that `score` is a value of.
+        primary: This is the series that the name `best` refers to.
+    """
 
     name: str | None = None
     series: str = "requested"
@@ -42,14 +58,17 @@ class SaveRequest:
 
     @property
     def policy(self) -> Policy:
+        """What the manifest will say about retention. A chosen name is a series of its own, with one place."""
         if self.name is not None:
             return Policy(series=retention.NAMED + self.name, keep=1)
-        fields = {key: getattr(self, key) for key in Policy.model_fields}
-        return Policy(**fields)
+        return Policy(**{key: getattr(self, key) for key in Policy.model_fields})
 
 
 def merge(requests: Iterable[SaveRequest]) -> list[SaveRequest]:
-    """One request for each series. A recovery save is needless beside another that can be resumed."""
+    """Reduce one point's requests to one for each series, preferring a permanent one.
+
+    A recovery save is dropped if another of them can be resumed from.
+    """
     by_series: dict[str, SaveRequest] = {}
     for request in requests:
         if request.policy.series not in by_series or request.permanent:
@@ -60,7 +79,9 @@ def merge(requests: Iterable[SaveRequest]) -> list[SaveRequest]:
 
 
 def local_folder(name: str | os.PathLike[str], key: str) -> str:
-    if "://" in (path := os.fspath(name).removeprefix("file://")):
+    """Return the value of the option `key` as a local path. A URL or a reserved name is a `ConfigError`."""
+    path = os.fspath(name).removeprefix("file://")
+    if "://" in path:
         raise ConfigError(f"{key} must be a local folder. To keep checkpoints at a URL, set train.checkpoint.mirror.")
     if not path or (key == "save_dir" and re.match(r"\.\w|superseded\b", path)):
         raise ConfigError(f"{key} can't be {path!r}: it is empty, or a name that the trainer uses itself.")
@@ -68,6 +89,7 @@ def local_folder(name: str | os.PathLike[str], key: str) -> str:
 
 
 def check_keep(count: int, name: str) -> None:
+    """Raise `ConfigError` unless the option `name` is a number of checkpoints to keep: 1 or more, or -1."""
     if count != ALL and count < 1:
         raise ConfigError(
             f"{name} is {count}. Write -1 to keep all checkpoints, or turn the hook off with false to keep none."

@@ -1,4 +1,8 @@
-"""What to keep. Pure functions of what each checkpoint's manifest says of it."""
+"""Which checkpoints to keep. These are pure functions of what each one's manifest says.
+
+Every checkpoint belongs to a series, such as the periodic ones or the best by some metric, and carries that series'
+`Policy`. So a resumed run prunes as the uninterrupted one would have, with no state but the folder.
+"""
 
 from __future__ import annotations
 
@@ -8,9 +12,10 @@ from typing import Protocol, TypeVar
 
 from ..format.manifest import ALL, Policy
 
-RECOVERY = "recovery"
-ANCHORS = "RollbackHook"
-NAMED = "name:"
+# The series that the engine gives a meaning.
+RECOVERY = "recovery"  # Saved only to resume from, and dropped once a later checkpoint serves for that.
+ANCHORS = "RollbackHook"  # What that hook rolls back to.
+NAMED = "name:"  # Followed by a name that the user has chosen.
 
 
 class Kept(Protocol):
@@ -30,7 +35,10 @@ K = TypeVar("K", bound=Kept)
 
 
 def ranked(series: Sequence[K]) -> list[K]:
-    """One series, with those to keep longest first. In a tie of scores the earlier one stays."""
+    """Sort one series so that those to keep longest come first: by score if it has scores, and else newest first.
+
+    In a tie of scores the earlier one stays. A missing score and NaN come last.
+    """
     newest = max(series, key=lambda entry: entry.serial).policy
     if newest.score is None:
         return sorted(series, key=lambda entry: -entry.serial)
@@ -58,7 +66,11 @@ def surplus(entries: Iterable[K]) -> list[K]:
 
 
 def prunable(entries: Sequence[K]) -> list[K]:
-    """The surplus that can go now: what a resume from the newest resumable checkpoint would drop as well."""
+    """The part of the `surplus` that can be deleted while the run goes on.
+
+    A checkpoint of weights alone displaces nothing until a resumable one has followed it. After a crash the run would
+    resume from before it, and must find what it had then.
+    """
     resumable = [entry for entry in entries if entry.resumable]
     if all(entry.policy.series == RECOVERY for entry in resumable):
         return surplus(entries)
@@ -67,7 +79,7 @@ def prunable(entries: Sequence[K]) -> list[K]:
 
 
 def earns_place(policy: Policy, series: Iterable[Kept]) -> bool:
-    """Whether a new checkpoint with a score would be kept."""
+    """Whether a new checkpoint with a score would be kept beside those of `series`. If not, it is never written."""
     assert policy.score is not None
     if math.isnan(policy.score):
         return False
@@ -77,7 +89,7 @@ def earns_place(policy: Policy, series: Iterable[Kept]) -> bool:
 
 
 def best(entries: Iterable[K]) -> K | None:
-    """The best of the primary series, or else of the first one that has scores."""
+    """What the name `best` means: the best of the primary series, or else of the first one that has scores."""
     scored = sorted((entry for entry in entries if entry.policy.score is not None), key=lambda entry: entry.serial)
     if not scored:
         return None
@@ -86,6 +98,7 @@ def best(entries: Iterable[K]) -> K | None:
 
 
 def by_series(entries: Iterable[K]) -> dict[str, list[K]]:
+    """Group checkpoints by the name of their series, in their given order."""
     groups: dict[str, list[K]] = {}
     for entry in entries:
         groups.setdefault(entry.policy.series, []).append(entry)

@@ -1,6 +1,6 @@
-"""The checkpoints that belong to a run: naming new ones, pruning old ones, superseding abandoned ones.
+"""The local checkpoints that belong to a run: naming new ones, pruning old ones and superseding abandoned ones.
 
-It lives on rank 0, and is rebuilt from the manifests at each start, so it never disagrees with the disk.
+The history lives on rank 0. It is rebuilt from the manifests at each start, so it never disagrees with the disk.
 """
 
 from __future__ import annotations
@@ -26,11 +26,13 @@ from .catalog import CheckpointRef, Position
 from .folders import RunFolders
 from .request import SaveRequest
 
-Origin = dict[str, Any]  # The names of the checkpoint that a run was started from, and `load_all_state`.
+# The checkpoint that a run was started from: its `names`, and whether `load_all_state` was set. By this a command that
+# is run again, as after a requeue, knows its own run and resumes it.
+Origin = dict[str, Any]
 
 
 class RunIdentity(NamedTuple):
-    """What makes a later save part of the same run."""
+    """What a later save needs to be part of the same run, also after the folder was closed in between."""
 
     run_id: str
     serial: int  # That of its last save.
@@ -40,7 +42,10 @@ class RunIdentity(NamedTuple):
 
 @dataclasses.dataclass
 class SavePoint:
-    """Where the run is when it saves."""
+    """Where the run is when it saves. All fields but `between_epochs` go into the manifest.
+
+    `epoch` counts the finished epochs, so a save within the first is named for epoch 1 and stores 0.
+    """
 
     epoch: int
     iter: int
@@ -51,6 +56,7 @@ class SavePoint:
     between_epochs: bool = False
 
     def name_for(self, request: SaveRequest) -> str:
+        """The name that `request` asks for at this point, which may be taken already."""
         epoch = self.epoch if self.between_epochs else self.epoch + 1
         if request.name is not None:
             return request.name
@@ -70,7 +76,7 @@ class SavePoint:
 
 @dataclasses.dataclass
 class PlannedCheckpoint:
-    """A checkpoint to write. Its manifest has no files yet."""
+    """A checkpoint that has a name and is yet to be written. The save's job fills in its manifest's files."""
 
     folder: Path
     manifest: Manifest
@@ -84,7 +90,19 @@ class PlannedCheckpoint:
 class RunHistory:
     """Owns the run's identity and the list of its local checkpoints.
 
-    A save's job calls `record` on its own thread. The training thread joins that job before it changes anything here.
+    A run begins with `start_run`, `continue_run` or `keep_going`, which only sort out what the folders hold. Files
+    first move in `take_over`. From then on, each save is a `plan` and, once it has committed, a `record`.
+
+    The save's job calls `record` on its own thread. There is no lock: the training thread joins that job before it
+    changes anything here.
+
+    Attributes:
+        listing: All that the folders held at the last `rescan`, of any run.
+        entries: The run's own checkpoints, as an ordered set. `latest` and `best` are among them.
+        damaged: Those that have failed verification. They are superseded with whatever the start abandons.
+        abandoned: Those that `take_over` will move to `superseded/`.
+        supersedes: Whether `take_over` has anything to supersede, be it only logs or broken manifests.
+        inherited: The ranked best of the other folder that the run was resumed from, which `take_over` copies in.
     """
 
     def __init__(self, folders: RunFolders, logger: logging.Logger) -> None:
@@ -109,31 +127,44 @@ class RunHistory:
 
     def start_run(self, origin: Origin | None, serial: int = 0, run_id: str | None = None) -> None:
         """Begin a run that owns nothing yet."""
-        self.run_id, self.serial, self.origin = run_id or uuid.uuid4().hex, serial, origin
+        self.run_id = run_id or uuid.uuid4().hex
+        self.serial = serial
+        self.origin = origin
         self.forks: tuple[tuple[int, str], ...] = ()
         self.abandoned: list[CheckpointRef] = []
-        self.inherited: list[CheckpointRef] = []  # The ranked best of the folder that the run was resumed from.
+        self.inherited: list[CheckpointRef] = []
         self.supersedes = False
         self._own([])
 
     def abandon_all(self) -> None:
-        self.abandoned, self.supersedes = list(self.listing.stored), True
+        """Mark all that the folders hold for `superseded/`."""
+        self.abandoned = list(self.listing.stored)
+        self.supersedes = True
 
     def fork(self, serial: int) -> None:
-        """The serials after this one are about to be counted again. A copy of the earlier ones may lie anywhere."""
+        """Start a new branch after `serial`, as the serials after it are about to be counted again.
+
+        Copies of the abandoned checkpoints may lie anywhere, and the branch's token tells the new ones from them.
+        """
         self.forks = (*self.forks, (serial, uuid.uuid4().hex[:12]))
 
     def continue_run(self, start: CheckpointRef, origin: Origin | None) -> None:
         """Go on from one of this folder's checkpoints. What came after it is abandoned."""
-        self.run_id, self.serial, self.origin = start.summary.run_id, start.serial, origin
+        self.start_run(origin, start.serial, start.summary.run_id)
         self.forks = start.summary.forks
-        own, self.abandoned, self.inherited = [], list(self.damaged), []
+        self.abandoned = list(self.damaged)
+        own = []
         for entry in self.listing.stored:
             is_own = entry.summary.run_id == self.run_id
             if entry in self.damaged or (entry.is_from_other_run and not is_own):
                 continue
-            is_later = entry.serial > start.serial if entry.users_policy else not entry.position.leads_to(self.position)
-            if is_later if is_own else entry.summary.iter > start.summary.iter:
+            if not is_own:
+                is_later = entry.summary.iter > start.summary.iter
+            elif entry.users_policy:
+                is_later = entry.serial > start.serial
+            else:
+                is_later = not entry.position.leads_to(self.position)
+            if is_later:
                 self.abandoned.append(entry)
             elif is_own:
                 own.append(entry)
@@ -149,6 +180,7 @@ class RunHistory:
         self._has_links = len(own) == len(self.listing.stored)  # Else they are the folder's own run's.
 
     def _own(self, entries: list[CheckpointRef]) -> None:
+        """Make `entries` the run's checkpoints."""
         self.is_started = self._has_links = True
         self.entries = dict.fromkeys(entries)
         # Pruning looks at these alone, so a save costs the same however many are kept for good.
@@ -158,7 +190,8 @@ class RunHistory:
         self.latest = catalog.latest(entries)
         self.best = retention.best(entries)
 
-    def add(self, entry: CheckpointRef) -> None:
+    def _add(self, entry: CheckpointRef) -> None:
+        """Add one checkpoint, without a pass over all the others."""
         self.entries[entry] = None
         series = entry.policy.series
         if _is_limited(entry) or any(other.policy.series == series for other in self._prunable):
@@ -170,12 +203,9 @@ class RunHistory:
             self.best = retention.best([*self._prunable, *filter(None, [self.best]), entry])
 
     def rescan(self) -> None:
+        """List the folders again, and forget which checkpoints were found damaged."""
         self.listing = catalog.scan(self.folders.home / str(path) for path in self.folders.paths)
         self.damaged: list[CheckpointRef] = []
-
-    def note_damage(self, entries: list[CheckpointRef]) -> None:
-        """They are superseded with whatever the start abandons."""
-        self.damaged += entries
 
     def named(self, location: Location) -> CheckpointRef | None:
         """The run's own checkpoint that a name in the work folder means, whichever `save_dir` it lies in.
@@ -203,6 +233,7 @@ class RunHistory:
         )
 
     def earns_place(self, request: SaveRequest) -> bool:
+        """Whether retention would keep what `request` saves. Only one with a score can fail to."""
         policy = request.policy
         if policy.score is None:
             return True
@@ -213,8 +244,13 @@ class RunHistory:
         """Before the first save: move what was abandoned, and finish the pruning that a crash cut short."""
         if self.supersedes:
             self._supersede(self.abandoned)
-            self.abandoned, self.supersedes = [], False
-        self.bring_along(self.inherited, as_own=True)
+            self.abandoned = []
+            self.supersedes = False
+        for entry in self.inherited:
+            try:
+                self.copy_in(entry, as_own=True)
+            except CheckpointError as error:
+                self.logger.warning(f"Could not copy {entry}: {error}")
         self.inherited = []
         self.prune()
 
@@ -226,15 +262,20 @@ class RunHistory:
         )
 
     def _supersede(self, entries: list[CheckpointRef]) -> None:
+        """Move these checkpoints and those with broken manifests away. Manifests go first, as in a deletion."""
         prefixes = [*self.listing.broken, *(entry.prefix for entry in entries)]
         manifests = [(prefix.local.parent, prefix.name + SUFFIX) for prefix in prefixes]
         self.folders.supersede(manifests + [file for prefix in prefixes for file in _files_of(prefix)])
         moved = set(entries)
         self.listing.stored = [entry for entry in self.listing.stored if entry not in moved]
-        self.listing.broken, self.damaged = {}, []
+        self.listing.broken = {}
+        self.damaged = []
 
     def plan(self, requests: list[SaveRequest], point: SavePoint, shards: int) -> list[PlannedCheckpoint]:
-        """Name this point's checkpoints."""
+        """Take the next serial, and give each request a folder, a free name and a manifest.
+
+        `shards` is the number of parts that each checkpoint is written in, or 0 if the model is not sharded.
+        """
         self.serial += 1
         time = datetime.now(timezone.utc).isoformat(timespec="microseconds")
         fields = {key: value for key, value in vars(point).items() if key != "between_epochs"}
@@ -243,7 +284,7 @@ class RunHistory:
             folder = self.folders.resolve(request.save_dir)
             planned = {target.manifest.name for target in targets if target.folder == folder}
             manifest = Manifest(
-                name=self.free_name(folder, point.name_for(request), planned),
+                name=self._free_name(folder, point.name_for(request), planned),
                 run_id=self.run_id,
                 serial=self.serial,
                 forks=self.forks,
@@ -252,17 +293,18 @@ class RunHistory:
                 resumable=request.save_trainer_state,
                 policy=request.policy,
                 shards=shards,
-                **self.placement(folder),
+                **self._placement(folder),
                 **fields,
             )
             targets.append(PlannedCheckpoint(folder, manifest, request.trainable_only))
         return targets
 
-    def placement(self, folder: Path) -> dict[str, Any]:
+    def _placement(self, folder: Path) -> dict[str, Any]:
+        """The fields of a manifest that tie a checkpoint in `folder` to this run's work folder and origin."""
         root = os.path.relpath(self.folders.work_dir.resolve(), folder.resolve())
         return {"save_dir": self.folders.name_of(folder), "root": root, "origin": self.origin}
 
-    def free_name(self, folder: Path, name: str, planned: Iterable[str] = ()) -> str:
+    def _free_name(self, folder: Path, name: str, planned: Iterable[str] = ()) -> str:
         return naming.free_name(name, lambda candidate: candidate in planned or commit.is_taken(folder, candidate))
 
     def record(self, targets: list[PlannedCheckpoint]) -> list[CheckpointRef]:
@@ -272,15 +314,18 @@ class RunHistory:
             for target in targets
         ]
         for entry in entries:
-            self.add(entry)
-            self.logger.info(f"Saved {entry}{self._standing(entry)}.")
+            self._add(entry)
+            self.logger.info(f"Saved {entry}{self._describe_rank(entry)}.")
         self.prune()
         return entries
 
-    def best_of(self, series: str) -> CheckpointRef | None:
-        return retention.best(entry for entry in self.entries if entry.policy.series == series)
+    def best_of(self, series: str) -> str | None:
+        """The prefix of the best checkpoint of a series, if it has any with a score."""
+        best = retention.best(entry for entry in self.entries if entry.policy.series == series)
+        return str(best.prefix) if best else None
 
-    def _standing(self, entry: CheckpointRef) -> str:
+    def _describe_rank(self, entry: CheckpointRef) -> str:
+        """For the log, how a checkpoint's score stands in its series. Empty without a score."""
         policy = entry.policy
         if policy.score is None:
             return ""
@@ -289,6 +334,10 @@ class RunHistory:
         return f": {policy.metric_key} {policy.score:.6g} is {'the best' if place == 1 else f'number {place}'} so far"
 
     def prune(self, *, finished: bool = False) -> None:
+        """Delete what retention no longer keeps, and bring chosen names and the two links up to date.
+
+        A `finished` run also deletes what it had kept only for a resume.
+        """
         candidates = list(dict.fromkeys([*self._prunable, *filter(None, [self.latest])]))
         doomed = retention.surplus(candidates) if finished else retention.prunable(candidates)
         doomed = [entry for entry in doomed if entry in self._prunable]
@@ -300,8 +349,8 @@ class RunHistory:
         for entry in list(self._prunable):
             self._claim_name(entry)
         if self._has_links:
-            self._link("latest", self.latest)
-            self._link("best", self.best)
+            self._update_link("latest", self.latest)
+            self._update_link("best", self.best)
 
     def _delete(self, entry: CheckpointRef) -> None:
         try:
@@ -312,7 +361,11 @@ class RunHistory:
         self._prunable.remove(entry)
 
     def _claim_name(self, entry: CheckpointRef) -> None:
-        """A chosen name that was saved again moves to the new checkpoint once the old one is gone."""
+        """Rename a checkpoint to the name that the user chose for it, once that is free.
+
+        Saving under a name again never overwrites: the new one commits as `name_v1`, the old one is pruned, and then
+        the name moves. So a crash at any point leaves one of them whole.
+        """
         name = entry.policy.series.removeprefix(retention.NAMED)
         if entry.users_policy or name in (entry.policy.series, entry.name) or commit.is_taken(entry.folder.local, name):
             return
@@ -321,7 +374,8 @@ class RunHistory:
         self.logger.info(f"Renamed {entry} to {name}.")
         entry.name = entry.summary.name = name
 
-    def _link(self, alias: str, entry: CheckpointRef | None) -> None:
+    def _update_link(self, alias: str, entry: CheckpointRef | None) -> None:
+        """Point `latest.pth` or `best.pth` at a checkpoint's model file. A real file of that name is left alone."""
         link = self.folders.work_dir / (alias + MODEL_SUFFIX)
         if link.exists() and not link.is_symlink():
             return
@@ -335,26 +389,23 @@ class RunHistory:
                 os.symlink(self.folders.name_of(file), draft)
                 os.replace(draft, link)
 
-    def bring_along(self, others: Iterable[CheckpointRef], *, as_own: bool) -> None:
-        for entry in others:
-            try:
-                self.copy_in(entry, as_own=as_own)
-            except CheckpointError as error:
-                self.logger.warning(f"Could not copy {entry}: {error}")
-
     def copy_in(
         self, entry: CheckpointRef, *, as_own: bool, leaves_shards: bool = False, spare: Path | None = None
     ) -> CheckpointRef:
-        """Copy a checkpoint from another folder or a URL. Unless `as_own`, it keeps its run.
+        """Copy a checkpoint here from another folder or a URL, and return the copy.
 
-        With `leaves_shards`, a sharded one is only entered. The prefix `spare` may have some of its files already.
+        Args:
+            entry: The checkpoint to copy.
+            as_own: Make the copy one of this run's. Else it still belongs to the run that saved it.
+            leaves_shards: Of a sharded one, commit only the manifest, since each node fetches the shards that it needs.
+            spare: A local prefix that may have some of its files already.
         """
         manifest = entry.manifest()
         known = {self.folders.name_of(path): path for path in self.folders.paths}
         folder = known.get(manifest.save_dir, self.folders.work_dir)
         own = {"run_id": self.run_id, "inherited": True, "forks": self.forks}
-        changes = self.placement(folder) | (own if as_own else {"origin": manifest.origin})
-        manifest = manifest.renamed(self.free_name(folder, naming.check_name(manifest.name)), **changes)
+        changes = self._placement(folder) | (own if as_own else {"origin": manifest.origin})
+        manifest = manifest.renamed(self._free_name(folder, naming.check_name(manifest.name)), **changes)
         if leaves_shards and manifest.shards:
             copy = commit.commit(folder, manifest, elsewhere={record.name for record in manifest.files})
         else:
@@ -362,20 +413,24 @@ class RunHistory:
             self.logger.info(f"Copied {entry} to {copy}.")
         self.listing.stored.append(copy)
         if as_own:
-            self.add(copy)
+            self._add(copy)
         return copy
 
 
 def _is_limited(entry: CheckpointRef) -> bool:
+    """Whether a checkpoint's series is ever pruned."""
     return entry.policy.keep != ALL or entry.policy.series == retention.RECOVERY
 
 
 def _summary(manifest: Manifest) -> Summary:
+    """A manifest without its large fields, to keep in memory."""
     return Summary.model_construct(**{key: getattr(manifest, key) for key in Summary.model_fields})
 
 
 def _files_of(prefix: Location) -> list[tuple[Path, str]]:
-    folder, file = prefix.local.parent, prefix + SUFFIX
+    """A checkpoint's files, each as a folder and a name. If its manifest is damaged, those with standard names."""
+    folder = prefix.local.parent
+    file = prefix + SUFFIX
     try:
         suffixes = list(parse_manifest(file.read(), file).suffixes())
     except (DamagedCheckpointError, FileNotFoundError):

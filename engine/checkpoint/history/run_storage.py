@@ -1,4 +1,8 @@
-"""A run's folders and its mirror together: what a start finds there, and what it makes of them."""
+"""A run's folders and its mirror together: what a start finds there, and what it makes of them.
+
+This is rank 0's side of `Checkpointer`. It has no collectives, and joins three parts: `RunFolders` for the locks and
+the logs, `RunHistory` for the local checkpoints, and `Mirror` for those at a URL.
+"""
 
 from __future__ import annotations
 
@@ -15,14 +19,15 @@ from . import catalog
 from .catalog import CheckpointRef, Listing
 from .folders import METRICS, SUPERSEDED, RunFolders
 from .mirror import Mirror
+from .nodes import SavesInUse
 from .run_history import Origin, PlannedCheckpoint, RunHistory, RunIdentity
 from .uploaders import Uploaders
 
 
 class RollbackResult(NamedTuple):
-    """Where a rollback has come down."""
+    """What the trainer must know about the checkpoint that it has rolled back to."""
 
-    in_place: bool  # On a checkpoint that the run's folder has.
+    in_place: bool  # The checkpoint lies in the run's own folders.
     needs_save: bool  # That checkpoint is older than the run's origin, by which a requeued command knows its run.
     rows: bytes | None = None  # The `metrics.jsonl` of another folder, to go on with.
 
@@ -30,18 +35,26 @@ class RollbackResult(NamedTuple):
 class RunStorage:
     """Owns the locks, the history and the mirror from its creation to `close`. It exists on rank 0 alone.
 
-    A start only decides what is abandoned. Nothing moves until `take_over`, so a run that ends before its first save
-    leaves the old one as it was.
+    A run goes through it in this order:
+
+    1. `candidates` lists what can be resumed, and `download` fetches one that only the mirror has.
+    2. `begin` decides which run this is and what it abandons, and `hand_over_records` sets the old logs aside.
+    3. `take_over`, before the first save, moves what was abandoned. A run that ends earlier leaves the old one as it
+       was.
+    4. `record` enters each save, and `finish` and `upload_rest` end the run.
+
+    A rollback is `go_back` and then `settle`.
     """
 
     def __init__(self, home: Location, save_dirs: Iterable[str], logger: logging.Logger) -> None:
-        self._work_dir, self._logger = home, logger
+        self._work_dir = home
+        self._logger = logger
         self._folders = RunFolders(home, logger)
         self._mirror: Mirror | None = None
         self._has_taken_over = False
-        self._has_separate_disks = False  # Other nodes have shards of their own.
-        self._superseded: set[str] = set()  # The times of the saves that lie in `superseded/`, if they are.
-        self.spare: Path | None = None  # The prefix of the last download, which a copy need not repeat.
+        self._has_separate_disks = False  # Other nodes have shards that this folder lacks.
+        self._superseded: set[str] = set()  # The times of the saves in `superseded/`, whose shards stay too.
+        self.last_download: Path | None = None  # The prefix of files that a copy need not fetch again.
         self._folders.open(save_dirs)
         try:
             self.history = RunHistory(self._folders, logger)
@@ -49,12 +62,11 @@ class RunStorage:
             self._folders.close()
             raise
 
-    def open_mirror(self, settings: MirrorSettings, uploaders: Uploaders, *, has_separate_disks: bool) -> None:
+    def open_mirror(self, settings: MirrorSettings, uploaders: Uploaders) -> Mirror:
         """Prove that the mirror can be written, and list what it holds."""
-        self._mirror, self._has_separate_disks = (
-            Mirror(settings, uploaders, self._work_dir.local, self._logger),
-            has_separate_disks,
-        )
+        self._mirror = Mirror(settings, uploaders, self._logger)
+        self._has_separate_disks = uploaders.nodes.has_separate_disks
+        return self._mirror
 
     def close(self, *, wait: bool, is_idle: bool) -> None:
         """Give up the locks. Unless `is_idle`, a job is still writing, and its files are left for the next start."""
@@ -69,16 +81,21 @@ class RunStorage:
 
     # What a start finds
 
+    @property
+    def _mirrored(self) -> list[CheckpointRef]:
+        """The checkpoints that the mirror held when it was opened."""
+        return self._mirror.listing.stored if self._mirror else []
+
     def candidates(self) -> list[CheckpointRef]:
         """The checkpoints to resume from, furthest first."""
-        return catalog.resumable_first(self.history.listing.stored, self._mirror.listing.stored if self._mirror else [])
+        return catalog.resumable_first(self.history.listing.stored, self._mirrored)
 
     def faults(self) -> list[str]:
         """What is wrong with the manifests that can't be read."""
-        return [str(error) for _, listing in self._listings() for error in listing.broken.values()]
+        return [str(error) for listing in self._listings().values() for error in listing.broken.values()]
 
     def was_started_from(self, name: Location, load_all_state: bool) -> bool:
-        """Whether the run here has made progress of its own since it was started from `name`."""
+        """Whether the run here was started from the checkpoint `name`, and has saved progress of its own since."""
         for entry in self.candidates():
             if entry.summary.inherited:
                 continue
@@ -96,7 +113,10 @@ class RunStorage:
         return False
 
     def refuse_if_lost(self, faults: list[str]) -> None:
-        """Called when nothing can be resumed. Only a run that never had a checkpoint may start from zero."""
+        """When nothing can be resumed, raise if that is because checkpoints are damaged or incomplete.
+
+        Only a run that never had a checkpoint may start from zero. `faults` says what was wrong with those tried.
+        """
         listing = self.history.listing
         if not faults and listing.orphans:
             faults = [f"{listing.orphans[0]} has no manifest. If another trainer wrote it, name it as the checkpoint."]
@@ -117,56 +137,64 @@ class RunStorage:
             )
 
     def _lost_node_before_first_upload(self) -> bool:
-        """Before the run's first upload was over. Had it been rank 0's, nothing would tell of a checkpoint at all."""
+        """Whether the only checkpoints lack another node's shards, and never reached the mirror.
+
+        Such a run may start from zero: had the lost node been rank 0's, nothing would tell of a checkpoint at all.
+        """
         mirror, listing = self._mirror, self.history.listing
         if mirror is None or mirror.listing.stored or mirror.listing.broken or listing.broken or not listing.stored:
             return False
-        return mirror.was_left_unfinished() and all(map(_has_shards_elsewhere, listing.stored))
+        return mirror.store.is_claimed() and all(map(_has_shards_elsewhere, listing.stored))
 
     def download(self, entry: CheckpointRef) -> CheckpointRef:
-        """Fetch a checkpoint from the mirror, with the ranked best and the logs."""
+        """Copy a checkpoint from the mirror into the folder, with the ranked best and the logs. Returns the copy."""
         history = self.history
         assert self._mirror is not None
         if _has_other_run(history.listing, entry.summary.run_id) or history.damaged or history.listing.broken:
             # What is here is damaged or belongs to an older run, and has the names that we need.
             history.clear_for(entry.summary.run_id)
         # First, so that a run that is killed here does not find a checkpoint without them.
-        self._mirror.fetch_records(entry)
+        self._mirror.store.fetch_records(entry)
         return self._copy_from(self._mirror, self._mirror.listing, entry)
 
     def _copy_from(self, mirror: Mirror, listing: Listing, entry: CheckpointRef) -> CheckpointRef:
+        """Copy `entry`, and before it the ranked best that the run had then. Only damage to `entry` is an error."""
         present = {other.identity for other in self.history.listing.stored} | {entry.identity}
         ranked = [best for best in catalog.best_as_of(entry, listing.stored) if best.identity not in present]
         for other in [*ranked, entry]:
             try:
                 copy = self.history.copy_in(
-                    other, as_own=False, leaves_shards=self._has_separate_disks, spare=self.spare
+                    other, as_own=False, leaves_shards=self._has_separate_disks, spare=self.last_download
                 )
             except DamagedCheckpointError as error:
-                mirror.forget(other)
+                mirror.store.damaged.add(other.version)
                 if other is entry:
                     raise
                 self._logger.warning(f"Could not copy {other}: {error}")
         return copy
 
     def note_damage(self, entry: CheckpointRef, copy: CheckpointRef) -> None:
-        """Of a candidate, and the `copy` of it that was read. Its shards may have come from the mirror."""
-        self.history.note_damage([copy])
+        """Have a candidate superseded whose local `copy` has failed verification, in the mirror too if it is there."""
+        self.history.damaged.append(copy)
         if self._mirror is not None and entry is not copy:
-            self._mirror.forget(entry)
+            self._mirror.store.damaged.add(entry.version)
 
-    def name_in_mirror(self, entry: CheckpointRef) -> str:
-        return entry.name if self._mirror is None else self._mirror.name_of(entry)
-
-    # What it makes of them
+    # Starting, saving and rolling back
 
     def begin(
         self, start: CheckpointRef | None, origin: Origin | None, *, refusal: str | None, own_run: RunIdentity | None
     ) -> bool:
-        """Start a run at `start`, or at zero. Returns whether it goes on in the folder that it was saved in.
+        """Decide which run this is, and what it abandons.
 
-        With the advice in `refusal`, checkpoints of another run are an error; without, they are abandoned. `own_run`
-        is one that has only saved under chosen names so far, which is not in the way.
+        Args:
+            start: The checkpoint to go on from, or None to start at zero.
+            origin: What to record as the run's origin. If None, a run that goes on in its folder keeps the one it has.
+            refusal: If given, checkpoints of another run are an error that ends with this advice. Else they are
+                abandoned.
+            own_run: A run of this process that has only saved under chosen names so far, and so is not in the way.
+
+        Returns:
+            Whether the run goes on in the folder or the mirror that `start` was saved in.
         """
         self._has_taken_over = False
         in_place = self._begin(start, origin, refusal, own_run)
@@ -176,16 +204,18 @@ class RunStorage:
                 self._mirror.follow(self.history.position, self.history.entries)
         return in_place
 
-    def _continue(self, start: CheckpointRef, origin: Origin | None, *, goes_back: bool = False) -> None:
+    def _continue(self, start: CheckpointRef, origin: Origin | None, *, rolls_back: bool = False) -> None:
+        """Go on from a local checkpoint, on a new branch if the run has already been further."""
         history = self.history
         history.continue_run(start, origin)
-        others = [*history.abandoned, *(self._mirror.listing.stored if self._mirror else ())]
-        if goes_back or any(each.summary.run_id == history.run_id and each.serial > start.serial for each in others):
+        others = [*history.abandoned, *self._mirrored]
+        if rolls_back or any(each.summary.run_id == history.run_id and each.serial > start.serial for each in others):
             history.fork(start.serial)
 
     def _begin(
         self, start: CheckpointRef | None, origin: Origin | None, refusal: str | None, own_run: RunIdentity | None
     ) -> bool:
+        """The four ways to begin: from the folder, from the mirror, beside `own_run`'s checkpoints, or anew."""
         history = self.history
         if start and self._folders.holds(start.folder):
             self._continue(start, origin or start.manifest().origin)
@@ -198,12 +228,13 @@ class RunStorage:
         if own_run and history.listing.stored and not self._place_of_others(own_run.run_id):
             history.keep_going(own_run._replace(origin=origin))
             return False
-        if refusal and (place := self._place_of_others(None)):
+        place = self._place_of_others(None)
+        if refusal and place:
             raise CheckpointError(f"{place} already has checkpoints. {refusal}")
-        self._branch_from(start, origin)
+        self._start_anew_from(start, origin)
         return False
 
-    def _branch_from(self, start: CheckpointRef | None, origin: Origin | None, run_id: str | None = None) -> None:
+    def _start_anew_from(self, start: CheckpointRef | None, origin: Origin | None, run_id: str | None = None) -> None:
         """Abandon all that is here for a run that starts elsewhere, and inherits the best from there."""
         self.history.start_run(origin, start.serial if start else 0, run_id)
         self.history.abandon_all()
@@ -230,14 +261,10 @@ class RunStorage:
         self._folders.note_start(start.summary.iter if start else None)
 
     def check_held(self) -> None:
+        """Raise `TakenOverError` if a later start has taken a folder or the mirror."""
         self._folders.check_held()
-        if self.lost is not None:
-            raise self.lost
-
-    @property
-    def lost(self) -> CheckpointError | None:
-        """Why the run must stop, if a later start has taken its mirror."""
-        return None if self._mirror is None else self._mirror.lost
+        if self._mirror is not None and self._mirror.lost is not None:
+            raise self._mirror.lost
 
     def take_over(self) -> None:
         """Before the first save: move what was abandoned, and bring the mirror in line."""
@@ -253,26 +280,22 @@ class RunStorage:
         if self._mirror is not None:
             self._mirror.follow(self.history.position, self.history.entries)
 
-    def saves_in_use(self) -> tuple[str, set[str]] | None:
-        """The run's id, and the times of the saves whose shards other nodes must keep. None if all stay."""
+    def saves_in_use(self) -> SavesInUse | None:
+        """The saves whose shards the other nodes must keep, or None if they are to delete nothing."""
         if not (self._has_separate_disks and self._has_taken_over and self._mirror is not None):
             return None
         kept = {entry.summary.time for entry in self.history.listing.stored if entry.users_policy}
         kept |= {entry.summary.time for entry in self.history.entries}
-        return self.history.run_id, kept | self._superseded | self._mirror.saves_in_use()
+        return SavesInUse(self.history.run_id, kept | self._superseded | self._mirror.saves_in_use())
 
-    def own(self) -> list[CheckpointRef]:
-        """The resumable checkpoints that have led here. The mirror's may have been pruned since it was listed."""
-        local = list(self.history.entries)
-        known = {entry.identity for entry in local}
-        mirrored = (
-            [entry for entry in self._mirror.listing.stored if entry.identity not in known] if self._mirror else []
-        )
-        return [
-            entry for entry in local + [each for each in mirrored if not self.is_left_over(each)] if entry.resumable
-        ]
+    def rollback_targets(self) -> list[CheckpointRef]:
+        """The resumable checkpoints that have led here, local ones first. The mirror's may have been pruned since."""
+        known = {entry.identity for entry in self.history.entries}
+        mirrored = [entry for entry in self._mirrored if entry.identity not in known and not self.is_left_over(entry)]
+        return [entry for entry in [*self.history.entries, *mirrored] if entry.resumable]
 
     def is_left_over(self, checkpoint: CheckpointRef) -> bool:
+        """Whether a checkpoint lies in the run's folders or its mirror, but is not on the branch that has led here."""
         history, mirror = self.history, self._mirror
         if self._folders.holds(checkpoint.folder):
             return all(entry.identity != checkpoint.identity for entry in history.entries)
@@ -285,17 +308,18 @@ class RunStorage:
 
     def go_back(self, start: CheckpointRef | None) -> RollbackResult:
         """Abandon what came after `start`, or everything if it lies elsewhere. The run keeps its id and its origin."""
-        history, run, mirror = self.history, self.history.identity, self._mirror
+        history, mirror = self.history, self._mirror
+        run = history.identity
         history.rescan()
         if start and mirror and mirror.holds(start.folder):
             start = self._local_copy_of(start) or self._copy_from(mirror, catalog.scan([mirror.root]), start)
         if start and self._folders.holds(start.folder):
-            self._continue(start, run.origin, goes_back=True)
+            self._continue(start, run.origin, rolls_back=True)
             is_origin = run.origin is not None and str(start.prefix.absolute()) in run.origin["names"]
             is_borrowed = start.manifest().origin != run.origin or start.summary.inherited
             result = RollbackResult(in_place=True, needs_save=is_borrowed and not is_origin)
         else:
-            self._branch_from(start, run.origin, run.run_id)
+            self._start_anew_from(start, run.origin, run.run_id)
             history.fork(-1)
             result = RollbackResult(in_place=False, needs_save=False)
         self._has_taken_over = False
@@ -303,12 +327,12 @@ class RunStorage:
         return result
 
     def settle(self, seconds: float) -> None:
-        """After `go_back`, so that no resume finds what was abandoned. The mirror has `seconds`."""
+        """After `go_back`, move what was abandoned at once, so that no resume finds it. The mirror has `seconds`."""
         self.take_over()
         if self._mirror is not None:
             self._mirror.catch_up(seconds)
 
-    def record(self, targets: list[PlannedCheckpoint]) -> tuple[str, set[str]] | None:
+    def record(self, targets: list[PlannedCheckpoint]) -> SavesInUse | None:
         """On the job's thread: enter checkpoints that have committed, prune, and upload. Returns `saves_in_use`."""
         entries = self.history.record(targets)
         for target, entry in zip(targets, entries, strict=True):
@@ -325,18 +349,21 @@ class RunStorage:
             self.history.prune(finished=finished)
 
     def upload_rest(self) -> None:
-        """The best and the last always go to the mirror."""
+        """Wait until the mirror has all that is due, and the best and the last checkpoint in any case."""
         history = self.history
         if self._mirror is not None and self._mirror.is_following:
             self._mirror.finish(list(history.entries), [history.best, history.latest, history.newest])
 
-    def _listings(self) -> list[tuple[object, Listing]]:
-        mirrored = [(self._mirror.root, self._mirror.listing)] if self._mirror else []
-        return [(self._work_dir, self.history.listing), *mirrored]
+    def _listings(self) -> dict[Location, Listing]:
+        mirrored = {self._mirror.root: self._mirror.listing} if self._mirror else {}
+        return {self._work_dir: self.history.listing, **mirrored}
 
-    def _place_of_others(self, run_id: str | None) -> object:
+    def _place_of_others(self, run_id: str | None) -> Location | None:
         """The folder or the mirror, if it has checkpoints that are not of `run_id`."""
-        return next((place for place, found in self._listings() if found.broken or _has_other_run(found, run_id)), None)
+        for place, listing in self._listings().items():
+            if listing.broken or _has_other_run(listing, run_id):
+                return place
+        return None
 
     def _local_copy_of(self, mirrored: CheckpointRef) -> CheckpointRef | None:
         return next((entry for entry in self.history.listing.stored if entry.version == mirrored.version), None)
@@ -354,5 +381,6 @@ def _has_other_run(listing: Listing, run_id: str | None) -> bool:
 
 
 def _has_shards_elsewhere(entry: CheckpointRef) -> bool:
+    """Whether a sharded checkpoint lacks files in this node's folder."""
     manifest = entry.manifest()
     return bool(manifest.shards) and not all((entry.prefix + suffix).is_file() for suffix in manifest.suffixes())

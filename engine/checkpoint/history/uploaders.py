@@ -1,4 +1,8 @@
-"""Gets a checkpoint's files to the mirror, each from a node that has it."""
+"""Each node's part in an open run: its lock, and its share of the uploads to the mirror.
+
+The shards of a large model lie on several nodes, and each node has a network link of its own. So rank 0 deals a
+checkpoint's files out, and each goes up from a node that has it.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,7 @@ from ...config.schema import MirrorSettings
 from ...distributed.board import Board
 from ...distributed.world import World
 from ...errors import CheckpointError, DamagedCheckpointError
-from ...process.threads import give_way
+from ...process.threads import give_way, start_thread
 from ...storage import store_process
 from ...storage.location import Location, SilenceError
 from ..format.manifest import FileRecord, Manifest
@@ -23,183 +27,234 @@ from .folders import FolderLock
 from .mirror_store import open_root
 from .nodes import LocalShards, Nodes, has_sizes
 
-_QUICK, _SLOW, _PULSE, _SILENCE = 0.01, 0.1, 0.5, 15.0  # Seconds.
+_QUICK_POLL = 0.01  # Seconds between looks at the store while a message is expected.
+_SLOW_POLL = 0.1
+_HEARTBEAT = 0.5
+_SILENCE = 15.0  # After this many seconds without a heartbeat, a node counts as gone.
 
 # What rank 0 tells the nodes. Without `senders`, each answers which of the `files` it has.
 Order = dict[str, Any]
+# What a node answers: its `result`; or a message under `damage`; or one under `error`, with the seconds of `silence`.
+Answer = dict[str, Any]
 
 
 class Uploaders:
-    """One node's end. Rank 0's mirror gives the orders, and on each other node a thread of this follows them.
+    """One node's end of the protocol by which rank 0 has files uploaded.
 
-    They talk through the ranks' store, since an upload keeps no step with training or with saves.
+    On rank 0 the mirror's thread calls `send`. On the first rank of each other node a thread waits for orders and
+    answers them. They talk through the ranks' key-value store and not by collectives, since an upload keeps no step
+    with training or with saves. The keys are:
+
+    - `order`: rank 0's last order, with its number.
+    - `main`: rank 0's status, which is its heartbeat too.
+    - `state/<rank>`: a node's answer, or its heartbeat while it works on one.
     """
 
-    def __init__(self, root: Location, work_dir: Path, nodes: Nodes, world: World) -> None:
-        self.root, self._work_dir, self._rank, self._others = root, work_dir, world.rank, nodes.uploaders[1:]
+    def __init__(self, root: Location, nodes: Nodes, world: World) -> None:
+        self.root = root
+        self.nodes = nodes
+        self._rank = world.rank
+        self._others = nodes.uploaders[1:]
         self._board = Board(world, f"uploads/{nodes.token}")
         self.is_busy: Callable[[], bool] = lambda: False  # On rank 0: whether more orders are about to come.
-        self.has_separate_disks, self._orders, self._finishes = nodes.has_separate_disks, 0, 0
+        self._orders = 0  # Numbers them, so that an answer to an earlier one is not taken for the last one's.
+        self._finishes = 0  # The calls of `finish` on this rank.
         self._failure: str | None = None  # Of the last upload.
         self._is_leaving = False  # The training thread waits for rank 0, which may be gone.
-        self._is_closed, self._has_left = threading.Event(), threading.Event()
-        self._main: dict[str, Any] = {"finishes": 0, "is_busy": False}  # What was last heard of rank 0.
+        self._is_closed = threading.Event()
+        self._has_left = threading.Event()  # The thread that follows orders has ended.
+        self._main_status: dict[str, Any] = {"finishes": 0, "is_busy": False}  # What was last heard of rank 0.
         if self._others:
-            target = self._follow if self._rank else self._beat
-            threading.Thread(target=target, name="engine-uploads", daemon=True).start()
+            start_thread("uploads", self._follow if self._rank else self._send_heartbeats)
 
     # Rank 0
 
     def send(self, prefix: Path, manifest: Manifest, name: str) -> None:
-        """Upload the files at `prefix`, or on the nodes' shelves, under `name`. Each is verified first."""
+        """Upload the files of `manifest` under `name`, from `prefix` or from the nodes' `LocalShards`.
+
+        A first order asks who has which file. Then the files are dealt out, largest first, each to the holder with the
+        fewest bytes so far. A second order has them verified and uploaded.
+
+        Raises:
+            DamagedCheckpointError: No node has a sound copy of some file.
+            SilenceError: An upload failed or a node does not answer, so it is worth trying again.
+        """
         files = {suffix: record.model_dump() for suffix, record in manifest.suffixes().items()}
-        place = prefix.relative_to(self._work_dir) if prefix.is_relative_to(self._work_dir) else prefix
+        place = prefix.relative_to(self.nodes.work_dir) if prefix.is_relative_to(self.nodes.work_dir) else prefix
         order = {"prefix": str(place), "run_id": manifest.run_id, "time": manifest.time, "name": name, "files": files}
-        holdings, loads = self._ask(order), dict.fromkeys([0, *self._others], 0)
+        holdings = self._ask(order)
+        loads = dict.fromkeys(holdings, 0)
         senders = {}
         for suffix in sorted(files, key=lambda suffix: -files[suffix]["size"]):
-            if not (holders := [rank for rank in loads if suffix in holdings[rank]]):
+            holders = [rank for rank in loads if suffix in holdings[rank]]
+            if not holders:
                 raise DamagedCheckpointError(f"No machine has all of {files[suffix]['name']}.")
             senders[suffix] = min(holders, key=loads.__getitem__)
             loads[senders[suffix]] += files[suffix]["size"]
         self._ask(order | {"senders": senders})
 
     def _ask(self, order: Order) -> dict[int, Any]:
+        """Give an order to all nodes, do rank 0's own part, and return each one's result by rank."""
         self._orders += 1
         if self._others:
             self._board.post("order", [self._orders, order])
-        answers = {0: self._answer(order), **{rank: self._await(rank) for rank in self._others}}
-        for rank, (fault, result) in answers.items():
-            whose = f"On the machine of rank {rank}: " if rank else ""
-            if fault is not None:
-                raise (
-                    DamagedCheckpointError(whose + result) if fault == "damage" else SilenceError(whose + result, fault)
-                )
-        return {rank: result for rank, (_, result) in answers.items()}
+        answers = {0: self._answer(order), **{rank: self._await_answer(rank) for rank in self._others}}
+        for rank, answer in answers.items():
+            where = f"On the machine of rank {rank}: " if rank else ""
+            if "damage" in answer:
+                raise DamagedCheckpointError(where + answer["damage"])
+            if "error" in answer:
+                raise SilenceError(where + answer["error"], answer["silence"])
+        return {rank: answer["result"] for rank, answer in answers.items()}
 
-    def _await(self, rank: int) -> Any:
-        last, heard_at = None, time.monotonic()
+    def _await_answer(self, rank: int) -> Any:
+        """Wait for a node's answer to the last order, for as long as its heartbeat goes on."""
+        last = None
+        heard_at = time.monotonic()
         while not self._is_closed.is_set() and time.monotonic() - heard_at < _SILENCE:
             [state] = self._board.read([f"state/{rank}"])
             if state and state["order"] == self._orders and state["answer"]:
                 return state["answer"]
             if state and state["has_left"]:
                 break
-            last, heard_at = state, time.monotonic() if state != last else heard_at
-            time.sleep(_QUICK)
-        return time.monotonic() - heard_at, "it does not answer"
+            if state != last:
+                heard_at = time.monotonic()
+            last = state
+            time.sleep(_QUICK_POLL)
+        return {"error": "it does not answer", "silence": time.monotonic() - heard_at}
 
-    def _beat(self) -> None:
-        while not self._is_closed.wait(_PULSE):
-            self._tell()
+    def _send_heartbeats(self) -> None:
+        while not self._is_closed.wait(_HEARTBEAT):
+            self._post_status()
 
-    def _tell(self) -> None:
+    def _post_status(self) -> None:
         state = {"finishes": self._finishes, "is_busy": self.is_busy(), "is_closed": self._is_closed.is_set()}
         self._board.post("main", state | {"failure": self._failure, "pulse": time.monotonic_ns()})
 
     # Every node
 
-    def _answer(self, order: Order) -> tuple[Any, Any]:
-        """None and the result; or "damage", or else the seconds for which the store was silent, and the error."""
+    def _answer(self, order: Order) -> Answer:
+        """Do this node's part of an order: list the files that it has, or upload those that it is the sender of."""
         records = {suffix: FileRecord(**record) for suffix, record in order["files"].items()}
         try:
             if "senders" not in order:
-                return None, [suffix for suffix, record in records.items() if self._files(order, suffix, record)]
-            for suffix in (suffix for suffix in records if order["senders"][suffix] == self._rank):
-                self._upload(order, suffix, records[suffix])
+                return {"result": [suffix for suffix in records if self._local_copies(order, suffix, records[suffix])]}
+            for suffix, record in records.items():
+                if order["senders"][suffix] == self._rank:
+                    self._upload(order, suffix, record)
         except DamagedCheckpointError as error:
-            return "damage", str(error)
+            return {"damage": str(error)}
         except (CheckpointError, OSError) as error:
-            return error.args[1] if isinstance(error, SilenceError) else 0, str(error)
-        return None, None
+            return {"error": str(error), "silence": error.args[1] if isinstance(error, SilenceError) else 0}
+        return {"result": None}
 
-    def _files(self, order: Order, suffix: str, record: FileRecord) -> list[Path]:
-        shelved = LocalShards(self._work_dir, order["run_id"]).prefixes(order["time"], {suffix: record})
-        prefixes = [self._work_dir / order["prefix"], *shelved]
+    def _local_copies(self, order: Order, suffix: str, record: FileRecord) -> list[Path]:
+        """The files on this node that have the name and the size of `record`."""
+        shards = LocalShards(self.nodes.work_dir, order["run_id"])
+        prefixes = [self.nodes.work_dir / order["prefix"], *shards.prefixes(order["time"], {suffix: record})]
         return [Path(f"{prefix}{suffix}") for prefix in prefixes if has_sizes(prefix, {suffix: record})]
 
     def _upload(self, order: Order, suffix: str, record: FileRecord) -> None:
-        sound = (each for each in self._files(order, suffix, record) if commit.fault_of(each, record) is None)
-        if (file := next(sound, None)) is None:
-            raise DamagedCheckpointError(f"{record.name} is damaged (checksum mismatch).")
-        (self.root / (order["name"] + suffix)).write(file)
+        """Upload the first copy of a file that passes verification."""
+        for file in self._local_copies(order, suffix, record):
+            if commit.fault_of(file, record) is None:
+                (self.root / (order["name"] + suffix)).write(file)
+                return
+        raise DamagedCheckpointError(f"{record.name} is damaged (checksum mismatch).")
 
     def finish(self, failure: str | None) -> None:
-        """Rank 0 calls this when the last upload is over, and another node waits here, and fails with it."""
-        self._finishes, self._failure = self._finishes + 1, failure
+        """Keep the nodes together until the run's last upload is over.
+
+        Rank 0 calls this when it is, with the message of its `failure` if any. Another node waits here until then, and
+        raises that failure too.
+        """
+        self._failure = failure  # First, as a heartbeat may post both at any moment.
+        self._finishes += 1
         if self._rank:
-            self._wait_while(lambda: self._main["finishes"] < self._finishes)
-            if self._main["finishes"] == self._finishes and self._main["failure"]:
-                raise CheckpointError(self._main["failure"])
+            self._wait_while(lambda: self._main_status["finishes"] < self._finishes)
+            if self._main_status["finishes"] == self._finishes and self._main_status["failure"]:
+                raise CheckpointError(self._main_status["failure"])
         elif self._others:
-            self._tell()
+            self._post_status()
 
     def close(self, *, wait: bool) -> None:
-        """After an error, rank 0 may be waiting for this one to end. So it stays only while there is work."""
+        """End this node's thread.
+
+        After an error, rank 0 may be waiting for this process to end. So another node stays, even with `wait`, only
+        while rank 0 reports that it has uploads left.
+        """
         if self._rank and wait and not self._finishes:
-            self._has_left.wait(2 * _PULSE)
-            self._wait_while(lambda: self._main["is_busy"])
+            self._has_left.wait(2 * _HEARTBEAT)
+            self._wait_while(lambda: self._main_status["is_busy"])
         self._is_closed.set()
         if self._rank:
             self._has_left.wait(_SILENCE)
         elif self._others:
-            self._tell()
+            self._post_status()
 
     # The other nodes
 
     def _wait_while(self, condition: Callable[[], bool]) -> None:
+        """Block while `condition` holds, unless rank 0 closes or falls silent."""
         self._is_leaving = True
-        while condition() and not self._has_left.wait(_QUICK):
+        while condition() and not self._has_left.wait(_QUICK_POLL):
             pass
 
     def _follow(self) -> None:
+        """The thread of a node other than rank 0's. Each order runs on a further thread, so the heartbeat goes on."""
         give_way()
         state: dict[str, Any] = {"order": 0, "answer": None, "has_left": False}
-        posted, heard_at, ordered_at = dict(state), time.monotonic(), 0.0
-        while not self._is_closed.wait(_QUICK if time.monotonic() - ordered_at < _PULSE else _SLOW):
+        posted = dict(state)
+        heard_at = time.monotonic()
+        ordered_at = 0.0
+        while not self._is_closed.wait(_QUICK_POLL if time.monotonic() - ordered_at < _HEARTBEAT else _SLOW_POLL):
             order, main = self._board.read(["order", "main"])
-            if main and main != self._main:
-                self._main, heard_at = main, time.monotonic()
-            if self._main.get("is_closed") or (self._is_leaving and time.monotonic() - heard_at > _SILENCE):
+            if main and main != self._main_status:
+                self._main_status = main
+                heard_at = time.monotonic()
+            if self._main_status.get("is_closed") or (self._is_leaving and time.monotonic() - heard_at > _SILENCE):
                 break
             if order and order[0] != state["order"]:
-                state, ordered_at = {"order": order[0], "answer": None, "has_left": False}, time.monotonic()
-                threading.Thread(target=self._work, args=(state, order[1]), name="engine-upload", daemon=True).start()
+                state = {"order": order[0], "answer": None, "has_left": False}
+                ordered_at = time.monotonic()
+                start_thread("upload", self._carry_out, state, order[1])
             if state != posted or (state["order"] and not state["answer"]):
-                self._board.post(f"state/{self._rank}", (posted := dict(state)) | {"pulse": time.monotonic_ns()})
-        if not self._main.get("is_closed"):
+                posted = dict(state)
+                self._board.post(f"state/{self._rank}", posted | {"pulse": time.monotonic_ns()})
+        if not self._main_status.get("is_closed"):
             self._board.post(f"state/{self._rank}", state | {"has_left": True})
         self._has_left.set()
 
-    def _work(self, state: dict[str, Any], order: Order) -> None:
+    def _carry_out(self, state: dict[str, Any], order: Order) -> None:
         state["answer"] = self._answer(order)
 
 
 class NodeSession:
-    """Owns the lock of a folder that is not rank 0's, and the node's way to the mirror. Most ranks have neither."""
+    """What a rank holds for its node while a run is open. Most ranks hold nothing.
 
-    def __init__(self, work_dir: Path, nodes: Nodes, world: World, logger: logging.Logger) -> None:
-        self.nodes, self._work_dir, self._world, self._logger = nodes, work_dir, world, logger
-        self._uploaders: Uploaders | None = None
-        self._held = contextlib.ExitStack()
+    The first rank that sees a folder other than rank 0's holds that folder's lock. The first rank of each node holds
+    the connection to the mirror, with the node's `uploaders`.
+    """
 
-    @property
-    def uploaders(self) -> Uploaders:
-        assert self._uploaders is not None
-        return self._uploaders
-
-    def open(self, mirror: MirrorSettings | None) -> None:
-        if self.nodes.owns_folder and not self.nodes.sees_main_folder:
-            self._held.callback(FolderLock(self._work_dir, self._logger).release)
-        if mirror is not None and self._world.rank in self.nodes.uploaders:
-            self._held.callback(store_process.close, root := open_root(mirror, self._work_dir))
-            self._uploaders = Uploaders(root, self._work_dir, self.nodes, self._world)
+    def __init__(self, nodes: Nodes, mirror: MirrorSettings | None, world: World, logger: logging.Logger) -> None:
+        self.nodes = nodes
+        self.uploaders: Uploaders | None = None
+        with contextlib.ExitStack() as held:
+            if nodes.owns_folder and not nodes.sees_main_folder:
+                held.callback(FolderLock(nodes.work_dir, logger).release)
+            if mirror is not None and world.rank in nodes.uploaders:
+                root = open_root(mirror, nodes.work_dir)
+                held.callback(store_process.close, root)
+                self.uploaders = Uploaders(root, nodes, world)
+            self._held = held.pop_all()
 
     def finish(self, failure: str | None = None) -> None:
-        if self._uploaders is not None:
-            self._uploaders.finish(failure)
+        """End the last upload on all nodes together. See `Uploaders.finish`."""
+        if self.uploaders is not None:
+            self.uploaders.finish(failure)
 
     def close(self, *, wait: bool) -> None:
+        """Give up the lock and the connection. With `wait`, uploads that are under way may end first."""
         with self._held:
-            if self._uploaders is not None:
-                self._uploaders.close(wait=wait)
+            if self.uploaders is not None:
+                self.uploaders.close(wait=wait)

@@ -15,18 +15,24 @@ _CHUNK = 2**22
 
 
 def find_divergence(snapshot: Snapshot, parameters: Collection[str]) -> str | None:
-    """NaN in the model or an optimizer, or infinity in a parameter. A healthy buffer can hold infinity."""
+    """Name the first tensor that shows divergence, as in "fc.weight holds NaN". None if the snapshot is healthy.
+
+    NaN counts anywhere in the model or an optimizer. Infinity counts only in `parameters`, since a healthy buffer, such
+    as an attention mask, can hold it.
+    """
     state = snapshot.trainer_state or {}
     # A rank other than the first has its shards alone, under their dotted paths.
     optimizers = {key: value for key, value in state.items() if key.startswith("optimizers")}
     for tree, names in ((snapshot.model, parameters), (state.get("raw_weights"), parameters), (optimizers, ())):
         for path, tensor in leaves(tree):
-            if isinstance(tensor, torch.Tensor) and (found := _fault(tensor, path[0] in names)):
+            found = _fault(tensor, path[0] in names) if isinstance(tensor, torch.Tensor) else None
+            if found:
                 return f"{dotted(path).removesuffix('.data')} holds {found}"
     return None
 
 
 def _fault(tensor: Any, must_be_finite: bool) -> str | None:
+    """Return "NaN" or "infinity" if the tensor holds that. It is searched in chunks, to need little memory."""
     if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.layout is not torch.strided:
         return None
     # A finite sum clears a tensor in one quick pass, without memory.

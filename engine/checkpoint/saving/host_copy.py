@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 from collections.abc import Collection
 from pathlib import Path
@@ -21,12 +22,20 @@ _OWN_MAP_FROM = 2**21
 # Under `ulimit -v`, each of the writer's threads needs room for its stack, its heap and its block.
 _WRITERS_ADDRESSES = 2**29
 
-Pair = tuple[torch.Tensor, torch.Tensor]
-Kind = tuple[torch.dtype, torch.Size, bool]
+Pair = tuple[torch.Tensor, torch.Tensor]  # A buffer, and the live tensor to copy into it.
+Kind = tuple[torch.dtype, torch.Size, bool]  # Buffers of one kind are interchangeable. The flag says if it is pinned.
 
 
 class HostCopy:
-    """A copy under way. Late tensors are copied while training goes on, and must hold still until `wait_for_copy`."""
+    """One copy of the state to host memory, which may still be under way. `snapshots` hold the buffers.
+
+    Early tensors are copied before training goes on. Late ones are copied while it does, and must hold still meanwhile.
+    The calls come in this order:
+
+    1. `start`, on the training thread.
+    2. `finish` on the save's thread, and `wait_for_copy` on the training thread before the next optimizer step.
+    3. `confirm`, on the save's thread, which refuses the commit if a late tensor did not hold still.
+    """
 
     def __init__(self, snapshots: list[Snapshot], late: list[Pair], live: list[Snapshot]) -> None:
         self.snapshots = snapshots
@@ -34,8 +43,9 @@ class HostCopy:
         self._late = late
         self._versions = [version_of(source) for _, source in late]
         self._events: list[tuple[torch.cuda.Event, torch.device]] = []
-        self._copied, self._released = threading.Event(), threading.Event()
-        self._torn: str | None = None
+        self._copied = threading.Event()  # The late tensors on the CPU have been copied.
+        self._released = threading.Event()  # Training has checked the late tensors, and may change them again.
+        self._torn: str | None = None  # The name of a late tensor that was changed too early.
         if not late:
             self._released.set()
 
@@ -44,7 +54,7 @@ class HostCopy:
         return self._released.is_set()
 
     def start(self, early: list[Pair], streams: dict[torch.device, torch.cuda.Stream]) -> None:
-        """On the main thread. Returns once the early tensors are copied; a GPU's late ones are queued."""
+        """Copy the early tensors, and queue the late ones of each GPU on its side stream."""
         for target, source in early:
             if not source.is_cuda:
                 target.copy_(source)
@@ -64,7 +74,7 @@ class HostCopy:
             self._events.append((event, device))
 
     def finish(self) -> None:
-        """On the writer's thread: returns once the buffers are whole."""
+        """Copy the late tensors that are on the CPU, and wait until all buffers are whole."""
         try:
             for target, source in self._late:
                 if not source.is_cuda:
@@ -76,7 +86,10 @@ class HostCopy:
                 event.synchronize()
 
     def wait_for_copy(self) -> None:
-        """On the main thread, before anything writes to the late tensors."""
+        """Hold training until the late tensors are copied, and note if one of them was written to before that.
+
+        For a GPU it is the stream that waits, not this thread.
+        """
         if self._released.is_set():
             return
         self._copied.wait()
@@ -85,14 +98,13 @@ class HostCopy:
         for (_, source), version in zip(self._late, self._versions, strict=True):
             if version_of(source) != version:
                 trees = [(snapshot.model, snapshot.trainer_state) for snapshot in self._live]
-                self._torn = next(dotted(path[2:]) for path, leaf in leaves(trees) if leaf is source).removesuffix(
-                    ".data"
-                )
+                path = next(path for path, leaf in leaves(trees) if leaf is source)
+                self._torn = dotted(path[2:]).removesuffix(".data")
                 break
         self._released.set()
 
     def confirm(self) -> None:
-        """On the writer's thread, before the commit."""
+        """Wait for the check in `wait_for_copy`, and raise `CheckpointError` if the copy may be inconsistent."""
         self._released.wait()
         if self._torn:
             raise CheckpointError(
@@ -109,16 +121,21 @@ class HostBuffers:
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
 
     def stage(self, snapshots: list[Snapshot], stable_tensors: Collection[int], sharers: int = 1) -> HostCopy | None:
-        """Start a copy, or return None if memory is too short.
+        """Start a copy of the snapshots, or return None if memory is too short. Tied tensors share a buffer.
 
-        `stable_tensors` has the addresses that may be copied late. `sharers` ranks on this node each make a copy.
+        Args:
+            snapshots: They hold the live tensors.
+            stable_tensors: The addresses of those that may be copied late.
+            sharers: How many ranks on this node make a copy, and so share its free memory.
         """
         spare = {kind: list(buffers) for kind, buffers in self._buffers.items()}
-        is_first, self._buffers = not spare, {}
+        is_first = not spare
+        self._buffers = {}
         targets: dict[Any, torch.Tensor] = {}
         early: list[Pair] = []
         late: list[Pair] = []
-        fresh = 0
+        fresh = 0  # The bytes of the buffers that are new.
+        allowance = functools.cache(lambda: 0.8 * available_memory() / sharers)  # Slow, and seldom needed.
 
         def buffer_for(source: torch.Tensor) -> torch.Tensor:
             nonlocal fresh
@@ -140,13 +157,6 @@ class HostBuffers:
                 (late if is_late else early).append((targets[key], source))
             return targets[key]
 
-        limit: list[float] = []
-
-        def allowance() -> float:
-            if not limit:
-                limit.append(0.8 * available_memory() / sharers)
-            return limit[0]
-
         try:
             copies = [
                 Snapshot(map_tensors(buffer_for, each.model), map_tensors(buffer_for, each.trainer_state), each.meta)
@@ -164,6 +174,7 @@ class HostBuffers:
 
 
 def _allocate(like: torch.Tensor) -> torch.Tensor:
+    """A buffer for `like`: pinned for a GPU's tensor, and out of the reach of forked workers for a large CPU one."""
     try:
         if like.is_cuda or like.nbytes < _OWN_MAP_FROM:
             return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=like.is_cuda)
@@ -180,7 +191,8 @@ def available_memory() -> float:
     with contextlib.suppress(ImportError, OSError):
         import resource
 
-        if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+        limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+        if limit != resource.RLIM_INFINITY:
             mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
             limits.append(limit - mapped - _WRITERS_ADDRESSES)
     with contextlib.suppress(OSError):
@@ -194,6 +206,7 @@ def available_memory() -> float:
 
 
 def _left_in(group: Path) -> float:
+    """The bytes left under one cgroup's limit, version 2 or 1. Its page cache counts as free."""
     for limit, used in (("memory.max", "memory.current"), ("memory.limit_in_bytes", "memory.usage_in_bytes")):
         with contextlib.suppress(OSError, KeyError, ValueError):
             statistics = _numbers(group / "memory.stat")
@@ -203,4 +216,5 @@ def _left_in(group: Path) -> float:
 
 
 def _numbers(path: Path) -> dict[str, int]:
+    """Parse a file that has a name and a number on each line."""
     return {words[0]: int(words[1]) for words in map(str.split, path.read_text().splitlines())}

@@ -1,4 +1,12 @@
-"""The save in flight. There is one at most."""
+"""A save, from the live tensors to the commit.
+
+The training thread captures the state and copies it to host memory, which is all the pause there is. A job then writes,
+commits and prunes on a thread of its own. `async_save` chooses how much of this overlaps with training:
+
+- False: no copy is made, and the job runs on the training thread. So it does if memory is too short for a copy.
+- True: the copy is whole before training goes on.
+- "overlap": the tensors that only the optimizer's step changes are copied during the next forward and backward pass.
+"""
 
 from __future__ import annotations
 
@@ -11,36 +19,38 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from ...distributed.world import World
 from ...errors import CheckpointError, DivergedStateError
-from ...process.threads import give_way
+from ...process.threads import give_way, start_thread
 from ...storage import disk
 from ..format import shards
 from ..format.manifest import FileRecord
-from ..format.shards import shard_suffix, written_part
 from ..history import commit
 from ..history.folders import TakenOverError
-from ..history.nodes import LocalShards, Nodes
+from ..history.nodes import LocalShards, Nodes, SavesInUse
 from ..history.run_history import PlannedCheckpoint
-from ..processor import SnapshotWriter
+from ..processor import Codec
 from ..snapshot import Snapshot
 from ..state.checkpointable import Checkpointable
 from .divergence import find_divergence
 from .host_copy import HostBuffers, HostCopy
 
 AsyncSave = bool | Literal["overlap"]
-# The run's id, and the times of the saves whose shards the other nodes keep. None if all stay.
-InUse = tuple[str, set[str]] | None
-OnCommit = Callable[[list[PlannedCheckpoint]], InUse]
+# Called on rank 0 once a save has committed. It returns the saves whose shards the nodes keep, or None if all stay.
+OnCommit = Callable[[list[PlannedCheckpoint]], SavesInUse | None]
 
 # On the way out after an error, other ranks may never finish their shards.
 _SHARDED_GRACE = 20.0
 
 
 class Saver:
-    """Takes a snapshot and hands it to a job. It owns that job and the host buffers, on the training thread."""
+    """Takes snapshots and hands them to a `SaveJob`, of which there is one at most. Used on the training thread.
+
+    Every rank has one, since capturing the state is a collective. Only rank 0 runs a job, unless the model is sharded.
+    A job's error is raised by the next `join` or `poll`.
+    """
 
     def __init__(
         self,
@@ -50,41 +60,44 @@ class Saver:
         logger: logging.Logger,
         before_commit: Callable[[], None],
     ) -> None:
-        self._subject, self._world, self._async_save = subject, world, async_save
-        self._logger, self._before_commit = logger, before_commit
-        self._job: SaveJob | None = None
+        self._subject = subject
+        self._world = world
+        self._async_save = async_save
+        self._logger = logger
+        self._before_commit = before_commit
+        self.job: SaveJob | None = None  # From its start until it is joined.
         self._buffers = HostBuffers()
-        self._durable: list[Path] = []
+        self.durable: list[Path] = []  # The prefixes that `poll` has yet to return.
         self._warned_of_memory = False
-        self.on_divergence: Callable[[str], None] | None = None  # With this, such a save does not end the run.
+        self.tolerates_divergence = False  # A state with NaN is then left unsaved with a warning, not an error.
         self.cost = 0.0  # Seconds that the last save took from training.
 
     @property
     def in_flight(self) -> list[PlannedCheckpoint]:
-        return self._job.targets if self._job else []
+        """The checkpoints of the job that has not been joined yet."""
+        return self.job.targets if self.job else []
 
     @property
     def is_writing(self) -> bool:
         """Whether a job is under way that can end without the training thread."""
-        job = self._job
-        return job is not None and not job.done.is_set() and (job.copy is None or job.copy.is_released)
-
-    @property
-    def has_finished_save(self) -> bool:
-        """Whether `poll` has something to return or to raise."""
-        return bool(self._durable) or (self._job is not None and self._job.done.is_set())
+        job = self.job
+        return job is not None and not job.has_ended and (job.copy is None or job.copy.is_released)
 
     def start(
         self,
         targets: list[PlannedCheckpoint],
         parameters: Collection[str],
-        writer: SnapshotWriter,
+        codec: Codec,
         on_commit: OnCommit,
-        site: Site,
+        nodes: Nodes,
     ) -> None:
-        """Save one point's checkpoints, after those in flight. `parameters` must be finite. A collective."""
+        """Start saving one point's checkpoints, once the last save is durable. A collective.
+
+        `parameters` are the keys of the weights that must be finite.
+        """
         self.join()
-        started, is_sharded = time.perf_counter(), bool(targets[0].manifest.shards)
+        started = time.perf_counter()
+        is_sharded = bool(targets[0].manifest.shards)
         snapshots = self._capture(targets)
         if is_sharded:
             part = shards.written_part(self._world.rank, targets[0].manifest.shards, self._world.size)
@@ -93,16 +106,20 @@ class Saver:
                 for kind, snapshot in snapshots.items()
             }
         if self._world.is_main or is_sharded:
-            if copy := self._copy(list(snapshots.values()), is_sharded):
+            copy = self._copy(list(snapshots.values()), is_sharded)
+            if copy is not None:
                 snapshots = dict(zip(snapshots, copy.snapshots, strict=True))
             ranks = self._world.background if is_sharded else World()
             self._launch(
-                SaveJob(targets, snapshots, parameters, writer, ranks, self._before_commit, on_commit, site, copy)
+                SaveJob(targets, snapshots, parameters, codec, ranks, self._before_commit, on_commit, nodes, copy)
             )
         self.cost = time.perf_counter() - started
 
     def _capture(self, targets: list[PlannedCheckpoint]) -> dict[bool, Snapshot]:
-        """The snapshots by `trainable_only`. They share their tensors."""
+        """Capture the state once, and note in each manifest what a reader must know of it.
+
+        Returns the snapshots by `trainable_only`. They share their tensors, which are still the live ones.
+        """
         base = self._subject.weights.base
         whole = self._subject.capture(with_state=any(target.manifest.resumable for target in targets))
         frozen = [name for name in base.names() if name in whole.model]
@@ -135,7 +152,8 @@ class Saver:
         return copy
 
     def _launch(self, job: SaveJob) -> None:
-        self._job = job
+        """Run a job on its own thread if it has a copy and a thread is to be had, and else here."""
+        self.job = job
         # A rank that writes in the foreground waits for the others' shards, which must not wait for its next step.
         is_awaited = job.ranks.size > 1 and self._async_save == "overlap" and self._world.any(job.copy is None)
         if job.copy is None or not _has_started(job):
@@ -146,37 +164,39 @@ class Saver:
 
     def wait_for_copy(self) -> float:
         """Call before the weights or the optimizers change. Returns the seconds that an overlapped copy held us."""
-        if self._job is None or self._job.copy is None:
+        if self.job is None or self.job.copy is None:
             return 0.0
         started = time.perf_counter()
-        self._job.copy.wait_for_copy()
-        self.cost += (waited := time.perf_counter() - started)
+        self.job.copy.wait_for_copy()
+        waited = time.perf_counter() - started
+        self.cost += waited
         return waited
 
     def join(self) -> None:
         """Wait until the save in flight is durable. One that failed raises here."""
-        if (job := self._job) is None:
+        job = self.job
+        if job is None:
             return
         self.wait_for_copy()
         job.done.wait()
-        self._job = None
-        if isinstance(job.error, DivergedStateError) and self.on_divergence is not None:
-            self.on_divergence(str(job.error))
+        self.job = None
+        if isinstance(job.error, DivergedStateError) and self.tolerates_divergence:
+            self._logger.warning(str(job.error))
         elif job.error is not None:
             raise job.error
         elif self._world.is_main:
-            self._durable += [target.prefix for target in job.targets]
+            self.durable += [target.prefix for target in job.targets]
 
     def poll(self) -> list[Path]:
         """On rank 0, the checkpoints that have become durable since the last call. A save that failed raises here."""
-        if self._job is not None and self._job.done.is_set():
+        if self.job is not None and self.job.has_ended:
             self.join()
-        durable, self._durable = self._durable, []
+        durable, self.durable = self.durable, []
         return durable
 
     def close(self, *, wait: bool) -> None:
         """Let a save in flight commit if it can, and else cancel it. No collective, as this follows errors too."""
-        job = self._job
+        job = self.job
         try:
             if job is not None:
                 self.wait_for_copy()
@@ -184,51 +204,48 @@ class Saver:
                     self._logger.error(str(job.error))
         finally:
             self._buffers.release()
-            if job is not None and not job.done.is_set():
+            if job is not None and not job.has_ended:
                 job.cancelled = True
             else:
-                self._job = None
+                self.job = None
 
 
 def _has_started(job: SaveJob) -> bool:
+    """Try to start the job's thread."""
     try:
-        threading.Thread(target=job.run, name="engine-save", daemon=True).start()
+        start_thread("save", job.run)
     except RuntimeError:  # The process may have no more threads, or no room for one.
         return False
     return True
 
 
-class Site(NamedTuple):
-    """Where a rank writes."""
-
-    work_dir: Path
-    nodes: Nodes
-
-    def keep(self, in_use: InUse) -> None:
-        if in_use is not None and self.nodes.owns_folder:
-            LocalShards(self.work_dir, in_use[0]).keep(in_use[1])
-
-
 @dataclass
 class SaveJob:
-    """Writes and commits `targets`. It owns the snapshots until `done` is set, and leaves a failure in `error`."""
+    """Writes and commits one point's checkpoints, and then has them recorded.
+
+    The state is written once: further checkpoints of the same point are hard links to the first one's files. Each
+    writing rank stages its own files, and rank 0 commits when it has heard from all. The job owns the snapshots until
+    `done` is set, and leaves a failure in `error`.
+    """
 
     targets: list[PlannedCheckpoint]
     snapshots: dict[bool, Snapshot]  # By `trainable_only`.
     parameters: Collection[str]
-    writer: SnapshotWriter
+    codec: Codec
     ranks: World  # All ranks if the model is sharded, else this process alone.
     before_commit: Callable[[], None]
     on_commit: OnCommit
-    site: Site
+    nodes: Nodes
     copy: HostCopy | None = None
 
     def __post_init__(self) -> None:
         self.error: BaseException | None = None
         self.cancelled = False
         self.done = threading.Event()
+        self.has_ended = False  # As `done`, for the look after each step, which should cost no call.
 
     def run_in_foreground(self) -> None:
+        """Run on the training thread, which must first release a copy that the job would else wait for."""
         if self.copy is not None:
             self.copy.finish()
             self.copy.wait_for_copy()
@@ -236,6 +253,7 @@ class SaveJob:
         self.run()
 
     def run(self) -> None:
+        """Save, and never raise. After a failure the staged files are removed, unless the folder is no longer ours."""
         try:
             self._save()
         except BaseException as error:
@@ -246,6 +264,7 @@ class SaveJob:
                         commit.clear_leftovers(target.folder)
         finally:
             self.snapshots = {}
+            self.has_ended = True
             self.done.set()
 
     def _save(self) -> None:
@@ -254,63 +273,70 @@ class SaveJob:
             give_way()
         # Resumable ones first: their files can serve the others, and they know what else was asked for.
         for target in sorted(self.targets, key=lambda target: not target.manifest.resumable):
-            twin, files = self._twin_of(target)
+            source, files = self._source_of(target)
             elsewhere: set[str] = set()
-            if twin is None:
+            if source is None:
                 parts = self.ranks.on_each(partial(self._write, target))
                 files = [file for part, _ in parts for file in part]
-                elsewhere = {file.name for part, is_shelved in parts if is_shelved for file in part}
+                elsewhere = {file.name for part, is_elsewhere in parts if is_elsewhere for file in part}
             target.manifest = target.manifest.model_copy(update={"files": files})
             if self.cancelled:
                 return
-            self.ranks.on_main(partial(self._commit, target, twin, elsewhere))
+            self.ranks.on_main(partial(self._commit, target, source, elsewhere))
         with _saving(self.targets[0]):
             in_use = self.ranks.on_main(lambda: self.on_commit(self.targets))
         if in_use is not None:  # Together, since no rank may begin its next save before that.
-            self.ranks.on_each(partial(self.site.keep, in_use))
+            self.ranks.on_each(partial(self.nodes.prune_shards, in_use))
 
-    def _twin_of(self, target: PlannedCheckpoint) -> tuple[PlannedCheckpoint | None, list[FileRecord]]:
+    def _source_of(self, target: PlannedCheckpoint) -> tuple[PlannedCheckpoint | None, list[FileRecord]]:
         """A checkpoint of this point that has the files of `target` already, and those files."""
         for other in self.targets:
             is_alike = other.trainable_only == target.trainable_only
-            if is_alike and (files := self.writer.files_to_share(other.manifest, target.manifest)):
+            if is_alike and (files := self.codec.files_to_share(other.manifest, target.manifest)):
                 return other, files
         return None, []
 
     def _write(self, target: PlannedCheckpoint) -> tuple[list[FileRecord], bool]:
-        """This rank's files, and whether they are on its node's shelf."""
-        snapshot, manifest = self.snapshots[target.trainable_only], target.manifest
+        """Write this rank's part. Returns its files, and whether they lie elsewhere than in rank 0's folder."""
+        manifest = target.manifest
+        snapshot = self.snapshots[target.trainable_only]
         state = snapshot.trainer_state if manifest.resumable else None
-        if (part := written_part(self.ranks.rank, manifest.shards or 1, self.ranks.size)) is None:
+        part = shards.written_part(self.ranks.rank, manifest.shards or 1, self.ranks.size)
+        if part is None:
             return [], False
-        name = manifest.name + (shard_suffix(part) if manifest.shards else "")
-        shelf = None if self.site.nodes.sees_main_folder else LocalShards(self.site.work_dir, manifest.run_id)
+        name = manifest.name + (shards.shard_suffix(part) if manifest.shards else "")
 
         def check() -> None:
-            if fault := find_divergence(snapshot, self.parameters):
+            fault = find_divergence(snapshot, self.parameters)
+            if fault:
                 raise DivergedStateError(
-                    f"Training has diverged: {fault} at iteration {target.manifest.iter}. "
+                    f"Training has diverged: {fault} at iteration {manifest.iter}. "
                     f"{target.prefix} was not saved, and earlier checkpoints are whole.",
-                    target.manifest.iter,
+                    manifest.iter,
                 )
 
+        content = Snapshot(snapshot.model, state, manifest.model_dump())
         with _saving(target):
-            prefix = commit.staging_prefix(target.folder, name) if shelf is None else shelf.prefix(manifest.time, name)
-            files = self.writer.write(Snapshot(snapshot.model, state, manifest.model_dump()), prefix, check)
-            if shelf is not None:
-                shelf.sync(manifest.time)
+            if self.nodes.sees_main_folder:
+                files = self.codec.write(content, commit.staging_prefix(target.folder, name), check)
+            else:
+                local = LocalShards(self.nodes.work_dir, manifest.run_id)
+                files = self.codec.write(content, local.prefix(manifest.time, name), check)
+                local.sync(manifest.time)
         if self.copy is not None:
             self.copy.confirm()
-        return files, shelf is not None
+        return files, not self.nodes.sees_main_folder
 
-    def _commit(self, target: PlannedCheckpoint, twin: PlannedCheckpoint | None, elsewhere: set[str]) -> None:
+    def _commit(self, target: PlannedCheckpoint, source: PlannedCheckpoint | None, elsewhere: set[str]) -> None:
+        """On rank 0, commit the staged files, or links to those of `source`."""
         with _saving(target):
             self.before_commit()
-            if twin is None:
+            if source is None:
                 commit.commit(target.folder, target.manifest, elsewhere)
             else:
-                commit.commit_links(twin.prefix, target.folder, target.manifest)
+                commit.commit_links(source.prefix, target.folder, target.manifest)
 
 
 def _saving(target: PlannedCheckpoint) -> contextlib.AbstractContextManager[None]:
+    """Report an OSError as a failure to save `target`."""
     return disk.writing(target.prefix, CheckpointError, verb="save", advice="Earlier checkpoints are whole.")

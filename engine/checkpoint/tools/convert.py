@@ -27,7 +27,7 @@ from ..history.catalog import CheckpointRef
 from ..history.folders import RunFolders
 from ..history.request import SaveRequest
 from ..loading import CONVERTED, LoadedCheckpoint
-from ..processor import CheckpointProcessor, StandardWriter
+from ..processor import CheckpointProcessor, Codec
 from ..snapshot import Snapshot
 from . import output
 from .contents import gathered, open_checkpoint
@@ -133,7 +133,7 @@ def _commit(snapshot: Snapshot, manifest: Manifest, folder: Path) -> None:
     folders.open([])
     try:
         staged = commit.staging_prefix(folder, manifest.name)
-        manifest.files = StandardWriter().write(snapshot, staged, check=lambda: None)
+        manifest.files = Codec(CheckpointProcessor()).write(snapshot, staged, check=lambda: None)
         if _suffixes_at(Location(str(folder / manifest.name))):
             commit.delete(CheckpointRef(Location(str(folder)), manifest.name, manifest))
         for suffix in (SUFFIX, MODEL_SUFFIX, STATE_SUFFIX):
