@@ -1,10 +1,16 @@
-"""Which samples of a map-style dataset go into which batch, on which rank."""
+"""Which samples of a map-style dataset go into which batch, on which rank.
+
+A plan is a function of the seed, the epoch and the position, which is the number of samples that all ranks together
+have consumed in the epoch. So a resume builds the plan from its position on, and reads no sample to get there.
+"""
 
 from __future__ import annotations
 
 import random
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from itertools import accumulate, islice
 from typing import Any
 
@@ -16,15 +22,28 @@ from ..distributed.world import Share
 from .generators import find_generators, seed_generators, set_epoch
 from .source import DataSource
 
-# A batch's indices; a key that differs for each batch of an epoch, and seeds it; and the samples that all
-# ranks together have consumed after it.
+# A batch's indices; a key that differs for each batch of an epoch, and seeds it; and the position after it.
 PlannedBatch = tuple[list[Any], int, int]
 
-_COMPARED = 32
+_COMPARED = 32  # How many of an epoch's first indices a checkpoint keeps, to notice another order at a resume.
 
 
 class BatchPlan:
-    """An epoch's batches for one rank, from a position on. Building it reads no sample."""
+    """The rest of an epoch for one rank. Iterating it gives `steps` planned batches.
+
+    Each step takes the next slice of the epoch's order, and the ranks deal that slice out among themselves. The items
+    of the order are indices, or whole batches if the user has a batch sampler. A sampler of the user's is read once, up
+    front and under a seed of its own.
+
+    Args:
+        source: The dataset, with its sampler and batch size.
+        seed: The run's seed.
+        epoch: The epoch, from 0.
+        share: This rank, and the number of ranks.
+        position: The samples of the epoch that are consumed already.
+        limit: The most steps to plan, if there is a limit.
+        order: Takes the place of the shuffled table of indices. It needs a length, and must take slices.
+    """
 
     def __init__(
         self,
@@ -36,15 +55,14 @@ class BatchPlan:
         limit: int | None,
         order: Any = None,
     ) -> None:
-        """`order` stands in for the shuffled table of indices: it has a length, and takes slices."""
         self._rank, self._ranks = share
         sampler = source.own_sampler
         # A sampler that is split already gives this rank's share alone.
         self._scale = share.among if is_split(sampler) else 1
-        self._sharing = share.among // self._scale
-        self._size = (source.batch_size or 1) * self._sharing
-        self._offset = position // self._scale
-        self._ends: list[int] | None = None
+        self._sharing = share.among // self._scale  # The ranks that deal out `_items` among themselves.
+        self._size = (source.batch_size or 1) * self._sharing  # The items of a step.
+        self._offset = position // self._scale  # The first item that is not consumed.
+        self._ends: list[int] | None = None  # Under a batch sampler, the samples before each of its batches.
         self._items: Sequence[Any] | np.ndarray[Any, Any]
         if source.batch_sampler is not None:
             self._items = self._draw_batches(sampler, seed, epoch, limit)
@@ -52,10 +70,9 @@ class BatchPlan:
             self._offset = bisect_left(self._ends, self._offset + 1) - 1
             self._size = self._sharing
         elif sampler is not None:
+            stop = None if limit is None else self._offset + limit * self._size
             with _sampling(sampler, seed, epoch):
-                self._items = list(
-                    islice(_bounded(sampler), None if limit is None else self._offset + limit * self._size)
-                )
+                self._items = list(islice(_bounded(sampler), stop))
         elif order is not None:
             self._items = order
         elif source.shuffle:
@@ -67,6 +84,7 @@ class BatchPlan:
         self.steps = steps if limit is None else min(steps, limit)
 
     def _draw_batches(self, sampler: Any, seed: int, epoch: int, limit: int | None) -> list[list[Any]]:
+        """Read a batch sampler from its start, until `limit` steps past the position or to its end."""
         batches: list[list[Any]] = []
         samples = ahead = 0
         with _sampling(sampler, seed, epoch):
@@ -79,28 +97,35 @@ class BatchPlan:
         return batches
 
     def beginning(self) -> list[int]:
-        """The epoch's first few indices, as far as they are numbers, by which a resume knows its order again."""
+        """The epoch's first few indices, as far as they are numbers. A resume compares them with the saved ones."""
         firsts: Any = self._items[:_COMPARED]
         items = (index for batch in firsts for index in batch) if self._ends is not None else iter(firsts)
         return [int(index) for index in islice(items, _COMPARED) if isinstance(index, (int, np.integer))]
 
     def draw(self, count: int, end: int, seed: int) -> list[Any]:
-        """Some of a sampler's indices up to the position `end`, which every resume has drawn too, or a few more."""
-        dice, end = random.Random(seed), max(end // self._scale, _COMPARED)
+        """Choose `count` of the sampler's indices at random, as spares for the bad samples of a batch.
+
+        They come from before `end`, the position after that batch, or from the epoch's first few. How far the sampler
+        was read beyond that depends on `limit`, and so may differ in a resumed run.
+        """
+        generator = random.Random(seed)
+        end = max(end // self._scale, _COMPARED)
         if self._ends is None:
-            return [self._items[dice.randrange(min(end, len(self._items)))] for _ in range(count)]
-        batches = min(bisect_left(self._ends, end), len(self._items))
-        return [dice.choice(batch) for _ in range(count) if (batch := self._items[dice.randrange(batches)])]
+            return [self._items[generator.randrange(min(end, len(self._items)))] for _ in range(count)]
+        available = min(bisect_left(self._ends, end), len(self._items))
+        batches = (self._items[generator.randrange(available)] for _ in range(count))
+        return [generator.choice(batch) for batch in batches if batch]
 
     def __iter__(self) -> Iterator[PlannedBatch]:
-        mine, is_array = self._rank % self._sharing, isinstance(self._items, np.ndarray)
+        mine = self._rank % self._sharing
         for first in range(self._offset, self._offset + self.steps * self._size, self._size):
             taken: Any = self._items[first : first + self._size]
-            chunk = taken.tolist() if is_array else list(taken)
+            chunk = taken.tolist() if isinstance(taken, np.ndarray) else list(taken)
             last = first + len(chunk)
+            # In both cases repeats fill a short last step, so that the ranks stay in step.
             if self._ends is not None:
-                # Repeats fill a short last step, so that the ranks stay in step.
-                chunk, first, last = chunk[mine % len(chunk)], self._ends[first], self._ends[last]
+                chunk = chunk[mine % len(chunk)]
+                first, last = self._ends[first], self._ends[last]
             elif self._sharing > 1:
                 padded = len(chunk) + -len(chunk) % self._sharing
                 chunk = [chunk[index % len(chunk)] for index in range(mine, padded, self._sharing)]
@@ -108,8 +133,10 @@ class BatchPlan:
 
 
 def steps_per_epoch(source: DataSource, ranks: int) -> int | None:
+    """The iterations of a whole epoch on `ranks` ranks, or None if the sampler has no length."""
     sampler = source.own_sampler
-    if (length := length_of(source.dataset if sampler is None else sampler)) is None:
+    length = length_of(source.dataset if sampler is None else sampler)
+    if length is None:
         return None
     sharing = 1 if is_split(sampler) else source.micro_batches or ranks
     if source.batch_sampler is not None:
@@ -118,6 +145,7 @@ def steps_per_epoch(source: DataSource, ranks: int) -> int | None:
 
 
 def length_of(value: Any) -> int | None:
+    """`len(value)`, or None if it has no length."""
     try:
         return len(value)
     except (TypeError, NotImplementedError):  # Wrappers define __len__ whatever they wrap.
@@ -125,22 +153,25 @@ def length_of(value: Any) -> int | None:
 
 
 def _bounded(sampler: Any) -> Iterator[Any]:
-    """Some endless samplers give an epoch's length as theirs. Any other gets to run to its end."""
-    items, length = iter(sampler), length_of(sampler)
+    """Iterate a sampler, and cut it at its `len` only if it seems endless.
+
+    Some endless samplers give an epoch's length as theirs. But a batch sampler's length is often an estimate, and its
+    last batches must not be lost. So a sampler counts as endless if it gives over twice its length.
+    """
+    items = iter(sampler)
+    length = length_of(sampler)
     yield from islice(items, length)
-    # A batch sampler's length is often an estimate, and its last batches must not be lost.
     rest = list(islice(items, (length or 0) + 1))
     if len(rest) <= (length or 0):
         yield from rest
 
 
 def is_split(sampler: Any) -> bool:
+    """Whether a sampler, or one that it wraps, gives each rank its own share, as `DistributedSampler` does."""
     while sampler is not None:
-        if (
-            isinstance(sampler, DistributedSampler)
-            or hasattr(sampler, "num_replicas")
-            or hasattr(sampler, "world_size")
-        ):
+        if hasattr(sampler, "num_replicas") or hasattr(sampler, "world_size"):
+            return True
+        if isinstance(sampler, DistributedSampler):  # A subclass need not call its `__init__`.
             return True
         sampler = getattr(sampler, "sampler", None)
     return False
@@ -150,9 +181,35 @@ def count_steps(items: int, size: int, drop_last: bool) -> int:
     return items // size if drop_last else -(-items // size)
 
 
-def _sampling(sampler: Any, seed: int, epoch: int) -> Any:
+def _sampling(sampler: Any, seed: int, epoch: int) -> AbstractContextManager[None]:
+    """Tell a sampler its epoch and seed its generators. Read it inside the block, which seeds the global ones."""
     own_seed = rng.derive(seed, "sampler", epoch)
     set_epoch(sampler, epoch)
     set_epoch(getattr(sampler, "sampler", None), epoch)
     seed_generators(find_generators(sampler), own_seed)
     return rng.preserved(own_seed)
+
+
+@dataclass
+class GlobalPlan:
+    """Groups the batches of `whole`, the plan of a single process, into global batches of `size` micro-batches.
+
+    The ranks take the micro-batches of a group in turn. So what each one holds, and its seed, do not depend on the
+    number of ranks.
+    """
+
+    whole: BatchPlan
+    size: int
+    share: Share
+    drop_last: bool
+
+    @property
+    def steps(self) -> int:
+        return count_steps(self.whole.steps, self.size, self.drop_last)
+
+    def __iter__(self) -> Iterator[tuple[list[PlannedBatch], int, int]]:
+        """For each step: this rank's micro-batches, the number of those of all ranks, and the position after it."""
+        planned = iter(self.whole)
+        for _ in range(self.steps):
+            group = list(islice(planned, self.size))
+            yield group[self.share.turn :: self.share.among], len(group), group[-1][2]

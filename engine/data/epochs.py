@@ -1,4 +1,4 @@
-"""Tells a dataset which epoch it is."""
+"""Calls a dataset's `set_epoch` in a way that a resume can repeat."""
 
 from __future__ import annotations
 
@@ -19,38 +19,41 @@ _LOOKED_AT = 64
 
 
 @dataclass
-class EpochTeller:
-    """Calls the dataset's `set_epoch` once for each epoch, since many shuffle the order that they have.
+class DatasetEpoch:
+    """Tracks which epoch a dataset is in, and calls its `set_epoch` exactly once for each.
 
-    A worker gets a copy of this with its copy of the dataset, so the two agree on what has been told.
+    Many datasets shuffle the order that they have in `set_epoch`, so a second call would give another order. A worker
+    gets a copy of this object with its copy of the dataset, so the two always agree.
     """
 
     dataset: Any
     seed: int
-    seeds_generators: bool
+    seeds_generators: bool  # Whether to seed the dataset's own generators first.
     epoch: int | None = None
     order: int | None = None  # A checksum of the lists that the last `set_epoch` changed.
 
-    def tell(self, epoch: int) -> None:
+    def enter(self, epoch: int) -> None:
+        """Call `set_epoch` under a seed of that epoch, unless the dataset is in it already or has no such method."""
         if epoch == self.epoch or not callable(getattr(self.dataset, "set_epoch", None)):
             return
         self.epoch = epoch
-        seed, before = rng.derive(self.seed, "set_epoch", epoch), _samples_of(self.dataset)
+        seed = rng.derive(self.seed, "set_epoch", epoch)
+        before = _order_fingerprints(self.dataset)
         if self.seeds_generators:
             seed_generators(find_generators(self.dataset), seed)
         with rng.preserved(seed):
             self.dataset.set_epoch(epoch)
-        changed = [order for order in _samples_of(self.dataset) if order not in before]
+        changed = [order for order in _order_fingerprints(self.dataset) if order not in before]
         self.order = zlib.crc32(repr(changed).encode()) if changed else None
 
     def catch_up(self, epoch: int) -> None:
-        """In a persistent worker, which may have had no batch of some epochs."""
+        """Enter each epoch up to `epoch` in turn, since a persistent worker may have had no batch in some."""
         for missed in range(epoch if self.epoch is None else min(self.epoch + 1, epoch), epoch + 1):
-            self.tell(missed)
+            self.enter(missed)
 
 
-def _samples_of(dataset: Any) -> list[list[Any]]:
-    """A few numbers or names from each list that could be an order. Other items have no stable text."""
+def _order_fingerprints(dataset: Any) -> list[list[Any]]:
+    """A few labels from each list among the dataset's attributes that could be its order."""
     found = []
     for value in getattr(dataset, "__dict__", {}).values():
         for order in [*orders_in(value), *first_rows(value, _LOOKED_AT)]:
@@ -61,6 +64,7 @@ def _samples_of(dataset: Any) -> list[list[Any]]:
 
 
 def _label(item: Any) -> Any:
+    """A few numbers or names that identify an item. What has no text that is the same in every process is None."""
     if isinstance(item, (tuple, list, dict)):
         return [_label(part) for part in islice(item.values() if isinstance(item, dict) else item, 2)]
     if (

@@ -1,4 +1,8 @@
-"""Seeds the random generators that a dataset, collator or sampler keeps for itself."""
+"""Finds and seeds the random generators that a dataset, collator or sampler keeps for itself.
+
+Each is seeded by its place in the order in which they are found. Recorded runs depend on that order, so it must not
+change.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +29,7 @@ def find_generators(*owners: Any) -> list[Any]:
 
 
 def find_parts(owners: Iterable[Any], matches: Callable[[Any], bool]) -> list[Any]:
-    """What `matches` among `owners` and their attributes, the nearest first."""
+    """Search `owners` and their attributes breadth first, and return the objects for which `matches` is true."""
     found: list[Any] = []
     seen: set[int] = set()
     level = list(owners)
@@ -49,6 +53,7 @@ def find_parts(owners: Iterable[Any], matches: Callable[[Any], bool]) -> list[An
 
 
 def seed_generators(generators: Iterable[Any], seed: int) -> None:
+    """Give each generator a seed that follows from `seed` and its place in the list."""
     for index, generator in enumerate(generators):
         own = derive(seed, index)
         if isinstance(generator, torch.Generator):
@@ -60,5 +65,6 @@ def seed_generators(generators: Iterable[Any], seed: int) -> None:
 
 
 def set_epoch(value: Any, epoch: int) -> None:
+    """Call `value.set_epoch(epoch)`, if there is such a method."""
     if callable(getattr(value, "set_epoch", None)):
         value.set_epoch(epoch)

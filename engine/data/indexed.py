@@ -1,56 +1,79 @@
-"""Batches from a map-style dataset. The position is a count of samples, so seeking loads nothing."""
+"""Batches from a map-style dataset.
+
+`IndexedFeed` runs in the training process. It follows a plan from `batch_plan.py`, and turns each planned batch into a
+request. A `Fetcher` makes the batch for a request, in the same process or in a loader's worker. A request holds the
+batch's indices and its seed, so the result is the same wherever it is made.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import logging
+import random
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
-from itertools import chain
+from collections.abc import Generator, Iterable, Iterator
+from itertools import chain, tee
 from typing import Any
 
-from torch.utils.data import DataLoader, DistributedSampler
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset, default_collate, get_worker_info
 
 from .. import rng
 from ..distributed.world import WHOLE, World
 from ..errors import ConfigError, first_few
 from . import workers
-from .bad_samples import BadSamples
-from .batch_plan import BatchPlan, is_split, length_of, steps_per_epoch
-from .feed import Feed, Item
-from .fetcher import SPARES, Fetcher, Key, Mishap, label_of
-from .initial_state import InitialState
-from .micro_batches import GlobalBatch, GlobalPlan, MicroBatch
-from .mixture import Mixture, MixtureOrder
+from .bad_samples import BadSamples, FailedFetch, Failure, label_of
+from .batch_plan import BatchPlan, GlobalPlan, PlannedBatch, is_split, length_of, steps_per_epoch
+from .epochs import DatasetEpoch
+from .feed import Feed, Item, Report, report_nothing
+from .generators import find_generators, seed_generators
+from .micro_batches import GlobalBatch, MicroBatch
+from .mixture import Mixture, MixtureOrder, Pick
 from .permutation import Permutation
-from .sampler_state import SamplerState, numbers_of
+from .sampler_state import InitialState, SamplerState, numbers_of
 from .source import DataSource, has_state
 
-_LEAST_REFILL = 1000
+# What a `Fetcher` needs to make a batch:
+# - the epoch, or None in evaluation, which may share its dataset with training,
+# - the batch's seed,
+# - its indices,
+# - under a sampler of the user's, which may leave out some samples on purpose, the spares for bad samples.
+Request = tuple[int | None, int, list[Any], list[Any] | None]
+
+_SPARES = 16  # The candidates to replace a bad sample.
+_LEAST_REFILL = 1000  # The fewest steps to plan when an endless sampler has to be read further.
+_TENSORS = {torch.Tensor}
 
 
-class _Keys:
+class _RequestSampler:
     """A sampler that can be refilled, since a loader with persistent workers can't be given another."""
 
-    keys: Iterable[Key] = ()
+    requests: Iterable[Request] = ()
 
-    def __iter__(self) -> Iterator[Key]:
-        return iter(self.keys)
+    def __iter__(self) -> Iterator[Request]:
+        return iter(self.requests)
 
 
 class IndexedFeed(Feed):
-    """Owns the epoch, the count of samples consumed in it, and the workers. A `BatchPlan` says what comes next."""
+    """The feed of a map-style dataset. Its position is a count of samples, so a resume loads nothing to get there.
 
-    def __init__(self, source: DataSource, seed: int, world: World, logger: logging.Logger) -> None:
-        super().__init__(source, seed, world, logger)
-        self._position, self._is_over = 0, False
+    Besides the position it owns the loader's workers, the list of bad samples, and the order of a `Mixture`. See `Feed`
+    for the arguments and the public methods.
+    """
+
+    def __init__(
+        self, source: DataSource, seed: int, world: World, logger: logging.Logger, report: Report = report_nothing
+    ) -> None:
+        super().__init__(source, seed, world, logger, report)
+        self._position = 0
+        self._is_over = False  # Whether the epoch's last batch has been handed out.
         self._loader: DataLoader[Any] | None = None
-        self._beginning: list[int] = []  # Of the order that the position counts in.
-        # Whether the epoch's shuffle is a function of the index, or else a table. A resume keeps it until the next.
+        self._beginning: list[int] = []  # The first indices of the order in which the position counts.
+        # Whether the shuffle is a `Permutation`, or else a table. A resume keeps the saved kind until the next epoch.
         self._is_computed = False
-        self._numbers: dict[str, Any] = {}  # The dataset's, as persistent workers have them.
+        self._numbers: dict[str, Any] = {}  # The dataset's numeric attributes, as persistent workers have them.
         self._bad = BadSamples(world, logger.error)
-        self._in_hand: Any = []  # As the plan has given it.
+        self._latest: Any = []  # The latest batch's indices, or the plans of its micro-batches.
         samplers = [source.own_sampler, getattr(source.own_sampler, "sampler", None)]
         self._sampler_state = SamplerState(*samplers)
         self._initial = InitialState(counting=samplers, stateful=[*samplers, source.dataset])
@@ -63,78 +86,84 @@ class IndexedFeed(Feed):
         return steps_per_epoch(self.source, self.world.share.among)
 
     def train(self, epoch: int, limit: int | None, budget: int | None) -> Generator[Item, None, None]:
+        source = self.source
         if epoch != self._epoch:
-            if self._order is not None:
-                self._order.next_epoch(self._position)
-            self._epoch, self._position, self._is_over = epoch, 0, False
-            self._beginning, self._is_computed = [], bool(self.source.micro_batches)
-        is_budgeted = limit is None and self.length is None  # The sampler may be endless.
-        if is_budgeted and budget is not None:
-            limit = budget + 1
+            self._start_epoch(epoch)
+        may_be_endless = limit is None and self.length is None
+        if may_be_endless and budget is not None:
+            limit = budget + 1  # One more shows whether the sampler goes on.
         self._initial.note()
-        self._tell(epoch)
+        self._enter_epoch(epoch)
         with self._initial.during_pass(), self._sampler_state.during_pass():
-            plan = self._plan(epoch, limit)
-        base = rng.derive(self.seed, "batch", epoch)
-        left, goes_on = plan.steps, is_budgeted and plan.steps == limit
+            batch_plan = self._plan(epoch, limit)
+        plan: BatchPlan | GlobalPlan = batch_plan
+        if source.micro_batches:
+            plan = GlobalPlan(batch_plan, source.micro_batches, self.world.share, source.drop_last)
+        left = plan.steps
+        goes_on = may_be_endless and left == limit
         if self._order is None:
-            self._check_same_order(plan)
+            self._check_same_order(batch_plan)
         self._check_ranks_agree("training", left if budget is None else min(left, budget))
-        fetcher, fetched, spares = Fetcher(self.source, self._teller), None, self._spares(plan, base)
-        may_fail = self.source.max_bad_samples
-        if isinstance(plan, GlobalPlan):
-            fetched = self._global_batches(plan, fetcher, epoch, base, spares)
-        elif self.source.workers or may_fail:
-            keys = ((epoch, rng.offset(base, key), indices, spares(key, end)) for indices, key, end in plan)
-            fetched = self._fetch(fetcher, keys, self.source.max_bad_samples)
-        for indices, key, position in plan:
-            # Also with workers, so that the training streams don't depend on how many there are.
-            bookmark = self._leave_streams()
+
+        # Workers read the plan ahead of the loop.
+        steps, ahead = tee(plan)
+        if source.micro_batches:
+            ahead = (micro_batch for own, _, _ in ahead for micro_batch in own)
+        fetched = self._fetch(self._requests(ahead, batch_plan, epoch), source.max_bad_samples)
+        is_collated = source.is_collated
+        for planned, count, position in steps:
+            bookmark = rng.capture() if self.has_advanced_streams else rng.leave()
             try:
-                batch = fetcher[epoch, rng.offset(base, key), indices, None] if fetched is None else next(fetched)
-                if type(batch) is Mishap:
-                    self._bad.batch_of(batch, 0)
-                if may_fail:
-                    self._bad.count(may_fail, lambda label, cause: self.report(cause, label))
+                if source.micro_batches:
+                    own = [MicroBatch(next(fetched), len(each[0]) if is_collated else None) for each in planned]
+                    batch = GlobalBatch(count, own)
+                else:
+                    batch = next(fetched)
+                if source.max_bad_samples:
+                    self._bad.count(source.max_bad_samples, self._report)
             except Exception:
-                self._return_to_streams(bookmark, has_failed=True)
+                rng.come_back(bookmark)
+                self.has_advanced_streams = True
                 raise
-            self._return_to_streams(bookmark)
-            self._position, self._in_hand = position, indices
+            rng.come_back(bookmark)
+            self.has_advanced_streams = False
+            self._position = position
+            self._latest = planned
             left -= 1
             self._is_over = not left
             yield batch, None if goes_on else left
-            if goes_on and left == 1:  # Updates were skipped, so the run needs more than it had reckoned.
+            if goes_on and left == 1:  # Updates were skipped, so the run needs more than its budget.
                 yield from self.train(epoch, None, max(plan.steps, _LEAST_REFILL))
                 return
 
-    def _plan(self, epoch: int, limit: int | None) -> BatchPlan | GlobalPlan:
-        source, size = self.source, self.source.micro_batches
+    def _start_epoch(self, epoch: int) -> None:
+        if self._order is not None:
+            self._order.next_epoch(self._position)
+        self._epoch = epoch
+        self._position = 0
+        self._is_over = False
+        self._beginning = []
+        self._is_computed = bool(self.source.micro_batches)
+
+    def _plan(self, epoch: int, limit: int | None) -> BatchPlan:
+        """Plan this rank's batches from the position on, or with a global batch the micro-batches of all ranks."""
+        source = self.source
         order: Any = self._order
         if order is None and self._is_computed and source.shuffle and source.own_sampler is None:
             order = Permutation(len(source.dataset), self.seed, "shuffle", epoch)
-        if size is None:
-            return BatchPlan(source, self.seed, epoch, self.world.share, self._position, limit, order)
-        whole = BatchPlan(source, self.seed, epoch, WHOLE, self._position, limit and limit * size, order)
-        return GlobalPlan(whole, size, self.world.share, source.drop_last)
+        if source.micro_batches:
+            return BatchPlan(
+                source, self.seed, epoch, WHOLE, self._position, limit and limit * source.micro_batches, order
+            )
+        return BatchPlan(source, self.seed, epoch, self.world.share, self._position, limit, order)
 
-    def _spares(self, plan: BatchPlan | GlobalPlan, base: int) -> Callable[[int, int], list[Any] | None]:
-        """From a batch's key and the position after it, to what may stand in for its samples."""
-        if not self.source.max_bad_samples or self.source.own_sampler is None:
-            return lambda key, end: None
-        whole = plan.whole if isinstance(plan, GlobalPlan) else plan
-        return lambda key, end: whole.draw(SPARES, end, rng.offset(base, key))
-
-    def _global_batches(
-        self, plan: GlobalPlan, fetcher: Fetcher, epoch: int, base: int, spares: Callable[[int, int], list[Any] | None]
-    ) -> Iterator[GlobalBatch]:
-        planned = (each for own, _, _ in plan for each in own)
-        keys = ((epoch, rng.offset(base, key), indices, spares(key, end)) for indices, key, end in planned)
-        fetched = self._fetch(fetcher, keys, self.source.max_bad_samples)
-        return (
-            GlobalBatch(count, [MicroBatch(next(fetched), len(each[0]) if fetcher.batched else None) for each in own])
-            for own, count, _ in plan
-        )
+    def _requests(self, batches: Iterable[PlannedBatch], plan: BatchPlan, epoch: int) -> Iterator[Request]:
+        """Give each of `batches` its seed, and spares from `plan` if the fetcher may not choose them itself."""
+        base = rng.derive(self.seed, "batch", epoch)
+        needs_spares = self.source.max_bad_samples and self.source.own_sampler is not None
+        for indices, key, end in batches:
+            seed = rng.offset(base, key)
+            yield epoch, seed, indices, plan.draw(_SPARES, end, seed) if needs_spares else None
 
     def evaluate(self, limit: int | None) -> Generator[tuple[Any, int | None], None, None]:
         source = self.source
@@ -145,32 +174,34 @@ class IndexedFeed(Feed):
         # The ranks take turns at the batches that one process would make, so all score the same.
         base = rng.derive(self.seed, "evaluation")
         steps = list(BatchPlan(source, self.seed, 0, WHOLE, 0, limit))[turn::among]
-        keys: list[Key] = [(None, rng.offset(base, key), indices, None) for indices, key, _ in steps]
-        fetcher = Fetcher(source, self._teller)
-        fetched = self._fetch(fetcher, keys, None)
+        requests: list[Request] = [(None, rng.offset(base, key), indices, None) for indices, key, _ in steps]
+        fetched = self._fetch(iter(requests), None)
         for indices, _, _ in steps:
             bookmark = rng.leave()
             batch = next(fetched)
             rng.come_back(bookmark)
-            yield batch, len(indices) if fetcher.batched else None
+            yield batch, len(indices) if source.is_collated else None
 
     def usage(self) -> dict[str, float]:
         used = {} if self._order is None else self._order.used(self._position)
         return {f"used/{name}": passes for name, passes in used.items()}
 
-    def _tell(self, epoch: int) -> None:
+    def _enter_epoch(self, epoch: int) -> None:
+        """Call the dataset's `set_epoch`, and warn of other changes to it, which persistent workers would miss."""
         dataset = self.source.dataset
         is_copied = self._loader is not None and self._loader.persistent_workers
         numbers = numbers_of(dataset) if is_copied else {}
-        if changed := [key for key, value in self._numbers.items() if repr(numbers.get(key, value)) != repr(value)]:
+        changed = [key for key, value in self._numbers.items() if repr(numbers.get(key, value)) != repr(value)]
+        if changed:
             self.logger.warning(
                 f"The dataset's {first_few(changed)} changed, but persistent workers keep the copy that they started "
                 "with, and a resume would not be exact. Change it in set_epoch, or turn persistent_workers off."
             )
-        self._teller.tell(epoch)
+        self._dataset_epoch.enter(epoch)
         self._numbers = numbers_of(dataset)
 
-    def _check_same_order(self, plan: BatchPlan | GlobalPlan) -> None:
+    def _check_same_order(self, plan: BatchPlan) -> None:
+        """Warn if the epoch does not begin with the indices that it began with in the saved run."""
         saved, self._beginning = self._beginning, plan.beginning()
         if any(old != new for old, new in zip(saved, self._beginning, strict=False)):
             sampler = self.source.own_sampler
@@ -185,13 +216,14 @@ class IndexedFeed(Feed):
             self._check_ranks_agree("validation", None)
 
     def _check_ranks_agree(self, split: str, steps: int | None) -> None:
-        """Ranks that share one dataset need the same one, and all need as many steps. A collective."""
+        """Raise unless all ranks have as many samples, if they share the dataset, and as many steps. A collective."""
         if self.world.size == 1:
             return
         size = None if split == "training" and is_split(self.source.own_sampler) else length_of(self.source.dataset)
         ranks = self.world.gather((size, steps))
         for index, unit in enumerate(("samples", "batches left in the epoch")):
-            if other := next((rank for rank, found in enumerate(ranks) if found[index] != ranks[0][index]), 0):
+            other = next((rank for rank, found in enumerate(ranks) if found[index] != ranks[0][index]), None)
+            if other is not None:
                 raise ConfigError(
                     f"The {split} data has {ranks[0][index]} {unit} on rank 0, and {ranks[other][index]} on rank "
                     f"{other}. Give every rank the whole dataset: the trainer deals it out."
@@ -205,23 +237,26 @@ class IndexedFeed(Feed):
     def needs_format_2(self) -> bool:
         return super().needs_format_2 or self._is_computed
 
-    def _fetch(self, fetcher: Fetcher, keys: Iterable[Key], limit: int | None) -> Iterator[Any]:
-        for batch in self._from_workers(iter(keys)) if self.source.workers else map(fetcher.__getitem__, keys):
-            yield self._bad.batch_of(batch, limit) if type(batch) is Mishap else batch
+    def _fetch(self, requests: Iterator[Request], max_bad_samples: int | None) -> Iterator[Any]:
+        """Yield the batch for each request, or raise the dataset's error if it can't be made."""
+        fetcher = Fetcher(self.source, self._dataset_epoch)
+        batches = self._from_workers(fetcher, requests) if self.source.workers else map(fetcher.__getitem__, requests)
+        for batch in batches:
+            yield self._bad.batch_of(batch, max_bad_samples) if type(batch) is FailedFetch else batch
 
-    def _from_workers(self, keys: Iterator[Key]) -> Iterator[Any]:
-        sent: deque[Key] = deque()  # Those whose batches have not come yet.
+    def _from_workers(self, fetcher: Fetcher, requests: Iterator[Request]) -> Iterator[Any]:
+        """Have workers run `fetcher`. If one dies, new workers get the unanswered requests again."""
+        sent: deque[Request] = deque()  # Those whose batches have not come yet.
 
-        def sending() -> Iterator[Key]:
-            for key in keys:
-                sent.append(key)
-                yield key
+        def sending() -> Iterator[Request]:
+            for request in requests:
+                sent.append(request)
+                yield request
 
         def begin(has_died: bool) -> DataLoader[Any]:
             if self._loader is None or has_died:
-                fetcher = Fetcher(self.source, self._teller)
-                self._loader = workers.make_loader(fetcher, self.source, self.seed, sampler=_Keys())
-            self._loader.sampler.keys = chain(list(sent), sending())  # type: ignore[attr-defined]
+                self._loader = workers.make_loader(fetcher, self.source, self.seed, sampler=_RequestSampler())
+            self._loader.sampler.requests = chain(list(sent), sending())  # type: ignore[attr-defined]
             return self._loader
 
         def place() -> str:
@@ -232,15 +267,15 @@ class IndexedFeed(Feed):
             yield batch
 
     def samples(self) -> list[list[int | str]]:
-        batches = [each[0] for each in self._in_hand] if self.source.micro_batches else [self._in_hand]
-        return [list(map(self._bad.stand_in_for, indices)) for indices in batches]
+        batches = [each[0] for each in self._latest] if self.source.micro_batches else [self._latest]
+        return [list(map(self._bad.replacement_of, indices)) for indices in batches]
 
     def rewind(self, state: dict[str, Any] | None) -> None:
         self.close()  # Persistent workers have the dataset as it was when they started.
         self._initial.put_back()
         self._bad.labels = []
         if has_state(self.source.dataset):
-            self._teller.epoch = None
+            self._dataset_epoch.epoch = None
 
     def close(self) -> None:
         self._loader = None
@@ -254,12 +289,16 @@ class IndexedFeed(Feed):
             state["is_computed"] = True
         if has_state(self.source.dataset):
             state["dataset"] = self.source.dataset.state_dict()
-        return state | ({} if self._order is None else {"mixture": self._order.state_dict()})
+        if self._order is not None:
+            state["mixture"] = self._order.state_dict()
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._initial.note()
-        self._epoch, self._position = state["epoch"], state["position"]
-        self._beginning, self._is_computed = list(state.get("beginning", ())), state.get("is_computed", False)
+        self._epoch = state["epoch"]
+        self._position = state["position"]
+        self._beginning = list(state.get("beginning", ()))
+        self._is_computed = state.get("is_computed", False)
         self._bad.labels = list(state.get("bad_samples", ()))
         self._enter_saved_epoch(state)  # Already now: an evaluation that is still to come may share the dataset.
         self._sampler_state.load(state.get("sampler", []))
@@ -269,7 +308,7 @@ class IndexedFeed(Feed):
             self._load_order(self._order, state.get("mixture"))
 
     def _load_order(self, order: MixtureOrder, state: dict[str, Any] | None) -> None:
-        """Without a state of its own, as in another trainer's file, the earlier epochs count as whole."""
+        """Restore a mixture's order. Without a state, as in another trainer's file, earlier epochs count as whole."""
         if state is None:
             order.restart()
             order.next_epoch((self._epoch or 0) * len(order))
@@ -277,3 +316,116 @@ class IndexedFeed(Feed):
             self.logger.warning(
                 f"The resume is not exact: the source {first_few(changed)} has another length, and so another order."
             )
+
+
+class Fetcher:
+    """Makes the batch for a request. It is the dataset of the loader, if there are workers.
+
+    The global random streams and the generators of the dataset and the collator are seeded for each batch. After a
+    failure the batch is made again from its start, so it follows from its seed and its samples alone.
+    """
+
+    def __init__(self, source: DataSource, dataset_epoch: DatasetEpoch) -> None:
+        self._source = source
+        self._dataset_epoch = dataset_epoch
+        self._is_collated = source.is_collated
+        self._collate = _stack_tuples if source.collate is default_collate else source.collate
+        # A `TensorDataset` draws no random numbers and can't fail, so one indexing of each tensor makes the batch.
+        is_plain = self._is_collated and source.collate is default_collate
+        self._is_tensor_dataset = is_plain and type(source.dataset) is TensorDataset
+        self._fetch_many = getattr(source.dataset, "__getitems__", None) if self._is_collated else None
+        self._epoch: int | None = -1  # The epoch for which `_generators` were found.
+        self._generators: list[Any] = []
+
+    def __getitem__(self, request: Request) -> Any:
+        """Return the batch, or a `FailedFetch` if the dataset or the collator has raised."""
+        epoch, seed, indices, spares = request
+        if self._is_tensor_dataset:
+            rows = torch.as_tensor(indices)
+            return [column[rows] for column in self._source.dataset.tensors]
+        if epoch != self._epoch:
+            self._epoch = epoch
+            if epoch is not None:
+                self._dataset_epoch.catch_up(epoch)
+            self._generators = find_generators(self._source.dataset, self._source.collate)
+        batch = self._make(seed, indices)
+        return self._retry_or_replace(batch, seed, indices, spares) if type(batch) is Failure else batch
+
+    def _make(self, seed: int, indices: list[Any]) -> Any:
+        """Try once to read and collate the samples. Return the batch, or a `Failure`."""
+        rng.seed_host(seed)
+        if self._generators:
+            seed_generators(self._generators, seed)
+        dataset = self._source.dataset
+        samples = []
+        try:
+            if self._fetch_many:
+                samples = self._fetch_many(indices)
+            else:
+                for index in indices:
+                    samples.append(dataset[index])
+        except Exception as error:
+            return (
+                self._find_bad_sample(error, indices) if self._fetch_many else Failure(error, [indices[len(samples)]])
+            )
+        try:
+            return self._collate(samples if self._is_collated else samples[0])
+        except Exception as error:
+            return Failure(error, indices, is_of_sample=False)
+
+    def _find_bad_sample(self, error: Exception, indices: list[Any]) -> Failure:
+        """After `__getitems__` has raised `error`, read the samples one by one to find the one to blame."""
+        assert self._fetch_many is not None
+        for index in indices:
+            try:
+                self._fetch_many([index])
+            except Exception as own:
+                return Failure(own, [index])
+        return Failure(error, indices, is_of_sample=False)
+
+    def _retry_or_replace(
+        self, failure: Failure, seed: int, indices: list[Any], spares: list[Any] | None
+    ) -> FailedFetch:
+        """Make the batch again until it works. A sample gets a second try, and is then replaced by a seeded choice."""
+        limit = self._source.max_bad_samples
+        generator = random.Random(rng.derive(seed, "spare"))
+        tried: list[list[Any]] = []
+        bad: list[Failure] = []
+        replacements: list[Any] = []
+        while limit:
+            if failure.samples not in tried:
+                tried.append(failure.samples)
+            elif not failure.is_of_sample or len(bad) >= limit:
+                break
+            else:
+                [index] = failure.samples
+                unfit = [each.samples[0] for each in bad] + failure.samples
+                others = [each for each in spares or self._spares(index, generator) if each not in unfit]
+                if not others:
+                    break
+                bad.append(failure)
+                replacements.append(generator.choice(others))
+                indices = [replacements[-1] if each == index else each for each in indices]
+            outcome = self._make(seed, indices)
+            if type(outcome) is not Failure:
+                return FailedFetch(outcome, bad, replacements, None)
+            failure = outcome
+        return FailedFetch(None, bad, replacements, failure)
+
+    def _spares(self, index: Any, generator: random.Random) -> list[Any]:
+        """Random indices that could replace `index`. In a mixture they are of the same source, to keep the shares."""
+        dataset = self._source.dataset
+        if isinstance(index, Pick):
+            return [
+                Pick(index.source, generator.randrange(len(dataset.datasets[index.source]))) for _ in range(_SPARES)
+            ]
+        return [generator.randrange(len(dataset)) for _ in range(_SPARES)]
+
+
+def _stack_tuples(samples: Any) -> Any:
+    """`default_collate`, without its walk over types if the samples are tuples of tensors, as most are."""
+    first = samples[0]
+    # A worker must stack into shared memory, which torch's function does.
+    if type(first) is tuple and set(map(type, first)) == _TENSORS and get_worker_info() is None:
+        return list(map(torch.stack, zip(*samples, strict=True)))
+    return default_collate(samples)

@@ -25,7 +25,8 @@ class Permutation:
         self._columns = max(-(-size // self._rows), 1)
         digest = hashlib.shake_128(repr(key).encode()).digest(8 * _ROUNDS)
         self._keys = np.frombuffer(digest, "<u8")
-        self._first, self._known = 0, list[int]()
+        self._first = 0  # The place of the first number in `_known`, the chunk that was computed last.
+        self._known: list[int] = []
 
     def __len__(self) -> int:
         return self._size
@@ -39,11 +40,13 @@ class Permutation:
         start, stop = (places, places + 1) if isinstance(places, int) else (places.start, places.stop)
         if not self._first <= start <= stop <= self._first + len(self._known):
             ahead = np.arange(start, min(max(stop, start + _CHUNK), self._size), dtype=np.uint64)
-            self._first, self._known = start, self._shuffled(ahead).tolist()
+            self._first = start
+            self._known = self._shuffled(ahead).tolist()
         found = self._known[start - self._first : stop - self._first]
         return found[0] if isinstance(places, int) else found[:: places.step]
 
     def _shuffled(self, numbers: NDArray[np.uint64]) -> NDArray[np.uint64]:
+        """Send each of `numbers` through the network, until it lands below the size."""
         rows, columns = np.uint64(self._rows), np.uint64(self._columns)
         row, column = np.divmod(numbers, columns)
         for first, second in self._keys.reshape(-1, 2):

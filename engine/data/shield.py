@@ -16,6 +16,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+from ..process.threads import start_thread
+
 T = TypeVar("T")
 
 SIGNALS = {getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)}
@@ -30,7 +32,7 @@ _shielded: int | None = None  # The id of this process, once it is a worker.
 
 
 def obey_only(parent: int) -> None:
-    """SIGTERM from the parent is how loaders and multiprocessing end a worker."""
+    """Make this process ignore the stop signals, except for SIGTERM from `parent`, which is how a loader ends it."""
     global _shielded
 
     def listen() -> None:
@@ -43,12 +45,14 @@ def obey_only(parent: int) -> None:
         return
     _shielded = os.getpid()
     signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
-    threading.Thread(target=listen, daemon=True).start()
+    start_thread("worker-signals", listen)
     for owner, name in _LAUNCHERS:
         setattr(owner, name, _unblocking(getattr(owner, name)))
 
 
 def _unblocking(launch: Callable[..., T]) -> Callable[..., T]:
+    """Wrap a function that starts a process, so that the new process does not inherit the blocked signals."""
+
     @functools.wraps(launch)
     def call(*arguments: Any, **keywords: Any) -> T:
         if _shielded != os.getpid():
@@ -64,14 +68,14 @@ def _unblocking(launch: Callable[..., T]) -> Callable[..., T]:
 
 
 def _outlive_signals() -> None:
-    """For the moment without the block. Unlike ignoring a signal, a handler does not pass to a new program."""
+    """Install handlers that do nothing, for the moment without the block. A new program would inherit SIG_IGN."""
     if threading.current_thread() is threading.main_thread():
         for number in SIGNALS:
             signal.signal(number, lambda *_: None)
 
 
 def shielding_forks(items: Iterator[T]) -> Iterator[T]:
-    """For a loader of the user's own: a process that it forks while we read from it is taken for a worker."""
+    """Yield from a stream, and shield any process that it forks while it is read, as a user's own loader does."""
     while True:
         _reading.is_on = True
         try:
@@ -84,7 +88,9 @@ def shielding_forks(items: Iterator[T]) -> Iterator[T]:
 
 
 def _after_fork() -> None:
-    is_worker, _reading.is_on = getattr(_reading, "is_on", False), False
+    """In a new child: undo the shield if the parent is a worker, or put it up if the child is a user's worker."""
+    is_worker = getattr(_reading, "is_on", False)
+    _reading.is_on = False
     if _shielded == os.getppid():
         for number in SIGNALS:
             signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)

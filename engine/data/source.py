@@ -4,30 +4,30 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sized
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
     IterableDataset,
     RandomSampler,
     SequentialSampler,
-    get_worker_info,
+    default_collate,
 )
-from torch.utils.data import default_collate as torch_collate
 
-from ..config.schema import LoaderSettings
+from ..config.schema import LoaderSettings, TrainLoaderSettings
 from ..errors import ConfigError
 
-_TENSORS = {torch.Tensor}
 _WORKER_OPTIONS = ("persistent_workers", "prefetch_factor", "multiprocessing_context", "timeout")
 
 
 @dataclass
 class DataSource:
-    """A dataset, and how its samples become batches."""
+    """A dataset, and how its samples become batches. `describe` makes one, and a feed reads from it.
+
+    The fields mean what the arguments of torch's `DataLoader` and the config's `dataloader` keys of the same names do.
+    """
 
     dataset: Any
     batch_size: int | None  # None: each item is a batch already.
@@ -47,6 +47,7 @@ class DataSource:
 
     @property
     def own_sampler(self) -> Any:
+        """The user's sampler or batch sampler, or None if the trainer makes the order."""
         return self.sampler if self.batch_sampler is None else self.batch_sampler
 
     @property
@@ -55,29 +56,28 @@ class DataSource:
         return self.batch_size is None or self.batch_sampler is not None
 
     @property
+    def is_collated(self) -> bool:
+        """Whether a batch is made of several items of the dataset, and not of one that is a batch already."""
+        return self.batch_size is not None or self.batch_sampler is not None
+
+    @property
     def is_stream(self) -> bool:
         return not is_indexed(self.dataset)
 
 
 def is_indexed(dataset: Any) -> bool:
+    """Whether `dataset` is map-style, and not a stream."""
     return hasattr(dataset, "__getitem__") and not isinstance(dataset, IterableDataset)
 
 
 def has_state(value: Any) -> bool:
+    """Whether `value` can save and load a state of its own."""
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
 def as_is(batch: Any) -> Any:
+    """The collator for data that comes in batches."""
     return batch
-
-
-def stack_tuples(samples: Any) -> Any:
-    """`default_collate`, without its walk over types for the most common kind of sample."""
-    first = samples[0]
-    # A worker must stack into shared memory, which torch's does.
-    if type(first) is tuple and set(map(type, first)) == _TENSORS and get_worker_info() is None:
-        return list(map(torch.stack, zip(*samples, strict=True)))
-    return torch_collate(samples)
 
 
 def describe(
@@ -90,10 +90,25 @@ def describe(
     training: bool,
     pin_memory: bool,
 ) -> DataSource:
+    """Check the user's data, and describe it for a feed.
+
+    Args:
+        data: A map-style dataset, an `IterableDataset`, a `DataLoader`, or any other iterable of batches.
+        settings: The config's `dataloader` section. A ready `DataLoader` keeps its own batch size, order and workers.
+        collate: Joins samples into a batch. By default, torch's `default_collate`.
+        sampler: A sampler or a batch sampler, for a map-style dataset.
+        worker_init_fn: Is called in each worker.
+        training: Whether to shuffle if `settings` does not say.
+        pin_memory: Whether to pin if `settings` does not say.
+
+    Raises:
+        ConfigError: `data` is none of these, or does not go with the sampler or the shuffling.
+    """
+    max_bad_samples = settings.max_bad_samples if isinstance(settings, TrainLoaderSettings) else 0
     if isinstance(data, DataLoader):
         if sampler is not None:
             raise ConfigError("a ready DataLoader has its own sampler. Pass its dataset instead, or no sampler.")
-        return _from_loader(data, settings.resume)
+        return replace(_from_loader(data), resume=settings.resume, max_bad_samples=max_bad_samples)
     if isinstance(data, (str, bytes)) or not (is_indexed(data) or isinstance(data, Iterable)):
         raise ConfigError(f"expected a dataset or a DataLoader, found a {type(data).__name__}.")
     if is_indexed(data):
@@ -104,11 +119,10 @@ def describe(
     # What is neither a Dataset nor indexed is a loader of the user's own, and yields batches.
     is_loader = not is_indexed(data) and not isinstance(data, IterableDataset)
     is_batched = _yields_batches(sampler)
-    options = {name: getattr(settings, name) for name in _WORKER_OPTIONS}
     return DataSource(
         dataset=data,
         batch_size=None if is_loader else settings.batch_size_per_gpu or 1,
-        collate=as_is if is_loader else collate or stack_tuples,
+        collate=as_is if is_loader else collate or default_collate,
         shuffle=training if settings.shuffle is None else settings.shuffle,
         sampler=None if is_batched else sampler,
         batch_sampler=sampler if is_batched else None,
@@ -117,29 +131,34 @@ def describe(
         pin_memory=pin_memory if settings.pin_memory is None else settings.pin_memory,
         resume=settings.resume,
         worker_init_fn=worker_init_fn,
-        worker_options=options,
+        worker_options={name: getattr(settings, name) for name in _WORKER_OPTIONS},
+        max_bad_samples=max_bad_samples,
     )
 
 
 def _yields_batches(sampler: Any) -> bool:
+    """Whether `sampler` is a batch sampler. A copy of it is tried, but not an iterator, which would lose an item."""
     if sampler is None or isinstance(sampler, (BatchSampler, Iterator)):
         return isinstance(sampler, BatchSampler)
     return isinstance(next(iter(copy.copy(sampler)), None), list)
 
 
-def _from_loader(loader: DataLoader[Any], resume: str) -> DataSource:
-    """Take a loader apart, since only then can its workers be seeded and its position be set."""
+def _from_loader(loader: DataLoader[Any]) -> DataSource:
+    """Take a `DataLoader` apart, since only then can its workers be seeded and its position be set.
+
+    A subclass with an `__iter__` of its own is kept whole, as a stream of batches. torch's plain sequential and random
+    samplers give way to the trainer's own order.
+    """
     is_plain = type(loader).__iter__ is DataLoader.__iter__ or type(loader).__name__ == "StatefulDataLoader"
     if not is_plain:
-        return DataSource(loader, None, as_is, resume=resume)
+        return DataSource(loader, None, as_is)
     source = DataSource(
         dataset=loader.dataset,
         batch_size=loader.batch_size,
-        collate=stack_tuples if loader.collate_fn is torch_collate else loader.collate_fn,
+        collate=loader.collate_fn,
         drop_last=loader.drop_last,
         workers=loader.num_workers,
         pin_memory=loader.pin_memory,
-        resume=resume,
         worker_init_fn=loader.worker_init_fn,
         worker_options={name: getattr(loader, name) for name in _WORKER_OPTIONS},
     )
@@ -147,7 +166,9 @@ def _from_loader(loader: DataLoader[Any], resume: str) -> DataSource:
         return source
     sampler, batches = loader.sampler, loader.batch_sampler
     if type(batches) is BatchSampler:
-        sampler, source.batch_size, source.drop_last = batches.sampler, batches.batch_size, batches.drop_last
+        sampler = batches.sampler
+        source.batch_size = batches.batch_size
+        source.drop_last = batches.drop_last
     elif batches is not None and loader.batch_size is None:
         source.batch_sampler = batches
         return source

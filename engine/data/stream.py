@@ -1,4 +1,8 @@
-"""Batches from a stream, which seeks by its `state_dict` or else is replayed."""
+"""Batches from a stream: an `IterableDataset`, or any other iterable of batches.
+
+A stream has no indices, so a resume gets back to its position in one of two ways. It seeks, by loading the stream's own
+`state_dict`, or it replays, by reading the epoch again under the same seeds and dropping what was consumed.
+"""
 
 from __future__ import annotations
 
@@ -20,10 +24,9 @@ from ..libraries import forget_start, is_library_stream, why_lossy
 from ..trees import leaves
 from . import shield, workers
 from .batch_plan import count_steps, length_of
-from .feed import Feed, Item
-from .initial_state import InitialState
+from .feed import Feed, Item, Report, report_nothing
 from .micro_batches import GlobalBatch, MicroBatch
-from .sampler_state import SamplerState
+from .sampler_state import InitialState, SamplerState
 from .source import DataSource, has_state
 from .stream_reader import Cursor, StreamBatch, StreamReader
 
@@ -32,18 +35,27 @@ _REPLAY_ADVICE = "Its order must follow from the epoch and the global RNG."
 
 
 class StreamFeed(Feed):
-    """Owns the epoch, and a cursor for each lane: a worker's copy of the stream, or the only copy."""
+    """The feed of a stream. Its position is a cursor for each lane, which is a worker's copy or the only copy.
 
-    def __init__(self, source: DataSource, seed: int, world: World, logger: logging.Logger) -> None:
-        super().__init__(source, seed, world, logger)
+    It reads one step ahead, to know when a batch is the epoch's last. A checkpoint keeps a checksum of that step, by
+    which a resume notices if the stream goes on with other data. With several ranks, either the stream gives each its
+    own share, or all read the whole of it and take turns at its batches. See `Feed` for the arguments and the public
+    methods.
+    """
+
+    def __init__(
+        self, source: DataSource, seed: int, world: World, logger: logging.Logger, report: Report = report_nothing
+    ) -> None:
+        super().__init__(source, seed, world, logger, report)
         if source.resume == "seek" and not has_state(source.dataset):
             raise ConfigError(f"`resume: seek` needs a state_dict, and {type(source.dataset).__name__} has none.")
-        self._loss = why_lossy(source.dataset) if has_state(source.dataset) else None
-        is_sound = source.resume == "auto" and has_state(source.dataset) and not self._loss
+        self._why_lossy = why_lossy(source.dataset) if has_state(source.dataset) else None
+        is_sound = source.resume == "auto" and has_state(source.dataset) and not self._why_lossy
         self._seeks = source.resume == "seek" or is_sound
         # Whether the stream itself gives each rank its own share. None until the ranks have compared.
         self._is_split: bool | None = None
-        is_wrapper = self._loss is not None and not self._seeks and not is_library_stream(source.dataset)
+        # A stream without a `state_dict`, or a wrapper that passes on a lossy one, may count its epochs itself.
+        is_wrapper = self._why_lossy is not None and not self._seeks and not is_library_stream(source.dataset)
         carrier = source.dataset if is_wrapper or not has_state(source.dataset) else None
         self._sampler_state = SamplerState(carrier, by_numbers=True)
         # Asked for its state before the first pass, a stream may begin one.
@@ -52,9 +64,11 @@ class StreamFeed(Feed):
         self._begin(None)
 
     def _begin(self, epoch: int | None) -> None:
+        """Put the position at the start of `epoch`."""
         if self._has_sought:
             forget_start(self.source.dataset)
-        self._epoch, self._has_sought = epoch, False
+        self._epoch = epoch
+        self._has_sought = False
         self._workers = self.source.workers
         self._cursors = [Cursor() for _ in range(max(self._workers, 1))]
         self._next_lane = 0
@@ -74,7 +88,7 @@ class StreamFeed(Feed):
 
     @property
     def _ranks(self) -> int:
-        """Those that the position depends on."""
+        """The number of ranks that the position depends on, which with a global batch is 1."""
         return 1 if self.source.micro_batches else self.world.size
 
     @property
@@ -88,7 +102,7 @@ class StreamFeed(Feed):
         if self._end or (limit is not None and limit <= 0):
             return
         self._initial.note()
-        self._teller.tell(epoch)
+        self._dataset_epoch.enter(epoch)
         with self._initial.during_pass(), self._sampler_state.during_pass():
             yield from self._rest_of_epoch(limit)
         if str(self._end) == "cut" and epoch == 0 and not isinstance(self.source.dataset, Iterator):
@@ -98,9 +112,10 @@ class StreamFeed(Feed):
             )
 
     def _rest_of_epoch(self, limit: int | None) -> Generator[Item, None, None]:
+        """Catch up with the cursors, and then yield step by step. A step is a batch for each rank or micro-batch."""
         started = time.perf_counter()
         # One bookmark for each batch, however many reads it takes: a resumed run starts with two.
-        bookmark = self._leave_streams()
+        bookmark = rng.capture() if self.has_advanced_streams else rng.leave()
         self.is_catching_up = any(cursor.samples > cursor.state_at for cursor in self._cursors)
         try:
             reads = self._compare_ranks(self._read(self._reader(), self._workers))
@@ -110,8 +125,10 @@ class StreamFeed(Feed):
                     "batch must not depend on the ranks. Give every rank the whole stream: the trainer deals it out."
                 )
             among = self.source.micro_batches or self._share.among
-            step, self.is_catching_up = self._next_step(reads, among), False
-            if replayed := sum(cursor.samples - cursor.state_at for cursor in self._cursors):
+            step = self._next_step(reads, among)
+            self.is_catching_up = False
+            replayed = sum(cursor.samples - cursor.state_at for cursor in self._cursors)
+            if replayed:
                 self.logger.info(
                     f"Replayed {replayed} items of the stream to reach the saved position, "
                     f"in {time.perf_counter() - started:.1f} s."
@@ -129,23 +146,25 @@ class StreamFeed(Feed):
                     self._end = "cut" if count == limit else "exhausted"
                 self._consume(step)
                 self._ahead = following or None
-                self._return_to_streams(bookmark)
+                rng.come_back(bookmark)
+                self.has_advanced_streams = False
                 with self._sampler_state.between_reads():
                     yield self._own(step), None if following else 0
-                if step := following:
-                    bookmark = self._leave_streams()
+                step = following
+                if step:
+                    bookmark = rng.leave()
         except Exception:
-            self._return_to_streams(bookmark, has_failed=True)
+            rng.come_back(bookmark)
+            self.has_advanced_streams = True
             raise
 
     def _own(self, step: list[StreamBatch]) -> Any:
+        """This rank's part of a step. In a short last step a batch is repeated, unless there is a global batch."""
         turn, among = self._share
         if not self.source.micro_batches:
             return step[turn % len(step)].batch
-        is_ours = self.source.batch_size is not None
-        return GlobalBatch(
-            len(step), [MicroBatch(read.batch, read.size if is_ours else None) for read in step[turn::among]]
-        )
+        own = [MicroBatch(read.batch, read.size if self.source.is_collated else None) for read in step[turn::among]]
+        return GlobalBatch(len(step), own)
 
     def evaluate(self, limit: int | None) -> Generator[tuple[Any, int | None], None, None]:
         cursors = [Cursor() for _ in range(max(self.source.workers, 1))]
@@ -155,6 +174,7 @@ class StreamFeed(Feed):
             yield read.batch, read.size if self.source.batch_size else None
 
     def _reader(self) -> StreamReader:
+        """A reader that starts at the position, with copies of the cursors."""
         cursors = [dataclasses.replace(cursor) for cursor in self._cursors]
         seed = rng.derive(self.seed, "stream", self._epoch)
         return StreamReader(self.source, seed, cursors, self._seeks, self._next_lane, self._earlier_batch_size)
@@ -163,14 +183,14 @@ class StreamFeed(Feed):
         return self._from_workers(reader, count) if count else shield.shielding_forks(filter(None, reader))
 
     def _from_workers(self, reader: StreamReader, count: int) -> Iterator[StreamBatch]:
-        """The reader follows what has come, so that new workers can go on from there as after a resume."""
-
+        """Read through `count` workers. The reader's cursors follow, so that new workers can go on if one dies."""
         behind = 0  # The reads until each new worker has caught up.
 
         def begin(has_died: bool) -> Any:
             nonlocal behind
             if has_died:
-                behind, self.is_catching_up = count, True
+                behind = count
+                self.is_catching_up = True
             # Persistent workers would carry state from epoch to epoch where no checkpoint sees it.
             return workers.make_loader(reader, self.source, reader.seed, num_workers=count, persistent_workers=False)
 
@@ -178,16 +198,21 @@ class StreamFeed(Feed):
             return f"item {reader.cursors[reader.next_lane].samples} of worker {reader.next_lane}'s stream"
 
         for read in filter(None, self._supervisor.read(begin, place)):
-            cursor, reader.next_lane = reader.cursors[read.lane], (read.lane + 1) % len(reader.cursors)
+            reader.next_lane = (read.lane + 1) % len(reader.cursors)
+            cursor = reader.cursors[read.lane]
             cursor.samples = read.samples
             if read.state is not None:
                 cursor.state, cursor.state_at = read.state, read.samples
-            if behind and not (behind := behind - 1):
+            if behind == 1:
                 self.is_catching_up = False
+            behind = max(behind - 1, 0)
             yield read
 
     def _compare_ranks(self, reads: Iterator[StreamBatch]) -> Iterator[StreamBatch]:
-        """All ranks read under the same seeds, so their first batches differ only if the stream is split."""
+        """Find out once whether the stream splits itself among the ranks, and return `reads` whole. A collective.
+
+        All ranks read under the same seeds, so their first batches differ only if it does.
+        """
         if self.world.size == 1 or self._is_split is not None:
             return reads
         first = list(islice(reads, 1))
@@ -197,6 +222,7 @@ class StreamFeed(Feed):
         return chain(first, reads)
 
     def _next_step(self, reads: Iterator[StreamBatch], sharing: int) -> list[StreamBatch]:
+        """Read the `sharing` batches of a step. An empty list means that the epoch is over."""
         step = list(islice(reads, sharing))
         if self.source.micro_batches and self.source.drop_last and len(step) < sharing:
             return []
@@ -204,10 +230,11 @@ class StreamFeed(Feed):
         return [] if self._is_split and self.world.any(not step) else step
 
     def _consume(self, step: list[StreamBatch]) -> None:
+        """Move the cursors past a step that is about to be handed out."""
         for read in step:
             cursor = self._cursors[read.lane]
             cursor.samples = read.samples
-            # The last batch leaves the mark where it is: see `_finish_epoch`.
+            # The last batch leaves the state as it is: see `_finish_epoch`.
             if read.state is not None and (not self._end or cursor.state is None):
                 cursor.state, cursor.state_at = read.state, read.samples
             self._next_lane = (read.lane + 1) % len(self._cursors)
@@ -219,8 +246,8 @@ class StreamFeed(Feed):
 
     def rewind(self, state: dict[str, Any] | None) -> None:
         self._initial.put_back()
-        has_mark = any(cursor["state"] is not None for cursor in (state or {}).get("cursors", ()))
-        if self._seeks and not self.source.workers and not has_mark:
+        has_saved_state = any(cursor["state"] is not None for cursor in (state or {}).get("cursors", ()))
+        if self._seeks and not self.source.workers and not has_saved_state:
             self.logger.warning(
                 f"The checkpoint has no state of {type(self.source.dataset).__name__}, so the rollback is exact only "
                 "if a new pass starts it from its beginning."
@@ -251,8 +278,9 @@ class StreamFeed(Feed):
         self._initial.note()
         self._begin(state["epoch"])
         self._enter_saved_epoch(state)
-        if "cursors" not in state:
-            self._workers, self._cursors = 0, [Cursor(state["position"])]
+        if "cursors" not in state:  # Another trainer's file gives only a count.
+            self._workers = 0
+            self._cursors = [Cursor(state["position"])]
             return
         self._sampler_state.load(state["carried"])
         is_shared_alike = (state["ranks"], state.get("micro_batches")) == (self._ranks, self.source.micro_batches)
@@ -262,7 +290,9 @@ class StreamFeed(Feed):
             self.logger.warning("The stream was split among other ranks, so it starts this epoch again.")
             return
         # Each worker has its own share of a stream, so their number can change only with the epoch.
-        self._workers, self._next_lane, self._end = state["workers"], state["next_lane"], state["end"]
+        self._workers = state["workers"]
+        self._next_lane = state["next_lane"]
+        self._end = state["end"]
         self._cursors = [Cursor(**cursor) for cursor in state["cursors"]]
         self._has_sought = self._seeks
         if not self._seeks:
@@ -271,16 +301,18 @@ class StreamFeed(Feed):
             self._earlier_batch_size = state["batch_size"]
         elif is_shared_alike:
             self._ahead = state.get("ahead")
-        if cause := self._why_inexact(state):
+        cause = self._why_inexact(state)
+        if cause:
             self.logger.warning(f"The resume is not exact: {cause}.")
         if self._end and not self._workers and self._cursors[0].state is not None:
             self._finish_epoch()
 
     def _why_inexact(self, state: dict[str, Any]) -> str | None:
+        """Why the batches after this state may not be those of the saved run, if a cause is known beforehand."""
         if isinstance(self.source.dataset, Iterator) and self._epoch and not self._seeks:
             return "the data is an iterator, which can't be read again"
-        if self._seeks and self._loss and not self._end:
-            return f"`resume: seek` is set, but {self._loss}"
+        if self._seeks and self._why_lossy and not self._end:
+            return f"`resume: seek` is set, but {self._why_lossy}"
         if state.get("set_by_user") and not self._workers:
             return f"the stream's {first_few(state['set_by_user'])} changed inside the epoch that is now replayed"
         return None
@@ -298,7 +330,7 @@ class StreamFeed(Feed):
 
 
 def _digest(value: Any, *, of_objects: bool = True) -> int:
-    """Without `of_objects`, it covers only what is the same in another process."""
+    """A checksum of batches. Without `of_objects`, it covers only what is the same in another process."""
     total = 0
     for _, leaf in leaves(value):
         if isinstance(leaf, torch.Tensor):

@@ -1,4 +1,7 @@
-"""Reads one copy of a stream: the only one, or a worker's."""
+"""Reads one copy of a stream, in the training process or in a loader's worker.
+
+Each worker has a copy of its own, which is called a lane. Without workers there is one lane.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,10 @@ from .source import DataSource, has_state
 
 @dataclass
 class Cursor:
-    """How far a lane has got. To get back there, load `state` and read on from `state_at`."""
+    """How far a lane has been read. To get back there, load `state` and read on from item `state_at` to `samples`.
+
+    Without a `state`, the lane is replayed from its first item.
+    """
 
     samples: int = 0
     state: Any = None
@@ -38,26 +44,32 @@ class StreamBatch(NamedTuple):
 
 @dataclass
 class StreamReader(IterableDataset[StreamBatch | None]):
-    """Reads seeded batches from a lane's cursor on. It moves no cursor, as the feed may not use what it reads."""
+    """Yields the batches of one lane from its cursor on, each under a seed that follows from its position.
+
+    It moves no cursor, since the feed reads ahead and may never use a batch.
+    """
 
     source: DataSource
     seed: int
     cursors: list[Cursor]
-    seeks: bool
-    next_lane: int = 0
-    earlier_batch_size: int | None = None
+    seeks: bool  # Whether to use the stream's `state_dict`.
+    next_lane: int = 0  # The lane whose batch comes first.
+    earlier_batch_size: int | None = None  # That of the saved run if it was another, to replay with the same seeds.
 
     def __iter__(self) -> Iterator[StreamBatch | None]:
         info = get_worker_info()
         lane = info.id if info and len(self.cursors) > 1 else 0
         if lane < self.next_lane:
             yield None  # A loader always asks worker 0 first, and it is another's turn.
-        source, size = self.source, self.source.batch_size or 1
+        source = self.source
+        size = source.batch_size or 1
         base = rng.derive(self.seed, lane)
-        stream, position = self.catch_up(lane), self.cursors[lane].samples
+        stream = self.catch_up(lane)
+        position = self.cursors[lane].samples
         generators = find_generators(source.collate)
         while True:
-            rng.seed_host(seed := rng.offset(base, 1 + position))
+            seed = rng.offset(base, 1 + position)
+            rng.seed_host(seed)
             seed_generators(generators, seed)
             samples: list[Any] = []
             try:
@@ -72,17 +84,20 @@ class StreamReader(IterableDataset[StreamBatch | None]):
             position += len(samples)
             batch = source.collate(samples if source.batch_size else samples[0])
             # After a short batch the stream has ended, and many then reset their state.
-            has_mark = self.seeks and len(samples) == size
-            yield StreamBatch(
-                batch, len(samples), lane, position, copy.deepcopy(source.dataset.state_dict()) if has_mark else None
-            )
+            state = copy.deepcopy(source.dataset.state_dict()) if self.seeks and len(samples) == size else None
+            yield StreamBatch(batch, len(samples), lane, position, state)
             if len(samples) < size:
                 return
 
     def catch_up(self, lane: int) -> Iterator[Any]:
-        """The stream, just after the last sample that was consumed."""
-        dataset, cursor = self.source.dataset, self.cursors[lane]
-        base, position = rng.derive(self.seed, lane), 0
+        """Return an iterator over the stream that stands at the lane's cursor.
+
+        It loads the cursor's state if there is one, and reads the remaining items under the seeds that they first had.
+        """
+        dataset = self.source.dataset
+        cursor = self.cursors[lane]
+        base = rng.derive(self.seed, lane)
+        position = 0
         rng.seed_host(base)
         if self.seeks and cursor.state is not None:
             dataset.load_state_dict(copy.deepcopy(cursor.state))

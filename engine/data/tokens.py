@@ -18,10 +18,13 @@ from ..errors import ConfigError
 
 _MAX_OPEN = 128  # Each map holds a file descriptor.
 # llm.c and modded-nanogpt begin a file with 256 integers: a mark for the tokens' type, a version, and their count.
-_HEADER_BYTES, _MARKS = 1024, {20240520: "uint16", 20240801: "uint32"}
+_HEADER_BYTES = 1024
+_MARKS = {20240520: "uint16", 20240801: "uint32"}
 
 
 class _TokenFile(NamedTuple):
+    """Where in a file the tokens are: `tokens` of them, from byte `offset` on."""
+
     path: str
     dtype: np.dtype[Any]
     offset: int
@@ -30,22 +33,30 @@ class _TokenFile(NamedTuple):
 
 @fallback_in(DATASETS)
 class TokenDataset(Dataset[dict[str, torch.Tensor]]):
-    """Windows of `length` tokens from `.bin` files of `dtype` and `.npy` files, which `files` names or matches.
+    """Windows of tokens from memory-mapped `.bin` and `.npy` files, for a language model.
 
-    `input_ids` and `labels` are equal, as transformers wants them, or with `shift` one token apart. A window lies in
-    one file, so less than a window at the end of each is left out.
+    A sample has `input_ids` and `labels`. A window lies in one file, so less than a window at the end of each is left
+    out.
+
+    Args:
+        files: Paths or glob patterns.
+        length: The tokens of a window.
+        dtype: The type of the tokens, such as `uint16`, for files whose header does not say.
+        shift: Make the labels the next tokens. By default they equal the inputs, as transformers wants them.
+
+    Raises:
+        ConfigError: A file is missing, cut short or of another type, or none is as long as a window.
     """
 
     def __init__(self, files: str | list[str], length: int, dtype: str | None = None, shift: bool = False) -> None:
         if length < 1:
             raise ConfigError(f"length is the tokens of a window, so 1 or more, found {length}.")
-        paths = [
-            path
-            for pattern in ([files] if isinstance(files, (str, os.PathLike)) else files)
-            for path in _found(pattern)
-        ]
-        self._files = [_described(path, _as_dtype(dtype)) for path in paths]
-        self._length, self._shift = length, int(shift)
+        patterns = [files] if isinstance(files, (str, os.PathLike)) else files
+        paths = [path for pattern in patterns for path in _matching_files(pattern)]
+        self._files = [_read_header(path, _as_dtype(dtype)) for path in paths]
+        self._length = length
+        self._shift = int(shift)
+        # The index of each file's first window, and at the end the number of all windows.
         self._starts = [0, *accumulate(max(file.tokens - self._shift, 0) // length for file in self._files)]
         if not self._starts[-1]:
             longest = max((file.tokens for file in self._files), default=0)
@@ -65,6 +76,7 @@ class TokenDataset(Dataset[dict[str, torch.Tensor]]):
         return {"input_ids": window[: self._length], "labels": window[self._shift :].clone()}
 
     def _map(self, number: int) -> NDArray[Any]:
+        """The tokens of file `number`, mapped on first use. The oldest map is closed to make room."""
         if number not in self._maps:
             if len(self._maps) == _MAX_OPEN:
                 del self._maps[next(iter(self._maps))]
@@ -73,19 +85,17 @@ class TokenDataset(Dataset[dict[str, torch.Tensor]]):
         return self._maps[number]
 
     def __getstate__(self) -> dict[str, Any]:
-        """A worker that is spawned maps the files itself. A pickled map would be all of its content."""
+        """Leave out the maps, which would be pickled with all their content. A spawned worker makes its own."""
         return {**vars(self), "_maps": {}}
 
 
-def _found(pattern: str) -> list[str]:
-    """A file of that very name wins, since brackets may be part of a path."""
+def _matching_files(pattern: str) -> list[str]:
+    """The sorted files that a pattern matches. A file of that very name wins, since a path may hold brackets."""
     pattern = os.path.expanduser(pattern)
     paths = [pattern] if os.path.isfile(pattern) else sorted(filter(os.path.isfile, glob.glob(pattern, recursive=True)))
     if not paths:
-        hint = (
-            f" For the files in that folder, write {os.path.join(pattern, '*.bin')}." if os.path.isdir(pattern) else ""
-        )
-        raise ConfigError(f"no file matches {pattern}.{hint}")
+        hint = f" For the files in that folder, write {os.path.join(pattern, '*.bin')}."
+        raise ConfigError(f"no file matches {pattern}.{hint if os.path.isdir(pattern) else ''}")
     return list(map(os.path.abspath, paths))
 
 
@@ -98,33 +108,40 @@ def _as_dtype(name: str | None) -> np.dtype[Any] | None:
     raise ConfigError(f"dtype must be a type of whole numbers, such as uint16 or uint32, found {name!r}.")
 
 
-def _described(path: str, dtype: np.dtype[Any] | None) -> _TokenFile:
+def _read_header(path: str, dtype: np.dtype[Any] | None) -> _TokenFile:
+    """Find the type and the place of a file's tokens, and check them against its size and the user's `dtype`."""
     try:
         size = os.path.getsize(path)
         with open(path, "rb") as file:
             head = file.read(12)
     except OSError as error:
         raise ConfigError(f"can't read {path}: {error.strerror}.") from None
-    offset, own, count = 0, None, None
+    mark = int.from_bytes(head[:4], "little")
+    count = None  # The number of tokens, if a header gives it.
     if head.startswith(np.lib.format.MAGIC_PREFIX):
-        offset, own, count = _array_in(path)
-    elif len(head) == 12 and (mark := int.from_bytes(head[:4], "little")) in _MARKS:
-        offset, own, count = _HEADER_BYTES, np.dtype(_MARKS[mark]), int.from_bytes(head[8:], "little")
-    if own is not None and dtype is not None and own != dtype:
-        raise ConfigError(f"{path} says that its tokens are {own}, and dtype is {dtype}.")
-    if (dtype := dtype if own is None else own) is None:
+        offset, own, count = _read_npy_header(path)
+    elif len(head) == 12 and mark in _MARKS:
+        offset = _HEADER_BYTES
+        own = np.dtype(_MARKS[mark])
+        count = int.from_bytes(head[8:], "little")
+    elif dtype is None:
         raise ConfigError(f"{path} does not say what type its tokens have. Set dtype, as in `dtype: uint16`.")
-    tokens, rest = divmod(size - offset, dtype.itemsize)
+    else:
+        offset = 0
+        own = dtype
+    if dtype is not None and own != dtype:
+        raise ConfigError(f"{path} says that its tokens are {own}, and dtype is {dtype}.")
+    tokens, rest = divmod(size - offset, own.itemsize)
     if rest or count not in (None, tokens):
         whole = "a whole number of" if count is None else str(count)
         raise ConfigError(
-            f"{path} has {size} bytes, which is not {whole} {dtype} tokens. It is cut short, or of another type."
+            f"{path} has {size} bytes, which is not {whole} {own} tokens. It is cut short, or of another type."
         )
-    return _TokenFile(path, dtype, offset, tokens)
+    return _TokenFile(path, own, offset, tokens)
 
 
-def _array_in(path: str) -> tuple[int, np.dtype[Any], int]:
-    """Its rows, if it has any, are read one after the other."""
+def _read_npy_header(path: str) -> tuple[int, np.dtype[Any], int]:
+    """The offset, type and number of the tokens in a `.npy` file. Its rows, if any, count as one long row."""
     try:
         array = np.load(path, mmap_mode="r")
     except (ValueError, EOFError) as error:

@@ -92,7 +92,6 @@ class Datasets:
         if not data:
             raise self._config.place.error("there is no training data. Set dataset.train, or pass train_dataset.")
         feed = self.feed(data[""], "train", self._samplers.get("train"))
-        feed.source.max_bad_samples = self._config.settings.train.dataloader.max_bad_samples
         if feed.source.max_bad_samples and feed.source.is_stream:
             raise (self._config.place / "train" / "dataloader" / "max_bad_samples").error(
                 "a stream that has raised can't go on. Catch the error in its __iter__."
@@ -147,9 +146,7 @@ class Datasets:
                     pin_memory=self._device.type == "cuda",
                 )
             kind = StreamFeed if source.is_stream else IndexedFeed
-            feed = kind(source, self._config.settings.seed, self._world, self._logger)
-            feed.report = self._report
-            return feed
+            return kind(source, self._config.settings.seed, self._world, self._logger, self._report)
         except ConfigError as error:
             raise (
                 error if str(error).startswith(str(place)) else ConfigPath(("dataset", split)).error(str(error))

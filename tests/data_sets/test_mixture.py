@@ -13,8 +13,8 @@ from torch import nn
 
 from engine import DATASETS, ConfigError, EpochBasedTrainer, Hook
 from engine.builder import build_dataset
+from engine.data.mixture import Shares
 from engine.data.permutation import Permutation
-from engine.data.shares import Shares
 
 
 @pytest.mark.parametrize("size", [0, 1, 2, 3, 17, 100, 1025, 5000])

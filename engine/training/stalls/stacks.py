@@ -64,7 +64,7 @@ def whereabouts(trainer: threading.Thread, iteration: int) -> Whereabouts:
     else:
         inside = own[max(index for index, frame in enumerate(own) if _lies_in(frame, (_ENGINE,))) :]
         shown = next((frame for frame in reversed(inside) if not _lies_in(frame, _NOT_USERS)), own[-1])
-    is_fetching = any(frame.filename == str(_ENGINE / "data/supervisor.py") for frame in own)
+    is_fetching = any(frame.filename == str(_ENGINE / "data/workers.py") for frame in own)
     place = "waiting for the loader's workers" if is_fetching else f"in {shown.name} ({shown.filename}:{shown.lineno})"
     texts = (
         f"Thread {each.name}:\n{''.join(traceback.format_list(stack))}"
