@@ -1,8 +1,10 @@
-"""Names for the classes and functions that a config can ask for."""
+"""The registries, which give names to the classes and functions that a config's `type` can ask for."""
 
 from __future__ import annotations
 
+import functools
 import importlib
+import sys
 from collections.abc import Callable, Iterator
 from importlib import metadata
 from typing import Any, TypeVar, overload
@@ -14,19 +16,31 @@ from .imports import import_object
 Factory = Callable[..., Any]
 F = TypeVar("F", bound=Factory)
 
+_OUR_MODULES = __name__.partition(".")[0] + "."
+
 
 class Registry:
-    """Finds a name among what was registered, torch's classes, and the entry points of other packages.
+    """Maps names to the classes or functions of one kind, such as hooks or models.
 
-    The entry point group is `engine.<name>`, such as `engine.hooks`.
+    A name is looked up in this order, so a user's name shadows any built-in one:
+
+    1. what the user has registered,
+    2. the entry points of installed packages, in the group `engine.<name>`, such as `engine.hooks`,
+    3. the engine's own entries,
+    4. torch's classes.
+
+    Args:
+        name: The kind of the entries, in lower case.
+        home: The module that registers the engine's own entries. It is imported at the first look-up.
+        adopt: A module of torch and a base class in it, whose public subclasses are then known by name.
     """
 
     def __init__(self, name: str, *, home: str | None = None, adopt: tuple[str, str] | None = None) -> None:
         self.name = name
-        self._home = home  # The module that registers the built-in entries.
-        self._adopt = adopt  # A module of torch, and the base class of what to take from it.
-        self._entries: dict[str, Factory] = {}
-        self._fallbacks: dict[str, Factory] = {}
+        self._home = home
+        self._adopt = adopt
+        self._entries: dict[str, Factory] = {}  # The user's.
+        self._built_in: dict[str, Factory] = {}
 
     @overload
     def register_module(self, module_name: F) -> F: ...
@@ -35,16 +49,27 @@ class Registry:
     @overload
     def register_module(self, module_name: str | None = None, *, module_cls: F, force: bool = False) -> F: ...
     def register_module(self, module_name: Any = None, *, module_cls: Any = None, force: bool = False) -> Any:
-        """Register a class or function under its own name or `module_name`. Works as a decorator."""
+        """Register a class or function, as a decorator or in a plain call.
+
+        Args:
+            module_name: The name to register it under, by default its own.
+            module_cls: The class or function, if this is not used as a decorator.
+            force: Replace what the user has registered under that name. A built-in name needs no `force`.
+
+        Raises:
+            ConfigError: The user has registered something else under that name, and `force` is not set.
+        """
         if callable(module_name):
             module_name, module_cls = None, module_name
 
         def register(factory: F) -> F:
-            if not factory.__module__.startswith(__package__.rpartition(".")[0] + "."):
-                self._import_home()
             name = module_name or factory.__name__
-            old = self._entries.get(name) or self._adopted().get(name)
-            if old is not None and old is not factory and not force:
+            # One of our classes under a name that is taken, or with `force`, is a user's choice.
+            if factory.__module__.startswith(_OUR_MODULES) and name not in self._built_in and not force:
+                self._built_in[name] = factory
+                return factory
+            old = self._entries.get(name, factory)
+            if old is not factory and not force:
                 raise ConfigError(
                     f"{name!r} is already in {self.name.upper()}, from {old.__module__}. "
                     "Choose another name, or pass force=True to replace it."
@@ -55,20 +80,27 @@ class Registry:
         return register if module_cls is None else register(module_cls)
 
     def get(self, name: str) -> Factory | None:
-        self._import_home()
-        found = self._entries.get(name) or self._adopted().get(name)
-        if found is None:
-            for entry_point in metadata.entry_points(group=f"engine.{self.name}", name=name):
-                found = self._entries[name] = entry_point.load()
-        return found or self._fallbacks.get(name)
+        """The class or function of that name, or None if there is none."""
+        if name in self._entries:
+            return self._entries[name]
+        ours = self._ours().get(name)
+        if ours is None and "." not in name and name not in self._plugins():
+            _installed_entry_points.cache_clear()  # A notebook may have installed a package since the last scan.
+        plugin = self._plugins().get(name)
+        return ours if plugin is None else plugin.load()
 
     def resolve(self, kind: Any) -> Factory:
-        """What a config's `type` means: a name here, a dotted import path, or the class itself."""
+        """The class or function that a config's `type` means: a name here, a dotted path, or the class itself.
+
+        Raises:
+            ConfigError: There is no such thing. The message suggests the nearest name.
+        """
         if callable(kind):
             return kind  # type: ignore[no-any-return]
         if not isinstance(kind, str):
             raise ConfigError(f"`type` must be a name, found {kind!r}.")
-        if (found := self.get(kind)) is not None:
+        found = self.get(kind)
+        if found is not None:
             return found
         if "." in kind:
             return import_object(kind)
@@ -81,34 +113,36 @@ class Registry:
         return self.get(name) is not None
 
     def __iter__(self) -> Iterator[str]:
-        self._import_home()
-        plugins = metadata.entry_points(group=f"engine.{self.name}").names
-        return iter(sorted({*self._entries, *self._adopted(), *plugins, *self._fallbacks}))
+        return iter(sorted({*self._ours(), *self._plugins(), *self._entries}))
 
-    def _import_home(self) -> None:
+    def _plugins(self) -> dict[str, metadata.EntryPoint]:
+        installed = _installed_entry_points(tuple(sys.path))
+        return {each.name: each for each in installed.select(group=f"engine.{self.name}")}
+
+    def _ours(self) -> dict[str, Factory]:
+        """The built-in entries: the engine's own, and torch's."""
         if self._home:
             importlib.import_module(self._home, __package__)
-
-    def _adopted(self) -> dict[str, Factory]:
         if self._adopt is None:
-            return {}
+            return self._built_in
         module = importlib.import_module(self._adopt[0])
         base = getattr(module, self._adopt[1])
-        return {
+        adopted = {
             name: value
             for name, value in vars(module).items()
             if isinstance(value, type) and issubclass(value, base) and value is not base and name[0] != "_"
         }
+        return {**adopted, **self._built_in}
 
 
-def fallback_in(registry: Registry) -> Callable[[F], F]:
-    """Registers a built-in under a name that users may have taken before it existed. Theirs wins, without `force`."""
+@functools.lru_cache(maxsize=1)
+def _installed_entry_points(search_path: tuple[str, ...]) -> Any:
+    """The entry points of all installed packages.
 
-    def register(factory: F) -> F:
-        registry._fallbacks[factory.__name__] = factory
-        return factory
-
-    return register
+    A scan reads a file of each package, and every look-up of a built-in name needs its result. So the registries
+    share one scan for as long as `search_path`, which is `sys.path`, stays the same.
+    """
+    return metadata.entry_points()
 
 
 HOOKS = Registry("hooks", home="..hooks")

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import Dataset
 
 from ..builder.build import build
-from ..builder.registry import DATASETS, fallback_in
+from ..builder.registry import DATASETS
 from ..config.paths import ConfigPath
 from ..errors import ConfigError, suggest
 from .generators import set_epoch
@@ -37,7 +37,7 @@ class Pick(NamedTuple):
     sample: int
 
 
-@fallback_in(DATASETS)
+@DATASETS.register_module()
 class Mixture(Dataset[Any]):
     """A dataset that draws from several map-style datasets, each in a fixed share.
 

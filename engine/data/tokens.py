@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from ..builder.registry import DATASETS, fallback_in
+from ..builder.registry import DATASETS
 from ..errors import ConfigError
 
 _MAX_OPEN = 128  # Each map holds a file descriptor.
@@ -31,7 +31,7 @@ class _TokenFile(NamedTuple):
     tokens: int
 
 
-@fallback_in(DATASETS)
+@DATASETS.register_module()
 class TokenDataset(Dataset[dict[str, torch.Tensor]]):
     """Windows of tokens from memory-mapped `.bin` and `.npy` files, for a language model.
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from ..builder import HOOKS
-from ..builder.registry import fallback_in
 from ..errors import ConfigError
 from ..optim.spikes import LEAST_HISTORY, SpikeRules
 from .hook import Hook
@@ -18,7 +17,7 @@ if TYPE_CHECKING:
     from ..trainer import EpochBasedTrainer
 
 
-@fallback_in(HOOKS)
+@HOOKS.register_module()
 @dataclass
 class RollbackHook(Hook):
     """Drops a window whose loss or gradient norm is not finite, or `sigma` deviations above the last `history`.

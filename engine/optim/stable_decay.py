@@ -11,7 +11,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from ..builder.registry import LR_SCHEDULERS, fallback_in
+from ..builder.registry import LR_SCHEDULERS
 from ..errors import ConfigError
 
 Shape = Literal["cosine", "linear", "sqrt"]
@@ -58,7 +58,7 @@ class Phases:
         return min(each.total - each.decay + 1 if each.decay else math.inf for each in (self, other))
 
 
-@fallback_in(LR_SCHEDULERS)
+@LR_SCHEDULERS.register_module()
 class WarmupStableDecay(LRScheduler):
     """A linear warm-up from 0, a stable rate, and a decay to `final` times that rate, which ends with the run.
 

@@ -1,3 +1,8 @@
+import os
+from importlib import metadata
+from types import SimpleNamespace
+from unittest import mock
+
 import pytest
 import torch
 from jobs import config
@@ -35,15 +40,58 @@ def test_torchs_classes_are_there_by_name():
     assert type(build_metric("accuracy")).__name__ == "Accuracy"
 
 
-def test_another_package_adds_a_hook_through_an_entry_point(tmp_path, monkeypatch):
-    (tmp_path / "plug.py").write_text("from engine import Hook\nclass PluggedHook(Hook): pass\n")
-    (info := tmp_path / "plug-1.0.dist-info").mkdir()
+def install_plugin(folder, entry_points):
+    """A package with the class `plug.PluggedHook`, which is installed once `folder` is on the path."""
+    (folder / "plug.py").write_text("from engine import Hook\nclass PluggedHook(Hook): pass\n")
+    (info := folder / "plug-1.0.dist-info").mkdir()
     (info / "METADATA").write_text("Name: plug\nVersion: 1.0\n")
-    (info / "entry_points.txt").write_text("[engine.hooks]\nPlugged = plug:PluggedHook\n")
+    (info / "entry_points.txt").write_text(entry_points)
+
+
+def test_another_package_adds_a_hook_through_an_entry_point(tmp_path, monkeypatch):
+    install_plugin(tmp_path, "[engine.hooks]\nPlugged = plug:PluggedHook\n")
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(HOOKS, "_entries", dict(HOOKS._entries))
     assert "Plugged" in list(HOOKS)
     assert build_hook({"type": "Plugged", "priority": "low"}).priority == 70
+
+
+def test_a_package_that_is_installed_later_is_found(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    assert "Plugged" not in HOOKS
+    install_plugin(tmp_path, "[engine.hooks]\nPlugged = plug:PluggedHook\n")
+    os.utime(tmp_path, (0, 0))  # Python lists a folder again only if its time has changed.
+    assert "Plugged" in HOOKS
+
+
+@pytest.mark.parametrize(
+    ("registry", "name"),
+    [(HOOKS, "CheckpointHook"), (TRAINERS, "trainer"), (LR_SCHEDULERS, "WarmupStableDecay"), (OPTIMIZERS, "AdamW")],
+)
+def test_a_users_name_shadows_any_built_in_one_and_only_their_own_needs_force(registry, name, tmp_path, monkeypatch):
+    monkeypatch.setattr(registry, "_entries", {})
+    built_in = registry.get(name)
+    assert built_in.__module__.startswith(("engine.", "torch."))
+
+    install_plugin(tmp_path, f"[engine.{registry.name}]\n{name} = plug:PluggedHook\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert registry.get(name).__name__ == "PluggedHook"
+
+    own = registry.register_module()(type(name, (), {}))
+    assert registry.get(name) is own
+    assert list(registry).count(name) == 1
+
+    with pytest.raises(ConfigError, match="force=True"):
+        registry.register_module()(type(name, (), {}))
+    registry.register_module(name, force=True)(built_in)
+    assert registry.get(name) is built_in
+
+
+def test_building_a_trainer_scans_the_entry_points_once(tmp_path, monkeypatch):
+    scan = mock.Mock(wraps=metadata.entry_points)
+    monkeypatch.setattr("engine.builder.registry.metadata", SimpleNamespace(entry_points=scan))
+    monkeypatch.syspath_prepend(tmp_path)  # An earlier scan no longer counts.
+    build_trainer(default_args={"cfg": config(tmp_path, hooks=["EMAHook", "engine.hooks.IterTimerHook"])})
+    assert scan.call_count == 1
 
 
 def test_build_trainer_goes_through_the_registry(tmp_path, monkeypatch):

@@ -10,7 +10,6 @@ from torch import profiler
 
 from ... import rng
 from ...builder import HOOKS
-from ...builder.registry import fallback_in
 from ...errors import ConfigError
 from ...storage import disk
 from ..core import core_of
@@ -21,7 +20,7 @@ if TYPE_CHECKING:
     from ...trainer import EpochBasedTrainer
 
 
-@fallback_in(HOOKS)
+@HOOKS.register_module()
 @dataclass
 class ProfilerHook(Hook):
     """Writes each rank's trace of the iterations `iters` to `work_dir/profile`, and logs the slowest operators.

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from ... import rng
 from ...builder import HOOKS
-from ...builder.registry import fallback_in
 from ...config.secrets import redact
 from ...errors import ConfigError, EngineError, import_extra
 from ...reporting.images import Pixels, as_png
@@ -29,7 +28,7 @@ _END_SECONDS = 30.0  # The longest that a run waits for the server, once its las
 _LATER = "Training goes on, and a resume sends what is missing."
 
 
-@fallback_in(HOOKS)
+@HOOKS.register_module()
 @dataclass
 class WandbHook(LoggerHook):
     """Logs curves, images, texts and the config to one W&B run, however often the run is resumed.
