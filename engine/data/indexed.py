@@ -16,7 +16,7 @@ from itertools import chain, tee
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset, default_collate, get_worker_info
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset, default_collate
 
 from .. import rng
 from ..distributed.world import WHOLE, World
@@ -42,7 +42,6 @@ Request = tuple[int | None, int, list[Any], list[Any] | None]
 
 _SPARES = 16  # The candidates to replace a bad sample.
 _LEAST_REFILL = 1000  # The fewest steps to plan when an endless sampler has to be read further.
-_TENSORS = {torch.Tensor}
 
 
 class _RequestSampler:
@@ -329,8 +328,8 @@ class Fetcher:
         self._source = source
         self._dataset_epoch = dataset_epoch
         self._is_collated = source.is_collated
-        self._collate = _stack_tuples if source.collate is default_collate else source.collate
         # A `TensorDataset` draws no random numbers and can't fail, so one indexing of each tensor makes the batch.
+        # That is 2 to 10 times as fast as reading and collating its samples.
         is_plain = self._is_collated and source.collate is default_collate
         self._is_tensor_dataset = is_plain and type(source.dataset) is TensorDataset
         self._fetch_many = getattr(source.dataset, "__getitems__", None) if self._is_collated else None
@@ -369,7 +368,7 @@ class Fetcher:
                 self._find_bad_sample(error, indices) if self._fetch_many else Failure(error, [indices[len(samples)]])
             )
         try:
-            return self._collate(samples if self._is_collated else samples[0])
+            return self._source.collate(samples if self._is_collated else samples[0])
         except Exception as error:
             return Failure(error, indices, is_of_sample=False)
 
@@ -420,12 +419,3 @@ class Fetcher:
                 Pick(index.source, generator.randrange(len(dataset.datasets[index.source]))) for _ in range(_SPARES)
             ]
         return [generator.randrange(len(dataset)) for _ in range(_SPARES)]
-
-
-def _stack_tuples(samples: Any) -> Any:
-    """`default_collate`, without its walk over types if the samples are tuples of tensors, as most are."""
-    first = samples[0]
-    # A worker must stack into shared memory, which torch's function does.
-    if type(first) is tuple and set(map(type, first)) == _TENSORS and get_worker_info() is None:
-        return list(map(torch.stack, zip(*samples, strict=True)))
-    return default_collate(samples)
