@@ -23,7 +23,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from concurrent import futures
 from functools import partial
 from typing import IO, Any, cast
 
@@ -36,22 +36,8 @@ _START_SECONDS = 120.0  # For the child's imports, which are slow on a network f
 _POLL_SECONDS = 0.05
 
 
-class HelperEndedError(Exception):
-    """The process has ended before it answered. The argument is its exit code."""
-
-
-class HelperHungError(Exception):
-    """The process was silent for too long, and has been killed. The argument is the seconds of silence."""
-
-
-@dataclass
-class _Request:
-    """A call that waits for its answer."""
-
-    extra_seconds: float
-    is_answered: threading.Event = field(default_factory=threading.Event)
-    result: Any = None
-    error: Exception | None = None
+class HelperLostError(Exception):
+    """The process has ended or hung before it answered. The arguments are the cause, and the seconds of silence."""
 
 
 class HelperProcess:
@@ -80,7 +66,7 @@ class HelperProcess:
         self._patience = patience
         self._heard_at = time.monotonic() + _START_SECONDS
         self._numbers = itertools.count()
-        self._requests: dict[int, _Request] = {}
+        self._open_calls: dict[int, tuple[futures.Future[Any], float]] = {}  # The answer, and the extra seconds.
         command = [sys.executable, "-c", _PROGRAM, f"engine-{name}", str(os.getpid()), *map(os.path.abspath, sys.path)]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self._pipe = _Pipe(cast(IO[bytes], self._process.stdin))
@@ -98,29 +84,27 @@ class HelperProcess:
         network link delays the others too.
 
         Raises:
-            HelperEndedError: The process has died, or was closed.
-            HelperHungError: The patience has run out.
+            HelperLostError: The process has died or was closed, or the patience has run out and it has been killed.
         """
         number = next(self._numbers)
-        request = self._requests[number] = _Request(extra_seconds)
+        answer: futures.Future[Any] = futures.Future()
+        self._open_calls[number] = answer, extra_seconds
         asked_at = time.monotonic()
         try:
             self._pipe.send((number, method, arguments))
-            while not request.is_answered.wait(_POLL_SECONDS):
+            while not futures.wait([answer], _POLL_SECONDS).done:
                 silence = time.monotonic() - max(asked_at, self._heard_at)
-                if silence > self._patience + sum(each.extra_seconds for each in list(self._requests.values())):
+                if silence > self._patience + sum(extra for _, extra in list(self._open_calls.values())):
                     self.close()
-                    raise HelperHungError(silence)
+                    raise HelperLostError(f"it has not answered for {silence:.0f} s", silence)
                 if self.has_ended:
-                    raise HelperEndedError(self._process.returncode)
+                    raise HelperLostError(f"the process that reaches it has ended ({self._process.returncode})", 0)
         finally:
-            del self._requests[number]
-        if request.error is not None:
-            raise request.error
-        return request.result
+            del self._open_calls[number]
+        return answer.result()
 
     def close(self) -> None:
-        """Kill the process, whatever it is doing. The calls that still wait raise `HelperEndedError`."""
+        """Kill the process, whatever it is doing. The calls that still wait raise `HelperLostError`."""
         self._process.kill()
         self._process.wait()
         self._pipe.close()
@@ -132,11 +116,11 @@ class HelperProcess:
                 number, result, error = pickle.load(answers)
                 self._heard_at = time.monotonic()
                 self.is_ready = True
-                request = self._requests.get(number)
-                if request is not None:
-                    request.result = result
-                    request.error = error
-                    request.is_answered.set()
+                answer, _ = self._open_calls.get(number, (futures.Future(), 0))  # Else nobody waits for it.
+                if error is None:
+                    answer.set_result(result)
+                else:
+                    answer.set_exception(error)
 
 
 class _Pipe:

@@ -1,172 +1,160 @@
-"""Brings a run's messages to an MLflow store, in their order. Run as a module, it does so for its parent process."""
+"""Empties an outbox into an MLflow store, so that no step and no stop waits for a server.
+
+A database in a file answers at once, and `Sender` writes to it from the training thread. For a server,
+`BackgroundSender` makes the same attempts from a thread, with MLflow's client in a helper process. The thread alone
+would not do: the client draws from the random stream that the run depends on.
+"""
 
 from __future__ import annotations
 
-import base64
-import contextlib
-import json
-import os
-import queue
-import signal
-import sys
-import tempfile
+import logging
 import threading
 import time
-from pathlib import Path, PurePosixPath
+from collections.abc import Callable
 from typing import Any
 
+from .. import rng
 from ..errors import EngineError
-from .mlflow_store import MlflowStore, UnreachableError
+from ..process.helper import HelperLostError, HelperProcess
+from ..process.threads import start_thread
+from .mlflow_store import MlflowRun, UnreachableError
+from .outbox import Outbox, Point
 
-# Its `kind` is "open", "points", "back" or "end". A point is a key, a value, a time and a step. If the value is
-# text, the point is an artifact: its path, and its content in base64.
-Message = dict[str, Any]
+# An attempt has a goal: to open the run, to send the points too, or to send them and set a final status of MLflow's.
+_OPEN = "open"
+_SEND = "send"
+_LATER = "Training goes on, and the points are sent later."
+_LOCAL_PAUSE = 300.0  # Seconds after a failure. An attempt at a locked database holds up training.
+_FIRST_PAUSE = 2.0  # For a server, whose pauses double.
+_LONGEST_PAUSE = 60.0
 
-RUN_TAG = "engine.run_id"
-_MAX_METRICS, _MAX_PARAMS = 1000, 100
-_PAUSES = (1.0, 60.0)
-# MLflow's own retries take four minutes. Ours go on for as long as the run does.
-_PATIENCE = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "30"}
+GivesUp = Callable[[float], bool]  # Asked during a wait, with the seconds that have passed.
 
 
 class Sender:
-    """Owns the messages that are not yet in the store. MLflow can't delete a point, so it skips those that are."""
+    """Sends on the caller's thread. Points stay in the outbox until the store has them, and failures are warnings.
 
-    def __init__(self, store: MlflowStore) -> None:
-        self.waiting: list[Message] = []
-        self.run: str | None = None
-        self.remark: str | None = None  # Why the first artifact that was left out could not be stored.
-        self._store = store
-        self._present: dict[int, set[str]] = {}  # The store's keys by step, from the one that was sent last.
+    Call `start`, then `notify` after each addition to the outbox, then `finish`, and in any case `close`.
+    """
 
-    def flush(self) -> None:
-        """After an EngineError, the message that failed is still the first to wait."""
-        while self.waiting:
-            message, count = self.waiting[0], 1
-            with self._store.reaching() as client:
-                if message["kind"] == "open":
-                    self._open(client, message)
-                elif message["kind"] == "back":
-                    self._present = self._points_from(client, message["step"])
-                elif message["kind"] == "end":
-                    self._store.end_run(self.run, message["status"])
-                else:
-                    count = next((at for at, each in enumerate(self.waiting) if each["kind"] != "points"), 0)
-                    count = count or len(self.waiting)
-                    self._send(client, [point for each in self.waiting[:count] for point in each["points"]])
-            del self.waiting[:count]
+    def __init__(self, run: MlflowRun, outbox: Outbox, logger: logging.Logger) -> None:
+        self._run = run
+        self._outbox = outbox
+        self._logger = logger
+        self._mlflow_id: str | None = None  # Known once the run is open.
+        self._has_lost_artifact = False
+        self._retry_at = 0.0
 
-    def _open(self, client: Any, message: Message) -> None:
-        experiment = _experiment_id(client, message["experiment"], self._store.artifacts)
-        if message["unsaved"] and (stub := _find(client, experiment, message["unsaved"])):
-            client.delete_run(stub.info.run_id)
-        if run := _find(client, experiment, message["tags"][RUN_TAG]):
-            client.update_run(run.info.run_id, status="RUNNING")
+    def start(self, gives_up: GivesUp) -> None:
+        """Open the MLflow run, and begin on what earlier starts left. Raises `EngineError` if the store refuses."""
+        error = self._wait_for(_OPEN, gives_up)
+        if error is None:
+            self._logger.info(f"Logging to the MLflow run {self._mlflow_id} in {self._run.store}.")
+        elif isinstance(error, UnreachableError):
+            self._logger.warning(f"{error} {_LATER}")
         else:
-            run = client.create_run(experiment, run_name=message["name"], tags=message["tags"])
-        self.run = run.info.run_id
-        self._present = self._points_from(client, message["step"])
-        # MLflow refuses to change a parameter, so each keeps its first value.
-        new = [
-            self._store.entities.Param(*item) for item in message["params"].items() if item[0] not in run.data.params
-        ]
-        for start in range(0, len(new), _MAX_PARAMS):
-            client.log_batch(self.run, params=new[start : start + _MAX_PARAMS], synchronous=True)
+            raise error
+        self.notify()
 
-    def _points_from(self, client: Any, step: int) -> dict[int, set[str]]:
-        present: dict[int, set[str]] = {}
-        for key in client.get_run(self.run).data.metrics:
-            for point in client.get_metric_history(self.run, key):
-                if point.step >= step:
-                    present.setdefault(point.step, set()).add(point.key)
-        return present
+    def notify(self) -> None:
+        """Send what has been added to the outbox, unless the last attempt has failed a short while ago."""
+        if time.monotonic() >= self._retry_at:
+            error = self._attempt(_SEND)
+            if error is not None:
+                self._retry_at = time.monotonic() + _LOCAL_PAUSE
+                self._logger.warning(f"{error} {_LATER}")
 
-    def _send(self, client: Any, points: list[Any]) -> None:
-        for path, content, _, _ in (point for point in points if isinstance(point[1], str)):
-            self._send_file(PurePosixPath(path), base64.b64decode(content))
-        points = [point for point in points if not isinstance(point[1], str)]
-        firsts = {(point[3], point[0]): point for point in reversed(points)}
-        new = [point for (step, key), point in reversed(firsts.items()) if key not in self._present.get(step, ())]
-        for start in range(0, len(new), _MAX_METRICS):
-            batch = new[start : start + _MAX_METRICS]
-            client.log_batch(self.run, metrics=[self._store.entities.Metric(*each) for each in batch], synchronous=True)
-            for key, _, _, step in batch:
-                self._present.setdefault(step, set()).add(key)
-        if points:
-            self._present = {step: keys for step, keys in self._present.items() if step >= points[-1][3]}
+    def finish(self, status: str, gives_up: GivesUp) -> None:
+        """Make a last attempt at the outbox, and give the MLflow run its final status."""
+        error = self._wait_for(status, gives_up)
+        if error is not None:
+            self._logger.warning(f"{error} MLflow lacks the end of this run. A resume sends it.")
 
-    def _send_file(self, path: PurePosixPath, content: bytes) -> None:
-        """Artifacts have a store of their own. If that refuses them, the curves must still get through."""
+    def close(self) -> None:
+        """Stop sending at once."""
+
+    def _wait_for(self, goal: str, gives_up: GivesUp) -> EngineError | None:
+        """Have one attempt made now, and return why it failed."""
+        return self._attempt(goal)
+
+    def _attempt(self, goal: str) -> EngineError | None:
+        """Do what is still missing for `goal`, and return why that failed. An attempt can always be repeated."""
+        points = [] if goal == _OPEN else self._outbox.waiting()
         try:
-            with self._store.reaching() as client, tempfile.TemporaryDirectory() as folder:
-                (file := Path(folder, path.name)).write_bytes(content)
-                client.log_artifact(self.run, str(file), str(path.parent))
+            self._mlflow_id, lost = self._update(points, None if goal in (_OPEN, _SEND) else goal)
         except EngineError as error:
-            if isinstance(error, UnreachableError):
-                with self._store.reaching() as client:
-                    client.get_run(self.run)  # It fails too if the whole server is away, and then all is tried again.
-            self.remark = self.remark or f"{error} Images and texts that it does not take are left out."
-
-
-def _experiment_id(client: Any, name: str, artifacts: str | None) -> str:
-    if (found := client.get_experiment_by_name(name)) is None:
-        try:
-            return str(client.create_experiment(name, artifacts))
-        except Exception:
-            if (found := client.get_experiment_by_name(name)) is None:  # Else another run was faster.
-                raise
-    return str(found.experiment_id)
-
-
-def _find(client: Any, experiment: str, run_id: str) -> Any:
-    if not run_id.isalnum():
+            return error
+        self._outbox.confirm(len(points))
+        if lost and not self._has_lost_artifact:
+            self._has_lost_artifact = True
+            self._logger.warning(f"{lost} Images and texts that it does not take are left out.")
         return None
-    return next(iter(client.search_runs([experiment], f"tags.`{RUN_TAG}` = '{run_id}'", max_results=1)), None)
+
+    def _update(self, points: list[Point], status: str | None) -> Any:
+        with rng.preserved():
+            return self._run.update(points, status)
 
 
-def _serve() -> None:
-    """Standard input has the store's URI and then the messages, a line each. Each attempt gets a line in answer."""
-    for name in ("SIGTERM", "SIGINT", "SIGUSR1"):  # The whole job gets them, and the parent has yet to stop.
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), signal.SIG_IGN)
-    answers = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)
-    inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+class BackgroundSender(Sender):
+    """Sends from a thread, which makes an attempt whenever it is woken, and after a failure at growing intervals.
 
-    def listen() -> None:
+    The training thread only sets the goal, wakes the thread, and reads the outcome.
+    """
+
+    def __init__(self, run: MlflowRun, outbox: Outbox, logger: logging.Logger) -> None:
+        super().__init__(run, outbox, logger)
+        self._helper = HelperProcess("mlflow", run.in_helper, errors=(UnreachableError, EngineError))
+        self._goal: str | None = _OPEN  # None once it is closed.
+        self._outcomes: dict[str, EngineError | None] = {}  # That of the last attempt at each goal.
+        self._pause: float | None = None  # Until the next attempt, while they fail.
+        self._wake = threading.Event()
+        self._thread = start_thread("mlflow", self._work)
+
+    def notify(self) -> None:
+        self._goal = _SEND
+        if self._pause is None:  # Else the thread keeps to its pause, and the points go with its next attempt.
+            self._wake.set()
+
+    def close(self) -> None:
+        self._goal = None
+        self._wake.set()
+        self._helper.close()
+        self._thread.join()
+
+    def _wait_for(self, goal: str, gives_up: GivesUp) -> EngineError | None:
+        self._goal = goal
+        self._wake.set()
+        started = time.monotonic()
+        while goal not in self._outcomes:
+            if goal == _OPEN and not self._helper.is_ready:  # Its imports are no fault of the server's.
+                started = time.monotonic()
+            waited = time.monotonic() - started
+            if gives_up(waited):
+                return UnreachableError(f"MLflow at {self._run.store} has not answered within {waited:.0f} s.")
+            time.sleep(0.01)
+        return self._outcomes[goal]
+
+    def _work(self) -> None:
+        """The thread's loop. It warns at the start of an outage, unless the training thread waits and will do so."""
+        while True:
+            self._wake.wait(self._pause)
+            self._wake.clear()
+            goal = self._goal
+            if goal is None:
+                return
+            error = self._attempt(goal)
+            if error is None:
+                self._pause = None
+            elif self._pause is not None:
+                self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+            else:
+                self._pause = _FIRST_PAUSE
+                if self._goal == _SEND:
+                    self._logger.warning(f"{error} {_LATER}")
+            self._outcomes[goal] = error
+
+    def _update(self, points: list[Point], status: str | None) -> Any:
         try:
-            for line in sys.stdin.buffer:
-                inbox.put(json.loads(line))
-        finally:
-            os._exit(0)  # The parent is gone.
-
-    threading.Thread(target=listen, daemon=True).start()
-    os.environ.update(_PATIENCE | os.environ)
-    sender, received, pause = Sender(MlflowStore(inbox.get())), 0, _PAUSES[0]
-    print(json.dumps({"run": None, "done": 0, "seen": 0, "is_up": True}), file=answers)
-    while True:
-        arrived = _next_messages(inbox, pause if sender.waiting else None)
-        sender.waiting += arrived
-        received += len(arrived)
-        answer: dict[str, Any] = {}
-        try:
-            sender.flush()
-            pause = _PAUSES[0]
-        except EngineError as error:
-            answer = {"error": str(error), "is_refusal": not isinstance(error, UnreachableError)}
-            pause = min(2 * pause, _PAUSES[1])
-        answer |= {"run": sender.run, "done": received - len(sender.waiting), "seen": received, "remark": sender.remark}
-        print(json.dumps(answer), file=answers)
-
-
-def _next_messages(inbox: queue.SimpleQueue[Any], pause: float | None) -> list[Message]:
-    """All that have come: as soon as there is one, or else after `pause` seconds or at the run's end."""
-    arrived, deadline = ([inbox.get()], 0.0) if pause is None else ([], time.monotonic() + pause)
-    with contextlib.suppress(queue.Empty):
-        while not arrived or arrived[-1]["kind"] != "end":
-            arrived.append(inbox.get(timeout=max(deadline - time.monotonic(), 0)))
-    return arrived
-
-
-if __name__ == "__main__":
-    _serve()
+            return self._helper.call("update", points, status)
+        except HelperLostError as error:
+            raise UnreachableError(f"Can't log to MLflow at {self._run.store}: {error.args[0]}.") from None

@@ -1,88 +1,241 @@
-"""Opens an MLflow store without changing the process's logging, and keeps its credentials out of messages."""
+"""All calls of MLflow's client: finding a tracking store, and writing one run to it.
+
+MLflow is imported without changing the process's logging, and no error shows a credential. For a server the
+`MlflowRun` lives in a helper process, so this module imports no torch.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
 from ..config.secrets import redact
 from ..errors import ConfigError, EngineError, import_extra
+from .outbox import Point
 
 # MLflow reads these when it is imported. It would replace the handlers of other libraries, and report its use.
 _QUIET_IMPORT = {"MLFLOW_CONFIGURE_LOGGING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
+# MLflow's own retries take four minutes. Ours go on for as long as the run does.
+_NO_RETRIES = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "30"}
 _DRAFT = ".mlflow-draft-"
+_RUN_TAG = "engine.run_id"
+# MLflow's limits: the items of one request, and the characters of a name and of a parameter.
+_MAX_METRICS = 1000
+_MAX_PARAMS = 100
+_MAX_KEY = 250
+_MAX_VALUE = 6000
 
 
 class UnreachableError(EngineError):
-    """The store has not answered, or is out of order. That may pass."""
+    """A server has not answered, or is out of order. Unlike a refusal, that may pass."""
 
 
 def store_for(uri: str | None, work_dir: Path) -> MlflowStore:
-    """The one at `uri`, else at MLflow's own setting, else in the run's folder."""
+    """The store at `uri`, else the one of MLflow's own setting, else a database in `work_dir`, which is absolute."""
     mlflow = _import_mlflow()
-    if uri := uri or (mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else None):
-        return MlflowStore(uri)
-    file = work_dir.resolve() / "mlflow.db"
-    if re.search(r"\?|%[0-9a-fA-F]{2}", str(file)):
+    file = work_dir / "mlflow.db"
+    if uri or mlflow.is_tracking_uri_set():
+        store = MlflowStore(uri or mlflow.get_tracking_uri())
+    elif re.search(r"\?|%[0-9a-fA-F]{2}", str(file)):
         raise ConfigError(f"MLflowHook: a database URI can't name {file}, with its ? or %. Set tracking_uri.")
-    return MlflowStore(f"sqlite:///{file}", file)
+    else:
+        store = MlflowStore(f"sqlite:///{file}", file)
+    if store.uri.startswith("sqlite"):
+        import_extra("sqlalchemy", "mlflow")
+        import_extra("alembic", "mlflow")
+    return store
 
 
+@dataclass
 class MlflowStore:
-    """Owns the client of one tracking store, which it makes at the first use. `file` is a database of our own."""
+    """One tracking store, and its client, which is made at the first use. `str()` gives its URI without credentials.
 
-    def __init__(self, uri: str, file: Path | None = None) -> None:
-        self._mlflow = _import_mlflow()
-        self.entities, self.uri, self._file = self._mlflow.entities, uri, file
-        self.is_local = uri.startswith(("sqlite", "file:")) or ("://" not in uri and uri != "databricks")
-        # MLflow's own choice is the folder where the process happens to be.
-        self.artifacts = None if file is None else file.with_name("mlruns").as_uri()
-        self._client: Any = None
-        if uri.startswith("sqlite"):
-            for package in ("sqlalchemy", "alembic"):
-                import_extra(package, "mlflow")
+    `file` is given for a database of our own, which is created if it is missing.
+    """
+
+    uri: str = field(repr=False)
+    file: Path | None = None
 
     def __str__(self) -> str:
         return self._scrub(self.uri)
 
+    @property
+    def is_local(self) -> bool:
+        """Whether it is a database in a file or a folder, and not a server."""
+        return self.uri.startswith(("sqlite", "file:")) or ("://" not in self.uri and self.uri != "databricks")
+
+    @property
+    def artifacts(self) -> str | None:
+        """Where our own database keeps artifacts. MLflow's choice is the folder where the process happens to be."""
+        return None if self.file is None else self.file.with_name("mlruns").as_uri()
+
+    @cached_property
+    def _client(self) -> Any:
+        if self.file is not None and not self.file.exists():
+            _create_database(self.file, self.artifacts)
+        return _import_mlflow().MlflowClient(self.uri)
+
     @contextlib.contextmanager
     def reaching(self) -> Iterator[Any]:
-        """MLflow's client. Whatever goes wrong with it becomes an EngineError."""
-        with self._hiding_credentials():
-            if self._client is None:
-                if self._file is not None and not self._file.exists():
-                    _create(self._file, self.artifacts)
-                self._client = self._mlflow.MlflowClient(self.uri)
-            yield self._client
-
-    def end_run(self, run: str | None, status: str) -> None:
-        with _environment({"MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true"}):  # The URL has the credentials.
-            self._client.set_terminated(run, status)
-
-    @contextlib.contextmanager
-    def _hiding_credentials(self) -> Iterator[None]:
+        """Gives MLflow's client. Any error in the block becomes an `EngineError` that shows no credential."""
         try:
-            yield
+            yield self._client
         except EngineError:
             raise
         except Exception as error:
             cause = self._scrub(str(error).strip().partition("\n")[0] or type(error).__name__)
-            kind = UnreachableError if _may_pass(error) else EngineError
+            kind = UnreachableError if _may_pass(error) and not self.is_local else EngineError
             raise kind(f"Can't log to MLflow at {self}: {cause.rstrip('.')}.") from None
 
     def _scrub(self, text: str) -> str:
-        if match := re.match(r"[\w+]+://([^/].*)@", self.uri):
+        """Hide the URI's password or token, also where a server has quoted it alone or decoded."""
+        match = re.match(r"[\w+]+://([^/].*)@", self.uri)
+        if match:
             secret = match[1].partition(":")[2] or match[1]
             for form in (match[1], secret, unquote(secret)):
                 text = text.replace(form, "***")
         return redact(text)
+
+
+@dataclass
+class MlflowRun:
+    """Writes one run to a store, through calls of `update`. Until the first of them it can be pickled.
+
+    MLflow can't delete a point or change a parameter, so each keeps the first value that it was given.
+    """
+
+    store: MlflowStore
+    run_id: str  # The trainer's. It is a tag of the MLflow run, by which a resume finds that.
+    experiment: str
+    name: str
+    tags: dict[str, str]
+    params: dict[str, str]
+    abandoned_id: str | None  # That of an earlier run, which is to be marked as deleted.
+    images: Path  # The folder of the outbox.
+
+    def __post_init__(self) -> None:
+        self._mlflow_id: str | None = None
+        # The steps and keys of all points that the store has from the step `_known_from` on.
+        self._present: set[tuple[int, str]] = set()
+        self._known_from: float = math.inf
+
+    def in_helper(self, show_life: Callable[[], None]) -> MlflowRun:
+        """The `build` of a `HelperProcess`, whose environment is ours to change."""
+        os.environ.update(_NO_RETRIES | os.environ)
+        _import_mlflow()
+        return self
+
+    def update(self, points: list[Point], status: str | None) -> tuple[str, str | None]:
+        """Open the run if that is still to do, write the points, and set `status` if it is given.
+
+        Returns:
+            MLflow's id for the run, and why an image or a text was left out, if one was.
+
+        Raises:
+            EngineError: The store has failed. The call can be repeated, and writes no point twice.
+        """
+        with self.store.reaching() as client:
+            self._mlflow_id = self._mlflow_id or self._open(client)
+            lost = [self._log_artifact(client, point) for point in points if point.kind != "number"]
+            self._log_numbers(client, [point for point in points if point.kind == "number"])
+            if status is not None:
+                with _environment({"MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true"}):  # It has the credentials.
+                    client.set_terminated(self._mlflow_id, status)
+        return self._mlflow_id, next(filter(None, lost), None)
+
+    def _open(self, client: Any) -> str:
+        """Find or create the run, give it the parameters that it lacks, and return MLflow's id for it."""
+        experiment = _experiment_id(client, self.experiment, self.store.artifacts)
+        abandoned = _find_run(client, experiment, self.abandoned_id)
+        if abandoned:
+            client.delete_run(abandoned.info.run_id)
+        run = _find_run(client, experiment, self.run_id)
+        if run:
+            client.update_run(run.info.run_id, status="RUNNING")
+        else:
+            run = client.create_run(experiment, run_name=self.name, tags={**self.tags, _RUN_TAG: self.run_id})
+        params = {_as_key(name): value[:_MAX_VALUE] for name, value in self.params.items()}
+        new = [_import_mlflow().entities.Param(key, params[key]) for key in params if key not in run.data.params]
+        for start in range(0, len(new), _MAX_PARAMS):
+            client.log_batch(run.info.run_id, params=new[start : start + _MAX_PARAMS], synchronous=True)
+        return str(run.info.run_id)
+
+    def _log_numbers(self, client: Any, points: list[Point]) -> None:
+        """Write those that the store lacks. It is asked what it has at first, and when steps go back in a rollback."""
+        if not points:
+            return
+        first_step = min(point.step for point in points)
+        if first_step < self._known_from:
+            keys = client.get_run(self._mlflow_id).data.metrics
+            histories = (client.get_metric_history(self._mlflow_id, key) for key in keys)
+            self._present = {(old.step, old.key) for history in histories for old in history if old.step >= first_step}
+            self._known_from = first_step
+        metric_class = _import_mlflow().entities.Metric
+        firsts: dict[tuple[int, str], Any] = {}
+        for step, name, _, value, time in points:
+            firsts.setdefault((step, _as_key(name)), metric_class(_as_key(name), value, time, step))
+        new = [metric for place, metric in firsts.items() if place not in self._present]
+        for start in range(0, len(new), _MAX_METRICS):
+            batch = new[start : start + _MAX_METRICS]
+            client.log_batch(self._mlflow_id, metrics=batch, synchronous=True)
+            self._present.update((metric.step, metric.key) for metric in batch)
+        self._known_from = points[-1].step
+        self._present = {(step, key) for step, key in self._present if step >= self._known_from}
+
+    def _log_artifact(self, client: Any, point: Point) -> str | None:
+        """Store an image or a text under its step, so that a step which is repeated replaces it.
+
+        Artifacts have a store of their own. If only that one fails, the curves must still get through, so the
+        error is returned and not raised.
+        """
+        is_image = point.kind == "image"
+        try:
+            with self.store.reaching(), tempfile.TemporaryDirectory() as folder:
+                file = Path(folder, f"{point.step:08d}.{'png' if is_image else 'txt'}")
+                file.write_bytes((self.images / point.value).read_bytes() if is_image else point.value.encode())
+                client.log_artifact(self._mlflow_id, str(file), f"{point.kind}s/{_as_key(point.key)}")
+        except EngineError as error:
+            if isinstance(error, UnreachableError):
+                client.get_run(self._mlflow_id)  # It fails too if the whole server is away. Then all is tried again.
+            return str(error)
+        return None
+
+
+def _experiment_id(client: Any, name: str, artifacts: str | None) -> str:
+    """The id of the experiment `name`, which is created if it is missing."""
+    found = client.get_experiment_by_name(name)
+    if found is None:
+        try:
+            return str(client.create_experiment(name, artifacts))
+        except Exception:
+            found = client.get_experiment_by_name(name)  # Another run may have been faster.
+            if found is None:
+                raise
+    return str(found.experiment_id)
+
+
+def _find_run(client: Any, experiment: str, run_id: str | None) -> Any:
+    """The MLflow run that has the trainer's `run_id` as its tag, or None. An id that needs quoting is none of ours."""
+    if not run_id or not run_id.isalnum():
+        return None
+    return next(iter(client.search_runs([experiment], f"tags.`{_RUN_TAG}` = '{run_id}'", max_results=1)), None)
+
+
+def _as_key(name: str) -> str:
+    """A name that MLflow takes, which must be a plain relative path: `a[0]` becomes `a.0`, and `a@5/..` `a_5/_`."""
+    name = re.sub(r"\[(\d+)\]", r".\1", name)
+    parts = re.sub(r"[^\w/.\- ]", "_", name)[:_MAX_KEY].split("/")
+    return "/".join(part if part.strip(".") else "_" for part in parts)
 
 
 def _import_mlflow() -> Any:
@@ -91,7 +244,7 @@ def _import_mlflow() -> Any:
 
 
 def _may_pass(error: BaseException | None) -> bool:
-    """MLflow has one class for all its errors. Those of the connection are OSErrors underneath."""
+    """Whether an error is an outage. MLflow has one class for all; those of the connection are OSErrors underneath."""
     if error is None:
         return False
     is_servers = re.search(r"error code (429|5\d\d)|TEMPORARILY_UNAVAILABLE", str(error)) is not None
@@ -100,6 +253,7 @@ def _may_pass(error: BaseException | None) -> bool:
 
 @contextlib.contextmanager
 def _environment(defaults: dict[str, str]) -> Iterator[None]:
+    """For the block, set those variables that the user has not."""
     added = {name: value for name, value in defaults.items() if name not in os.environ}
     os.environ.update(added)
     try:
@@ -109,12 +263,12 @@ def _environment(defaults: dict[str, str]) -> Iterator[None]:
             del os.environ[name]
 
 
-def _create(file: Path, artifacts: str | None) -> None:
-    """MLflow builds its tables in many steps, and can't open a database that a kill left half built."""
+def _create_database(file: Path, artifacts: str | None) -> None:
+    """Build a database aside and rename it. MLflow takes many steps, and can't open one that a kill left half built."""
     for leftover in file.parent.glob(f"{_DRAFT}*"):
         shutil.rmtree(leftover, ignore_errors=True)
     with tempfile.TemporaryDirectory(prefix=_DRAFT, dir=file.parent, ignore_cleanup_errors=True) as folder:
         stores = import_extra("mlflow.store.tracking.sqlalchemy_store", "mlflow")
         stores.SqlAlchemyStore(f"sqlite:///{folder}/{file.name}", artifacts)
-        shutil.copyfile(Path(folder, file.name), whole := Path(folder, "whole"))  # MLflow keeps the draft open.
-        os.replace(whole, file)
+        copy = shutil.copyfile(Path(folder, file.name), Path(folder, "whole"))  # MLflow keeps the draft open.
+        os.replace(copy, file)

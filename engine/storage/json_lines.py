@@ -7,8 +7,6 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from ..trees import map_leaves
-
 T = TypeVar("T")
 _STRICT = json.JSONEncoder(allow_nan=False, check_circular=False)
 
@@ -23,6 +21,8 @@ def json_line(row: Any) -> str:
     try:
         return _STRICT.encode(row) + "\n"
     except (ValueError, TypeError):
+        from ..trees import map_leaves  # It imports torch, which a helper process does without.
+
         return json.dumps(map_leaves(json_value, row), default=str) + "\n"
 
 

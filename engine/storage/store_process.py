@@ -16,7 +16,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ..process.helper import HelperEndedError, HelperHungError, HelperProcess
+from ..process.helper import HelperLostError, HelperProcess
 from .location import Location, SilenceError
 from .transfer import PARTS_AT_ONCE, is_s3, part_size, put_in_parts
 
@@ -104,10 +104,8 @@ class StoreProcess:
             helper = self._helper
         try:
             return helper.call("ask", method, arguments, options, extra_seconds=self._seconds_for(method, arguments))
-        except HelperHungError as error:
-            raise SilenceError(f"it has not answered for {error.args[0]:.0f} s", error.args[0]) from None
-        except HelperEndedError as error:
-            raise SilenceError(f"the process that reaches it has ended ({error})", 0) from None
+        except HelperLostError as error:
+            raise SilenceError(*error.args) from None
 
     def _seconds_for(self, method: str, arguments: tuple[Any, ...]) -> float:
         """How long a healthy request may be silent: the time to send what goes up between two signs of life.

@@ -1,9 +1,11 @@
 """TensorBoard and MLflow, read back with their own readers and held against an unbroken run's metrics.jsonl."""
 
+import base64
 import contextlib
 import http.server
 import io
 import json
+import math
 import os
 import random
 import shutil
@@ -21,6 +23,7 @@ from tensorboard.backend.event_processing import event_accumulator, plugin_event
 
 from engine import ConfigError, EngineError, Hook
 from engine.hooks import MLflowHook, TensorboardHook
+from engine.reporting.images import as_png
 
 EVERY = {"logging": {"interval": 2}, "resume": True}
 
@@ -234,6 +237,31 @@ def test_a_store_that_fails_for_a_while_neither_ends_the_run_nor_loses_points(ru
     assert caplog.text.count("the store is down. Training goes on") == 1
     assert_both_show(run, unbroken[0])
     assert_same(state_of(trainer), unbroken[1])
+
+
+def test_a_resume_sends_the_points_that_an_earlier_release_left_unsent(run):
+    (first := make(run, Probe(10, "stop"), **EVERY)).train()
+    image = base64.b64encode(as_png(np.full((2, 2, 3), 7, np.uint8), "mlflow")).decode()
+    lines = [
+        [first.run_id, [["train/old", 1.5, 1000, 2], ["train/old", math.nan, 2000, 4]]],
+        ["another", [["train/old", 9.0, 1000, 6]]],
+        [first.run_id, [["images/at/step/00000007.png", image, 3000, 7]]],
+        [first.run_id, [["texts/note/00000008.txt", base64.b64encode("é".encode()).decode(), 3000, 8]]],
+        [first.run_id, [["train/old", 2.5, 4000, 12]]],  # After the checkpoint, so the run would log it again.
+    ]
+    (run / ".mlflow-unsent-MLflowHook").write_text("".join(json.dumps(line) + "\n" for line in lines) + '["cut sh')
+    make(run, MLflowHook(interval=2), **EVERY).train()
+
+    [found] = client(run).search_runs(["0"])
+    history = client(run).get_metric_history(found.info.run_id, "train/old")
+    assert sorted((point.step, str(point.value), point.timestamp) for point in history) == [
+        (2, "1.5", 1000),
+        (4, "nan", 2000),
+    ]
+    folder = Path(client(run).download_artifacts(found.info.run_id, ""))
+    assert value_of(folder / "images/at/step/00000007.png") == 7
+    assert (folder / "texts/note/00000008.txt").read_bytes().decode() == "é"
+    assert not list(run.glob(".mlflow-*"))
 
 
 @pytest.mark.parametrize("credentials", ["ann:s3cr3t-w0rd", "s3cr3t-w0rd"])

@@ -12,6 +12,7 @@ import sys
 import threading
 from pathlib import Path
 
+import numpy as np
 import pytest
 from jobs import Crash, GoBack, Probe, assert_same, environment, make, state_of
 from showing import IMAGES, TEXTS, Showing, value_of
@@ -19,6 +20,7 @@ from test_loggers import EVERY, curves_in
 
 from engine import EngineError
 from engine.hooks import WandbHook
+from engine.reporting.images import as_png
 
 pytestmark = pytest.mark.long
 
@@ -132,6 +134,31 @@ def test_so_do_signals_that_reach_wandbs_own_process_too(unbroken):
         assert done.returncode == status, done.stderr
     (trainer := job(Showing())).train()
     assert_offline_shows(trainer, unbroken)
+
+
+def test_a_resume_sends_the_journal_that_an_earlier_release_left():
+    (first := make("run", Probe(10, "stop"), **EVERY)).train()
+    killed_client = Path("run/wandb/offline-run-old")
+    killed_client.mkdir(parents=True)
+    (killed_client / "run.wandb").touch()
+    journal = Path(f"run/wandb/unsent-{first.run_id}-WandbHook")
+    journal.mkdir()
+    (journal / "a.png").write_bytes(as_png(np.full((2, 2, 3), 7, np.uint8), "wandb"))
+    (journal / "journal.jsonl").write_text(
+        '[2, "offline-run-old"]\n'
+        '[2, "train/old", "number", 0.5]\n'  # An earlier client has sent it.
+        '[4, "train/old", "number", 1.5]\n'
+        '[6, "train/old", "number", Infinity]\n'
+        '[7, "picture", "image", "a.png"]\n'
+        '[8, "note", "text", "<b>"]\n'
+        '[12, "train/old", "number", 2.5]\n'  # After the checkpoint.
+        '[14, "cut sh'
+    )
+    job().train()
+    _, curves, images, texts = read_offline("run")
+    assert curves["train/old"] == [(4, 1.5), (6, float("inf"))]
+    assert (images, texts) == ({"picture": [(7, 7)]}, {"note": [(8, "<b>")]})
+    assert [file.name for file in killed_client.iterdir()] == ["run.killed"]
 
 
 def test_a_missing_extra_is_reported_before_the_first_batch(monkeypatch):

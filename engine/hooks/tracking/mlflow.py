@@ -1,184 +1,168 @@
-"""Logs to MLflow."""
+"""Logs to MLflow.
+
+The hook puts points in an `Outbox`. A sender (`reporting/mlflow_sender.py`) decides when they go, and gives them to
+an `MlflowRun` (`reporting/mlflow_store.py`), which makes all calls of MLflow's client.
+"""
 
 from __future__ import annotations
 
 import base64
 import contextlib
-import json
-import re
-import time
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ... import rng
 from ...builder import HOOKS
 from ...checkpoint.history import catalog
-from ...errors import ConfigError
-from ...reporting.images import Pixels, as_png
-from ...reporting.mlflow_channel import Channel, open_channel
-from ...reporting.mlflow_sender import RUN_TAG
-from ...reporting.mlflow_store import store_for
-from ...reporting.scalars import scalars
+from ...errors import EngineError
+from ...reporting.mlflow_sender import BackgroundSender, Sender
+from ...reporting.mlflow_store import MlflowRun, store_for
+from ...reporting.outbox import Head, Outbox, Point
 from ...storage import disk
+from ...storage.json_lines import read_lines
 from ...storage.location import Location
 from ...trees import dotted, leaves
 from ..core import core_of
-from ..logger import LoggerHook
-from ..traits import Traits
+from .dashboard import OutboxHook, run_id_for
 
 if TYPE_CHECKING:
     from ...trainer import EpochBasedTrainer
 
 # Holds the id of a run that has no checkpoint yet. If it dies, the next start is another run to the trainer.
 _UNSAVED = ".mlflow-unsaved"
-# The points that the store may lack, so that a checkpoint does not outlive those before it.
-_UNSENT = ".mlflow-unsent"
-_MAX_KEY, _MAX_VALUE = 250, 6000
 # The longest that a run waits for a server: at its start, at its end, and when it is being stopped.
-_START_SECONDS, _END_SECONDS, _STOP_SECONDS = 15.0, 30.0, 2.0
+_START_SECONDS = 15.0
+_END_SECONDS = 30.0
+_STOP_SECONDS = 2.0
 
 
 @HOOKS.register_module()
 @dataclass
-class MLflowHook(LoggerHook):
+class MLflowHook(OutboxHook):
     """Logs curves, images, texts and the config to one MLflow run, however often the run is resumed.
 
-    The store is `tracking_uri`, else MLflow's own setting, else `work_dir/mlflow.db`. MLflow can't delete
-    a point, so a resume skips those that are there.
+    MLflow can't delete a point, so a resume or a rollback skips those that are there. A store that refuses the run
+    at its start is an `EngineError`. Any later failure is a warning, and the points wait in the run's folder.
+
+    Args:
+        tracking_uri: The store. By default MLflow's own setting, else `work_dir/mlflow.db`.
+        experiment: The experiment's name. It is created if it is missing.
+        run_name: By default the name of `work_dir`.
+        tags: Set when the MLflow run is created.
     """
+
+    _SERVICE = "mlflow"
 
     tracking_uri: str | None = field(default=None, repr=False)
     experiment: str = "Default"
     run_name: str | None = None
     tags: dict[str, str] | None = None
 
-    def _engine_traits(self) -> Traits:
-        return replace(super()._engine_traits(), service="mlflow")
-
     def _engine_attach(self, trainer: EpochBasedTrainer) -> None:
         super()._engine_attach(trainer)
-        self._channel: Channel | None = None
+        self._sender: Sender | None = None  # Only on rank 0, from `before_run` to the run's end.
 
     def before_run(self, trainer: EpochBasedTrainer) -> None:
         if not trainer.world.is_main:
             return
-        if trainer.run_id is None:
-            raise ConfigError("MLflowHook must run after LoadCheckpointHook. Give it a priority above 30.")
-        self._folder = core_of(trainer).checkpointer.work_dir
-        self._unsent = self._folder / f"{_UNSENT}-{re.sub(r'[^A-Za-z0-9]', '_', self.name)}"
+        run_id = run_id_for("MLflowHook", trainer)
+        self._folder = core_of(trainer).checkpointer.work_dir.resolve()
         with rng.preserved():
             store = store_for(self.tracking_uri, self._folder)
-        left = [point for point in _points_in(self._unsent, trainer.run_id) if point[3] <= trainer.iter]
-        settings = {_as_key(dotted(path)): str(value)[:_MAX_VALUE] for path, value in leaves(trainer.stored_cfg)}
-        channel = open_channel(store, trainer.logger)
-        channel.put(
-            {
-                "kind": "open",
-                "experiment": self.experiment,
-                "name": self.run_name or self._folder.resolve().name,
-                "tags": {**{key: str(value) for key, value in (self.tags or {}).items()}, RUN_TAG: trainer.run_id},
-                "params": settings,
-                "unsaved": self._take_marker(trainer, trainer.run_id),
-                "step": min([trainer.iter, *(point[3] for point in left)]),
-            }
+        self._outbox = self._open_outbox(run_id, trainer.iter)
+        run = MlflowRun(
+            store=store,
+            run_id=run_id,
+            experiment=self.experiment,
+            name=self.run_name or self._folder.name,
+            tags={key: str(value) for key, value in (self.tags or {}).items()},
+            params={dotted(path): str(value) for path, value in leaves(trainer.stored_cfg)},
+            abandoned_id=self._swap_marker(trainer, run_id),
+            images=self._outbox.folder,
         )
+        sender = (Sender if store.is_local else BackgroundSender)(run, self._outbox, trainer.logger)
         try:
-            fault = channel.drain(lambda waited: waited > _START_SECONDS or _is_stopping(trainer))
+            sender.start(gives_up=lambda waited: waited > _START_SECONDS or _is_stopping(trainer))
         except BaseException:
-            channel.close()
+            sender.close()
             raise
-        self._channel = channel
-        if fault:
-            trainer.logger.warning(f"{fault} Training goes on, and the points are sent later.")
-        else:
-            trainer.logger.info(f"Logging to the MLflow run {channel.run} in {store}.")
-        self._unsent.unlink(missing_ok=True)
-        self._put(trainer, left)
+        self._sender = sender
 
-    def _take_marker(self, trainer: EpochBasedTrainer, run_id: str) -> str | None:
-        """Returns the id of an earlier run in this folder that never had a checkpoint."""
-        marker, unsaved = self._folder / _UNSAVED, None
+    def _open_outbox(self, run_id: str, step: int) -> Outbox:
+        """The outbox, with the points up to `step` that earlier starts of this run could not send."""
+        outbox = Outbox(self._folder / f".mlflow-outbox-{self._file_name}")
+        if outbox.head.recipient != run_id:  # Another run has had this folder.
+            outbox.drop_after(-1)
+        outbox.reopen(Head(recipient=run_id), step)
+        old_file = self._folder / f".mlflow-unsent-{self._file_name}"
+        outbox.add([point for point in _read_old_queue(old_file, run_id) if point.step <= step])
+        old_file.unlink(missing_ok=True)
+        return outbox
+
+    def _swap_marker(self, trainer: EpochBasedTrainer, run_id: str) -> str | None:
+        """Mark a new run as unsaved. Returns the id of an earlier run in this folder that never had a checkpoint."""
+        marker = self._folder / _UNSAVED
+        abandoned_id = None
         with disk.writing(marker):
-            if marker.exists() and (noted := marker.read_text()) != run_id:
-                if all(entry.summary.run_id != noted for entry in catalog.scan_run(Location(str(self._folder))).stored):
+            noted_id = marker.read_text() if marker.exists() else run_id
+            if noted_id != run_id:
+                stored = catalog.scan_run(Location(str(self._folder))).stored
+                if all(entry.summary.run_id != noted_id for entry in stored):
                     trainer.logger.info(
                         "The last MLflow run of this folder had no checkpoint, and is marked as deleted."
                     )
-                    unsaved = noted
+                    abandoned_id = noted_id
                 marker.unlink()
             if not trainer.iter:
                 disk.replace_file(marker, run_id.encode())
-        return unsaved
+        return abandoned_id
 
-    def _engine_after_rollback(self, trainer: EpochBasedTrainer) -> None:
-        if self._channel is not None:
-            self._channel.put({"kind": "back", "step": trainer.iter})
-
-    def write(self, trainer: EpochBasedTrainer, mode: str, iteration: int, values: dict[str, Any]) -> None:
-        now = int(time.time() * 1000)
-        self._put(trainer, [[_as_key(name), value, now, iteration] for name, value in scalars(mode, values).items()])
-
-    def write_image(self, trainer: EpochBasedTrainer, name: str, iteration: int, image: Pixels) -> None:
-        self._put_file(trainer, f"images/{_as_key(name)}/{iteration:08d}.png", iteration, as_png(image, "mlflow"))
-
-    def write_text(self, trainer: EpochBasedTrainer, name: str, iteration: int, text: str) -> None:
-        self._put_file(trainer, f"texts/{_as_key(name)}/{iteration:08d}.txt", iteration, text.encode())
-
-    def _put_file(self, trainer: EpochBasedTrainer, path: str, step: int, content: bytes) -> None:
-        """An artifact, whose path has the step, so that a step which is repeated replaces it."""
-        self._put(trainer, [[path, base64.b64encode(content).decode(), int(time.time() * 1000), step]])
-
-    def _put(self, trainer: EpochBasedTrainer, points: list[Any]) -> None:
-        if self._channel is None or not points:
-            return
-        mode = "w" if self._channel.is_empty else "a"
-        self._channel.put({"kind": "points", "points": points})
-        with contextlib.suppress(OSError):  # A full disk is for the next save to report.
-            if self._channel.is_empty:
-                self._unsent.unlink(missing_ok=True)
-            else:
-                with self._unsent.open(mode) as file:
-                    file.write(json.dumps([trainer.run_id, points]) + "\n")
+    def _add(self, trainer: EpochBasedTrainer, points: list[Point]) -> None:
+        if self._sender is not None:
+            with contextlib.suppress(EngineError):  # A full disk is for the next save to report.
+                self._outbox.add(points)
+            self._sender.notify()
 
     def after_save(self, trainer: EpochBasedTrainer, path: str) -> None:
-        if self._channel is not None:
+        if self._sender is not None:
             (self._folder / _UNSAVED).unlink(missing_ok=True)
 
     def after_run(self, trainer: EpochBasedTrainer) -> None:
-        self.after_save(trainer, "")
+        self.after_save(trainer, "")  # A run that has finished is kept, also without a checkpoint.
         self._end(trainer, "FINISHED", _END_SECONDS)
 
     def on_exception(self, trainer: EpochBasedTrainer, error: BaseException) -> None:
         self._end(trainer, "FAILED" if isinstance(error, Exception) else "KILLED", _STOP_SECONDS)
 
     def _end(self, trainer: EpochBasedTrainer, status: str, seconds: float) -> None:
-        if (channel := self._channel) is None:
+        """Send the rest and the run's status within `seconds`. After a second Ctrl-C, nothing is waited for."""
+        if self._sender is None:
             return
-        self._channel = None
-        with contextlib.closing(channel):
-            if core_of(trainer).interrupts.is_forced:
-                return
-            channel.put({"kind": "end", "status": status})
-            if fault := channel.drain(lambda waited: waited > (_STOP_SECONDS if _is_stopping(trainer) else seconds)):
-                trainer.logger.warning(f"{fault} MLflow lacks the end of this run. A resume sends it.")
-            else:
-                self._unsent.unlink(missing_ok=True)
+        with contextlib.closing(self._sender) as sender:
+            self._sender = None
+            if not core_of(trainer).interrupts.is_forced:
+                sender.finish(status, lambda waited: waited > (_STOP_SECONDS if _is_stopping(trainer) else seconds))
 
 
 def _is_stopping(trainer: EpochBasedTrainer) -> bool:
     return core_of(trainer).interrupts.pending() is not None
 
 
-def _points_in(file: Path, run_id: str) -> list[Any]:
-    points: list[Any] = []
-    with contextlib.suppress(FileNotFoundError, ValueError):  # A kill may have cut the last line short.
-        for owner, some in map(json.loads, file.read_bytes().splitlines()):
-            points += some if owner == run_id else []
-    return points
+def _read_old_queue(file: Path, run_id: str) -> list[Point]:
+    """This run's points in the file that earlier versions kept in place of an outbox.
 
+    Each line has a run's id and a list of `[key, value, time, step]`. For an image or a text the key is the
+    artifact's path, such as `images/<name>/<step>.png`, and the value is its content in base64.
+    """
 
-def _as_key(name: str) -> str:
-    """MLflow takes only names that are plain relative paths."""
-    parts = re.sub(r"[^\w/.\- ]", "_", re.sub(r"\[(\d+)\]", r".\1", name))[:_MAX_KEY].split("/")
-    return "/".join(part if part.strip(".") else "_" for part in parts)
+    def as_point(key: str, value: Any, time: int, step: int) -> Point:
+        if not isinstance(value, str):
+            return Point(step, key, "number", value, time)
+        name = key.partition("/")[2].rpartition("/")[0]
+        if key.startswith("images/"):
+            return Point(step, name, "image", base64.b64decode(value), time)
+        return Point(step, name, "text", base64.b64decode(value).decode(), time)
+
+    lines = read_lines(file.read_bytes, lambda line: [as_point(*each) for each in line[1] if line[0] == run_id])
+    return [point for points in lines for point in points]

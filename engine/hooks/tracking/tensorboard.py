@@ -16,10 +16,10 @@ from ... import rng
 from ...builder import HOOKS
 from ...errors import import_extra
 from ...reporting.images import Pixels, as_png
-from ...reporting.scalars import scalars
 from ...storage import disk
 from ..core import core_of
 from ..logger import LoggerHook
+from .dashboard import scalars
 
 if TYPE_CHECKING:
     from ...trainer import EpochBasedTrainer

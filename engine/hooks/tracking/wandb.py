@@ -1,11 +1,16 @@
-"""Logs to Weights & Biases."""
+"""Logs to Weights & Biases.
+
+wandb's client sends from a process of its own, so no step waits for it. But it confirms nothing, and when it is
+killed it loses what it has buffered, which offline is nearly all. So the points stay in the files of the `Outbox`
+until a client has ended well.
+"""
 
 from __future__ import annotations
 
 import html
 import math
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -13,13 +18,10 @@ from typing import TYPE_CHECKING, Any, Literal
 from ... import rng
 from ...builder import HOOKS
 from ...config.secrets import redact
-from ...errors import ConfigError, EngineError, import_extra
-from ...reporting.images import Pixels, as_png
-from ...reporting.scalars import scalars
-from ...reporting.wandb_journal import Entry, Journal
+from ...errors import EngineError, import_extra
+from ...reporting.outbox import Head, Outbox, Point
 from ..core import core_of
-from ..logger import LoggerHook
-from ..traits import Traits
+from .dashboard import OutboxHook, run_id_for
 
 if TYPE_CHECKING:
     from ...trainer import EpochBasedTrainer
@@ -30,12 +32,20 @@ _LATER = "Training goes on, and a resume sends what is missing."
 
 @HOOKS.register_module()
 @dataclass
-class WandbHook(LoggerHook):
+class WandbHook(OutboxHook):
     """Logs curves, images, texts and the config to one W&B run, however often the run is resumed.
 
     W&B takes each step once, and only in order. A checkpoint may lie between two writes of one step, so a step is
-    held back until the next begins or the run is finished. A resume skips the steps that W&B has.
+    held back until the next begins or the run is finished. A resume skips the steps that W&B has. A server that
+    refuses the run at its start is an `EngineError`; one that does not answer is a warning.
+
+    Args:
+        project: By default wandb's own setting, as are `entity` and `tags`.
+        run_name: By default the name of `work_dir`.
+        mode: By default `WANDB_MODE`, else "online".
     """
+
+    _SERVICE = "wandb"
 
     project: str | None = None
     entity: str | None = None
@@ -43,15 +53,12 @@ class WandbHook(LoggerHook):
     tags: list[str] | None = None
     mode: Literal["online", "offline"] | None = None
 
-    def _engine_traits(self) -> Traits:
-        return replace(super()._engine_traits(), service="wandb")
-
     def _engine_attach(self, trainer: EpochBasedTrainer) -> None:
         super()._engine_attach(trainer)
-        self._run: Any = None
-        self._journal: Journal | None = None
-        self._has_caught_up = False
-        self._last: list[Entry] = []  # The numbers of the last step, for a resume that has no journal.
+        self._run: Any = None  # wandb's. It is None on other ranks, and once the server or the client has failed.
+        self._is_open = False  # Only on rank 0, from `before_run` to the run's end.
+        # The numbers of the last step. They are the hook's state, for a resume on a node that has no outbox.
+        self._last: list[Point] = []
 
     def before_run(self, trainer: EpochBasedTrainer) -> None:
         with rng.preserved():
@@ -59,28 +66,27 @@ class WandbHook(LoggerHook):
             import_extra("PIL.Image", "wandb")
         if not trainer.world.is_main:
             return
-        if trainer.run_id is None:
-            raise ConfigError("WandbHook must run after LoadCheckpointHook. Give it a priority above 30.")
         work_dir = core_of(trainer).checkpointer.work_dir
-        journal = Journal(work_dir / "wandb" / f"unsent-{trainer.run_id}-{re.sub(r'[^A-Za-z0-9]', '_', self.name)}")
-        if journal.client_dir is not None:  # Whatever is in its file is sent again, so `wandb sync` must skip it.
-            for file in (journal.folder.parent / Path(journal.client_dir).name).glob("*.wandb"):
+        self._outbox = Outbox(work_dir / "wandb" / f"unsent-{run_id_for('WandbHook', trainer)}-{self._file_name}")
+        # The recipient is the folder of an offline client that has not ended well. All that it was given is sent
+        # again, so `wandb sync` must skip its file.
+        self._sent, killed_client = self._outbox.head
+        if killed_client is not None:
+            for file in (work_dir / "wandb" / Path(killed_client).name).glob("*.wandb"):
                 file.rename(file.with_suffix(".killed"))
         with rng.preserved():
-            self._run = self._open(trainer, work_dir)
-        is_offline = self._run is not None and self._run.offline
-        journal.client_dir = Path(self._run.dir).parent.name if is_offline else None
-        if self._run is not None and self._run.resumed:
-            journal.sent = max(journal.sent, self._run.step - 1)
-        journal.entries = [entry for entry in journal.entries if journal.sent < entry.step <= trainer.iter]
-        journal.rewrite()
-        self._journal, self._sent, self._has_caught_up = journal, journal.sent, False
+            run = self._run = self._open(trainer, work_dir)
+        if run is not None and run.resumed:
+            self._sent = max(self._sent, run.step - 1)
+        client = Path(run.dir).parent.name if run is not None and run.offline else None
+        self._outbox.reopen(Head(self._sent, client), trainer.iter)
+        self._is_open = True
+        self._has_queued_state = False
 
     def _open(self, trainer: EpochBasedTrainer, work_dir: Path) -> Any:
-        """None if the server can't be reached, which must not keep a preempted run from going on."""
-        wandb = self._wandb
+        """Start or resume wandb's run. Returns None if the server is away, which must not stop a preempted job."""
         try:
-            run = wandb.init(
+            run = self._wandb.init(
                 project=self.project,
                 entity=self.entity,
                 name=self.run_name or work_dir.resolve().name,
@@ -92,7 +98,7 @@ class WandbHook(LoggerHook):
                 reinit="create_new",
                 config=dict(trainer.stored_cfg),
                 allow_val_change=True,
-                settings=wandb.Settings(
+                settings=self._wandb.Settings(
                     console="off", silent=True, finish_timeout=_END_SECONDS, finish_timeout_raises=True
                 ),
             )
@@ -105,72 +111,62 @@ class WandbHook(LoggerHook):
         trainer.logger.info(f"Logging to the W&B run {run.url or run.id + ', offline'}.")
         return run
 
-    def write(self, trainer: EpochBasedTrainer, mode: str, iteration: int, values: dict[str, Any]) -> None:
-        self._add(trainer, [Entry(iteration, key, "number", value) for key, value in scalars(mode, values).items()])
-
-    def write_image(self, trainer: EpochBasedTrainer, name: str, iteration: int, image: Pixels) -> None:
-        if self._journal is not None and iteration > self._sent:
-            self._add(trainer, [Entry(iteration, name, "image", self._journal.keep_image(as_png(image, "wandb")))])
-
-    def write_text(self, trainer: EpochBasedTrainer, name: str, iteration: int, text: str) -> None:
-        self._add(trainer, [Entry(iteration, name, "text", text)])
-
-    def _add(self, trainer: EpochBasedTrainer, entries: list[Entry]) -> None:
-        if self._journal is None or not entries:
+    def _add(self, trainer: EpochBasedTrainer, points: list[Point]) -> None:
+        if not self._is_open:
             return
-        self._note(entries)
-        if numbers := [entry for entry in entries if entry.kind == "number"]:
-            self._last = [entry for entry in self._last if entry.step == numbers[0].step] + numbers
-        self._send(trainer, before=entries[0].step)
+        step = points[0].step
+        self._queue(points)
+        if points[0].kind == "number":
+            self._last = [point for point in self._last if point.step == step] + points
+        self._send(trainer, before=step)
 
-    def _note(self, entries: list[Entry]) -> None:
-        assert self._journal is not None
-        if not self._has_caught_up:  # The hook has its state only after `before_run`.
-            entries, self._has_caught_up = self._last + entries, True
-        self._journal.add([entry for entry in entries if entry.step > self._sent])
+    def _queue(self, points: list[Point]) -> None:
+        """Put in the outbox what W&B can still take. The state goes first, since it is loaded after `before_run`."""
+        if not self._has_queued_state:
+            self._has_queued_state = True
+            points = self._last + points
+        self._outbox.add([point for point in points if point.step > self._sent])
 
     def _send(self, trainer: EpochBasedTrainer, before: float) -> None:
-        """Give the client the steps before that one. Of two entries for one key, the first counts."""
-        assert self._journal is not None
+        """Give the client a row for each step before `before`. Of two points for one key, the first counts."""
         if self._run is None:
             return
-        due = sorted((entry for entry in self._journal.entries if entry.step < before), key=lambda entry: entry.step)
-        self._journal.entries = [entry for entry in self._journal.entries if entry.step >= before]
         try:
             with rng.preserved():
-                for step, entries in groupby(due, lambda entry: entry.step):
-                    row = {entry.key: self._as_value(entry) for entry in reversed(list(entries))}
+                for step, points in groupby(self._outbox.take(before), lambda point: point.step):
+                    row = {point.key: self._as_value(point) for point in reversed(list(points))}
                     self._run.log(row, step=step, commit=True)
                     self._sent = step
         except Exception as error:  # Its errors have no class in common.
             self._run = None
             trainer.logger.warning(f"W&B's client has failed: {_cause_of(error)}. {_LATER}")
 
-    def _as_value(self, entry: Entry) -> Any:
-        assert self._journal is not None
-        if entry.kind == "image":
-            return self._wandb.Image(str(self._journal.image_of(entry)))
-        if entry.kind == "text":
-            page = f'<pre style="white-space: pre-wrap">{html.escape(entry.value)}</pre>'
+    def _as_value(self, point: Point) -> Any:
+        if point.kind == "image":
+            return self._wandb.Image(str(self._outbox.folder / point.value))
+        if point.kind == "text":
+            page = f'<pre style="white-space: pre-wrap">{html.escape(point.value)}</pre>'
             return self._wandb.Html(page, data_is_not_path=True)
-        return entry.value
+        return point.value
 
     def _engine_after_rollback(self, trainer: EpochBasedTrainer) -> None:
-        if self._journal is not None:
-            self._journal.entries = [entry for entry in self._journal.entries if entry.step <= trainer.iter]
+        if self._is_open:
+            self._outbox.drop_after(trainer.iter)
 
     def after_run(self, trainer: EpochBasedTrainer) -> None:
-        if self._journal is not None:
-            self._note([])
+        if self._is_open:
+            self._queue([])
             self._send(trainer, before=math.inf)
-        self._end(trainer, 0)
+        self._end(trainer, exit_code=0)
 
     def on_exception(self, trainer: EpochBasedTrainer, error: BaseException) -> None:
-        self._end(trainer, 1)
+        self._end(trainer, exit_code=1)
 
     def _end(self, trainer: EpochBasedTrainer, exit_code: int) -> None:
-        run, journal, self._run, self._journal = self._run, self._journal, None, None
-        if run is None or journal is None or core_of(trainer).interrupts.is_forced:
+        """Finish wandb's run. Only if that works do the points that it was given leave the outbox's files."""
+        run, self._run = self._run, None
+        was_open, self._is_open = self._is_open, False
+        if run is None or not was_open or core_of(trainer).interrupts.is_forced:
             return
         try:
             with rng.preserved():
@@ -178,15 +174,16 @@ class WandbHook(LoggerHook):
         except Exception:  # It has timed out, or its process has had the job's signal too.
             trainer.logger.warning("W&B may lack the end of this run. A resume sends it.")
         else:
-            journal.sent, journal.client_dir = self._sent, None
-            journal.rewrite()
+            self._outbox.rewrite(Head(self._sent))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"last": [list(entry) for entry in self._last]}
+        """The last step's numbers. They have no time, so that equal runs have equal checkpoints."""
+        return {"last": [[point.step, point.key, point.kind, point.value] for point in self._last]}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._last = [Entry(*entry) for entry in state_dict["last"]]
+        self._last = [Point(*point) for point in state_dict["last"]]
 
 
 def _cause_of(error: Exception) -> str:
+    """An error of wandb's as a part of our sentence, without credentials."""
     return redact(str(error)).strip().rstrip(".") or type(error).__name__
