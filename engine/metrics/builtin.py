@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from fractions import Fraction
 from typing import Any
 
 import torch
@@ -60,7 +59,7 @@ class Accuracy:
         self.total: Any = 0
         self._task = Task()
 
-    def _engine_follow(self, task: Task) -> None:
+    def use_task(self, task: Task) -> None:
         """Called at set-up with the run's task, which settles what the arguments leave open."""
         self._task = task
 
@@ -134,11 +133,9 @@ class Perplexity:
     shifted: bool = True
 
     def __post_init__(self) -> None:
-        self.loss = 0.0
-        self.tokens = 0.0
-        # What rounding has taken from each sum. With it, the result does not depend on the batches' order.
-        self.loss_error = Fraction()
-        self.tokens_error = Fraction()
+        # An entry for each batch. They are summed exactly at the end, so their order does not matter.
+        self.losses: list[float] = []
+        self.tokens: list[float] = []
 
     def add(self, outputs: Any, inputs: Any) -> None:
         """Count one batch's loss, weighted by its tokens. Raises ConfigError if the outputs have no loss."""
@@ -151,25 +148,17 @@ class Perplexity:
             is_causal = self.shifted and isinstance(inputs, Mapping) and "input_ids" in inputs and labels.ndim > 1
             tokens = float(((labels[..., 1:] if is_causal else labels) != IGNORED).sum())
         if tokens:
-            self._count(float(outputs["loss"]) * tokens, tokens)
-
-    def _count(self, loss: float, tokens: float) -> None:
-        self.loss_error += _rounded_off(self.loss, loss)
-        self.tokens_error += _rounded_off(self.tokens, tokens)
-        self.loss += loss
-        self.tokens += tokens
+            self.losses.append(float(outputs["loss"]) * tokens)
+            self.tokens.append(tokens)
 
     def merge(self, other: Perplexity) -> None:
-        self._count(other.loss, other.tokens)
-        self.loss_error += other.loss_error
-        self.tokens_error += other.tokens_error
+        self.losses += other.losses
+        self.tokens += other.tokens
 
     def evaluate(self) -> dict[str, float]:
-        tokens = self.tokens + float(self.tokens_error)
-        mean = (self.loss + float(self.loss_error)) / tokens if tokens else math.nan
+        total = sum(self.losses)
+        if math.isfinite(total):  # `fsum` raises on infinities of both signs.
+            total = math.fsum(self.losses)
+        tokens = math.fsum(self.tokens)
+        mean = total / tokens if tokens else math.nan
         return {"perplexity": math.inf if mean > 700 else math.exp(mean)}
-
-
-def _rounded_off(a: float, b: float) -> Fraction:
-    """The exact amount that the floating-point sum of `a` and `b` loses."""
-    return Fraction(a) + Fraction(b) - Fraction(a + b) if math.isfinite(a + b) else Fraction()

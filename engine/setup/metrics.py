@@ -36,6 +36,6 @@ def build_metrics(config: LoadedConfig, device: torch.device, ranks: int, task: 
                 f"{type(metric).__name__} has no method {lacking[0]}. A metric needs {', '.join(needed)}."
             )
         if isinstance(metric, Accuracy):
-            metric._engine_follow(task)
+            metric.use_task(task)
         metrics.append(metric)
     return metrics
