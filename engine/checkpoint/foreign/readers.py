@@ -43,6 +43,17 @@ def recognize(content: Any, name: str, shown: str) -> ForeignCheckpoint:
     return found
 
 
+def _with_one_optimizer(format: str, content: dict[str, Any], scheduler: str, *used: str) -> ForeignCheckpoint:
+    """Read the common layout of a `state_dict`, an `optimizer`, and one scheduler under the key `scheduler`.
+
+    `used` are the other keys that the caller reads. The rest count as ignored.
+    """
+    found = ForeignCheckpoint(format, content["state_dict"], content.get(OPTIMIZER))
+    found.pair_schedulers([content.get(scheduler)])
+    found.ignored = others_in(content, "state_dict", OPTIMIZER, scheduler, *used)
+    return found
+
+
 # Lightning
 
 # Where its versions keep the state of the gradient scaler.
@@ -172,14 +183,13 @@ def _modelscope(content: dict[str, Any], name: str) -> ForeignCheckpoint | None:
     meta = content.get("meta")
     if not isinstance(meta, dict) or not ("modelscope" in meta or "inner_iter" in meta):
         return None
-    found = ForeignCheckpoint(f"ModelScope {meta.get('modelscope', '')}".strip(), content["state_dict"])
+    format = f"ModelScope {meta.get('modelscope', '')}".strip()
+    found = _with_one_optimizer(format, content, "lr_scheduler", "meta", "is_pair")
     if not content.get("is_pair"):
         found.warnings.append(
             f"{name} has the one-file layout that ModelScope used before 1.3.1. "
             "To split it into weights and trainer state, run: engine convert FILE OUT"
         )
-    found.optimizers = optimizers_in(content.get(OPTIMIZER))
-    found.pair_schedulers([content.get("lr_scheduler")])
     if {"epoch", "iter", "inner_iter"} <= meta.keys():
         epoch, done, inner = meta["epoch"], meta["iter"], meta["inner_iter"]
         if _modelscope_ended_epoch(name, epoch, done, inner, count_updates(found.optimizers)):
@@ -191,7 +201,6 @@ def _modelscope(content: dict[str, Any], name: str) -> ForeignCheckpoint | None:
         hook = _MODELSCOPE_HOOK.fullmatch(str(key))
         if hook and state:
             found.hooks.setdefault(hook[1], state)
-    found.ignored = others_in(content, "meta", "state_dict", OPTIMIZER, "lr_scheduler", "is_pair")
     found.rng = _modelscope_rng(meta.get("rng_state") or {})
     return found
 
@@ -225,7 +234,7 @@ def _pytorchocr(content: dict[str, Any], name: str) -> ForeignCheckpoint | None:
     """PytorchOCR's file, which does not name its trainer and is known by its keys."""
     if not {"epoch", "global_step", "state_dict", "config", "metrics"} <= content.keys():
         return None
-    found = _research_layout("PytorchOCR", content)
+    found = _with_one_optimizer("PytorchOCR", content, "scheduler", "epoch", "global_step", "metrics")
     found.iter = content["global_step"]
     # `epoch` counts from 1. `latest.pth` is saved when it is over, and `best.pth` after any evaluation.
     if found.optimizers and not name.startswith("best"):
@@ -239,7 +248,7 @@ def _packnet(content: dict[str, Any], name: str) -> ForeignCheckpoint | None:
     """PackNet's file, which does not name its trainer and is known by its keys."""
     if content.keys() != {"config", "epoch", "state_dict", OPTIMIZER, "scheduler"}:
         return None
-    found = _research_layout("PackNet", content)
+    found = _with_one_optimizer("PackNet", content, "scheduler", "epoch")
     # `epoch` counts from 0, and is over. But PackNet saves before it steps its schedule by epoch.
     epoch = content["epoch"]
     updates = count_updates(found.optimizers)
@@ -248,14 +257,6 @@ def _packnet(content: dict[str, Any], name: str) -> ForeignCheckpoint | None:
         found.epoch_end_pending = True
     else:
         found.epoch, found.inner_iter = epoch + 1, 0
-    return found
-
-
-def _research_layout(format: str, content: dict[str, Any]) -> ForeignCheckpoint:
-    """What PytorchOCR's and PackNet's files have in common: a model, one optimizer and one scheduler."""
-    found = ForeignCheckpoint(format, content["state_dict"], content.get(OPTIMIZER))
-    found.pair_schedulers([content.get("scheduler")])
-    found.ignored = others_in(content, "state_dict", OPTIMIZER, "scheduler", "epoch", "global_step", "metrics")
     return found
 
 

@@ -17,8 +17,7 @@ import tempfile
 import warnings
 import zipfile
 from collections import Counter, OrderedDict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, NamedTuple
 
@@ -61,8 +60,12 @@ def unpickle(path: Path, shown: str, *, verify: bool) -> Any:
     CheckpointError, which calls the file `shown`, if it is damaged or can't be opened safely.
     """
     try:
-        with _as_archive(path) as archive, warnings.catch_warnings():
+        with ExitStack() as stack, path.open("rb") as file, warnings.catch_warnings():
             warnings.simplefilter("ignore")
+            archive = path
+            if file.read(2) != b"PK":
+                archive = Path(stack.enter_context(tempfile.TemporaryDirectory()), "repacked")
+                _repack(file, archive)
             usage = _scan(archive, shown, verify)
             stand_ins: list[Any] = [
                 (_stand_in(name, kind), spelling) for name, kind in usage.items() for spelling in _spellings(name)
@@ -79,20 +82,6 @@ def unpickle(path: Path, shown: str, *, verify: bool) -> Any:
         raise
     except Exception as error:  # Bytes that are no pickle can make a parser raise anything.
         raise CheckpointError(f"{shown} is not a checkpoint that can be opened safely: {_cause(error)}.") from None
-
-
-@contextmanager
-def _as_archive(path: Path) -> Iterator[Path]:
-    """Gives `path` if it is a zip archive, and else a temporary one with the same content."""
-    with path.open("rb") as file:
-        if file.read(2) == b"PK":
-            yield path
-            return
-        file.seek(0)
-        with tempfile.TemporaryDirectory() as folder:
-            archive = Path(folder, "repacked")
-            _repack(file, archive)
-            yield archive
 
 
 def _cause(error: Exception) -> str:
@@ -254,6 +243,7 @@ def _repack(file: IO[bytes], target: Path) -> None:
     storages. Each storage follows, as a count of elements in 8 bytes and then the elements. No pickle is run. Raises
     ValueError for a file of another kind.
     """
+    file.seek(0)
     if torch.serialization.MAGIC_NUMBER not in [op.value for op in _ops(file)]:
         raise ValueError("it is a pickle that torch.save did not write")
     _ops(file)  # The version.

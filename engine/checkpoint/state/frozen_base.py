@@ -53,11 +53,10 @@ class FrozenBase:
 
         Call it before an update, since a fused optimizer's step does not show in torch's count of writes.
         """
-        for parameter in self._untouched.values():
-            if parameter.grad is not None:
-                self.trained |= {name for name, each in self._untouched.items() if each.grad is not None}
-                self._watch(self._untouched)
-                return
+        touched = {name for name, parameter in self._untouched.items() if parameter.grad is not None}
+        if touched:
+            self.trained |= touched
+            self._watch(self._untouched)
 
     def note_contents(self) -> None:
         """Take a checksum of each parameter of the base, for `find_changed`.

@@ -12,6 +12,7 @@ error.
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,13 +21,13 @@ from torch.optim import Optimizer
 
 from ...errors import CheckpointError, first_few
 from ...optim import kinds
+from ...trees import map_leaves
 from ...wrappers import is_sharded
 from ..format import forms
 from ..format.encoding import decode, encode
 from ..format.forms import Forms
 from ..format.objects import ObjectDecoder
 from ..format.shards import Scattered, copy_into
-from .optimizer_loading import keep_choices, load_into
 from .optimizer_record import RECORD_KEYS, Member, Parameters, encoded_record, indices_in, members_of, type_of
 from .parts import SavedState
 
@@ -63,13 +64,41 @@ def restore_optimizer(saved: SavedState, key: str, optimizer: Optimizer, paramet
     values = _Values(optimizer, members, saved.forms)
     if "whole" in record:
         _check_same_members(record, members)
-        load_into(optimizer, values.take(record["whole"]), know_devices=saved.forms.know_devices)
+        _load_into(optimizer, values.take(record["whole"]), know_devices=saved.forms.know_devices)
         return []
+
+    # Build a state dict of torch's layout for the optimizer as it is now. Under ZeRO that is for the optimizer inside,
+    # and has the states of this rank's parameters alone.
+    holder = kinds.own_share(optimizer) or optimizer
+    packed = holder.state_dict()
     states = {name: (state, saved.forms) for name, state in record["state"].items()} | saved.shares(key)
     if not _is_by_name(record):
         names = _names_of_positions(optimizer, record, members)
         states = {names.get(position, position): state for position, state in states.items()}
-    return _load_by_name(optimizer, record, states, members, values, matching_groups(optimizer, record, parameters))
+    state, lost = _states_by_index(optimizer, packed, record, states, members, values)
+    remarks = [f"the saved optimizer state fits no parameter for {first_few(map(str, lost))}"] if lost else []
+
+    order = matching_groups(optimizer, record, parameters)
+    saved_groups = len(values.take(record["param_groups"]))
+    if saved_groups != len(order) and ("type" in record or None in order):
+        remarks.append(f"the optimizer has {len(order)} parameter groups, not {saved_groups}")
+    elif None in order:
+        remarks.append("the optimizer groups its parameters in another way than the file, so it keeps its own settings")
+    settings = []
+    for own, at in zip(optimizer.param_groups, order, strict=True):
+        # Each takes its own copy, since several may come from one and an optimizer may change its tensors in place.
+        group = own if at is None else values.take(record["param_groups"])[at]
+        settings.append({name: value for name, value in group.items() if name not in ("params", "param_names")})
+
+    groups = [own | each for own, each in zip(packed["param_groups"], settings, strict=True)]
+    rest = {name: values.take(value) for name, value in record.items() if name not in RECORD_KEYS}
+    _load_into(holder, {**rest, "state": state, "param_groups": groups}, know_devices=saved.forms.know_devices)
+    if holder is not optimizer:  # The outer groups are the ones that count.
+        before = [dict(group) for group in optimizer.param_groups]
+        for group, each in zip(optimizer.param_groups, settings, strict=True):
+            group.update(each)
+        _keep_choices(optimizer, before)
+    return remarks
 
 
 def matching_groups(optimizer: Optimizer, record: Record, parameters: Parameters) -> list[int | None]:
@@ -101,28 +130,19 @@ def follow_parameters(optimizer: Optimizer, parameters: Parameters) -> None:
     if kinds.own_share(optimizer) is not None:
         return
     record = {"optimizers": {"": encode(encoded_record(optimizer, parameters, "")[0])}}
-    state = {
-        **record,
-        forms.KEY: forms.describe(record, torch.device("meta")),
-    }  # As if saved on another kind of device.
+    # As if it had been saved on another kind of device, so that each tensor follows its parameter.
+    state = {**record, forms.KEY: forms.describe(record, torch.device("meta"))}
     restore_optimizer(SavedState(state, 0, next(iter(parameters.values())).device), "", optimizer, parameters)
 
 
-def _load_by_name(
-    optimizer: Optimizer,
-    record: Record,
-    states: dict[Any, tuple[Any, Forms]],
-    members: list[Member],
-    values: _Values,
-    order: list[int | None],
-) -> list[str]:
-    """Build a state dict of torch's layout for the optimizer as it is now, and load it. Returns the remarks.
+def _states_by_index(
+    optimizer: Optimizer, packed: Any, record: Record, states: dict[Any, Any], members: list[Member], values: _Values
+) -> tuple[dict[Any, Any], list[Any]]:
+    """The saved `states` under their parameters' keys in the live state dict `packed`, and the names that fit none.
 
-    `states` has each saved state by parameter name, still encoded. `order` is from `matching_groups`. Under ZeRO the
-    optimizer inside is loaded, with the states of this rank's parameters alone.
+    `states` has each saved state by parameter name, still encoded, together with the forms of the rank that saved it.
     """
     holder = kinds.own_share(optimizer) or optimizer
-    packed = holder.state_dict()
     indices = indices_in(packed, holder)
     if indices is None:
         raise CheckpointError(
@@ -134,38 +154,20 @@ def _load_by_name(
     loaded = {key: values.take(*state) for key, state in states.items() if key not in listed}  # Of no parameter.
     lost = sorted(states.keys() - loaded.keys() - {member.name for member in members}, key=str)
     for name, parameter, _ in members:
-        if name in states and parameter in index_of:
-            if _fits(holder, record, name, states[name][0], parameter):
-                index = index_of[parameter]
-                loaded[index] = values.take_state(*states[name], parameter, packed["state"].get(index))
-            elif "type" in record:  # The weight has another shape, which `strict=False` has allowed.
-                lost.append(name)
-            else:
-                raise CheckpointError(
-                    f"The checkpoint's optimizer has its parameters in another order: the state in the place of {name} "
-                    f"has another shape. Build the optimizer as it was built, or {_WEIGHTS_ALONE}"
-                )
-    remarks = [f"the saved optimizer state fits no parameter for {first_few(map(str, lost))}"] if lost else []
-    saved_groups = len(values.take(record["param_groups"]))
-    if saved_groups != len(order) and ("type" in record or None in order):
-        remarks.append(f"the optimizer has {len(order)} parameter groups, not {saved_groups}")
-    elif None in order:
-        remarks.append("the optimizer groups its parameters in another way than the file, so it keeps its own settings")
-    # Each group takes its own copy, since several may come from one and an optimizer may change its tensors in place.
-    groups = [
-        own if at is None else values.take(record["param_groups"])[at]
-        for own, at in zip(optimizer.param_groups, order, strict=True)
-    ]
-    settings = [{key: value for key, value in each.items() if key not in ("params", "param_names")} for each in groups]
-    merged = [own | group for own, group in zip(packed["param_groups"], settings, strict=True)]
-    rest = {key: values.take(value) for key, value in record.items() if key not in RECORD_KEYS}
-    load_into(holder, {**rest, "state": loaded, "param_groups": merged}, know_devices=values.know_devices)
-    if holder is not optimizer:  # The outer groups are the ones that count.
-        before = [dict(group) for group in optimizer.param_groups]
-        for group, each in zip(optimizer.param_groups, settings, strict=True):
-            group.update(each)
-        keep_choices(optimizer, before)
-    return remarks
+        if name not in states or parameter not in index_of:
+            continue
+        state, its_forms = states[name]
+        if _fits(holder, record, name, state, parameter):
+            index = index_of[parameter]
+            loaded[index] = values.take_state(state, its_forms, parameter, packed["state"].get(index))
+        elif "type" in record:  # The weight has another shape, which `strict=False` has allowed.
+            lost.append(name)
+        else:
+            raise CheckpointError(
+                f"The checkpoint's optimizer has its parameters in another order: the state in the place of {name} "
+                f"has another shape. Build the optimizer as it was built, or {_WEIGHTS_ALONE}"
+            )
+    return loaded, lost
 
 
 class _Values:
@@ -177,7 +179,6 @@ class _Values:
 
     def __init__(self, optimizer: Optimizer, members: list[Member], forms: Forms) -> None:
         self._forms = forms
-        self.know_devices = forms.know_devices
         self._is_torchs = kinds.is_torchs(kinds.own_share(optimizer) or optimizer)
         self._device = members[0].parameter.device
         self._objects = ObjectDecoder(kinds.packages(optimizer), self._device)
@@ -320,3 +321,104 @@ def _fits(optimizer: Optimizer, record: Record, name: str, state: Any, parameter
         len(shape) == parameter.ndim and all(size in (1, own) for size, own in zip(shape, parameter.shape, strict=True))
         for shape in shapes
     )
+
+
+# Calling `load_state_dict`, and taking back what torch does to the state on the way
+#
+# torch casts each tensor to its parameter's type and device, which spoils fp32 master weights, 8-bit state and counts.
+# It also takes from the file how a step is computed, which is the running program's choice.
+
+# The settings that say how a step is computed, and not what it computes.
+_SWITCHES = ("fused", "foreach", "capturable", "differentiable")
+# The numbers in the state of torch's optimizers. They are on the CPU, unless a kernel reads them.
+_NUMBERS = ("step", "mu_product", "eta", "mu")
+
+
+def _load_into(optimizer: Optimizer, given: Any, *, know_devices: bool) -> None:
+    """Load the state dict `given`, whose tensors the optimizer may keep.
+
+    With `know_devices`, those tensors are where they belong already. Otherwise they stay where torch puts them.
+    """
+    before = [dict(group) for group in optimizer.param_groups]
+    sharers = [layer for layer in kinds.layers(optimizer) if layer.param_groups is optimizer.param_groups]
+    if kinds.is_torchs(optimizer) and "param_groups" in given:
+        for group, live in zip(given["param_groups"], before, strict=True):
+            group |= {key: live[key] for key in _SWITCHES if key in live}
+    optimizer.load_state_dict(map_leaves(lambda leaf: leaf, given))  # It may take the containers apart.
+    if vars(optimizer).get("param_groups") is not None and len(sharers) > 1:
+        optimizer.param_groups = sharers[-1].param_groups  # torch has given the wrapped one a new list.
+    _keep_choices(optimizer, before)
+    if kinds.is_torchs(optimizer):
+        _put_back_numbers(optimizer, given)
+    else:
+        dtypes = {parameter.dtype for group in optimizer.param_groups for parameter in group["params"]}
+        _put_back(given, optimizer.state_dict(), dtypes, know_devices)
+    for layer in filter(kinds.is_torchs, kinds.layers(optimizer)):
+        _place_numbers(layer)
+
+
+def _keep_choices(optimizer: Optimizer, before: list[dict[str, Any]]) -> None:
+    """Give the groups back the switches that they had `before`, and their learning rate's type and device.
+
+    A rate that is a tensor is filled in place, since a compiled or captured step holds on to it.
+    """
+    for group, live in zip(optimizer.param_groups, before, strict=False):
+        group.update({key: live[key] for key in _SWITCHES if key in live})
+        for key in ("lr", "initial_lr"):
+            rate, kept = group.get(key), live.get(key)
+            if isinstance(kept, torch.Tensor) and rate is not None:
+                group[key] = kept.copy_(rate) if isinstance(rate, torch.Tensor) else kept.fill_(rate)
+            elif isinstance(rate, torch.Tensor) and isinstance(kept, float) and kinds.is_torchs(optimizer):
+                group[key] = float(rate)
+
+
+def _put_back_numbers(optimizer: Optimizer, given: Any) -> None:
+    """Undo the cast of the numbers in one of torch's own optimizers.
+
+    The rest of the state is meant to follow its parameter, should the type of that have changed.
+    """
+    for group, listed in zip(optimizer.param_groups, given.get("param_groups", ()), strict=False):
+        for parameter, index in zip(group["params"], listed["params"], strict=True):
+            state = given["state"].get(index, {})
+            for key in _NUMBERS[1:]:  # torch leaves `step` as it is.
+                if isinstance(state.get(key), torch.Tensor):
+                    optimizer.state[parameter][key] = state[key]
+
+
+def _place_numbers(optimizer: Optimizer) -> None:
+    """Move the numbers in a torch optimizer's state to the device on which its kind of step expects them."""
+    for group in optimizer.param_groups:
+        in_kernel = group.get("fused") or group.get("capturable")
+        for parameter in group["params"]:
+            state = optimizer.state.get(parameter, {})
+            follows = in_kernel or "eta" in state  # ASGD keeps its numbers with the parameter.
+            for key in _NUMBERS:
+                number = state.get(key)
+                if isinstance(number, torch.Tensor):
+                    dtype = torch.float32 if group.get("fused") else number.dtype
+                    state[key] = number.to(parameter.device if follows else "cpu", dtype)
+
+
+def _put_back(given: Any, found: Any, dtypes: set[torch.dtype], know_devices: bool) -> Any:
+    """Undo the casts in another library's optimizer, and return the value that belongs where `found` is.
+
+    `given` is what was loaded, and `found` the same place in the state dict afterwards. That has the live containers,
+    so they are mended in place. A tensor counts as cast if it now has one of the parameters' `dtypes`.
+    """
+    if isinstance(given, torch.Tensor) and isinstance(found, torch.Tensor):
+        # Another change of type or shape is the optimizer's own doing.
+        if given.shape != found.shape or not (found.dtype == given.dtype or found.dtype in dtypes):
+            return found
+        device = given.device if know_devices else found.device
+        return found if (found.dtype, found.device) == (given.dtype, device) else given.to(device)
+    if type(given) is not type(found):
+        return found
+    if isinstance(given, dict):
+        for key in given.keys() & found.keys() - {"param_groups", "step"}:
+            found[key] = _put_back(given[key], found[key], dtypes, know_devices)
+    elif type(given) in (list, tuple, deque) and len(given) == len(found):
+        items = [_put_back(*pair, dtypes, know_devices) for pair in zip(given, found, strict=True)]
+        if type(given) is not list:
+            return tuple(items) if type(given) is tuple else deque(items, given.maxlen)
+        found[:] = items
+    return given if isinstance(given, str) else found  # torch takes text for a sequence of tensors.

@@ -29,8 +29,7 @@ from ..history.request import SaveRequest
 from ..loading import CONVERTED, LoadedCheckpoint
 from ..processor import CheckpointProcessor, Codec
 from ..snapshot import Snapshot
-from . import output
-from .contents import gathered, open_checkpoint
+from .contents import check_targets, gathered, names_folder, open_checkpoint
 
 
 def convert(
@@ -52,21 +51,20 @@ def convert(
     """
     loaded = open_checkpoint(source, processor)
     target = Location.parse(out)
-    if output.names_folder(out, target):
+    if names_folder(out, target):
         target /= _name_like(loaded)
     target = target.parent / naming.check_name(target.name)
     snapshot, manifest = _converted(loaded, target.name)
     suffixes = dict.fromkeys([SUFFIX, MODEL_SUFFIX, STATE_SUFFIX, *_suffixes_at(target)])
-    output.check_targets([target + suffix for suffix in suffixes], [loaded], force)
+    check_targets([target + suffix for suffix in suffixes], [loaded], force)
     with disk.writing(target, CheckpointError):
         if not target.scheme:
             _commit(snapshot, manifest, target.parent.local)
         else:
             with tempfile.TemporaryDirectory(prefix="engine-") as scratch:
                 _commit(snapshot, manifest, Path(scratch))
-                with target.reaching():
-                    for old in filter(Location.is_file, (target + suffix for suffix in suffixes)):
-                        target.fs.rm_file(old.path)
+                for old in filter(Location.is_file, (target + suffix for suffix in suffixes)):
+                    old.remove()
                 for suffix in (*manifest.suffixes(), SUFFIX):  # The manifest comes last, and commits the rest.
                     (target + suffix).write(Path(scratch) / (target.name + suffix), may_draw=True)
     return {

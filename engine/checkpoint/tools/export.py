@@ -25,8 +25,7 @@ from ..history.catalog import CheckpointRef, locate
 from ..loading import LoadedCheckpoint
 from ..processor import CheckpointProcessor
 from ..state.frozen_base import check_base
-from . import output
-from .contents import gathered, is_tensor, memory_of, open_checkpoint, tied_names
+from .contents import check_targets, draft_of, gathered, is_tensor, memory_of, names_folder, open_checkpoint, tied_names
 
 # The only files that a manifest, which is data from anywhere, can have written for a whole model.
 _TEXTS = (CONFIG, "generation_config.json")
@@ -84,7 +83,7 @@ def export(
     tensors = {key: _mean(each) for key, each in values.items() if key not in tied}
     added = _additions(meta, {**tensors, **tied}, is_whole=not lacked) if is_folder else Additions()
     added = _beside(added, target.parent)
-    output.check_targets([target.parent / name for name in added.weights], inputs + bases, force)
+    check_targets([target.parent / name for name in added.weights], inputs + bases, force)
     _write(tensors, tied, target)
     written = _add(added, tensors, tied, target.parent, force)
     return {
@@ -111,7 +110,7 @@ def _add(
     added.notes += [f"{name} was there already, and is kept. --force replaces it." for name in kept]
     for name, text in added.texts.items():
         if name not in kept:
-            with disk.writing(folder / name, CheckpointError), output.draft_of(folder / name) as draft:
+            with disk.writing(folder / name, CheckpointError), draft_of(folder / name) as draft:
                 draft.write_bytes(text.encode())
     return [name for name in (*added.weights, *added.texts) if name not in kept]
 
@@ -122,8 +121,8 @@ def _target(out: str, inputs: list[LoadedCheckpoint], force: bool) -> tuple[Loca
     If OUT was forgotten, the last checkpoint takes its place, and must not be offered for `--force`.
     """
     named = Location.parse(out)
-    target = named / "model.safetensors" if output.names_folder(out, named) else named
-    output.check_targets([target], inputs, force=True)
+    target = named / "model.safetensors" if names_folder(out, named) else named
+    check_targets([target], inputs, force=True)
     found = None
     with contextlib.suppress(CheckpointError):
         found = locate(named)
@@ -135,7 +134,7 @@ def _target(out: str, inputs: list[LoadedCheckpoint], force: bool) -> tuple[Loca
         raise CheckpointError(
             f"The last argument, {named}, is the output. End it in .safetensors, or in / for a folder."
         )
-    output.check_targets([target], [], force)
+    check_targets([target], [], force)
     return target, target is not named
 
 
@@ -198,7 +197,7 @@ def _write(tensors: dict[str, torch.Tensor], tied: dict[str, str], target: Locat
     from safetensors import SafetensorError
     from safetensors.torch import save_file
 
-    with disk.writing(target, CheckpointError), output.draft_of(target) as draft:
+    with disk.writing(target, CheckpointError), draft_of(target) as draft:
         draft.touch()
         mode = draft.stat().st_mode  # What the user's umask gives. safetensors makes the file private.
         try:

@@ -86,7 +86,8 @@ def base(tmp_path):
     ids=["lora", "dora with a head", "ia3", "prompt"],
 )
 @pytest.mark.parametrize("holder", [lambda model: model, Holder], ids=["alone", "held"])
-def test_an_adapter_gives_the_same_logits_and_has_pefts_own_files(base, settings, holder):
+def test_an_adapter_gives_the_same_logits_and_has_pefts_own_files(base, settings, holder, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # Else peft asks the hub whether "out" has a tokenizer.
     trainer_for(holder(model := adapted(base, **settings)), "run", **SMALL_FILES).train()
     assert export(["run"], "out/")["notes"] == [
         f"A tokenizer or a processor is not in a checkpoint: take it from {base}."
