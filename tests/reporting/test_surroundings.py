@@ -110,6 +110,25 @@ def test_the_bar_fits_the_terminal_and_leaves_only_the_log(columns):
     assert lines[-1] == "Finished after 30 iterations (max_epochs)."
 
 
+def test_between_frames_the_hook_calls_no_other_module_and_the_last_iteration_is_still_drawn(monkeypatch):
+    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_FRAMES", 3600)
+    files_by_step = []
+
+    class Watched(progress.ProgressHook):
+        def after_train_iter(self, trainer):
+            files = set()
+            found = sys.getprofile()
+            sys.setprofile(lambda frame, event, _: event == "call" and files.add(frame.f_code.co_filename))
+            super().after_train_iter(trainer)
+            sys.setprofile(found)
+            files_by_step.append(files)
+
+    with terminal(80) as seen:
+        make("run", Watched(), progress=False).train()
+    assert [re.search(r"\d+/30", frame)[0] for frame in frames(seen.text)] == ["1/30", "30/30"]
+    assert files_by_step[1:-1] == [{progress.__file__}] * 28
+
+
 def test_what_the_user_prints_under_the_bar_stays_as_it_is():
     with terminal(80) as seen:
         make("run", Chatter()).train()
@@ -166,7 +185,8 @@ def test_a_log_file_gets_plain_lines(tmp_path, monkeypatch):
     assert not BAR.search(text)
 
 
-def test_a_notebook_gets_one_display_that_ends_where_the_run_did(monkeypatch):
+@pytest.mark.parametrize(("end", "epoch"), [(12, 2), (20, 2), (30, 3)])
+def test_a_notebook_gets_one_display_that_ends_where_the_run_did(monkeypatch, end, epoch):
     displays = []
 
     def display(content, raw, display_id):
@@ -176,11 +196,11 @@ def test_a_notebook_gets_one_display_that_ends_where_the_run_did(monkeypatch):
     shell = types.SimpleNamespace(kernel=object())
     monkeypatch.setitem(sys.modules, "IPython", types.SimpleNamespace(get_ipython=lambda: shell))
     monkeypatch.setitem(sys.modules, "IPython.display", types.SimpleNamespace(display=display))
-    make("run", Probe(12, "stop")).train()
+    make("run", Probe(end, "stop")).train()
     [shown] = displays
-    assert len(shown) >= 12
-    assert shown[-1]["text/plain"] == "epoch 2  12/30"
-    assert '<progress value="12" max="30">' in shown[-1]["text/html"]
+    assert len(shown) >= end
+    assert shown[-1]["text/plain"] == f"epoch {epoch}  {end}/30"
+    assert f'<progress value="{end}" max="30">' in shown[-1]["text/html"]
 
 
 def test_a_run_off_the_main_thread_crashes_and_resumes_to_the_same_bits():
