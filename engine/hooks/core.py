@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from ..optim.averages import Averages
 from ..optim.optimization import Optimization
 from ..optim.stable_decay import Outlook
-from ..reporting.incident_log import IncidentLog
+from ..reporting.incidents import IncidentLog
 from ..reporting.records import RunRecords
 from ..reporting.stopwatch import Stopwatch
 from ..reporting.work import Work

@@ -1,47 +1,56 @@
-"""`incidents.jsonl`: what has gone wrong in a run, and what was decided. No rollback rewinds it."""
+"""What has gone wrong in a run, and what was decided, as `incidents.jsonl` keeps it.
+
+No rollback rewinds the file, so it is also the memory of healing: a resume reads from it which iterations to drop or
+skip. A run writes it through its `IncidentLog`, and the commands use `read_incidents`.
+"""
 
 from __future__ import annotations
 
-import contextlib
-import os
+import logging
+import shlex
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from datetime import datetime, timezone
 from pathlib import Path
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
 from .. import ranges
-from ..checkpoint.history.folders import INCIDENTS
+from ..checkpoint.history.folders import CONFIG, INCIDENTS
+from ..distributed.world import World
 from ..ranges import Range
-from ..storage import disk
+from ..storage.json_lines import append_durably, read_lines
 from ..storage.location import Location
 
-SPIKE, RECOVERED, RETRY, SKIP, LANDED = "spike", "recovered", "retry", "skip", "landed"
-MACHINE_FAULT, GAVE_UP, BAD_SAMPLE, DEAD_WORKER, STALL = (
-    "machine_fault",
-    "gave_up",
-    "bad_sample",
-    "dead_worker",
-    "stall",
-)
+# The kinds of incident. `Incident.__str__` says what each means.
+SPIKE = "spike"
+RECOVERED = "recovered"
+RETRY = "retry"
+SKIP = "skip"
+LANDED = "landed"
+MACHINE_FAULT = "machine_fault"
+GAVE_UP = "gave_up"
+BAD_SAMPLE = "bad_sample"
+DEAD_WORKER = "dead_worker"
+STALL = "stall"
 
 
 class Incident(BaseModel):
-    """One line of the file. Its fields and kinds are stored, so they never change."""
+    """One line of the file. `str()` gives its sentence for the log. Its fields and kinds are stored, so they stay."""
 
     kind: str
     iter: int  # From 1: the one that was being trained, or for `landed` the checkpoint's.
     iters: list[Range] = []  # Those that had the spikes.
     to: int | None = None  # The run is to go back to this iteration, or further.
     value: float | None = None  # A spike's, if it is finite.
-    repeated: int = 0
-    sample: int | str | None = None
+    repeated: int = 0  # The iterations that a rollback trains again.
+    sample: int | str | None = None  # The index or the label of a bad one.
     cause: str = ""
     time: str = Field(default_factory=lambda: datetime.now(timezone.utc).isoformat(timespec="seconds"))
 
     @property
     def skips(self) -> list[Range]:
+        """The iterations that a `skip` leaves out: from the checkpoint to the last spike. Other kinds have none."""
         return [(self.to + 1, self.iters[-1][1])] if self.kind == SKIP and self.to is not None and self.iters else []
 
     def __str__(self) -> str:
@@ -59,43 +68,106 @@ class Incident(BaseModel):
         }.get(self.kind, self.cause)
 
 
+class IncidentLog:
+    """The incidents of the run that is being trained. Each is logged, and rank 0 appends it to the file.
+
+    `train()` calls `open` at its start and `close` at its end. In between, a decision of all ranks goes to `record`,
+    and a fault that one rank has met to `note`.
+
+    Args:
+        world: The ranks.
+        logger: The run's.
+        passed: The names of what the trainer was given as objects. No config describes those for a replay.
+
+    Attributes:
+        entries: Those of earlier starts, then of this one. Other ranks than the first lack what was only noted.
+        folder: The run's, during `train()`.
+    """
+
+    def __init__(self, world: World, logger: logging.Logger, *, passed: Collection[str]) -> None:
+        self.entries: list[Incident] = []
+        self.folder: Path | None = None
+        self._world = world
+        self._logger = logger
+        self._passed = passed
+        self._unsent: list[Incident] = []
+
+    def open(self, folder: Path) -> None:
+        """Read the incidents that the run in `folder` has had so far. All ranks must call it."""
+        self.entries = self._world.on_main(lambda: read_incidents(Location(str(folder))))
+        self.folder = folder
+
+    def close(self) -> None:
+        """Stop writing to the folder, and forget what was not shared."""
+        self.folder = None
+        self._unsent = []
+
+    def record(self, incident: Incident) -> None:
+        """Add a decision. All ranks must call it, and it is durable when any of them returns."""
+        self._world.on_main(lambda: self._write(incident))
+        self.entries.append(incident)
+
+    def note(self, incident: Incident) -> None:
+        """Add what this rank alone has met. Rank 0 writes it, a bad sample only once; others keep it for `share`."""
+        if not self._world.is_main:
+            self._unsent.append(incident)
+        elif incident.kind != BAD_SAMPLE or all(each.sample != incident.sample for each in self.entries):
+            self._write(incident)
+            self.entries.append(incident)
+
+    def share(self) -> None:
+        """Bring what the other ranks have noted to rank 0. All ranks must call it."""
+        unsent, self._unsent = self._unsent, []
+        if self._world.size > 1:
+            heard = [incident for of_rank in self._world.gather_on_main(unsent) for incident in of_rank]
+            for incident in heard if self._world.is_main else ():
+                self.note(incident)
+
+    def _write(self, incident: Incident) -> None:
+        if self.folder is not None:
+            append_incident(self.folder, incident)
+        advice = f" {self.advice(incident.iters[0][0])}" if incident.kind in (SPIKE, RETRY, SKIP) else ""
+        level = logging.INFO if incident.kind in (RECOVERED, LANDED) and not incident.cause else logging.WARNING
+        self._logger.log(level, f"{incident}{advice}")
+
+    def advice(self, iteration: int) -> str:
+        """A sentence with the command that replays `iteration`, which needs a config that describes the whole job."""
+        folder = self.folder or Path("DIR")
+        config = "CONFIG" if {"model", "train_dataset"} & set(self._passed) else folder / CONFIG
+        words = ("engine", "replay", config, "--iter", iteration, "--work-dir", folder)
+        condition = ", if the config describes the whole job" if self._passed else ""
+        return f"To see that step{condition}: {shlex.join(map(str, words))}"
+
+
 def read_incidents(folder: Location) -> list[Incident]:
-    """Without a line that a crash has cut short, whose decision had not acted yet."""
-    found = []
-    with contextlib.suppress(FileNotFoundError):
-        for line in (folder / INCIDENTS).read().splitlines():
-            with contextlib.suppress(ValidationError):
-                found.append(Incident.model_validate_json(line))
-    return found
+    """The incidents of the run in `folder`. A line that a crash cut short is left out: its decision had not acted."""
+    return read_lines((folder / INCIDENTS).read, Incident.model_validate)
 
 
 def append_incident(folder: Path, incident: Incident) -> None:
-    """It is durable when this returns."""
-    line = incident.model_copy(update={"cause": incident.cause.encode(errors="backslashreplace").decode()})
-    fields = {"kind", "iter", "time", *line.model_dump(exclude_defaults=True)}
-    with disk.writing(folder / INCIDENTS), (folder / INCIDENTS).open("a+b") as file:
-        file.seek(max(file.seek(0, os.SEEK_END) - 1, 0))
-        start = b"" if file.read(1) in (b"", b"\n") else b"\n"
-        file.write(start + line.model_dump_json(include=fields).encode() + b"\n")
-        file.flush()
-        os.fsync(file.fileno())
-        disk.sync(folder)
+    """Add an incident to the file of the run in `folder`, durably. Raises `EngineError` if the disk refuses it.
+
+    The line begins with `{"kind":"`, by which a run tells this file from a user's of the same name.
+    """
+    row = incident.model_dump(exclude_defaults=True) | {"time": incident.time}
+    if incident.cause:  # It may quote a file's name that is no UTF-8.
+        row["cause"] = incident.cause.encode(errors="backslashreplace").decode()
+    append_durably(folder / INCIDENTS, row)
 
 
 def summary(incidents: Sequence[Incident], skipped: Sequence[Range]) -> str:
-    """One sentence on what went wrong, and one on the iterations that it cost. Empty for a run without either."""
+    """For the end of a run's log: what went wrong, and the iterations that it cost. Empty for a run without either."""
     kinds = Counter(each.kind for each in incidents)
     counts = {
-        "spike": len({each.iter for each in incidents if each.kind == SPIKE}),
+        "spike": len({each.iter for each in incidents if each.kind == SPIKE}),  # A retry meets the same ones again.
         "rollback": kinds[RETRY] + kinds[SKIP],
-        "machine fault": kinds[MACHINE_FAULT],
-        "bad sample": kinds[BAD_SAMPLE],
-        "dead worker": kinds[DEAD_WORKER],
-        "stall": kinds[STALL],
+        **{kind.replace("_", " "): kinds[kind] for kind in (MACHINE_FAULT, BAD_SAMPLE, DEAD_WORKER, STALL)},
     }
     listed = ", ".join(f"{count} {name}{'s' * (count > 1)}" for name, count in counts.items() if count)
-    sentences = [f"Incidents: {listed}."] if listed else []
-    sentences += [f"Skipped {ranges.count(skipped)} in all: {ranges.in_words(skipped)}."] if skipped else []
-    if repeated := sum(each.repeated for each in incidents):
-        sentences.append(f"Rollbacks repeated {repeated} iterations.")
-    return " ".join(sentences)
+    repeated = sum(each.repeated for each in incidents)
+    sentences = [
+        f"Incidents: {listed}." if listed else "",
+        f"Skipped {ranges.count(skipped)} in all: {ranges.in_words(skipped)}." if skipped else "",
+        f"Rollbacks repeated {repeated} iterations." if repeated else "",
+    ]
+    return " ".join(filter(None, sentences))

@@ -23,8 +23,7 @@ from ..logs import relay
 from ..metrics.task import Task
 from ..optim.averages import Averages
 from ..optim.scored import ScoredWeights
-from ..reporting.incident_log import IncidentLog
-from ..reporting.incidents import BAD_SAMPLE, DEAD_WORKER, Incident
+from ..reporting.incidents import BAD_SAMPLE, DEAD_WORKER, Incident, IncidentLog
 from ..reporting.log_buffer import LogBuffer
 from ..reporting.records import RunRecords
 from ..reporting.stopwatch import Stopwatch

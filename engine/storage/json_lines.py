@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import json
 import math
+import os
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, TypeVar
+
+from . import disk
 
 T = TypeVar("T")
 _STRICT = json.JSONEncoder(allow_nan=False, check_circular=False)
@@ -24,6 +28,17 @@ def json_line(row: Any) -> str:
         from ..trees import map_leaves  # It imports torch, which a helper process does without.
 
         return json.dumps(map_leaves(json_value, row), default=str) + "\n"
+
+
+def append_durably(path: Path, row: Any) -> None:
+    """Add a line without spaces to a file, and sync it. It starts anew after a line that a crash has cut short."""
+    line = json.dumps(row, separators=(",", ":"), ensure_ascii=False).encode() + b"\n"
+    with disk.writing(path), path.open("a+b") as file:
+        file.seek(max(file.seek(0, os.SEEK_END) - 1, 0))
+        file.write(line if file.read(1) in (b"", b"\n") else b"\n" + line)
+        file.flush()
+        os.fsync(file.fileno())
+        disk.sync(path.parent)
 
 
 def parse_lines(content: bytes, convert: Callable[[Any], T]) -> Iterator[T | None]:

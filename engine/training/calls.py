@@ -19,8 +19,7 @@ from ..data.feed import Feeds
 from ..distributed.world import World
 from ..errors import CheckpointError, ConfigError, DamagedCheckpointError, DivergedStateError, EngineError, add_note
 from ..optim.optimization import Optimization
-from ..reporting.incident_log import IncidentLog
-from ..reporting.incidents import summary
+from ..reporting.incidents import IncidentLog, summary
 from ..reporting.log_buffer import LogBuffer
 from ..reporting.records import RunRecords
 from ..reporting.stopwatch import Stopwatch

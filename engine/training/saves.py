@@ -18,7 +18,7 @@ from ..checkpoint.history.run_history import SavePoint
 from ..config.secrets import storable
 from ..errors import CheckpointError
 from ..optim.optimization import Optimization
-from ..reporting.incident_log import IncidentLog
+from ..reporting.incidents import IncidentLog
 from ..reporting.log_buffer import LogBuffer
 from ..reporting.stopwatch import Stopwatch
 from .attributes import Scores

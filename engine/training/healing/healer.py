@@ -15,8 +15,7 @@ from ...errors import CheckpointError, EngineError
 from ...optim.optimization import Optimization
 from ...optim.spikes import SpikeRules
 from ...ranges import Range
-from ...reporting.incident_log import IncidentLog
-from ...reporting.incidents import GAVE_UP, LANDED, MACHINE_FAULT, RECOVERED, RETRY, SKIP, SPIKE, Incident
+from ...reporting.incidents import GAVE_UP, LANDED, MACHINE_FAULT, RECOVERED, RETRY, SKIP, SPIKE, Incident, IncidentLog
 from ...reporting.log_buffer import LogBuffer
 from ..attributes import Progress
 from ..requests import Requests, RollbackRequest
