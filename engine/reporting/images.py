@@ -19,12 +19,16 @@ _CHANNELS = (1, 3, 4)
 
 
 def as_pixels(image: Any) -> Pixels:
-    """From a tensor, an array, a PIL image or a matplotlib figure. A batch becomes a grid.
+    """The pixels of a tensor, an array, a PIL image or a matplotlib figure. A batch becomes a grid.
 
     Bytes are taken as they are, and numbers from 0 to 1 as shares of white. A wider range is narrowed to that.
+
+    Raises:
+        ConfigError: It is none of those, or its shape is no image's.
     """
     if hasattr(image, "savefig"):
-        image.savefig(file := io.BytesIO(), format="png")
+        file = io.BytesIO()
+        image.savefig(file, format="png")
         image = import_extra("PIL.Image", "plot").open(file)
     if hasattr(image, "getbands"):
         image = image.convert("RGBA" if "A" in image.getbands() else "RGB")
@@ -38,12 +42,14 @@ def as_pixels(image: Any) -> Pixels:
 
 
 def as_png(pixels: Pixels, extra: str) -> bytes:
-    import_extra("PIL.Image", extra).fromarray(pixels).save(file := io.BytesIO(), format="png")
+    """The content of a PNG file. `extra` is the one that the user is told to install if Pillow is missing."""
+    file = io.BytesIO()
+    import_extra("PIL.Image", extra).fromarray(pixels).save(file, format="png")
     return file.getvalue()
 
 
 def _as_batch(array: NDArray[Any], *, channels_first: bool) -> NDArray[Any]:
-    """With the channels last. `channels_first` decides only where the shape could mean both."""
+    """A view of shape (images, height, width, channels). `channels_first` decides where a shape could mean both."""
     batch = array[None, :, :, None] if array.ndim == 2 else array[None] if array.ndim == 3 else array
     if batch.ndim == 4 and batch.size:
         may_be_first, may_be_last = batch.shape[1] in _CHANNELS, batch.shape[3] in _CHANNELS
@@ -58,6 +64,7 @@ def _as_batch(array: NDArray[Any], *, channels_first: bool) -> NDArray[Any]:
 
 
 def _as_bytes(batch: NDArray[np.float64]) -> Pixels:
+    """Map the range from 0 to 1, widened to hold all finite values, onto 0 to 255. NaN is black."""
     finite = batch[np.isfinite(batch)]
     low, high = finite.min(initial=0), finite.max(initial=1)
     batch = (batch - low) / (high - low)
@@ -65,6 +72,7 @@ def _as_bytes(batch: NDArray[np.float64]) -> Pixels:
 
 
 def _tiled(batch: Pixels) -> Pixels:
+    """Lay the images out in rows, as nearly in a square as they go. Spare cells are filled with zeros."""
     count, height, width, channels = batch.shape
     columns = math.ceil(math.sqrt(count))
     rows = math.ceil(count / columns)

@@ -91,12 +91,13 @@ class Sender:
         return None
 
     def _update(self, points: list[Point], status: str | None) -> Any:
+        """Call `MlflowRun.update`, without letting MLflow's client draw from the run's random streams."""
         with rng.preserved():
             return self._run.update(points, status)
 
 
 class BackgroundSender(Sender):
-    """Sends from a thread, which makes an attempt whenever it is woken, and after a failure at growing intervals.
+    """Sends to a server from a thread, whenever that is woken, and after a failure at growing intervals.
 
     The training thread only sets the goal, wakes the thread, and reads the outcome.
     """
@@ -111,17 +112,20 @@ class BackgroundSender(Sender):
         self._thread = start_thread("mlflow", self._work)
 
     def notify(self) -> None:
+        """Wake the thread, and return at once."""
         self._goal = _SEND
         if self._pause is None:  # Else the thread keeps to its pause, and the points go with its next attempt.
             self._wake.set()
 
     def close(self) -> None:
+        """Kill the helper process, which ends any attempt that is under way, and wait for the thread."""
         self._goal = None
         self._wake.set()
         self._helper.close()
         self._thread.join()
 
     def _wait_for(self, goal: str, gives_up: GivesUp) -> EngineError | None:
+        """Wake the thread for `goal`, and wait for the outcome. If `gives_up`, the attempt still goes on."""
         self._goal = goal
         self._wake.set()
         started = time.monotonic()

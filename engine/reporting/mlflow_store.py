@@ -239,6 +239,7 @@ def _as_key(name: str) -> str:
 
 
 def _import_mlflow() -> Any:
+    """The `mlflow` module. Raises `EngineError`, with the command to install it, if it is missing."""
     with _environment(_QUIET_IMPORT):
         return import_extra("mlflow", "mlflow")
 

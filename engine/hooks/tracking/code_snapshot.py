@@ -1,4 +1,8 @@
-"""Keeps the code that a run was trained with."""
+"""Keeps the code that a run was trained with.
+
+A snapshot gets shared, so what is not known to be source is left out, and so is source that may hold a secret.
+`_source_files` chooses by paths, `_read` by content, and `_update` packs what is left.
+"""
 
 from __future__ import annotations
 
@@ -7,20 +11,24 @@ import json
 import os
 import platform
 import re
+import subprocess
 import tarfile
 import time
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from importlib import metadata
-from pathlib import Path
-from typing import TYPE_CHECKING
+from pathlib import Path, PurePosixPath
+from subprocess import DEVNULL
+from typing import TYPE_CHECKING, Any
 
 from ...builder import HOOKS
 from ...errors import ConfigError, first_few
-from ...reporting.source_files import git_state, project_root, source_files
 from ...storage import disk
 from ..core import core_of
 from ..hook import Hook
+from .dashboard import run_id_for
 
 if TYPE_CHECKING:
     from ...trainer import EpochBasedTrainer
@@ -29,6 +37,20 @@ _ENVIRONMENT = "environment.json"
 _EARLIER = "earlier/"
 _MAX_FILE_BYTES = 2**20
 _MAX_BYTES = 64 * 2**20
+
+# What a file's path tells.
+_CODE = re.compile(r".*\.(py|pyi|pyx|sh|sbatch|slurm|c|cc|cpp|cu|cuh|h|hpp|rs)|Makefile|Dockerfile|CMakeLists\.txt")
+_SETTINGS = re.compile(r".*\.(ya?ml|toml|cfg|ini|md|rst|lock)|(requirements|constraints).*\.(txt|in)")
+_SECRET = re.compile(r"(^|[\W_])(secrets?|credentials?|passwords?|tokens?|(api)?keys?|service.account)($|[\W_])", re.I)
+_KEY_FILE = re.compile(r"\.env($|\.).*|.*\.(env|pem|key|p12|pfx)|\.netrc|id_(rsa|dsa|ecdsa|ed25519).*")
+# Left out unless they hold code, or `include` names something in them.
+_DATA_FOLDERS = {"data", "dataset", "datasets", "runs", "outputs", "checkpoints", "logs", "build", "dist", "wandb"}
+_FOREIGN_FOLDERS = {"__pycache__", "node_modules", "site-packages", "mlruns"}
+# What shows that a folder is a virtual environment, a cache or a run.
+_FOREIGN_MARKS = {"pyvenv.cfg", "conda-meta", "CACHEDIR.TAG", ".lock", "metrics.jsonl"}
+_LIST_IGNORED = ("ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
+
+# What its content tells.
 _PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY")
 _URL_PASSWORD = re.compile(rb"(://[\w.%+-]*:)[^@\s/{}$'\"\\\[\]()]+@")
 
@@ -38,10 +60,15 @@ Members = dict[str, tuple[bytes, int]]  # By name in the archive: the content an
 @HOOKS.register_module()
 @dataclass
 class CodeSnapshotHook(Hook):
-    """Writes `code.tar.gz`: the project's source, its git commit and the installed versions.
+    """Writes `code.tar.gz` when a run starts: the project's source, its git commit and the installed versions.
 
-    `root` is by default the git repository of the current folder, or else that folder. `include` and
-    `exclude` are glob patterns. If a resume finds a change, the old snapshot moves to `earlier/<n>/` inside.
+    If a resume finds a change, it warns, and the old snapshot moves to `earlier/<n>/` inside the archive. A `root`
+    that is missing, or that has over 64 MiB of source, is a `ConfigError`.
+
+    Args:
+        root: The project's folder. By default the git repository of the current folder, or else that folder.
+        include: Glob patterns for files to take besides code and settings.
+        exclude: Glob patterns for files and folders to leave out.
     """
 
     root: str | None = None
@@ -55,23 +82,23 @@ class CodeSnapshotHook(Hook):
     def before_run(self, trainer: EpochBasedTrainer) -> None:
         if not trainer.world.is_main:
             return
-        if trainer.run_id is None:
-            raise ConfigError("CodeSnapshotHook must run after LoadCheckpointHook. Give it a priority above 30.")
-        root = project_root() if self.root is None else Path(self.root).expanduser().resolve()
+        run_id_for("CodeSnapshotHook", trainer)  # Until the run has started, the folder may hold another's archive.
+        root = _project_root() if self.root is None else Path(self.root).expanduser().resolve()
         if not root.is_dir():
             raise ConfigError(f"CodeSnapshotHook: there is no folder {root}.")
         members = self._collect(trainer, root)
         installed = [each.metadata for each in metadata.distributions()]
         # Of two with one name, the first on the path is the one that is imported.
         packages = {each["Name"]: each["Version"] for each in reversed(installed) if each and "Name" in each}
-        environment = {"git": git_state(root), "python": platform.python_version(), "packages": packages}
+        environment = {"git": _git_state(root), "python": platform.python_version(), "packages": packages}
         members[_ENVIRONMENT] = json.dumps(environment, indent=1, sort_keys=True).encode(), 0o644
         archive = core_of(trainer).checkpointer.work_dir / "code.tar.gz"
         with disk.writing(archive):
             _update(archive, members, trainer)
 
     def _collect(self, trainer: EpochBasedTrainer, root: Path) -> Members:
-        names, withheld = source_files(root, self.include or (), self.exclude or ())
+        """Read the source, and the custom imports from outside `root`. Passwords in URLs become `***`."""
+        names, withheld = _source_files(root, self.include or (), self.exclude or ())
         if withheld:
             trainer.logger.warning(
                 f"The code snapshot leaves out what may be secret, going by its path: {first_few(withheld)}. "
@@ -82,12 +109,15 @@ class CodeSnapshotHook(Hook):
             if not path.resolve().is_relative_to(root):
                 files[f"imported/{path.parent.name}/{path.name}"] = path.resolve()
         members: Members = {}
-        skipped, total = [], 0
+        skipped = []
+        total = 0
         for name, path in files.items():
-            if (content := _read(path)) is None:
+            content = _read(path)
+            if content is None:
                 skipped.append(name.partition("/")[2])
                 continue
-            if (total := total + len(content)) > _MAX_BYTES:
+            total += len(content)
+            if total > _MAX_BYTES:
                 raise ConfigError(
                     f"CodeSnapshotHook: {root} has over 64 MiB of source. Name the project's folder as `root`, "
                     "or leave some out with `exclude`."
@@ -101,7 +131,104 @@ class CodeSnapshotHook(Hook):
         return members
 
 
+def _project_root() -> Path:
+    """The git repository that the current folder is part of, or else that folder.
+
+    A repository that is the home folder, or that ignores the current one, is not taken for the project.
+    """
+    here = Path.cwd()
+    top = _git(here, "rev-parse", "--show-toplevel")
+    if not top or Path(top) == Path.home() or _git(here, "check-ignore", "."):
+        return here
+    return Path(top)
+
+
+def _git_state(root: Path) -> dict[str, Any] | None:
+    """The commit, the branch, and whether tracked files differ from it. None without a repository or a commit."""
+    commit = _git(root, "rev-parse", "--verify", "HEAD")
+    if not commit:
+        return None
+    changes = _git(root, "status", "--porcelain", "--untracked-files=no")
+    return {"commit": commit, "branch": _git(root, "branch", "--show-current") or None, "dirty": bool(changes)}
+
+
+def _source_files(root: Path, include: Sequence[str], exclude: Sequence[str]) -> tuple[list[str], list[str]]:
+    """List the source below `root`.
+
+    Args:
+        root: The project's folder.
+        include: Glob patterns for more files. They add no key file and nothing that git ignores. A file whose path
+            hints at a secret is added only by its whole path.
+        exclude: Glob patterns for files and folders to leave out.
+
+    Returns:
+        The source, and what was withheld from it only for a word in its path. Both are relative to `root`.
+    """
+    include, exclude = ([pattern.removeprefix("./") for pattern in each] for each in (include, exclude))
+    found: list[str] = []
+    withheld: list[str] = []
+    tracked = set(_git(root, "ls-files", "-z").split("\0"))
+    ignored = set(_git(root, *_LIST_IGNORED).split("\0"))
+    # The folders that have tracked code, however deep. Such a `data/` is a package.
+    packages = {folder for path in map(PurePosixPath, tracked) if _CODE.fullmatch(path.name) for folder in path.parents}
+
+    def is_left_out(path: PurePosixPath) -> bool:
+        return str(path) in ignored or f"{path}/" in ignored or _matches(path, exclude)
+
+    for top, folders, files in os.walk(root):
+        folder = PurePosixPath(Path(top).relative_to(root).as_posix())
+        is_data = folder.name in _DATA_FOLDERS and folder not in packages and not any(map(_CODE.fullmatch, files))
+        is_wanted = any(pattern.startswith(f"{folder}/") for pattern in include)
+        if folder.name and ((is_data and not is_wanted) or _FOREIGN_MARKS.intersection(folders + files)):
+            folders.clear()
+            continue
+        folders[:] = sorted(
+            name
+            for name in folders
+            if name[0] != "." and name not in _FOREIGN_FOLDERS and not is_left_out(folder / name)
+        )
+        for path in (folder / name for name in sorted(files)):
+            is_tracked = str(path) in tracked
+            if is_left_out(path) or _KEY_FILE.fullmatch(path.name):
+                continue
+            if _is_source(path, is_tracked) or _matches(path, include):
+                (withheld if _may_be_secret(path, is_tracked) and str(path) not in include else found).append(str(path))
+    return found, withheld
+
+
+def _is_source(path: PurePosixPath, is_tracked: bool) -> bool:
+    """Whether a file is code, or settings outside a data folder. JSON is often data, so it needs more to show."""
+    if path.name.startswith("."):
+        return False
+    if _CODE.fullmatch(path.name):
+        return True
+    if _DATA_FOLDERS.intersection(path.parts[:1]):
+        return False
+    return bool(_SETTINGS.fullmatch(path.name)) or (path.suffix == ".json" and (is_tracked or "config" in str(path)))
+
+
+def _may_be_secret(path: PurePosixPath, is_tracked: bool) -> bool:
+    """Whether the path has a word such as "token". Code that git tracks is trusted, such as a `tokens.py`."""
+    return bool(_SECRET.search(str(path))) and not (is_tracked and _CODE.fullmatch(path.name))
+
+
+def _matches(path: PurePosixPath, patterns: Sequence[str]) -> bool:
+    """Whether a pattern matches the whole path or its last part."""
+    return any(fnmatchcase(name, pattern.rstrip("/")) for pattern in patterns for name in (str(path), path.name))
+
+
+def _git(folder: Path, *arguments: str) -> str:
+    """What a git command prints in `folder`. Empty if it fails, or if there is no git."""
+    command = ["git", "--no-optional-locks", *arguments]
+    try:
+        output = subprocess.check_output(command, cwd=folder, stdin=DEVNULL, stderr=DEVNULL, timeout=60)
+    except (OSError, subprocess.SubprocessError):
+        return ""
+    return os.fsdecode(output).removesuffix("\n")
+
+
 def _read(path: Path) -> bytes | None:
+    """A file's content, or None for one that is a link, unreadable, too large, or has a private key."""
     try:
         if path.is_symlink() or not path.is_file() or path.stat().st_size > _MAX_FILE_BYTES:
             return None
@@ -112,10 +239,12 @@ def _read(path: Path) -> bytes | None:
 
 
 def _update(archive: Path, members: Members, trainer: EpochBasedTrainer) -> None:
+    """Make `members` the archive's current snapshot, unless they are that already. No earlier one is lost."""
     try:
         old = _unpack(archive) if archive.exists() else {}
     except (tarfile.TarError, EOFError, zlib.error):
-        old, aside = {}, archive.rename(archive.with_name(f"code.damaged-{time.time_ns()}.tar.gz"))
+        old = {}
+        aside = archive.rename(archive.with_name(f"code.damaged-{time.time_ns()}.tar.gz"))
         trainer.logger.warning(f"{archive} is damaged. It is now {aside.name}.")
     earlier = {name: member for name, member in old.items() if name.startswith(_EARLIER)}
     last = {name: member for name, member in old.items() if name not in earlier}
@@ -133,15 +262,19 @@ def _update(archive: Path, members: Members, trainer: EpochBasedTrainer) -> None
 
 
 def _pack(members: Members) -> bytes:
+    """The content of a `.tar.gz` file with these members."""
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w:gz", compresslevel=6) as archive:
         for name, (content, mode) in members.items():
             info = tarfile.TarInfo(name)
-            info.size, info.mode, info.mtime = len(content), mode, int(time.time())
+            info.size = len(content)
+            info.mode = mode
+            info.mtime = int(time.time())
             archive.addfile(info, io.BytesIO(content))
     return buffer.getvalue()
 
 
 def _unpack(path: Path) -> Members:
+    """The files in a `.tar.gz`. Nothing is written to disk."""
     with tarfile.open(path, "r:gz") as archive:
         return {info.name: (file.read(), info.mode) for info in archive if (file := archive.extractfile(info))}

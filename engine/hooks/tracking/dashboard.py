@@ -70,4 +70,5 @@ def scalars(prefix: str, values: Mapping[str, Any]) -> dict[str, float]:
 
 
 def _now() -> int:
+    """The time of a `Point`."""
     return int(time.time() * 1000)

@@ -64,6 +64,7 @@ class MLflowHook(OutboxHook):
         self._sender: Sender | None = None  # Only on rank 0, from `before_run` to the run's end.
 
     def before_run(self, trainer: EpochBasedTrainer) -> None:
+        """Open the MLflow run, and begin to send what earlier starts have left in the outbox."""
         if not trainer.world.is_main:
             return
         run_id = run_id_for("MLflowHook", trainer)
@@ -125,6 +126,7 @@ class MLflowHook(OutboxHook):
             self._sender.notify()
 
     def after_save(self, trainer: EpochBasedTrainer, path: str) -> None:
+        """The run has a checkpoint, so the next start in this folder must not mark it as deleted."""
         if self._sender is not None:
             (self._folder / _UNSAVED).unlink(missing_ok=True)
 
@@ -146,6 +148,7 @@ class MLflowHook(OutboxHook):
 
 
 def _is_stopping(trainer: EpochBasedTrainer) -> bool:
+    """Whether a signal has come that the run has yet to act on."""
     return core_of(trainer).interrupts.pending() is not None
 
 

@@ -23,9 +23,15 @@ if TYPE_CHECKING:
 @HOOKS.register_module()
 @dataclass
 class ProfilerHook(Hook):
-    """Writes each rank's trace of the iterations `iters` to `work_dir/profile`, and logs the slowest operators.
+    """Writes each rank's trace of some iterations to `work_dir/profile`, and logs the slowest operators.
 
-    `iters` is the first and the last, from 1. A run that is stopped between them leaves a trace for each part.
+    A run that is stopped or rolled back between the first and the last of them leaves a trace for each part.
+
+    Args:
+        iters: The first and the last iteration to trace, counted from 1.
+        record_shapes: Note the shapes of each operator's inputs.
+        profile_memory: Note the tensors that are allocated and freed.
+        with_stack: Note the line of source behind each operator.
     """
 
     PRIORITY = Priority.LOWEST
@@ -39,28 +45,19 @@ class ProfilerHook(Hook):
         if len(self.iters) != 2 or not 1 <= self.iters[0] <= self.iters[1]:
             raise ConfigError(f"iters is the first and the last iteration to trace, from 1, found {list(self.iters)}.")
         self._profile: profiler.profile | None = None
-        self._span = contextlib.ExitStack()
-        self._first = self._last = 0
+        self._span = contextlib.ExitStack()  # Gives the current iteration its label in the trace.
+        self._first = self._last = 0  # The iterations that the open trace has.
 
     def before_run(self, trainer: EpochBasedTrainer) -> None:
-        if (last := trainer.max_iters) is not None and last < self.iters[0]:
+        last = trainer.max_iters
+        if last is not None and last < self.iters[0]:
             trainer.logger.warning(f"ProfilerHook starts at iteration {self.iters[0]}, and the run has {last}.")
 
     def before_train_iter(self, trainer: EpochBasedTrainer) -> None:
         if not self.iters[0] <= trainer.iter + 1 <= self.iters[1]:
             return
         if self._profile is None:
-            on_device = [profiler.ProfilerActivity.CUDA] if trainer.device.type == "cuda" else []
-            with rng.preserved():
-                profile = profiler.profile(
-                    activities=[profiler.ProfilerActivity.CPU, *sorted({*on_device} & profiler.supported_activities())],
-                    record_shapes=self.record_shapes,
-                    profile_memory=self.profile_memory,
-                    with_stack=self.with_stack,
-                    acc_events=True,
-                )
-                profile.start()
-            self._profile, self._first = profile, trainer.iter + 1
+            self._start(trainer)
         self._last = trainer.iter + 1
         self._span.enter_context(profiler.record_function(f"iteration {self._last}"))
 
@@ -70,7 +67,25 @@ class ProfilerHook(Hook):
             if trainer.iter + 1 == self.iters[1]:
                 self._finish(trainer)
 
+    def _start(self, trainer: EpochBasedTrainer) -> None:
+        """Start the profiler. It traces CUDA only for a run on a GPU, and only if this build of torch can."""
+        activities = [profiler.ProfilerActivity.CPU]
+        if trainer.device.type == "cuda" and profiler.ProfilerActivity.CUDA in profiler.supported_activities():
+            activities.append(profiler.ProfilerActivity.CUDA)
+        with rng.preserved():
+            profile = profiler.profile(
+                activities=activities,
+                record_shapes=self.record_shapes,
+                profile_memory=self.profile_memory,
+                with_stack=self.with_stack,
+                acc_events=True,
+            )
+            profile.start()
+        self._profile = profile
+        self._first = trainer.iter + 1
+
     def _finish(self, trainer: EpochBasedTrainer) -> None:
+        """Stop the profiler if it runs, write its trace, and log its table."""
         profile, self._profile = self._profile, None
         if profile is None:
             return

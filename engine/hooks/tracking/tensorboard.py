@@ -1,4 +1,8 @@
-"""Logs to TensorBoard."""
+"""Logs to TensorBoard.
+
+The hook writes the event files itself, with TensorBoard's record writer. TensorBoard's `EventFileWriter` writes from
+a thread, so a checkpoint could outlive the points before it.
+"""
 
 from __future__ import annotations
 
@@ -24,23 +28,27 @@ from .dashboard import scalars
 if TYPE_CHECKING:
     from ...trainer import EpochBasedTrainer
 
-_OURS = ".engine"
+_OURS = ".engine"  # Ends the names of this hook's files. It leaves all others alone.
 _PROSE = re.compile(r"[^\W\d_](?:[^\W_]|[ ,.;:!?'()-])*")  # What Markdown leaves as it is.
 
 
 @HOOKS.register_module()
 @dataclass
 class TensorboardHook(LoggerHook):
-    """Writes curves, images and texts to `work_dir/tensorboard`. Across resumes they show each step once.
+    """Writes curves, images and texts to `work_dir/tensorboard`. Across resumes and rollbacks they show each step once.
 
-    Each start and rollback cuts the later steps off this hook's earlier files. TensorBoard's own restart mark would
-    also drop what others have written to the folder. A checkpoint may lie between two writes of one step, so the
-    last step before it is cut too. Its points are the hook's state, and are written again. So are the images and
-    texts that the state names.
+    Each start and each rollback begins a new file, and cuts the later steps off this hook's earlier files.
+    TensorBoard's own restart mark would also drop what others have written to the folder.
+
+    A checkpoint may lie between two writes of one step, so its last step is cut too. The hook's state has that
+    step's numbers and the tags of its images and texts, and the new file begins with those.
+
+    A write that the disk refuses raises `EngineError`.
     """
 
     def _engine_attach(self, trainer: EpochBasedTrainer) -> None:
         super()._engine_attach(trainer)
+        # The current step, and what has been written of it: numbers by tag, and the tags of images and texts.
         self._step = 0
         self._points: dict[str, float] = {}
         self._media: list[str] = []
@@ -51,7 +59,6 @@ class TensorboardHook(LoggerHook):
             with rng.preserved():
                 self._events = import_extra("tensorboard.compat.proto.event_pb2", "tensorboard")
                 self._damage = import_extra("google.protobuf.message", "tensorboard").DecodeError
-                # Its EventFileWriter writes from a thread, so a checkpoint could outlive the points before it.
                 self._records = import_extra("tensorboard.summary.writer.record_writer", "tensorboard")
 
     def write(self, trainer: EpochBasedTrainer, mode: str, iteration: int, values: dict[str, Any]) -> None:
@@ -79,16 +86,22 @@ class TensorboardHook(LoggerHook):
 
     @contextlib.contextmanager
     def _writing(self, trainer: EpochBasedTrainer, step: int) -> Iterator[None]:
+        """Around a write: begin a file if none is open, and make `step` the current one."""
         folder = core_of(trainer).checkpointer.work_dir / "tensorboard"
         with disk.writing(folder, verb="write to"):
             if self._file is None:
                 self._begin_file(folder, self._step if self._step or self._media else step)
             if step != self._step:
-                self._step, self._points, self._media = step, {}, []
+                self._step = step
+                self._points = {}
+                self._media = []
             yield
 
     def _begin_file(self, folder: Path, cut_at: int) -> None:
-        """The old files are cut last, since they alone have the images and texts that the new one takes over."""
+        """Open a new file with the current step as the state has it, and cut the old files before the step `cut_at`.
+
+        They are cut last, since they alone have the images and texts that the new one takes over.
+        """
         found = {path: self._read(path, cut_at) for path in folder.glob(f"events.out.tfevents.*{_OURS}")}
         self._file = _new_file(folder)
         self._add(0, file_version="brain.Event:2")
@@ -100,11 +113,14 @@ class TensorboardHook(LoggerHook):
                 os.truncate(path, end)
 
     def _read(self, path: Path, step: int) -> tuple[int, list[Any]]:
-        """Where `step` begins in a file, and what the state names of it.
+        """The offset at which `step` begins in a file, and those of its images and texts that the state names.
 
-        A record is a length, a checksum, an event and another checksum.
+        A record is 8 bytes of length, 4 of checksum, an event, and 4 more of checksum. Reading ends at one that a kill
+        has cut short.
         """
-        size, end, media = path.stat().st_size, 0, []
+        size = path.stat().st_size
+        end = 0
+        media = []
         with path.open("rb") as file, contextlib.suppress(self._damage):
             while file.tell() + 16 + (length := int.from_bytes(file.read(8), "little")) <= size:
                 event = self._events.Event.FromString(file.read(length + 8)[4:-4])
@@ -121,8 +137,15 @@ class TensorboardHook(LoggerHook):
             self._add(step, summary={"value": [{"tag": tag, "simple_value": value} for tag, value in points.items()]})
 
     def _add(self, step: int, **content: Any) -> None:
+        """Append one event. The file has no buffer, so the event outlives a kill."""
         event = self._events.Event(wall_time=time.time(), step=step, **content)
         self._records.RecordWriter(self._file).write(event.SerializeToString())
+
+    def _close(self) -> None:
+        if self._file is not None:
+            with contextlib.suppress(OSError):
+                self._file.close()
+            self._file = None
 
     def _engine_after_rollback(self, trainer: EpochBasedTrainer) -> None:
         self._close()  # The next write cuts the files, and begins a new one.
@@ -130,27 +153,22 @@ class TensorboardHook(LoggerHook):
     def after_run(self, trainer: EpochBasedTrainer) -> None:
         self._close()
 
-    def _close(self) -> None:
-        file, self._file = self._file, None
-        if file is not None:
-            with contextlib.suppress(OSError):
-                file.close()
-
     def on_exception(self, trainer: EpochBasedTrainer, error: BaseException) -> None:
         self.after_run(trainer)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"step": self._step, "points": dict(self._points)} | (
-            {"media": list(self._media)} if self._media else {}
-        )
+        """The current step, its numbers, and the tags of its images and texts if it has any."""
+        state = {"step": self._step, "points": dict(self._points)}
+        return state | {"media": list(self._media)} if self._media else state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._step, self._points = state_dict["step"], dict(state_dict["points"])
+        self._step = state_dict["step"]
+        self._points = dict(state_dict["points"])
         self._media = list(state_dict.get("media", ()))
 
 
 def _new_file(folder: Path) -> BinaryIO:
-    """TensorBoard reads files in the order of their names, so this one sorts last whatever the clock says."""
+    """Create an event file. TensorBoard reads them in the order of names, so it sorts last whatever the clock says."""
     folder.mkdir(exist_ok=True)
     stamps = (re.match(r"events\.out\.tfevents\.(\d+)", path.name) for path in folder.iterdir())
     stamp = max([int(time.time()), *(int(match[1]) + 1 for match in stamps if match)])

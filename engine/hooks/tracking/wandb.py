@@ -56,11 +56,13 @@ class WandbHook(OutboxHook):
     def _engine_attach(self, trainer: EpochBasedTrainer) -> None:
         super()._engine_attach(trainer)
         self._run: Any = None  # wandb's. It is None on other ranks, and once the server or the client has failed.
+        self._sent = -1  # The last step that W&B has, or that the client has been given.
         self._is_open = False  # Only on rank 0, from `before_run` to the run's end.
         # The numbers of the last step. They are the hook's state, for a resume on a node that has no outbox.
         self._last: list[Point] = []
 
     def before_run(self, trainer: EpochBasedTrainer) -> None:
+        """Open the W&B run, and keep in the outbox the points up to the checkpoint that W&B lacks."""
         with rng.preserved():
             self._wandb = import_extra("wandb", "wandb")
             import_extra("PIL.Image", "wandb")
@@ -142,6 +144,7 @@ class WandbHook(OutboxHook):
             trainer.logger.warning(f"W&B's client has failed: {_cause_of(error)}. {_LATER}")
 
     def _as_value(self, point: Point) -> Any:
+        """What wandb takes for a point. It has no type for plain text, so a text becomes a page of HTML."""
         if point.kind == "image":
             return self._wandb.Image(str(self._outbox.folder / point.value))
         if point.kind == "text":
@@ -154,12 +157,14 @@ class WandbHook(OutboxHook):
             self._outbox.drop_after(trainer.iter)
 
     def after_run(self, trainer: EpochBasedTrainer) -> None:
+        """Send the last step too, which was held back, and finish the W&B run."""
         if self._is_open:
             self._queue([])
             self._send(trainer, before=math.inf)
         self._end(trainer, exit_code=0)
 
     def on_exception(self, trainer: EpochBasedTrainer, error: BaseException) -> None:
+        """End the W&B run as failed. The last step stays held back, since a resume may add to it."""
         self._end(trainer, exit_code=1)
 
     def _end(self, trainer: EpochBasedTrainer, exit_code: int) -> None:
