@@ -1,4 +1,10 @@
-"""The command line. No module here imports torch until a command runs, so `--help` answers at once."""
+"""The `engine` command line.
+
+The commands are in `training.py`, `predicting.py`, `diagnosing.py`, `checkpoints.py`, `runs.py` and `describing.py`.
+They read their arguments, call the package that does the work, and print its result. A command's docstring is its help.
+
+Those modules import the rest of the engine only inside a command, so `--help` answers without waiting for torch.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +17,7 @@ import typer
 
 from ..errors import EngineError
 from ..version import __version__
-from . import checking, checkpoints, comparing, describing, plotting, predicting, project, replaying, training
+from . import checkpoints, describing, diagnosing, predicting, runs, training
 
 app = typer.Typer(
     help="Train PyTorch models so that a stopped run, when resumed, ends with the same bits.\n\n"
@@ -22,7 +28,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _group in (project, training, predicting, checking, replaying, checkpoints, plotting, comparing, describing):
+for _group in (training, predicting, diagnosing, checkpoints, runs, describing):
     app.add_typer(_group.commands)
 
 
@@ -32,24 +38,27 @@ def _show_version(wanted: bool) -> None:
         raise typer.Exit
 
 
+_VERSION = typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+
+
 @app.callback()
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
-    ] = False,
-) -> None:
+def _before_any_command(version: Annotated[bool, _VERSION] = False) -> None:
     # `python -m engine` finds the modules in the current folder, and so should `engine`.
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
 
 
 def _format_warning(message: Any, category: type[Warning], filename: str, lineno: int, line: str | None = None) -> str:
+    """Show our own warnings without a file and a line, which would mean nothing to the user."""
     is_ours = filename.startswith(os.path.dirname(os.path.dirname(__file__)))
     return f"WARNING: {message}\n" if is_ours else f"{filename}:{lineno}: {category.__name__}: {message}\n"
 
 
 def main() -> None:
-    """Our own errors are one message. An error in the user's code keeps its traceback."""
+    """Run the command that `sys.argv` names.
+
+    An `EngineError` is shown as one message, with the exit status 1. An error in the user's code keeps its traceback.
+    """
     warnings.formatwarning = _format_warning
     try:
         app(prog_name="engine")

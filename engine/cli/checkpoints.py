@@ -1,4 +1,8 @@
-"""ls, inspect, verify, diff, convert and export."""
+"""The commands on checkpoints: `ls`, `inspect`, `verify`, `diff`, `convert` and `export`.
+
+Each gets a report of plain data from `engine.checkpoint.tools`. `--json` prints that report as it is, and otherwise the
+command puts it into words.
+"""
 
 from __future__ import annotations
 
@@ -6,9 +10,10 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from rich.filesize import decimal
 
-from .common import CHECKPOINT_HELP, AsJson, print_json, stdout_kept_clean
-from .terminal import as_size, as_text, print_table, say
+from .arguments import CHECKPOINT_HELP, AsJson, Force
+from .output import as_pairs, as_text, print_json, print_table, say, stdout_kept_clean
 
 if TYPE_CHECKING:
     from ..checkpoint.processor import CheckpointProcessor
@@ -16,14 +21,11 @@ if TYPE_CHECKING:
 commands = typer.Typer()
 
 _ANY = f"Ours or another trainer's: {CHECKPOINT_HELP}"
-_SHORT = 20
+_PROCESSOR_HELP = "The dotted path of the CheckpointProcessor that saved it, if not the default."
+_SHORT = 20  # The rows of a table that are shown without --all.
 
 Checkpoint = Annotated[str, typer.Argument(metavar="CKPT", help=_ANY)]
-Processor = Annotated[
-    str | None,
-    typer.Option(metavar="CLASS", help="The dotted path of the CheckpointProcessor that saved it, if not the default."),
-]
-Force = Annotated[bool, typer.Option("--force", help="Replace an output that exists.")]
+Processor = Annotated[str | None, typer.Option(metavar="CLASS", help=_PROCESSOR_HELP)]
 Everything = Annotated[bool, typer.Option("--all", help=f"Show all rows of a table, not the first {_SHORT}.")]
 
 
@@ -36,29 +38,23 @@ def list_run(
     from ..reporting.incidents import LANDED, RECOVERED, read_incidents
     from ..storage.location import Location
 
-    report, incidents = inspection.list_run(run), read_incidents(Location.parse(run))
+    report = inspection.list_run(run)
+    incidents = read_incidents(Location.parse(run))
     if as_json:
         print_json(report | {"incidents": [each.model_dump() for each in incidents]})
         return
-    rows = [
-        [
-            row["name"] + "".join(f" ({alias})" for alias in row["aliases"]),
-            row["epoch"],
-            row["iter"],
-            as_size(row["size"]),
-            row["kept"] + ("" if row["resumable"] else "; weights only"),
-            _pairs(row["metrics"]),
-        ]
-        for row in report["checkpoints"]
-    ]
+    rows = []
+    for row in report["checkpoints"]:
+        name = row["name"] + "".join(f" ({alias})" for alias in row["aliases"])
+        kept = row["kept"] + ("" if row["resumable"] else "; weights only")
+        rows.append([name, row["epoch"], row["iter"], decimal(row["size"]), kept, as_pairs(row["metrics"])])
     if rows:
         print_table([["name", "epochs", "iter", "size", "kept", "metrics"], *rows])
     elif not report["damaged"]:
         say(f"{report['run']} has no checkpoints. For another trainer's file, use engine inspect.")
     say(*report["damaged"])
-    if shown := [
-        [each.time[:19], each.iter, each.kind, each] for each in incidents if each.kind not in (LANDED, RECOVERED)
-    ]:
+    shown = [[each.time[:19], each.iter, each.kind, each] for each in incidents if each.kind not in (LANDED, RECOVERED)]
+    if shown:
         say("")
         print_table([["time (UTC)", "iter", "incident", ""], *shown])
 
@@ -71,19 +67,20 @@ def inspect(
     from ..checkpoint.tools import inspection
 
     with stdout_kept_clean():
-        report = inspection.inspect(checkpoint, _build(processor))
+        report = inspection.inspect(checkpoint, _build_processor(processor))
     if as_json:
         print_json(report)
         return
     tensors, optimizers = report.get("tensors", {}), report.get("optimizers", {})
+    # A fact that this checkpoint lacks is empty or false, and gets no row.
     facts = {
         "checkpoint": report["checkpoint"],
         "format": report["format"],
         "saved": "time" in report and f"{report['time'][:19]} UTC by version {report['engine_version']}",
         "holds": "weights and trainer state" if report["resumable"] else "weights only",
-        "counters": _pairs(report["counters"]),
-        "metrics": _pairs(report["metrics"]),
-        "files": ", ".join(f"{file['name']} ({as_size(file['size'])})" for file in report["files"]),
+        "counters": as_pairs(report["counters"]),
+        "metrics": as_pairs(report["metrics"]),
+        "files": ", ".join(f"{file['name']} ({decimal(file['size'])})" for file in report["files"]),
         "optimizers": ", ".join(
             f"{name} ({each['type'] or 'type unknown'}, lr {' '.join(map(as_text, dict.fromkeys(each['lr'])))})"
             for name, each in optimizers.items()
@@ -134,7 +131,7 @@ def diff(
     from ..checkpoint.tools import inspection
 
     with stdout_kept_clean():
-        report = inspection.diff(a, b, _build(processor))
+        report = inspection.diff(a, b, _build_processor(processor))
     if as_json:
         print_json(report)
         return
@@ -157,11 +154,11 @@ def convert(
     from ..checkpoint.tools.convert import convert
 
     with stdout_kept_clean():
-        report = convert(file, out, force=force, processor=_build(processor))
+        report = convert(file, out, force=force, processor=_build_processor(processor))
     if as_json:
         print_json(report)
     else:
-        position = _pairs(report["counters"]) or "it has no counters"
+        position = as_pairs(report["counters"]) or "it has no counters"
         holds = f"to resume from ({position})" if report["resumable"] else "with weights only"
         say(f"Wrote {report['checkpoint']}, {holds}.")
 
@@ -185,7 +182,7 @@ def export(
     from ..checkpoint.tools.export import export
 
     with stdout_kept_clean():
-        report = export(checkpoints, out, force=force, raw=raw, base=base, processor=_build(processor))
+        report = export(checkpoints, out, force=force, raw=raw, base=base, processor=_build_processor(processor))
     if as_json:
         print_json(report)
     else:
@@ -194,7 +191,8 @@ def export(
         say(f"Wrote {report['tensors']} tensors to {report['file']}, from {source}.", *added, *report["notes"])
 
 
-def _build(name: str | None) -> CheckpointProcessor | None:
+def _build_processor(name: str | None) -> CheckpointProcessor | None:
+    """Build the processor that `--processor` names. None stands for the default one."""
     if name is None:
         return None
     from ..builder.build import build
@@ -203,18 +201,17 @@ def _build(name: str | None) -> CheckpointProcessor | None:
     from ..config.paths import ConfigPath
 
     place = ConfigPath(("--processor",))
-    if not isinstance(processor := build({"type": name}, IMPORTABLE, place), CheckpointProcessor):
+    processor = build(name, IMPORTABLE, place)
+    if not isinstance(processor, CheckpointProcessor):
         raise place.error(f"{name} is not a subclass of CheckpointProcessor.")
     return processor
 
 
 def _change(change: Mapping[str, Any]) -> str:
-    if side := change.get("only_in"):
+    """One difference of a `diff` report in words."""
+    side = change.get("only_in")
+    if side:
         return f"only in {side.upper()}" + (f": {as_text(change[side])}" if side in change else "")
     if "max_abs_diff" in change:
         return f"by up to {change['max_abs_diff']:.3g}"
     return f"{change['a']} -> {change['b']}"
-
-
-def _pairs(values: Mapping[str, Any]) -> str:
-    return " ".join(f"{key}={as_text(value)}" for key, value in values.items() if not isinstance(value, (list, dict)))

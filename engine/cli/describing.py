@@ -1,21 +1,18 @@
-"""list and schema."""
+"""The commands that say what a config can hold: `list` and `schema`. `components.py` finds that out."""
 
 from __future__ import annotations
 
-import inspect
 import json
 import shutil
 import textwrap
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from ..errors import EngineError, suggest
-from .common import AsJson, print_json, stdout_kept_clean
-
-if TYPE_CHECKING:
-    from ..builder import Registry
+from .arguments import AsJson
+from .output import print_json, stdout_kept_clean
 
 commands = typer.Typer()
 
@@ -34,17 +31,14 @@ def list_registered(
 ) -> None:
     """Show the names that a config's `type` can have, each with its arguments."""
     from ..builder.registry import REGISTRIES
+    from .components import describe
 
-    known = {each.name: each for each in REGISTRIES}
-    if registry is not None and registry.lower() not in known:
-        raise EngineError(f"There is no registry {registry!r}.{suggest(registry, known)}")
+    chosen = [each for each in REGISTRIES if registry is None or each.name == registry.lower()]
+    if not chosen:
+        raise EngineError(f"There is no registry {registry!r}.{suggest(registry, (each.name for each in REGISTRIES))}")
     with stdout_kept_clean():
         _import_from(config)
-        listed = {
-            name: {entry: _describe(each, entry) for entry in each}
-            for name, each in known.items()
-            if registry is None or name == registry.lower()
-        }
+        listed = {each.name: {name: describe(each, name) for name in each} for each in chosen}
     if as_json:
         print_json(listed)
         return
@@ -63,7 +57,7 @@ def schema(config: WithConfig = None) -> None:
 
     With --config it knows your own components too, and so refuses a `type` that is not registered.
     """
-    from .json_schema import config_schema
+    from .components import config_schema
 
     with stdout_kept_clean():
         _import_from(config)
@@ -72,51 +66,25 @@ def schema(config: WithConfig = None) -> None:
 
 
 def _import_from(config: Path | None) -> None:
+    """Import a config's `custom_imports`. Its other keys are not checked, as people ask for help while writing them."""
     from ..builder.imports import import_custom
     from ..config.loading import merge_config
     from ..config.secrets import resolve
 
-    if config is not None:  # The rest may be unfinished: that is when people ask what there is.
+    if config is not None:
         content, place = merge_config(config, None, None)
         place /= "custom_imports"
         import_custom(resolve(content.get("custom_imports", []), place, {}), place)
 
 
-def _describe(registry: Registry, name: str) -> dict[str, Any]:
-    from .signatures import arguments_of, summary_of
-
-    factory = registry.resolve(name)
-    arguments, is_open = arguments_of(factory, registry)
-    return {
-        "path": f"{factory.__module__}.{getattr(factory, '__qualname__', name)}",
-        "summary": summary_of(factory),
-        "arguments": {key: _describe_argument(parameter) for key, parameter in arguments.items()},
-        "takes_others": is_open,
-    }
-
-
-def _describe_argument(parameter: inspect.Parameter) -> dict[str, Any]:
-    from .signatures import is_plain
-
-    kind, default = parameter.annotation, parameter.default
-    described: dict[str, Any] = {"required": default is parameter.empty}
-    if kind is not parameter.empty:
-        described["type"] = kind if isinstance(kind, str) else inspect.formatannotation(kind)
-    if default is not parameter.empty:
-        described["default"] = default if is_plain(default) else getattr(default, "__name__", repr(default))
-    return described
-
-
 def _show(name: str, description: dict[str, Any]) -> None:
-    """Defaults are written as in a config."""
+    """Print a component's signature and summary, wrapped to the terminal. Defaults are written as in a config."""
     arguments = [
         key if each["required"] else f"{key}={json.dumps(each['default'], separators=(',', ':'))}"
         for key, each in description["arguments"].items()
     ]
     signature = f"{name}({', '.join(arguments + ['...'] * description['takes_others'])})"
     width = max(shutil.get_terminal_size((120, 0)).columns, 40)
-    for text, first, rest in ((signature, 2, 4), (description["summary"], 6, 6)):
-        for line in textwrap.wrap(
-            text, width, initial_indent=" " * first, subsequent_indent=" " * rest, break_long_words=False
-        ):
-            print(line)
+    print(textwrap.fill(signature, width, initial_indent="  ", subsequent_indent="    ", break_long_words=False))
+    for line in textwrap.wrap(description["summary"], width - 6, break_long_words=False):
+        print(f"      {line}")

@@ -1,4 +1,4 @@
-"""Draws curves: a panel for each quantity, and a colour for each run."""
+"""Draws the figure of `engine plot`, with a panel for each logged value and a colour for each run."""
 
 from __future__ import annotations
 
@@ -17,12 +17,11 @@ from .. import ranges
 from ..errors import EngineError, suggest
 from ..hooks.watcher import TRAIN_LOSS
 from ..reporting import incidents
-from .curves import Curves
+from .curves import TIMES, Curves, Series
 
 _COLUMNS = 3
 _MAX_PANELS = 24
-_MAX_MARKERS = 40
-_TIMES = ("iter_time", "data_time")
+_MAX_MARKERS = 40  # A curve with more points is drawn as a plain line.
 _STYLE: Any = {"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
 _TRAIN: Any = {"linewidth": 1.2, "alpha": 0.5}
 _VAL: Any = {"linewidth": 1.6, "marker": "o", "markersize": 3}
@@ -41,10 +40,17 @@ _INCIDENTS = {
 }
 _INCIDENT: Any = {"linestyle": "", "markersize": 6, "fillstyle": "none"}
 
-Series = tuple[str, str]  # A mode and a key.
-
 
 def draw(runs: Sequence[Curves], keys: Sequence[str]) -> Figure:
+    """Draw the curves of some runs. All panels share the axis of iterations.
+
+    Args:
+        runs: The runs, in the order of their colours.
+        keys: The values to draw. If it is empty, all are drawn but the times.
+
+    Raises:
+        EngineError: No run has one of the `keys`, or there is nothing or too much to draw.
+    """
     panels = _panels(runs, keys)
     columns = 2 if len(panels) == 4 else min(len(panels), _COLUMNS)
     rows = math.ceil(len(panels) / columns)
@@ -61,7 +67,10 @@ def draw(runs: Sequence[Curves], keys: Sequence[str]) -> Figure:
 
 
 def _panels(runs: Sequence[Curves], keys: Sequence[str]) -> dict[str, list[Series]]:
-    """Losses first and rates last. `loss` and `val_loss` share a panel."""
+    """Choose the panels, each with its title and its series.
+
+    Losses come first and learning rates last. The training and the validation loss share a panel.
+    """
     found = dict.fromkeys(series for run in runs for series in run.points)
     known = {key for _, key in found}
     for key in keys:
@@ -69,7 +78,7 @@ def _panels(runs: Sequence[Curves], keys: Sequence[str]) -> dict[str, list[Serie
             raise EngineError(f"--key: no run has logged {key!r}.{suggest(key, known)}")
     panels: dict[str, list[Series]] = {}
     for mode, key in found:
-        is_optional = key in _TIMES or (key == TRAIN_LOSS and ("train", "loss") in found)
+        is_optional = key in TIMES or (key == TRAIN_LOSS and ("train", "loss") in found)
         if key in keys or not (keys or is_optional):
             title = "loss" if key in ("val_loss", TRAIN_LOSS) else key
             panels.setdefault(title, []).append((mode, key))
@@ -85,19 +94,22 @@ def _is_rate(key: str) -> bool:
 
 
 def _draw_panel(axes: Axes, title: str, series: list[Series], runs: Sequence[Curves]) -> None:
+    """Draw each run's `series`, with its best checkpoint, its resumes and its incidents."""
     drawn = []
     for index, run in enumerate(runs):
         colour = f"C{index}"
         for mode, key in series:
-            if not (points := run.points.get((mode, key))):
+            points = run.points.get((mode, key))
+            if not points:
                 continue
             style = _TRAIN if mode == "train" or key == TRAIN_LOSS else _VAL
             if len(points) == 1 or len(points) > _MAX_MARKERS:
                 style = style | {"marker": "o" if len(points) == 1 else ""}
             axes.plot(list(points), list(points.values()), color=colour, label=key, **style)
             drawn += [value for value in points.values() if math.isfinite(value)]
-            if mode == "val" and run.best and (value := points.get(run.best.summary.iter)) is not None:
-                axes.plot(run.best.summary.iter, value, color=colour, label="best", zorder=3, **_BEST)
+            if mode == "val" and run.best and run.best.summary.iter in points:
+                best = run.best.summary.iter
+                axes.plot(best, points[best], color=colour, label="best", zorder=3, **_BEST)
         for iteration in run.resumes:
             axes.axvline(iteration, color=colour, label="resume", **_RESUME)
         _mark_incidents(axes, run, colour)
@@ -114,6 +126,7 @@ def _draw_panel(axes: Axes, title: str, series: list[Series], runs: Sequence[Cur
 
 
 def _marks_of(run: Curves) -> dict[tuple[str, str], list[int]]:
+    """The iterations of a run's incidents, by the label and the marker that they are drawn with."""
     marks: dict[tuple[str, str], list[int]] = {}
     for each in run.incidents:
         if each.kind in _INCIDENTS:
@@ -122,8 +135,9 @@ def _marks_of(run: Curves) -> dict[tuple[str, str], list[int]]:
 
 
 def _mark_incidents(axes: Axes, run: Curves, colour: str) -> None:
+    """Mark a run's incidents along the top of a panel, and shade the iterations that it has skipped."""
     for (label, marker), at in _marks_of(run).items():
-        height = 0.88 if label == "spike" else 0.95  # A rollback comes at a spike.
+        height = 0.88 if label == "spike" else 0.95  # Lower, since a rollback comes at the same iteration.
         top = axes.get_xaxis_transform()
         axes.plot(at, [height] * len(at), marker=marker, color=colour, label=label, transform=top, **_INCIDENT)
     for first, last in ranges.merged(skip for each in run.incidents for skip in each.skips):
@@ -131,6 +145,7 @@ def _mark_incidents(axes: Axes, run: Curves, colour: str) -> None:
 
 
 def _add_legends(figure: Figure, runs: Sequence[Curves]) -> None:
+    """Add a legend of the runs above the panels, and one of the marks that they use below."""
     names = [Line2D([], [], color=f"C{index}", linewidth=4, label=_label(run)) for index, run in enumerate(runs)]
     figure.legend(handles=names, loc="outside upper left", frameon=False)
     modes = {mode for run in runs for mode, _ in run.points}
@@ -150,6 +165,7 @@ def _add_legends(figure: Figure, runs: Sequence[Curves]) -> None:
 
 
 def _label(run: Curves) -> str:
+    """A run's name in the legend, with its best score if it has one."""
     if run.best is None:
         return run.name
     policy = run.best.policy

@@ -1,33 +1,56 @@
-"""train, evaluate and config."""
+"""The commands of a job's ordinary life: `init`, `train`, `evaluate` and `config`."""
 
 from __future__ import annotations
 
+import os
+import shlex
 from datetime import timedelta
+from importlib import resources
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from rich.filesize import decimal
 
-from ..errors import ConfigError
-from .common import (
-    CHECKPOINT_HELP,
-    AsJson,
-    ConfigFile,
-    Device,
-    Overrides,
-    print_json,
-    stdout_kept_clean,
-    trainer_arguments,
-    trainer_from,
-)
-from .terminal import as_size, as_text, print_table, say
+from ..errors import ConfigError, EngineError
+from .arguments import CHECKPOINT_HELP, AsJson, ConfigFile, Device, Overrides, read_config, trainer_arguments
+from .output import as_pairs, as_text, print_json, print_table, say, stdout_kept_clean
 
 if TYPE_CHECKING:
     from ..diagnosis.dry_run import Findings
 
 commands = typer.Typer()
 
+_STARTER = ("config.yaml", "model.py", "dataset.py", "hook.py")
+# Undoes the settings that shorten a validation pass, since a test set is to be scored whole.
 _WHOLE = ("val_iters_per_epoch=null", "dataloader.drop_last=false", "dataloader.sampler=null")
+_DRY_RUN_HELP = "Try steps, an evaluation, a save and a resume in a scratch folder, and size up the run."
+
+
+@commands.command()
+def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or an existing folder.")]) -> None:
+    """Write a small working project: a config, a model, a dataset and a hook.
+
+    If one of its files exists already, nothing is written.
+    """
+    taken = [name for name in _STARTER if os.path.lexists(folder / name)]
+    if taken:
+        raise EngineError(f"{folder} already has {', '.join(taken)}, so nothing was written. Choose another folder.")
+    source = resources.files(__package__) / "starter"
+    written = []
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in _STARTER:
+            with (folder / name).open("xb") as file:
+                written.append(folder / name)
+                file.write((source / name).read_bytes())
+    except OSError as error:
+        for path in written:
+            path.unlink()
+        cause = "it is a file" if os.path.isfile(folder) else error.strerror
+        raise EngineError(f"Can't write to the folder {folder}: {cause}.") from None
+    print(f"Wrote {', '.join(_STARTER)} to {folder}. To train:")
+    print(f"  cd {shlex.quote(str(folder))}\n  engine train config.yaml")
 
 
 @commands.command()
@@ -46,12 +69,7 @@ def train(
     ] = False,
     overrides: Overrides = None,
     device: Device = None,
-    dry_run: Annotated[
-        bool,
-        typer.Option(
-            "--dry-run", help="Try steps, an evaluation, a save and a resume in a scratch folder, and size up the run."
-        ),
-    ] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help=_DRY_RUN_HELP)] = False,
     overfit: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="Train on the first N batches alone, and save nothing.")
     ] = None,
@@ -65,28 +83,29 @@ def train(
         raise typer.BadParameter("--weights-only needs --checkpoint.")
     if dry_run and overfit:
         raise typer.BadParameter("Give either --dry-run or --overfit.")
+    arguments = trainer_arguments(config, overrides, work_dir=work_dir, device=device)
+    # Both trials return their findings on rank 0 alone.
     if dry_run:
         from ..diagnosis import dry_run as trial
 
-        arguments = trainer_arguments(config, overrides, work_dir=work_dir, device=device)
-        if found := trial.dry_run(arguments, checkpoint, not weights_only):
-            _report(found)
-            if found.taken_folder and not (resume or fresh or checkpoint):
-                say(f"{found.taken_folder} has checkpoints already, so the run itself needs --resume or --fresh.")
+        found = trial.dry_run(arguments, checkpoint, not weights_only)
+        if found:
+            _report(found, may_reuse_folder=bool(resume or fresh or checkpoint))
     elif overfit:
         from ..diagnosis.overfit import overfit as repeat
 
-        if outcome := repeat(
-            trainer_arguments(config, overrides, work_dir=work_dir, device=device), overfit, checkpoint
-        ):
+        outcome = repeat(arguments, overfit, checkpoint)
+        if outcome:
             say(outcome)
     else:
-        trainer = trainer_from(config, overrides, work_dir=work_dir, device=device)
-        trainer.train(checkpoint, not weights_only, resume=resume or None, fresh=fresh)
+        from ..builder import build_trainer
+
+        build_trainer(None, arguments).train(checkpoint, not weights_only, resume=resume or None, fresh=fresh)
 
 
-def _report(found: Findings) -> None:
-    memory = {key: as_size(size) for key, size in found.memory.items()}
+def _report(found: Findings, may_reuse_folder: bool) -> None:
+    """Print what a dry run has measured, and what it expects of the whole run."""
+    memory = {key: decimal(size) for key, size in found.memory.items()}
     on_gpu = f"{memory['gpu_peak']} on the GPU, " if found.memory["gpu_peak"] else ""
     rows = [
         ["parameters", f"{found.parameters:,}, of which {found.trainable:,} are trained"],
@@ -96,23 +115,24 @@ def _report(found: Findings) -> None:
     ]
     if found.evaluation_time != 0:
         lasts = "of a stream, so not counted" if found.evaluation_time is None else _duration(found.evaluation_time)
-        scores = " ".join(f"{key}={as_text(value)}" for key, value in found.metrics.items())
-        rows.append(["evaluation", f"{lasts}; its first batches gave {scores or 'no metrics'}"])
-    rows.append(["checkpoint", f"{as_size(found.checkpoint_size)}, with a pause of {_duration(found.save_pause)}"])
-    if (seconds := found.total_time) is None:
+        rows.append(["evaluation", f"{lasts}; its first batches gave {as_pairs(found.metrics) or 'no metrics'}"])
+    rows.append(["checkpoint", f"{decimal(found.checkpoint_size)}, with a pause of {_duration(found.save_pause)}"])
+    if found.total_time is None:
         rows.append(["whole run", "unknown: the data has no length, and the run counts epochs"])
     else:
-        counts = {key: getattr(found, key) for key in ("iterations", "updates", "evaluations", "saves")}
-        rows.append(
-            ["whole run", f"about {_duration(seconds)}; " + ", ".join(f"{key} {counts[key]:,}" for key in counts)]
-        )
+        keys = ("iterations", "updates", "evaluations", "saves")
+        counts = ", ".join(f"{key} {getattr(found, key):,}" for key in keys)
+        rows.append(["whole run", f"about {_duration(found.total_time)}; {counts}"])
     if found.left_out:
         rows.append(["not tried", ", ".join(found.left_out)])
     say(f"The dry run passed: {found.trained} iterations, a save, a resume and {found.resumed} more.")
     print_table(rows, "  ")
+    if found.taken_folder and not may_reuse_folder:
+        say(f"{found.taken_folder} has checkpoints already, so the run itself needs --resume or --fresh.")
 
 
 def _duration(seconds: float) -> str:
+    """A time in the unit that suits it: `12 ms`, `4.5 s` or `1:02:03`."""
     if seconds < 1:
         return f"{1000 * seconds:.3g} ms"
     return f"{seconds:.3g} s" if seconds < 60 else str(timedelta(seconds=round(seconds)))
@@ -133,10 +153,12 @@ def evaluate(
     """Score a checkpoint on the config's validation data, or on another of its datasets."""
     if untrained == (checkpoint is not None):
         raise typer.BadParameter("Give either --checkpoint CKPT or --untrained.")
+    from ..builder import build_trainer
+
     with stdout_kept_clean():
-        arguments = _for_split(config, overrides or [], split)
+        arguments = _for_split(config, overrides or [], split, device)
         try:
-            trainer = trainer_from(config, device=device, **arguments)
+            trainer = build_trainer(None, arguments)
             metrics = trainer.evaluate(checkpoint)
         except ConfigError as error:  # To the trainer, the split is its validation data.
             raise ConfigError(str(error).replace("dataset.val", f"dataset.{split.replace('/', '.')}")) from None
@@ -144,26 +166,25 @@ def evaluate(
         print_json(metrics)
     elif trainer.world.is_main:
         for key, value in metrics.items():
-            print(f"{key}: {value:.6g}" if isinstance(value, float) else f"{key}: {value}")
+            print(f"{key}: {as_text(value)}")
 
 
-def _for_split(config: Path, overrides: list[str], split: str) -> dict[str, Any]:
-    """The trainer's arguments that make `split` its validation data. What shortens a validation set spares another."""
-    from ..config.loading import load_config, parse_overrides
+def _for_split(config: Path, overrides: list[str], split: str, device: str | None) -> dict[str, Any]:
+    """The arguments for a trainer that has the dataset `split` as its validation data."""
     from ..setup.datasets import split_named
 
     if split == "val":
-        return {"overrides": overrides}
-    spec, _ = split_named(load_config(config, options=parse_overrides(overrides)), split)
+        return trainer_arguments(config, overrides, device=device)
+    spec, _ = split_named(read_config(config, overrides), split)
     whole = [] if split.startswith("val/") else [f"evaluation.{key}" for key in _WHOLE]
-    return {"overrides": [*whole, *overrides], "cfg_modify_fn": lambda cfg: cfg.dataset.__setitem__("val", spec)}
+    arguments = trainer_arguments(config, [*whole, *overrides], device=device)
+    return arguments | {"cfg_modify_fn": lambda cfg: cfg.dataset.__setitem__("val", spec)}
 
 
 @commands.command("config")
 def show_config(config: ConfigFile, overrides: Overrides = None) -> None:
     """Check a config, and print it merged, with the order of its hooks."""
     from ..builder.imports import import_custom
-    from ..config.loading import load_config, parse_overrides
     from ..config.reader import to_yaml
     from ..reporting.stopwatch import Stopwatch
     from ..setup.components import check_components
@@ -172,7 +193,7 @@ def show_config(config: ConfigFile, overrides: Overrides = None) -> None:
     from ..training.hook_runner import HookRunner
 
     with stdout_kept_clean():
-        loaded = load_config(config, options=parse_overrides(overrides or []))
+        loaded = read_config(config, overrides)
         import_custom(loaded.settings.custom_imports, loaded.place / "custom_imports")
         check_components(loaded, passed={})
         hooks, has_scheduler = HookRunner(None, Stopwatch()), loaded.settings.train.lr_scheduler is not None

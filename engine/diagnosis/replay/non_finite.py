@@ -16,7 +16,14 @@ from ...wrappers import local
 
 
 class Tracer:
-    """Owns what it has found. A node of the graph belongs to the innermost module that ran when it was made."""
+    """Watches the outputs and gradients of modules during a step, and remembers the first that is not finite.
+
+    Run the forward and the backward pass inside `tracing()`, and then read `culprit`. A gradient is blamed on the
+    innermost module that was running when its node of the autograd graph was made.
+
+    Args:
+        modules: The modules to watch, by name.
+    """
 
     def __init__(self, modules: Mapping[str, nn.Module]) -> None:
         self._modules = modules
@@ -27,11 +34,12 @@ class Tracer:
 
     @property
     def culprit(self) -> tuple[str, str] | None:
-        """A module's name, and "output" or "gradient"."""
+        """The name of the module to blame and either "output" or "gradient", or None if all values were finite."""
         return self._first or self._masked
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
+        """Hook the modules for the length of the block. TorchScript modules take no hooks, and are left out."""
         with ExitStack() as stack:
             for name, module in self._modules.items():
                 if not isinstance(module, torch.jit.ScriptModule):
@@ -50,14 +58,17 @@ class Tracer:
         self._claim(name, output)
 
     def _claim(self, name: str, values: Any) -> None:
+        """Watch the gradients of the graph's nodes behind `values` that have no module yet, on behalf of `name`."""
         waiting = [leaf.grad_fn for _, leaf in leaves(values) if isinstance(leaf, torch.Tensor)]
         while waiting:
-            if (node := waiting.pop()) is not None and node not in self._nodes and node.next_functions:
+            node = waiting.pop()
+            if node is not None and node not in self._nodes and node.next_functions:
                 self._nodes.add(node)
                 node.register_hook(lambda gradients, _: self._look(name, "gradient", gradients))
                 waiting += [following for following, _ in node.next_functions]
 
     def _look(self, name: str, what: str, values: Any) -> None:
+        """Note `name` as the culprit if it is the first whose `values` hold a NaN or an infinity."""
         for _, leaf in leaves(values) if self._first is None else ():
             if isinstance(leaf, torch.Tensor) and leaf.is_floating_point() and leaf.layout is torch.strided:
                 tensor = local(leaf).detach()
