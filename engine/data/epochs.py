@@ -15,7 +15,7 @@ from ..libraries import first_rows
 from .generators import find_generators, seed_generators
 from .sampler_state import orders_in
 
-_LOOKED_AT = 64
+_LOOKED_AT = 64  # The most items of a list that go into its fingerprint.
 
 
 @dataclass
@@ -67,11 +67,8 @@ def _label(item: Any) -> Any:
     """A few numbers or names that identify an item. What has no text that is the same in every process is None."""
     if isinstance(item, (tuple, list, dict)):
         return [_label(part) for part in islice(item.values() if isinstance(item, dict) else item, 2)]
-    if (
-        type(item) in (torch.Tensor, np.ndarray)
-        and all(item.shape)
-        and getattr(item, "layout", torch.strided) is torch.strided
-    ):
+    is_dense = type(item) is np.ndarray or (type(item) is torch.Tensor and item.layout is torch.strided)
+    if is_dense and all(item.shape):
         item = item[tuple(size // 2 for size in item.shape)]  # An image's corner is often blank.
         item = item.item() if hasattr(item, "item") else item
     return item if isinstance(item, (int, float, str)) else None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Mapping, Sized
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from ..distributed.world import World
@@ -21,10 +22,7 @@ Report = Callable[[str, int | str | None], None]
 GLOBAL_BATCH = "global batch size"  # A key of `Feed.settings`.
 
 
-def report_nothing(cause: str, sample: int | str | None) -> None:
-    """The `Report` of a feed whose incidents nobody records."""
-
-
+@dataclass(eq=False)
 class Feed(ABC):
     """Hands out the batches of one dataset, and owns the position, which is just after the last of them.
 
@@ -42,21 +40,20 @@ class Feed(ABC):
         report: Is called for each bad sample and each dead worker.
     """
 
-    def __init__(
-        self, source: DataSource, seed: int, world: World, logger: logging.Logger, report: Report = report_nothing
-    ) -> None:
-        self.source = source
-        self.seed = seed
-        self.world = world
-        self.logger = logger
+    source: DataSource
+    seed: int
+    world: World
+    logger: logging.Logger
+    report: Report
+
+    def __post_init__(self) -> None:
         self._epoch: int | None = None
-        self._dataset_epoch = DatasetEpoch(source.dataset, seed, seeds_generators=not source.is_stream)
+        self._dataset_epoch = DatasetEpoch(self.source.dataset, self.seed, seeds_generators=not self.source.is_stream)
         # The cheap bookmark, `rng.leave`, advances the streams. A fetch that failed has done so for the next batch
         # already, which must therefore take `rng.capture` as its bookmark.
         self.has_advanced_streams = False
         self.is_catching_up = False  # Whether a stream is being read up to a saved position.
-        self._report = report
-        self._supervisor = Supervisor(lambda cause: report(cause, None))
+        self._supervisor = Supervisor(self.report)
 
     @property
     @abstractmethod

@@ -8,7 +8,6 @@ batch's indices and its seed, so the result is the same wherever it is made.
 from __future__ import annotations
 
 import dataclasses
-import logging
 import random
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
@@ -19,13 +18,13 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset, default_collate
 
 from .. import rng
-from ..distributed.world import WHOLE, World
+from ..distributed.world import WHOLE
 from ..errors import ConfigError, first_few
 from . import workers
 from .bad_samples import BadSamples, FailedFetch, Failure, label_of
 from .batch_plan import BatchPlan, GlobalPlan, PlannedBatch, is_split, length_of, steps_per_epoch
 from .epochs import DatasetEpoch
-from .feed import Feed, Item, Report, report_nothing
+from .feed import Feed, Item
 from .generators import find_generators, seed_generators
 from .micro_batches import GlobalBatch, MicroBatch
 from .mixture import Mixture, MixtureOrder, Pick
@@ -60,10 +59,9 @@ class IndexedFeed(Feed):
     for the arguments and the public methods.
     """
 
-    def __init__(
-        self, source: DataSource, seed: int, world: World, logger: logging.Logger, report: Report = report_nothing
-    ) -> None:
-        super().__init__(source, seed, world, logger, report)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        source = self.source
         self._position = 0
         self._is_over = False  # Whether the epoch's last batch has been handed out.
         self._loader: DataLoader[Any] | None = None
@@ -71,12 +69,12 @@ class IndexedFeed(Feed):
         # Whether the shuffle is a `Permutation`, or else a table. A resume keeps the saved kind until the next epoch.
         self._is_computed = False
         self._numbers: dict[str, Any] = {}  # The dataset's numeric attributes, as persistent workers have them.
-        self._bad = BadSamples(world, logger.error)
+        self._bad = BadSamples(self.world, self.logger.error)
         self._latest: Any = []  # The latest batch's indices, or the plans of its micro-batches.
         samplers = [source.own_sampler, getattr(source.own_sampler, "sampler", None)]
         self._sampler_state = SamplerState(*samplers)
         self._initial = InitialState(counting=samplers, stateful=[*samplers, source.dataset])
-        self._order = MixtureOrder(source.dataset, seed) if isinstance(source.dataset, Mixture) else None
+        self._order = MixtureOrder(source.dataset, self.seed) if isinstance(source.dataset, Mixture) else None
         if self._order is not None and source.own_sampler is not None:
             raise ConfigError("a Mixture makes its own order, so it takes no sampler.")
 
@@ -119,7 +117,7 @@ class IndexedFeed(Feed):
                 else:
                     batch = next(fetched)
                 if source.max_bad_samples:
-                    self._bad.count(source.max_bad_samples, self._report)
+                    self._bad.count(source.max_bad_samples, self.report)
             except Exception:
                 rng.come_back(bookmark)
                 self.has_advanced_streams = True
@@ -150,11 +148,11 @@ class IndexedFeed(Feed):
         order: Any = self._order
         if order is None and self._is_computed and source.shuffle and source.own_sampler is None:
             order = Permutation(len(source.dataset), self.seed, "shuffle", epoch)
+        share = self.world.share
         if source.micro_batches:
-            return BatchPlan(
-                source, self.seed, epoch, WHOLE, self._position, limit and limit * source.micro_batches, order
-            )
-        return BatchPlan(source, self.seed, epoch, self.world.share, self._position, limit, order)
+            share = WHOLE
+            limit = limit and limit * source.micro_batches
+        return BatchPlan(source, self.seed, epoch, share, self._position, limit, order)
 
     def _requests(self, batches: Iterable[PlannedBatch], plan: BatchPlan, epoch: int) -> Iterator[Request]:
         """Give each of `batches` its seed, and spares from `plan` if the fetcher may not choose them itself."""
@@ -311,9 +309,11 @@ class IndexedFeed(Feed):
         if state is None:
             order.restart()
             order.next_epoch((self._epoch or 0) * len(order))
-        elif changed := order.load_state_dict(state, self._position):
+            return
+        changed = first_few(order.load_state_dict(state, self._position))
+        if changed:
             self.logger.warning(
-                f"The resume is not exact: the source {first_few(changed)} has another length, and so another order."
+                f"The resume is not exact: the source {changed} has another length, and so another order."
             )
 
 
@@ -364,9 +364,9 @@ class Fetcher:
                 for index in indices:
                     samples.append(dataset[index])
         except Exception as error:
-            return (
-                self._find_bad_sample(error, indices) if self._fetch_many else Failure(error, [indices[len(samples)]])
-            )
+            if self._fetch_many:
+                return self._find_bad_sample(error, indices)
+            return Failure(error, [indices[len(samples)]])
         try:
             return self._source.collate(samples if self._is_collated else samples[0])
         except Exception as error:
@@ -415,7 +415,6 @@ class Fetcher:
         """Random indices that could replace `index`. In a mixture they are of the same source, to keep the shares."""
         dataset = self._source.dataset
         if isinstance(index, Pick):
-            return [
-                Pick(index.source, generator.randrange(len(dataset.datasets[index.source]))) for _ in range(_SPARES)
-            ]
+            size = len(dataset.datasets[index.source])
+            return [Pick(index.source, generator.randrange(size)) for _ in range(_SPARES)]
         return [generator.randrange(len(dataset)) for _ in range(_SPARES)]

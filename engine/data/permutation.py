@@ -53,7 +53,8 @@ class Permutation:
             row = (row + _scrambled(column ^ first) % rows) % rows
             column = (column + _scrambled(row ^ second) % columns) % columns
         result: NDArray[np.uint64] = row * columns + column
-        if (is_past := result >= np.uint64(self._size)).any():
+        is_past = result >= np.uint64(self._size)
+        if is_past.any():
             result[is_past] = self._shuffled(result[is_past])
         return result
 

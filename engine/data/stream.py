@@ -2,33 +2,38 @@
 
 A stream has no indices, so a resume gets back to its position in one of two ways. It seeks, by loading the stream's own
 `state_dict`, or it replays, by reading the epoch again under the same seeds and dropping what was consumed.
+
+`StreamFeed` runs in the training process, and owns the position. A `StreamReader` makes the batches, there or in a
+loader's worker. Each worker has its own copy of the stream, which is called a lane. Without workers there is one lane.
 """
 
 from __future__ import annotations
 
-import dataclasses
+import copy
 import logging
 import time
 import zlib
 from collections.abc import Generator, Iterator
+from dataclasses import dataclass, replace
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.utils.data import IterableDataset, get_worker_info
 
 from .. import rng
-from ..distributed.world import WHOLE, Share, World
-from ..errors import ConfigError, first_few
+from ..distributed.world import WHOLE, Share
+from ..errors import ConfigError, add_note, first_few
 from ..libraries import forget_start, is_library_stream, why_lossy
 from ..trees import leaves
 from . import shield, workers
 from .batch_plan import count_steps, length_of
-from .feed import Feed, Item, Report, report_nothing
+from .feed import Feed, Item
+from .generators import find_generators, seed_generators
 from .micro_batches import GlobalBatch, MicroBatch
 from .sampler_state import InitialState, SamplerState
 from .source import DataSource, has_state
-from .stream_reader import Cursor, StreamBatch, StreamReader
 
 _SEEK_ADVICE = "If its state_dict leaves something out, set `resume: replay`."
 _REPLAY_ADVICE = "Its order must follow from the epoch and the global RNG."
@@ -43,10 +48,9 @@ class StreamFeed(Feed):
     methods.
     """
 
-    def __init__(
-        self, source: DataSource, seed: int, world: World, logger: logging.Logger, report: Report = report_nothing
-    ) -> None:
-        super().__init__(source, seed, world, logger, report)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        source = self.source
         if source.resume == "seek" and not has_state(source.dataset):
             raise ConfigError(f"`resume: seek` needs a state_dict, and {type(source.dataset).__name__} has none.")
         self._why_lossy = why_lossy(source.dataset) if has_state(source.dataset) else None
@@ -175,7 +179,7 @@ class StreamFeed(Feed):
 
     def _reader(self) -> StreamReader:
         """A reader that starts at the position, with copies of the cursors."""
-        cursors = [dataclasses.replace(cursor) for cursor in self._cursors]
+        cursors = [replace(cursor) for cursor in self._cursors]
         seed = rng.derive(self.seed, "stream", self._epoch)
         return StreamReader(self.source, seed, cursors, self._seeks, self._next_lane, self._earlier_batch_size)
 
@@ -327,6 +331,99 @@ class StreamFeed(Feed):
             if self._end == "exhausted" and not self._is_split:
                 for _ in stream:
                     pass
+
+
+@dataclass
+class Cursor:
+    """How far a lane has been read. To get back there, load `state` and read on from item `state_at` to `samples`.
+
+    Without a `state`, the lane is replayed from its first item.
+    """
+
+    samples: int = 0
+    state: Any = None
+    state_at: int = 0
+
+
+class StreamBatch(NamedTuple):
+    """A batch of a stream, with its lane's position and state just after it."""
+
+    batch: Any
+    size: int
+    lane: int
+    samples: int
+    state: Any
+
+
+@dataclass
+class StreamReader(IterableDataset[StreamBatch | None]):
+    """Yields the batches of one lane from its cursor on, each under a seed that follows from its position.
+
+    It moves no cursor, since the feed reads ahead and may never use a batch.
+    """
+
+    source: DataSource
+    seed: int
+    cursors: list[Cursor]
+    seeks: bool  # Whether to use the stream's `state_dict`.
+    next_lane: int = 0  # The lane whose batch comes first.
+    earlier_batch_size: int | None = None  # That of the saved run if it was another, to replay with the same seeds.
+
+    def __iter__(self) -> Iterator[StreamBatch | None]:
+        info = get_worker_info()
+        lane = info.id if info and len(self.cursors) > 1 else 0
+        if lane < self.next_lane:
+            yield None  # A loader always asks worker 0 first, and it is another's turn.
+        source = self.source
+        size = source.batch_size or 1
+        base = rng.derive(self.seed, lane)
+        stream = self.catch_up(lane)
+        position = self.cursors[lane].samples
+        generators = find_generators(source.collate)
+        while True:
+            seed = rng.offset(base, 1 + position)
+            rng.seed_host(seed)
+            seed_generators(generators, seed)
+            samples: list[Any] = []
+            try:
+                samples.extend(islice(stream, size))
+            except Exception as error:
+                whose = f"worker {lane}'s stream" if info else "the stream"
+                note = f"This was raised by item {position + len(samples)} of {whose}, counting from 0."
+                add_note(error, note, otherwise=logging.getLogger("engine").error)
+                raise
+            if not samples or (source.drop_last and len(samples) < size):
+                return
+            position += len(samples)
+            batch = source.collate(samples if source.batch_size else samples[0])
+            # After a short batch the stream has ended, and many then reset their state.
+            state = copy.deepcopy(source.dataset.state_dict()) if self.seeks and len(samples) == size else None
+            yield StreamBatch(batch, len(samples), lane, position, state)
+            if len(samples) < size:
+                return
+
+    def catch_up(self, lane: int) -> Iterator[Any]:
+        """Return an iterator over the stream that stands at the lane's cursor.
+
+        It loads the cursor's state if there is one, and reads the remaining items under the seeds that they first had.
+        """
+        dataset = self.source.dataset
+        cursor = self.cursors[lane]
+        base = rng.derive(self.seed, lane)
+        position = 0
+        rng.seed_host(base)
+        if self.seeks and cursor.state is not None:
+            dataset.load_state_dict(copy.deepcopy(cursor.state))
+            position = cursor.state_at
+        elif not has_state(dataset) and not hasattr(dataset, "set_epoch"):
+            seed_generators(find_generators(dataset), base)
+        stream: Iterator[Any] = iter(dataset)
+        size = self.earlier_batch_size or self.source.batch_size or 1
+        for start in range(position, cursor.samples, size):
+            rng.seed_host(rng.offset(base, 1 + start))
+            for _ in islice(stream, min(size, cursor.samples - start)):
+                pass
+        return stream
 
 
 def _digest(value: Any, *, of_objects: bool = True) -> int:

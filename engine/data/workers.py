@@ -100,10 +100,10 @@ class _WorkerStart:
 class Supervisor:
     """Reads from a loader, and replaces its workers when one of them dies.
 
-    `report` is called with the cause of each death. After `MAX_RESTARTS` restarts in close succession it gives up.
+    `report`, the feed's, gets the cause of each death. After `MAX_RESTARTS` restarts in close succession it gives up.
     """
 
-    def __init__(self, report: Callable[[str], None]) -> None:
+    def __init__(self, report: Callable[[str, None], None]) -> None:
         self._report = report
         self._restarts = self._batches_since_death = 0
 
@@ -128,7 +128,7 @@ class Supervisor:
                     f"The loader's workers have died {MAX_RESTARTS + 1} times, now while the run waited for {place()}. "
                     f"{cause} With workers_per_gpu: 0, the dataset is read in the run's own process."
                 )
-            self._report(cause)
+            self._report(cause, None)
             cause = yield from self._until_death(begin(True))
 
     def _until_death(self, loader: DataLoader[Any]) -> Generator[Any, None, str | None]:
