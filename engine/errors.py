@@ -33,7 +33,7 @@ class DivergedStateError(CheckpointError):
 
 
 def add_note(error: BaseException, note: str, otherwise: Callable[[str], None]) -> None:
-    """Have a line printed below the error, which stays what it was. Python 3.10 has no notes."""
+    """Have a line printed below an error's traceback. Python 3.10 has no notes, so there `otherwise` gets the line."""
     if sys.version_info >= (3, 11):
         error.add_note(note)
     else:
@@ -50,7 +50,8 @@ def nearest(name: object, known: Iterable[str]) -> str | None:
 def suggest(name: object, known: Iterable[str]) -> str:
     """A sentence to follow an error about `name`: the nearest valid name, or else all of them."""
     names = sorted(known)
-    if match := nearest(name, names):
+    match = nearest(name, names)
+    if match:
         return f" Did you mean {match!r}?"
     return f" Choose from: {first_few(names, 25)}." if names else ""
 
@@ -63,6 +64,7 @@ def first_few(names: Iterable[str], limit: int = 4) -> str:
 
 
 def missing_extra(package: str, extra: str) -> EngineError:
+    """The error for an optional `package` that is not installed. It names the extra that brings it."""
     return EngineError(f"{package} is not installed. In your clone of trainer-engine, run: pip install '.[{extra}]'")
 
 

@@ -28,13 +28,16 @@ def meets(ranges: Sequence[Range], first: int, last: int) -> bool:
 
 
 def up_to(ranges: Iterable[Range], end: int) -> list[Range]:
+    """The part of `ranges` up to and including iteration `end`."""
     return [(first, min(last, end)) for first, last in ranges if first <= end]
 
 
 def count(ranges: Iterable[Range]) -> int:
+    """The number of iterations in `ranges`, which are merged."""
     return sum(last - first + 1 for first, last in ranges)
 
 
 def in_words(ranges: Sequence[Range]) -> str:
+    """Ranges for a message, as in `iterations 3, 120-140`."""
     listed = first_few((str(first) if first == last else f"{first}-{last}" for first, last in ranges), 8)
     return f"iteration{'' if count(ranges) == 1 else 's'} {listed}"

@@ -16,7 +16,7 @@ _ATOMS = {str, int, float, bool, type(None)}
 
 
 def leaves(tree: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
-    """Each value that is no container, with the keys that lead to it."""
+    """Yield each value in `tree` that is no mapping, list or tuple, after the keys that lead to it."""
     if isinstance(tree, Mapping):
         for key, value in tree.items():
             yield from leaves(value, (*path, key))
@@ -28,7 +28,10 @@ def leaves(tree: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
-    """New containers of the same types, with `function` applied to each leaf."""
+    """Copy `tree` into new containers of the same types, with `function` applied to each leaf.
+
+    A `PackedSequence` and a `torch.Size` count as leaves, although they are tuples. A read-only mapping becomes a dict.
+    """
     if isinstance(tree, (torch.Tensor, PackedSequence)) or type(tree) in _ATOMS:
         return function(tree)
     if type(tree) is dict:
@@ -47,19 +50,25 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
+    """Like `map_leaves`, but leaves that are no tensors stay as they are."""
     return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, torch.Tensor) else leaf, tree)
 
 
 def is_expanded(tensor: torch.Tensor) -> bool:
+    """Whether a tensor's elements share memory, as after `expand`. Such a tensor can't be pinned or written to."""
     return tensor.layout is torch.strided and 0 in tensor.stride()
 
 
 def as_real(tensor: torch.Tensor) -> torch.Tensor:
+    """A view of a complex tensor as pairs of real numbers. Any other tensor is returned as it is."""
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
 def to_device(batch: Any, device: torch.device, *, pin: bool = False) -> Any:
-    """Move a batch. The copy to a GPU is only queued if its memory is pinned, which `pin` sees to."""
+    """Move a batch to `device`: its tensors, whatever has a `to` method, and the fields of its dataclasses.
+
+    With `pin`, tensors are pinned first, so that the copy to a GPU is queued and the caller need not wait for it.
+    """
 
     def move(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):

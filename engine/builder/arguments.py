@@ -1,8 +1,12 @@
-"""Checks a component's arguments against its signature."""
+"""Checks the arguments that a config gives a component against its signature and annotations.
+
+Only what a file can hold is checked: scalars, and lists and mappings of them. Any other object passes as it is.
+"""
 
 from __future__ import annotations
 
 import collections.abc
+import contextlib
 import functools
 import inspect
 import sys
@@ -37,7 +41,17 @@ def parameters(factory: Callable[..., Any]) -> tuple[Mapping[str, inspect.Parame
 def check_arguments(
     factory: Callable[..., Any], given: Mapping[str, Any], supplied: Collection[str], place: ConfigPath
 ) -> dict[str, Any]:
-    """`given` in the types that `factory` declares. The caller adds the arguments named in `supplied`."""
+    """Check the arguments for `factory`, and convert them to the types that it declares.
+
+    Args:
+        factory: The class or function that will be called.
+        given: The config's arguments.
+        supplied: The names of those that the caller will add.
+        place: Where in the config they are, for errors.
+
+    Raises:
+        ConfigError: An argument is unknown, missing, or of the wrong type.
+    """
     name = getattr(factory, "__name__", repr(factory))
     known, is_open = parameters(factory)
     for key in given:
@@ -54,7 +68,7 @@ def check_arguments(
 
 
 def data_type(factory: Callable[..., Any], parameter: inspect.Parameter) -> Any:
-    """The part of an annotation that a config file can express, or `Any` if that can't be told."""
+    """The part of an argument's annotation that a config file can express, or `Any` if that can't be told."""
     annotation = parameter.annotation
     if isinstance(annotation, str):
         owners = getattr(factory, "__mro__", [factory])[::-1]
@@ -67,6 +81,7 @@ def data_type(factory: Callable[..., Any], parameter: inspect.Parameter) -> Any:
 
 
 def _expressible(annotation: Any) -> Any:
+    """Reduce an annotation to scalars and containers of them. Whatever else it allows becomes `Any`."""
     origin, members = get_origin(annotation), get_args(annotation)
     if origin in (Union, types.UnionType):
         # torch's `lr: float | Tensor`: a file can't hold a tensor.
@@ -86,20 +101,19 @@ def _adapter(factory: Callable[..., Any], name: str) -> TypeAdapter[Any]:
 
 
 def _convert(value: Any, adapter: TypeAdapter[Any], place: ConfigPath) -> Any:
+    """Return `value` if it has the adapter's type, or else convert it if that keeps its meaning, or else raise."""
     if not _is_data(value):
         return value
     try:
         adapter.validate_python(value, strict=True)
+        return value
     except ValidationError as error:
         # Lax mode gives a tuple for a list, 1000 for 1e3, a path for text and 1 for JSON's key "1".
-        try:
+        with contextlib.suppress(ValidationError):
             converted = adapter.validate_python(value)
-        except ValidationError:
-            raise place.error(describe(error)) from None
-        if _changes_meaning(value, converted):
-            raise place.error(describe(error)) from None
-        return converted
-    return value
+            if not _changes_meaning(value, converted):
+                return converted
+        raise place.error(describe(error)) from None
 
 
 def _is_data(value: Any) -> bool:
@@ -109,6 +123,7 @@ def _is_data(value: Any) -> bool:
 
 
 def _changes_meaning(value: Any, converted: Any) -> bool:
+    """Whether a conversion is one that the user would not expect, such as of `"5"` to 5, or of `true` to 1."""
     if isinstance(value, dict) and isinstance(converted, dict):
         return _changes_meaning(list(value.values()), list(converted.values()))
     if isinstance(value, (list, tuple)) and isinstance(converted, (list, tuple)):

@@ -1,4 +1,9 @@
-"""Builds components from `{type: ..., **arguments}`."""
+"""Builds components from specs.
+
+A spec is `{type: ..., **arguments}`, or the type alone. The type is a registered name, a dotted path, or a class or
+function. Programs call the `build_...` functions that `engine.builder` exports. The engine itself calls `build`, or
+`split_spec` and then `construct`, with the spec's place in the config, so that an error can name it.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +38,7 @@ Arguments = Mapping[str, Any] | None
 
 
 def split_spec(spec: Any, registry: Registry, place: ConfigPath) -> tuple[Callable[..., Any], dict[str, Any]]:
-    """The class that `spec` names, and its other keys."""
+    """Return the class or function that `spec` names, and a copy of its other keys. A bad spec is a `ConfigError`."""
     if isinstance(spec, str) or callable(spec):
         spec = {"type": spec}
     if not isinstance(spec, Mapping):
@@ -51,7 +56,18 @@ def split_spec(spec: Any, registry: Registry, place: ConfigPath) -> tuple[Callab
 def construct(
     factory: Callable[..., Any], given: Mapping[str, Any], place: ConfigPath, *first: Any, defaults: Arguments = None
 ) -> Any:
-    """Call `factory` with checked arguments. An error in the user's own code keeps its traceback."""
+    """Call `factory` with the arguments `given` in a config, once they are checked.
+
+    Args:
+        factory: A class or function.
+        given: The config's arguments.
+        place: Where in the config they are, for errors.
+        first: Positional arguments that the engine supplies, such as an optimizer's parameters.
+        defaults: Keyword arguments that the engine supplies. `given` wins over them.
+
+    Raises:
+        ConfigError: An argument is wrong, or torch refuses it. An error in the user's own code keeps its traceback.
+    """
     supplied = [*(defaults or {}), *list(parameters(factory)[0])[: len(first)]]
     arguments = {**(defaults or {}), **check_arguments(factory, given, supplied, place)}
     try:
@@ -65,17 +81,20 @@ def construct(
 
 
 def build(spec: Any, registry: Registry, place: ConfigPath, *first: Any, defaults: Arguments = None) -> Any:
+    """Build what `spec` names in `registry`. The other arguments are those of `construct`."""
     return construct(*split_spec(spec, registry, place), place, *first, defaults=defaults)
 
 
 def build_function(spec: Any, place: ConfigPath) -> Any:
-    """A function as it is, or an instance of a class. A function's other keys are bound to it.
+    """Build something to call, such as a collator.
 
-    A function that needs no further argument is a factory, and is called.
+    A function whose first argument the spec leaves open is the result itself, with the spec's other keys bound to it.
+    So is a callable object. A class, or a function that needs no further argument, is a factory, and is called.
     """
     factory, given = split_spec(spec, IMPORTABLE, place)
-    if inspect.isfunction(factory) and (first := next(iter(parameters(factory)[0].values()), None)):
-        if first.name not in given and first.default is first.empty:
+    if inspect.isfunction(factory):
+        first = next(iter(parameters(factory)[0].values()), None)
+        if first and first.name not in given and first.default is first.empty:
             return functools.partial(factory, **check_arguments(factory, given, [first.name], place))
     elif not isinstance(factory, type) and not inspect.isroutine(factory):
         return factory
@@ -83,28 +102,41 @@ def build_function(spec: Any, place: ConfigPath) -> Any:
 
 
 def build_from_cfg(cfg: Spec, registry: Registry, default_args: Arguments = None) -> Any:
-    """Build `cfg["type"]` from `registry`. The keys of `cfg` win over `default_args`."""
+    """Build a component.
+
+    Args:
+        cfg: `{"type": ..., **arguments}`, or the type alone: a registered name, a dotted path or a class.
+        registry: Where to look a name up.
+        default_args: Further arguments. The keys of `cfg` win over them.
+
+    Raises:
+        ConfigError: The type is unknown, or an argument is unknown, missing or of the wrong type.
+    """
     return build(cfg, registry, ConfigPath(), defaults=default_args)
 
 
 def build_model(cfg: Spec, default_args: Arguments = None) -> Any:
+    """Build a model from `MODELS`. The arguments and errors are those of `build_from_cfg`."""
     return build_from_cfg(cfg, MODELS, default_args)
 
 
 def build_dataset(cfg: Spec, default_args: Arguments = None) -> Any:
+    """Build a dataset from `DATASETS`. The arguments and errors are those of `build_from_cfg`."""
     return build_from_cfg(cfg, DATASETS, default_args)
 
 
 def build_loss(cfg: Spec, default_args: Arguments = None) -> Any:
+    """Build a loss from `LOSSES`. The arguments and errors are those of `build_from_cfg`."""
     return build_from_cfg(cfg, LOSSES, default_args)
 
 
 def build_metric(cfg: Spec, default_args: Arguments = None) -> Any:
+    """Build a metric from `METRICS`. The arguments and errors are those of `build_from_cfg`."""
     return build_from_cfg(cfg, METRICS, default_args)
 
 
 def build_hook(cfg: Spec, default_args: Arguments = None, *, place: ConfigPath | None = None) -> Any:
-    """Build a hook. Besides its arguments, `cfg` may set `priority` and `name`."""
+    """Build a hook as `build_from_cfg` would. Besides its arguments, `cfg` may set its `priority` and `name`."""
     place = place or ConfigPath()
     factory, given = split_spec(cfg, HOOKS, place)
     known = parameters(factory)[0]
@@ -121,7 +153,11 @@ def build_hook(cfg: Spec, default_args: Arguments = None, *, place: ConfigPath |
 
 
 def build_optimizer(model: Any, cfg: Spec, default_args: Arguments = None, *, place: ConfigPath | None = None) -> Any:
-    """An optimizer over the parameters of `model`, frozen ones too, since a hook may unfreeze them."""
+    """Build an optimizer for `model` as `build_from_cfg` would.
+
+    It gets all parameters, frozen ones too, since a hook may unfreeze them. A factory whose first argument is called
+    `model` gets the model itself.
+    """
     place = place or ConfigPath()
     factory, given = _optimizer_and_arguments(cfg, place)
     first = model if _takes_model(factory) else list(model.parameters())
@@ -129,7 +165,7 @@ def build_optimizer(model: Any, cfg: Spec, default_args: Arguments = None, *, pl
 
 
 def build_optimizer_over(chosen: list[Any], cfg: Spec, place: ConfigPath) -> Any:
-    """An optimizer over some parameters, or groups of them."""
+    """Build an optimizer for the `chosen` parameters, or groups of them."""
     factory, given = _optimizer_and_arguments(cfg, place)
     if _takes_model(factory):
         raise place.error(f"{factory.__name__} takes the whole model, so the config can't choose or group parameters.")
@@ -141,7 +177,10 @@ def _takes_model(factory: Callable[..., Any]) -> bool:
 
 
 def _optimizer_and_arguments(cfg: Spec, place: ConfigPath) -> tuple[Callable[..., Any], dict[str, Any]]:
-    """SAM and its kin take the class of the optimizer that they wrap, which a config can only name."""
+    """Split an optimizer's spec, and leave out its `options`, which are for `OptimizerHook`.
+
+    SAM and its kin take the class of the optimizer that they wrap. A config can only name that, so it is looked up.
+    """
     factory, given = split_spec(cfg, OPTIMIZERS, place)
     given.pop("options", None)
     base = parameters(factory)[0].get("base_optimizer")
@@ -153,7 +192,10 @@ def _optimizer_and_arguments(cfg: Spec, place: ConfigPath) -> tuple[Callable[...
 def build_lr_scheduler(
     optimizer: Any, cfg: Spec, default_args: Arguments = None, *, place: ConfigPath | None = None
 ) -> Any:
-    """A scheduler for `optimizer`. The `schedulers` of SequentialLR and ChainedScheduler are built too."""
+    """Build a scheduler for `optimizer` as `build_from_cfg` would.
+
+    The `schedulers` of `SequentialLR` and `ChainedScheduler` are specs, and are built too.
+    """
     place = place or ConfigPath()
     factory, given = split_spec(cfg, LR_SCHEDULERS, place)
     given.pop("options", None)
@@ -168,7 +210,15 @@ def build_lr_scheduler(
 
 
 def build_trainer(name: str | None = None, default_args: Arguments = None) -> Any:
-    """Build the trainer of that name, or else the one that its config names under `trainer`."""
+    """Build a trainer.
+
+    Args:
+        name: A name in `TRAINERS`, or a dotted path. By default, the class that the config names under `trainer`.
+        default_args: The trainer's arguments, such as `cfg_file`.
+
+    Raises:
+        ConfigError: The config is wrong, or the class is not a trainer.
+    """
     given = dict(default_args or {})
     content, root = merge_config(given.get("cfg_file"), given.get("cfg"), given.get("cfg_options"))
     # The rest is the trainer's to check, once `cfg_modify_fn` has had its say.

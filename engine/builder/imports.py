@@ -16,6 +16,11 @@ from ..errors import ConfigError, suggest
 
 
 def import_custom(names: Iterable[str], place: ConfigPath) -> None:
+    """Import a config's `custom_imports`: modules by name, and files whose names end in `.py`.
+
+    Raises:
+        ConfigError: One does not exist. An error inside the user's code is raised as it is.
+    """
     for name in names:
         if name.endswith(".py"):
             if not Path(name).is_file():
@@ -26,7 +31,7 @@ def import_custom(names: Iterable[str], place: ConfigPath) -> None:
 
 
 def import_object(path: str) -> Callable[..., Any]:
-    """What `package.module.Class.method` names."""
+    """Import the class or function that a path such as `package.module.Class.method` names, or raise `ConfigError`."""
     parts = path.split(".")
     for length in range(len(parts) - 1, 0, -1):
         found: Any = _import_if_present(".".join(parts[:length]))
@@ -44,6 +49,7 @@ def import_object(path: str) -> Callable[..., Any]:
 
 
 def _import_if_present(name: str) -> ModuleType | None:
+    """Import a module, or return None if there is none of that name."""
     if not all(part.isidentifier() for part in name.split(".")):
         return None
     try:
@@ -56,6 +62,10 @@ def _import_if_present(name: str) -> ModuleType | None:
 
 
 def _import_file(path: Path) -> None:
+    """Import a Python file, unless it has been imported already under any name.
+
+    The module is named after the file. If that name means another module, a checksum of the path is added to it.
+    """
     for module in list(sys.modules.values()):
         file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
         if isinstance(file, str) and file.endswith(path.name) and Path(file).resolve() == path:

@@ -17,16 +17,24 @@ from .schema import Settings, validate
 from .secrets import References, resolve, storable
 from .tree import Config
 
-Sources = dict[Keys, str]
+Sources = dict[Keys, str]  # For each path of keys, the file or flag that has set it.
+_Merged = tuple[dict[str, Any], Sources]
 
 
 @dataclass(frozen=True)
 class LoadedConfig:
-    """A config in its three forms: as the user reads it, validated, and as it is stored."""
+    """A config in the three forms in which it is used.
 
-    cfg: Config  # for user code
-    settings: Settings  # for ours: typed, with defaults
-    stored: dict[str, Any]  # for files and logs: without secrets
+    Attributes:
+        cfg: What user code gets as `trainer.cfg`: the keys as they were written, unknown top-level ones too.
+        settings: What the engine reads: typed, and with defaults.
+        stored: What goes into files and logs: plain data without secrets.
+        place: The config's root, from which errors are made, as in `(place / "train").error(...)`.
+    """
+
+    cfg: Config
+    settings: Settings
+    stored: dict[str, Any]
     place: ConfigPath
 
 
@@ -37,7 +45,18 @@ def load_config(
     modify: Callable[[Config], Config | None] | None = None,
     arguments: Mapping[str, Any] | None = None,
 ) -> LoadedConfig:
-    """Later sources win: bases, the file or mapping, `options`, `modify`, the trainer's `arguments`."""
+    """Merge a config's sources, read its references to the environment, and validate it. Later sources win.
+
+    Args:
+        file: A YAML or JSON file, with the `_base_` files that it names.
+        mapping: The config itself, in place of a file.
+        options: Values by dotted path, such as `{"train.max_epochs": 5}`.
+        modify: Gets the merged config, and changes it or returns another.
+        arguments: The trainer's own arguments, by dotted path. None means that one was not given.
+
+    Raises:
+        ConfigError: A file can't be read, a key is unknown, or a value has the wrong type.
+    """
     content, place = merge_config(file, mapping, options)
     references: References = {}
     cfg = Config(resolve(content, place, references))
@@ -55,12 +74,13 @@ def load_config(
 def merge_config(
     file: str | os.PathLike[str] | None, mapping: Mapping[str, Any] | None, options: Mapping[str, Any] | None
 ) -> tuple[dict[str, Any], ConfigPath]:
+    """The first step of `load_config`: the merged content and its root, with nothing resolved or validated."""
     if file is not None and mapping is not None:
         raise ConfigError("Pass either cfg_file or cfg, not both.")
     if file is not None:
-        content, sources = _inherit(read_file(Path(file)), str(file), Path(file).parent, (Path(file).resolve(),), {})
+        content, sources = _inherit(read_file(Path(file)), str(file), Path(file).parent, {Path(file).resolve(): None})
     elif isinstance(mapping, Mapping) or mapping is None:
-        content, sources = _inherit(_copy(mapping or {}), "cfg", Path(), (), {})
+        content, sources = _inherit(_copy(mapping or {}), "cfg", Path(), {})
     else:
         raise ConfigError(f"cfg must be a mapping, not a {type(mapping).__name__}. Pass a file as cfg_file.")
     for path, value in (options or {}).items():
@@ -69,7 +89,7 @@ def merge_config(
 
 
 def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
-    """`a.b=1` to `{"a.b": 1}`. The value is YAML."""
+    """Turn `--set` flags into options: `a.b=1` becomes `{"a.b": 1}`. A value is YAML, or else plain text."""
     options = {}
     for assignment in assignments:
         path, equals, text = assignment.partition("=")
@@ -82,6 +102,7 @@ def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
 
 
 def _copy(value: Any, depth: int = 0) -> Any:
+    """Copy nested mappings and lists, but not the objects in them."""
     if depth > MAX_DEPTH:
         raise ConfigError(f"A config may be nested {MAX_DEPTH} levels deep at most.")
     if isinstance(value, Mapping):
@@ -89,26 +110,29 @@ def _copy(value: Any, depth: int = 0) -> Any:
     return [_copy(item, depth + 1) for item in value] if isinstance(value, list) else value
 
 
-def _inherit(
-    content: dict[str, Any],
-    source: str,
-    folder: Path,
-    chain: tuple[Path, ...],
-    done: dict[Path, tuple[dict[str, Any], Sources]],
-) -> tuple[dict[str, Any], Sources]:
+def _inherit(content: dict[str, Any], source: str, folder: Path, done: dict[Path, _Merged | None]) -> _Merged:
+    """Merge `content` over its `_base_` files, which are relative to `folder`.
+
+    `done` has each file that was met, so that one which is reached by many paths is read once. A file that is still
+    being merged has None there.
+    """
     merged: dict[str, Any] = {}
     sources: Sources = {}
     for base in _names(content, "_base_", source):
         path = folder / Path(base).expanduser()
-        if path.resolve() in chain or len(chain) > MAX_DEPTH:
-            raise ConfigError(f"{source}: _base_: {path} inherits from itself.")
         if not path.is_file():
             raise ConfigError(f"{source}: _base_: there is no file {path}.")
-        if (key := path.resolve()) not in done:
-            done[key] = _inherit(read_file(path), str(path), path.parent, (*chain, key), done)
-        _merge(merged, done[key][0], (), {}, "")
-        sources.update(done[key][1])
-    if imports := _names(content, "custom_imports", source):
+        key = path.resolve()
+        if key not in done and list(done.values()).count(None) <= MAX_DEPTH:
+            done[key] = None
+            done[key] = _inherit(read_file(path), str(path), path.parent, done)
+        inherited = done.get(key)
+        if inherited is None:
+            raise ConfigError(f"{source}: _base_: {path} inherits from itself.")
+        _merge(merged, inherited[0], (), {}, "")
+        sources.update(inherited[1])
+    imports = _names(content, "custom_imports", source)
+    if imports:
         content["custom_imports"] = [
             os.path.abspath(folder / name) if name.endswith(".py") and "${" not in name else name for name in imports
         ]
@@ -118,6 +142,7 @@ def _inherit(
 
 
 def _names(content: dict[str, Any], key: str, source: str) -> list[str]:
+    """Take `key`, which holds one name or a list of names, out of `content`."""
     value = content.pop(key, None) or []
     names = list(value) if isinstance(value, (list, tuple)) else [value]
     if not all(isinstance(name, (str, os.PathLike)) for name in names):
@@ -126,6 +151,10 @@ def _names(content: dict[str, Any], key: str, source: str) -> list[str]:
 
 
 def _merge(target: dict[Any, Any], update: Mapping[Any, Any], keys: Keys, sources: Sources, source: str) -> None:
+    """Merge `update` into `target`, which lies at `keys`, and note `source` as the origin of all that it sets.
+
+    Mappings merge and lists are replaced, except that `custom_imports` add up.
+    """
     for key, value in update.items():
         old, path = target.get(key), (*keys, key)
         sources[path] = source
@@ -141,6 +170,7 @@ def _merge(target: dict[Any, Any], update: Mapping[Any, Any], keys: Keys, source
 
 
 def _override(content: dict[str, Any], path: str, value: Any, sources: Sources, source: str) -> None:
+    """Set one value by a path such as `train.hooks[0].patience`. A missing or boolean section becomes a mapping."""
     node: Any = content
     keys: Keys = ()
     *parents, last = re.sub(r"\[(\d+)\]", r".\1", path).split(".")
@@ -169,6 +199,7 @@ def _override(content: dict[str, Any], path: str, value: Any, sources: Sources, 
 
 
 def _warn_of_near_misses(content: Mapping[str, Any], place: ConfigPath) -> None:
+    """Warn of a top-level key that looks like a slip for one of ours. Any other is the user's own, and is kept."""
     known = Settings.model_fields
     for key in content:
         match = None if key in known else nearest(key, known)

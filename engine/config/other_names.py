@@ -1,4 +1,4 @@
-"""Where the settings of other trainers are here, for the names that no spelling check would lead to."""
+"""Hints for people who come from other trainers, and write a name that no spelling check would lead from to ours."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ _KNOWN_AS = {
     "max_keep_ckpts": "max_checkpoint_num",
     "monitor": "metric_key",
 }
+# These have no key of their own here, so each gets a sentence.
 _PRECISION = "Set train.precision to fp16 or bf16."
 _ELSEWHERE = {
     "save_best": "Set train.checkpoint.best to keep the best, and leave it out not to.",
@@ -47,7 +48,7 @@ _ELSEWHERE = {
 
 
 def hint_for(name: object, known: Iterable[str]) -> str:
-    """A sentence to follow an error about the unknown key, argument or type `name`."""
+    """A sentence to follow an error about the unknown key, argument or type `name`, given the `known` ones."""
     known = list(known)
     if _KNOWN_AS.get(str(name)) in known:
         return suggest(_KNOWN_AS[str(name)], known)
@@ -55,7 +56,7 @@ def hint_for(name: object, known: Iterable[str]) -> str:
 
 
 def with_hints(constructor: F) -> F:
-    """For a trainer's constructor, which has none of these arguments: says where their settings are."""
+    """Decorate a trainer's constructor, so that another trainer's argument raises a `TypeError` with our equivalent."""
 
     @functools.wraps(constructor)
     def call(*arguments: Any, **keywords: Any) -> Any:

@@ -12,7 +12,15 @@ Keys = tuple[Any, ...]
 
 @dataclass(frozen=True)
 class ConfigPath:
-    """A path of keys, and which file or flag set each path of the config."""
+    """A place in a config, from which errors are made that name the file and the key.
+
+    Go down with `/`, and raise what `error` returns: `raise (place / "hooks" / 1).error("...")` gives
+    `run.yaml: train.hooks[1]: ...`.
+
+    Attributes:
+        keys: The keys and list indices from the root.
+        sources: For the whole config, the file or flag that has set each path. The longest matching path counts.
+    """
 
     keys: Keys = ()
     sources: dict[Keys, str] = field(default_factory=dict)
@@ -27,7 +35,9 @@ class ConfigPath:
 
     @property
     def path(self) -> str:
+        """The keys as people write them, such as `train.hooks[1].patience`."""
         return "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in self.keys).removeprefix(".")
 
     def error(self, message: str) -> ConfigError:
+        """An error whose message begins with this place."""
         return ConfigError(f"{self}: {message}" if str(self) else message)

@@ -1,4 +1,8 @@
-"""Parses one YAML or JSON file, as people save them."""
+"""Reads one YAML or JSON file, and writes YAML.
+
+A syntax error names its line, and its likely cause if that is a common slip. A file that is too large or too deep is
+refused before it is built, also if only its aliases make it so.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +19,8 @@ MAX_BYTES = 8 * 2**20
 MAX_DEPTH = 64
 MAX_VALUES = 1_000_000
 
+_Size = tuple[int, int, int]  # The values in a node, its depth, and the letters of its text.
+
 _TAG = "tag:yaml.org,2002:"
 # YAML 1.2's scalars. PyYAML's own read `1e-3` as text, `no` as false, `010` as 8 and `1:30` as 90.
 _SCALARS = {
@@ -26,6 +32,7 @@ _SCALARS = {
     "merge": r"<<",
 }
 _RESOLVERS = [(_TAG + kind, re.compile(f"(?:{pattern})$")) for kind, pattern in _SCALARS.items()]
+# Common slips, by a pattern that finds them near a syntax error.
 _PASTED = {"^```": "remove the Markdown fence", "\u00a0": "a non-breaking space stands in for a space"}
 _YAML_SLIPS = {r"^ *\t": "a tab is used to indent; YAML needs spaces", **_PASTED}
 _JSON_SLIPS = {
@@ -58,6 +65,11 @@ _Loader.add_constructor(_TAG + "int", lambda _, node: int(node.value, 16 if node
 
 
 def read_file(path: Path) -> dict[str, Any]:
+    """Read a config file, as JSON if its name ends in `.json` and otherwise as YAML.
+
+    Raises:
+        ConfigError: The file can't be read or parsed, or does not hold a mapping.
+    """
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
@@ -74,10 +86,12 @@ def read_file(path: Path) -> dict[str, Any]:
 
 
 def to_yaml(content: Any) -> str:
+    """Write plain data as YAML, with its keys in their order."""
     return yaml.dump(content, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 def _decode(raw: bytes, path: Path) -> str:
+    """Decode UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
     try:
         return raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
@@ -86,73 +100,75 @@ def _decode(raw: bytes, path: Path) -> str:
 
 
 def parse_yaml(text: str, source: str) -> Any:
+    """Parse YAML with the scalars of version 1.2. A `ConfigError` names `source`, which is a file or a flag."""
     try:
-        _check_events(text, source)
+        _check_structure(text, source)
         return yaml.load(text, Loader=_Loader)
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         number = mark.line if mark else 0
         problem = ", ".join(filter(None, [error.context, error.problem]))
         raise ConfigError(f"{source}: {_explain(text, number, problem, _YAML_SLIPS)}.") from None
+    except ConfigError:
+        raise
     except (yaml.YAMLError, ValueError) as error:
-        if isinstance(error, ConfigError):
-            raise
         raise ConfigError(f"{source}: not valid YAML: {str(error).splitlines()[0]}.") from None
 
 
 def _explain(text: str, number: int, problem: str, slips: dict[str, str]) -> str:
-    """A parser notices a slip on its line or on the next, and seldom says what it was."""
+    """Describe a syntax error at line `number`, from 0: by one of `slips` if it is found there, or else as `problem`.
+
+    The line before is searched too, since a parser often notices a slip only on the next.
+    """
     first = max(number - 1, 0)
     nearby = "\n".join(text.split("\n")[first : number + 1])
     for pattern, cause in slips.items():
-        if match := re.search(pattern, nearby, re.MULTILINE):
+        match = re.search(pattern, nearby, re.MULTILINE)
+        if match:
             number, problem = first + nearby.count("\n", 0, match.start()), cause
             break
     return f"line {number + 1}: {problem}"
 
 
-def _check_events(text: str, source: str) -> None:
-    """Refuse duplicate keys, and measure the config with its aliases expanded before building any of it."""
-    total = letters = 0
-    anchors: dict[str | None, tuple[int, int, int]] = {}  # The values, height and letters of each.
-    stack: list[dict[str, Any]] = []
+def _check_structure(text: str, source: str) -> None:
+    """Refuse YAML that has a duplicate key, or is too large or too deep, before any of its values is built."""
+    # Events come first, since the parser recurses to make nodes, and a deep enough text would crash it.
+    depth = values = 0
     for event in yaml.parse(text, Loader=_Loader):
-        where = f"{source}: line {event.start_mark.line + 1 if event.start_mark else 1}"
-        height = 0
-        if isinstance(event, yaml.CollectionEndEvent):
-            closed = stack.pop()
-            height = closed["height"] + 1
-            anchors[closed["anchor"]] = (total - closed["before"], height, letters - closed["letters"])
-        elif isinstance(event, yaml.NodeEvent):
-            if stack:
-                _note_child(stack[-1], event, where)
-            size, length = 1, 0
-            if isinstance(event, yaml.AliasEvent):
-                if any(parent["anchor"] == event.anchor for parent in stack):
-                    raise ConfigError(f"{where}: the alias *{event.anchor} contains itself.")
-                size, height, length = anchors.get(event.anchor, (1, 0, 0))
-            elif isinstance(event, yaml.ScalarEvent):
-                anchors[event.anchor] = (1, 0, length := len(event.value))
-            elif isinstance(event, yaml.CollectionStartEvent):
-                keys: set[str] | None = set() if isinstance(event, yaml.MappingStartEvent) else None
-                stack.append(
-                    {"anchor": event.anchor, "before": total, "letters": letters, "height": 0, "keys": keys, "count": 0}
-                )
-            total, letters = total + size, letters + length
-            if letters > MAX_BYTES:
-                raise ConfigError(f"{where}: a config may have 8 MiB at most, with aliases expanded.")
-        if stack:
-            stack[-1]["height"] = max(stack[-1]["height"], height)
-        _check_size(total, len(stack) + height, where)
+        values += isinstance(event, yaml.NodeEvent)
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        _check_size(values, depth, f"{source}: line {event.start_mark.line + 1 if event.start_mark else 1}")
+    _measure(yaml.compose(text, Loader=_Loader), source, {})
 
 
-def _note_child(parent: dict[str, Any], event: yaml.NodeEvent, where: str) -> None:
-    is_key = parent["keys"] is not None and parent["count"] % 2 == 0
-    parent["count"] += 1
-    if is_key and isinstance(event, yaml.ScalarEvent):
-        if event.value in parent["keys"]:
-            raise ConfigError(f"{where}: duplicate key {event.value!r}.")
-        parent["keys"].add(event.value)
+def _measure(node: Any, source: str, sizes: dict[yaml.Node, _Size | None]) -> _Size:
+    """Check a node and all below it, and return its size with the aliases expanded.
+
+    An alias is the very node that it refers to. So `sizes` keeps each result, and None while a node is being measured.
+    """
+    if not isinstance(node, yaml.CollectionNode):
+        return 1, 0, len(node.value) if node else 0
+    where = f"{source}: line {node.start_mark.line + 1}"
+    if node in sizes:
+        size = sizes[node]
+        if size is None:
+            raise ConfigError(f"{where}: through an alias, this value contains itself.")
+        return size
+    sizes[node] = None
+    children = node.value
+    if isinstance(node, yaml.MappingNode):
+        children = [child for pair in node.value for child in pair]
+        seen = set()
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+            if key.value in seen:
+                raise ConfigError(f"{source}: line {key.start_mark.line + 1}: duplicate key {key.value!r}.")
+            seen.add(key.value)
+    values, depths, letters = zip((1, 0, 0), *(_measure(child, source, sizes) for child in children), strict=True)
+    size = sizes[node] = sum(values), max(depths) + 1, sum(letters)
+    _check_size(size[0], size[1], where)
+    if size[2] > MAX_BYTES:
+        raise ConfigError(f"{where}: a config may have 8 MiB at most, with aliases expanded.")
+    return size
 
 
 def _check_size(values: int, depth: int, where: str) -> None:
@@ -162,10 +178,12 @@ def _check_size(values: int, depth: int, where: str) -> None:
         raise ConfigError(f"{where}: a config may hold a million values at most, with aliases expanded.")
 
 
+# A string, with its colon if it is a key, or else a bracket or a comma.
 _JSON_TOKEN = re.compile(r'("(?:[^"\\\n]|\\.)*"?)(\s*:)?|[\[\]{},]')
 
 
 def _parse_json(text: str, path: Path) -> Any:
+    """Parse JSON. A scan of its tokens comes first, as `json` accepts duplicate keys and recurses without a limit."""
     try:
         stack: list[set[str]] = []
         for count, token in enumerate(_JSON_TOKEN.finditer(text)):

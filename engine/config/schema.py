@@ -1,4 +1,8 @@
-"""The keys of a config, with their types and defaults. Components' arguments are checked when built."""
+"""The keys of a config, with their types and defaults.
+
+Each section is a pydantic model, and `Settings` is the root. The docstring below a field is what `engine schema` gives
+an editor to show. A `Component` is only known to be a mapping here: its arguments are checked when it is built.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,7 @@ import os
 import re
 import reprlib
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Final, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import PydanticCustomError
@@ -15,17 +19,21 @@ from .other_names import hint_for
 from .paths import ConfigPath
 from .secrets import storable
 
+_UNKNOWN: Final = "unknown_key"
+
 
 def _whole(value: Any) -> Any:
-    """`1e5` is how people write 100000."""
+    """Turn a whole float into an int, since `1e5` is how people write 100000."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _from_shorthand(value: Any) -> Any:
+    """Expand a name or a class alone to `{type: ...}`."""
     return {"type": value} if isinstance(value, (str, type)) or callable(value) else value
 
 
 def _as_range(value: Any) -> Any:
+    """Check a `[first, last]` of `skip_iters`."""
     ends = [_whole(each) for each in value] if isinstance(value, (list, tuple)) else []
     if len(ends) != 2 or any(type(each) is not int for each in ends) or not 1 <= ends[0] <= ends[1]:
         raise PydanticCustomError("range", "a range [first, last] of whole numbers from 1, with the smaller one first")
@@ -43,6 +51,17 @@ class Section(BaseModel):
     """The base of the config's validated sections."""
 
     model_config = ConfigDict(extra="forbid", strict=True, use_attribute_docstrings=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, content: Any) -> Any:
+        """Refuse an unknown key with a hint, and let a key without a value mean its default."""
+        if not isinstance(content, Mapping):
+            return content
+        for key in content:
+            if key not in cls.model_fields and cls.model_config["extra"] == "forbid":
+                raise PydanticCustomError(_UNKNOWN, _UNKNOWN, {"key": key, "hint": hint_for(key, cls.model_fields)})
+        return {key: value for key, value in content.items() if value is not None or key not in cls.model_fields}
 
 
 class LoaderSettings(Section):
@@ -160,6 +179,7 @@ class NamedOptimizer(Selection):
 
 
 def _checkpoint_shorthand(value: Any) -> Any:
+    """Expand `checkpoint: true` to the defaults, and `false` to no periodic save and none on a signal."""
     if isinstance(value, bool):
         return {} if value else {"period": False, "on_signal": False}
     return value
@@ -222,7 +242,7 @@ class TrainSettings(Section):
 
     @model_validator(mode="after")
     def _compute_in_param_dtype(self) -> TrainSettings:
-        """Without autocast, the losses and the norms would be in that type too."""
+        """Let `param_dtype` turn autocast on. Without it, the losses and the norms would be in that type too."""
         if self.parallel.param_dtype is not None and self.precision == "fp32":
             self.precision = self.parallel.param_dtype
         return self
@@ -265,22 +285,30 @@ class Settings(Section):
 
 
 def validate(content: Mapping[str, Any], place: ConfigPath) -> Settings:
+    """Check a merged config, whose root is `place`, and return its settings.
+
+    Raises:
+        ConfigError: For the first problem. It names the file, the path of keys, and what was expected.
+    """
     try:
-        return Settings.model_validate(_without_blanks(Settings, content, place))
+        return Settings.model_validate(content)
     except ValidationError as error:
-        problem = error.errors()[0]
+        problem = min(error.errors(), key=lambda each: each["type"] != _UNKNOWN)  # A slip may explain the others.
         value: Any = content
         keys: Any = problem["loc"]
         for key in keys:  # Besides keys, pydantic lists the members of unions that it tried.
             if (isinstance(value, Mapping) and key in value) or (isinstance(value, list) and isinstance(key, int)):
                 place, value = place / key, value[key]
+        if problem["type"] == _UNKNOWN:
+            key, hint = problem["ctx"]["key"], problem["ctx"]["hint"]
+            raise (place / key).error(f"unknown key {key!r}.{hint}") from None
         if problem["type"] == "missing":
             raise place.error(f"the key {problem['loc'][-1]!r} is missing.") from None
         raise place.error(describe(error)) from None
 
 
 def describe(error: ValidationError) -> str:
-    """What was expected and what was found, from pydantic's list of problems."""
+    """Say what was expected and what was found, for the first value that pydantic has refused. Secrets are hidden."""
     problems = error.errors()
     given = problems[0]["input"]
     wanted = dict.fromkeys(
@@ -292,24 +320,3 @@ def describe(error: ValidationError) -> str:
     hint = " Write it without quotes." if isinstance(given, str) and re.fullmatch(r"[\d.]+", given) else hint
     shown = storable(given, {}, problems[0]["loc"]) if isinstance(given, (str, dict, list)) else given
     return f"expected {' or '.join(wanted)}, found {reprlib.repr(shown)}.{hint}"
-
-
-def _without_blanks(section: type[Section], content: Any, place: ConfigPath) -> Any:
-    """Refuse unknown keys, and let a key without a value mean its default."""
-    if not isinstance(content, Mapping):
-        return content
-    fields, result = section.model_fields, {}
-    for key, value in content.items():
-        if key not in fields:
-            if section is Settings:
-                continue
-            raise (place / key).error(f"unknown key {key!r}.{hint_for(key, fields)}")
-        annotation = fields[key].annotation
-        inner = [kind for kind in (annotation, *get_args(annotation)) if type(kind) is type(Section)]
-        if key == "optimizers" and isinstance(value, Mapping):
-            value = {name: _without_blanks(NamedOptimizer, item, place / key / name) for name, item in value.items()}
-        elif inner and inner[0] is not None:
-            value = _without_blanks(inner[0], value, place / key)
-        if value is not None:
-            result[key] = value
-    return result

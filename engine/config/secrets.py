@@ -20,11 +20,18 @@ _URL_LOGIN = re.compile(
 _URL_QUERY = re.compile(r"(://[^\s?]*\?)([^\s'\"]+)")
 _HIDDEN = "***"
 
-References = dict[Keys, tuple[Any, str]]
+References = dict[Keys, tuple[Any, str]]  # For each value that was read from the environment: it, and its text.
 
 
 def resolve(value: Any, place: ConfigPath, references: References) -> Any:
-    """Read the environment into `value`. `references` receives each result with the text it came from."""
+    """Copy `value`, with each `${env:NAME}` replaced by that variable.
+
+    A text that is one reference alone becomes a number or a boolean if it looks like one. `references` receives each
+    result with the text that it came from, so that `storable` can put the text back.
+
+    Raises:
+        ConfigError: A variable is not set.
+    """
     if isinstance(value, Mapping):
         return {key: resolve(item, place / key, references) for key, item in value.items()}
     if isinstance(value, list):
@@ -45,7 +52,11 @@ def resolve(value: Any, place: ConfigPath, references: References) -> Any:
 
 
 def storable(value: Any, references: References, keys: Keys = ()) -> Any:
-    """The config as it is stored: plain data, with references unresolved and credentials hidden."""
+    """The form of a config that may be written to files and logs.
+
+    Values from the environment become their `references` again, storage options and the credentials in URLs are hidden,
+    and objects are replaced by the dotted names of their classes. `keys` is where in the config `value` lies.
+    """
     if isinstance(value, Mapping):
         return {
             key if isinstance(key, (str, int)) else str(key): storable(item, references, (*keys, key))
@@ -94,7 +105,10 @@ def credentials_in(value: Any) -> list[str]:
 
 
 def hide(text: str, credentials: Iterable[str]) -> str:
-    """A library's message, fit for a log. Very short values are left, as they would match inside any word."""
+    """Make a library's message fit for a log, by hiding `credentials` and those of any URL in it.
+
+    A credential of under four characters is left, since it would match inside any word.
+    """
     for credential in sorted(credentials, key=len, reverse=True):
         text = text.replace(credential, _HIDDEN) if len(credential) >= 4 else text
     return redact(text)
