@@ -81,7 +81,10 @@ def set_metadata(state: Any, metadata: Any) -> None:
 
 def write_count(value: Any) -> int:
     """How often a tensor has been changed in place, not counting writes through `.data`. 0 for any other value."""
-    return value._version if isinstance(value, torch.Tensor) and not value.is_inference() else 0
+    if not isinstance(value, torch.Tensor):
+        return 0
+    # A lazy module's parameter has a count, but raises if it is asked anything else.
+    return value._version if torch.nn.parameter.is_lazy(value) or not value.is_inference() else 0
 
 
 def uncounted_writes(tensors: Iterable[torch.Tensor]) -> AbstractContextManager[None]:
