@@ -65,7 +65,8 @@ class Registry:
         def register(factory: F) -> F:
             name = module_name or factory.__name__
             # One of our classes under a name that is taken, or with `force`, is a user's choice.
-            if factory.__module__.startswith(_OUR_MODULES) and name not in self._built_in and not force:
+            is_ours = str(getattr(factory, "__module__", "")).startswith(_OUR_MODULES)
+            if is_ours and name not in self._built_in and not force:
                 self._built_in[name] = factory
                 return factory
             old = self._entries.get(name, factory)

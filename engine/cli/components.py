@@ -44,6 +44,7 @@ def describe(registry: Registry, name: str) -> dict[str, Any]:
 
 
 def _describe_argument(parameter: inspect.Parameter) -> dict[str, Any]:
+    """Whether an argument is required, with its type and its default if it has them. An object is given by name."""
     kind, default = parameter.annotation, parameter.default
     described: dict[str, Any] = {"required": default is parameter.empty}
     if kind is not parameter.empty:

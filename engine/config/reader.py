@@ -172,6 +172,7 @@ def _measure(node: Any, source: str, sizes: dict[yaml.Node, _Size | None]) -> _S
 
 
 def _check_size(values: int, depth: int, where: str) -> None:
+    """Raise if a config has too many values, or is nested too deep."""
     if depth > MAX_DEPTH:
         raise ConfigError(f"{where}: a config may be nested {MAX_DEPTH} levels deep at most.")
     if values > MAX_VALUES:

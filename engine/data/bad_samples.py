@@ -83,6 +83,7 @@ class BadSamples:
 
 
 def _advice(limit: int) -> str:
+    """The sentence on `max_bad_samples` that ends the error of a sample."""
     if limit:
         return f" train.dataloader.max_bad_samples allows {limit}, and no more can be replaced."
     return " To replace such samples, set train.dataloader.max_bad_samples."

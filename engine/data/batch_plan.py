@@ -19,8 +19,8 @@ from torch.utils.data import DistributedSampler
 
 from .. import rng
 from ..distributed.world import Share
-from .generators import find_generators, seed_generators, set_epoch
-from .source import DataSource
+from .generators import find_generators, seed_generators
+from .source import DataSource, set_epoch
 
 # A batch's indices; a key that differs for each batch of an epoch, and seeds it; and the position after it.
 PlannedBatch = tuple[list[Any], int, int]

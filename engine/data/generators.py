@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from ..rng import derive
+from .mixture import Mixture
 
 _KINDS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 _DEPTH = 5
@@ -35,7 +36,7 @@ def find_parts(owners: Iterable[Any], matches: Callable[[Any], bool]) -> list[An
     level = list(owners)
     # A mixture's sources are searched as deep as they would be alone, however many there are.
     for owner in level:
-        level += owner._engine_sources() if hasattr(type(owner), "_engine_sources") else ()
+        level += owner.datasets.values() if isinstance(owner, Mixture) else ()
     for _ in range(_DEPTH + 1):
         below: list[Any] = []
         for value in level:
@@ -62,9 +63,3 @@ def seed_generators(generators: Iterable[Any], seed: int) -> None:
             generator.bit_generator.state = type(generator.bit_generator)(own).state
         else:
             generator.seed(own)
-
-
-def set_epoch(value: Any, epoch: int) -> None:
-    """Call `value.set_epoch(epoch)`, if there is such a method."""
-    if callable(getattr(value, "set_epoch", None)):
-        value.set_epoch(epoch)

@@ -83,6 +83,11 @@ class IndexedFeed(Feed):
         return steps_per_epoch(self.source, self.world.share.among)
 
     def train(self, epoch: int, limit: int | None, budget: int | None) -> Generator[Item, None, None]:
+        """Plan the rest of the epoch, and fetch it step by step. See `Feed.train`.
+
+        The position moves just before each `yield`, so a checkpoint that is taken during a step counts its batch as
+        consumed. A fetch that raises leaves the position where it was.
+        """
         source = self.source
         if epoch != self._epoch:
             self._start_epoch(epoch)
@@ -134,6 +139,7 @@ class IndexedFeed(Feed):
                 return
 
     def _start_epoch(self, epoch: int) -> None:
+        """Put the position at the start of `epoch`. A mixture goes on from where the last one has ended."""
         if self._order is not None:
             self._order.next_epoch(self._position)
         self._epoch = epoch
@@ -278,6 +284,12 @@ class IndexedFeed(Feed):
         self._loader = None
 
     def state_dict(self) -> dict[str, Any]:
+        """The position, for a checkpoint. Besides `epoch` and `position`, it has:
+
+        - `beginning` and `order`, by which a resume notices that the sampler or `set_epoch` gives another order;
+        - `sampler`, `dataset` and `mixture`, the states of those, as far as they have any;
+        - `bad_samples` and `is_computed`, only if they are not empty or false.
+        """
         state = {**self._common_state(), "position": self._position, "beginning": self._beginning}
         state["sampler"] = self._sampler_state.state(pass_is_over=self._is_over)
         if self._bad.labels:
@@ -291,6 +303,7 @@ class IndexedFeed(Feed):
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go to a saved position without reading a sample. All keys but `epoch` and `position` may be missing."""
         self._initial.note()
         self._epoch = state["epoch"]
         self._position = state["position"]

@@ -19,9 +19,8 @@ from ..builder.build import build
 from ..builder.registry import DATASETS
 from ..config.paths import ConfigPath
 from ..errors import ConfigError, suggest
-from .generators import set_epoch
 from .permutation import Permutation
-from .source import has_state, is_indexed
+from .source import has_state, is_indexed, set_epoch
 
 BLOCK = 1000
 
@@ -82,10 +81,6 @@ class Mixture(Dataset[Any]):
         for dataset in self.datasets.values():
             set_epoch(dataset, epoch)
 
-    def _engine_sources(self) -> list[Any]:
-        """The datasets in which `find_parts` searches as if each stood alone."""
-        return list(self.datasets.values())
-
     def _state_dict(self) -> dict[str, Any]:
         return {name: dataset.state_dict() for name, dataset in self.datasets.items() if has_state(dataset)}
 
@@ -145,6 +140,7 @@ class MixtureOrder:
         return [self._pick(*divmod(self._start + place, BLOCK)) for place in places]
 
     def _pick(self, block: int, inside: int) -> Pick:
+        """The pick at place `inside` of a block. A block's picks are made together, and the latest are kept."""
         if block != self._block:
             names = list(self._weights)
             counts = self._counts(block * BLOCK)

@@ -153,6 +153,7 @@ def _copy(order: Any) -> Any:
 
 
 def _is_same(order: Any, content: Any) -> bool:
+    """Whether a list or vector still equals its copy. A list's items go by identity, since they may be anything."""
     if isinstance(order, list):
         return len(order) == len(content) and all(map(operator.is_, order, content))
     return torch.equal(order, content) if isinstance(order, torch.Tensor) else order.tobytes() == content.tobytes()

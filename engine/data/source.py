@@ -75,6 +75,12 @@ def has_state(value: Any) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
+def set_epoch(value: Any, epoch: int) -> None:
+    """Call `value.set_epoch(epoch)`, if there is such a method."""
+    if callable(getattr(value, "set_epoch", None)):
+        value.set_epoch(epoch)
+
+
 def as_is(batch: Any) -> Any:
     """The collator for data that comes in batches."""
     return batch

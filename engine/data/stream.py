@@ -82,6 +82,7 @@ class StreamFeed(Feed):
 
     @property
     def length(self) -> int | None:
+        """Known only for a stream of ready batches that has a `len`, and is shared among neither workers nor ranks."""
         is_counted = self.source.batch_size is None and not self.source.workers and self._ranks == 1
         length = length_of(self.source.dataset) if is_counted else None
         return length and count_steps(length, self.source.micro_batches or 1, self.source.drop_last)
@@ -258,6 +259,13 @@ class StreamFeed(Feed):
             )
 
     def state_dict(self) -> dict[str, Any]:
+        """The position, for a checkpoint. Besides `epoch` and `position`, it has:
+
+        - `cursors`, `next_lane` and `end`, which say where each lane stands and whose turn it is;
+        - `workers`, `batch_size`, `ranks`, `is_split` and `micro_batches`, under which the cursors were counted;
+        - `carried`, the stream's own counters from `SamplerState`;
+        - `ahead`, `order` and `set_by_user`, by which a resume notices that it is not exact.
+        """
         return {
             **self._common_state(),
             "set_by_user": [] if self._end else sorted(self._sampler_state.set_by_user),
@@ -274,11 +282,17 @@ class StreamFeed(Feed):
         } | ({"micro_batches": self.source.micro_batches} if self.source.micro_batches else {})
 
     def _digest_ahead(self) -> int | None:
+        """The checksum of the step that was read ahead, or the saved one if nothing has been read since the resume."""
         if not isinstance(self._ahead, list):
             return self._ahead
         return _digest([read.batch for read in self._ahead], of_objects=False)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Set the cursors from a saved position. The next `train` seeks or replays up to them.
+
+        The rest of this epoch keeps the saved number of workers. A stream that was split among another number of ranks
+        starts the epoch again.
+        """
         self._initial.note()
         self._begin(state["epoch"])
         self._enter_saved_epoch(state)

@@ -100,6 +100,7 @@ def _matching_files(pattern: str) -> list[str]:
 
 
 def _as_dtype(name: str | None) -> np.dtype[Any] | None:
+    """The NumPy type that the user's `dtype` names, which must be one of whole numbers."""
     try:
         if name is None or np.dtype(name).kind in "iu":
             return None if name is None else np.dtype(name)
