@@ -2,6 +2,7 @@ import logging
 import os
 
 import pytest
+import speed
 import torch
 
 # As in the child processes that tests start: results depend on the number of threads.
@@ -18,17 +19,26 @@ def _in_a_scratch_folder(tmp_path, monkeypatch, caplog):
 
 @pytest.fixture(scope="session")
 def ranks():
-    import forked
+    """`ranks(count, function, *arguments)` gives the function's result on each of `count` ranks."""
+    import processes
 
-    with forked.serving() as found:
-        yield found
+    return processes.Ranks()
 
 
-@pytest.fixture
-def machines(ranks):
-    import forked
+@pytest.fixture(scope="session")
+def launched():
+    """The same as `ranks`, but as under torchrun it is the first trainer that starts the process group."""
+    import processes
 
-    return forked.Machines(ranks._server)
+    return processes.Launched()
+
+
+@pytest.fixture(scope="session")
+def machines():
+    """`machines("aab", function, *arguments)` runs two ranks in the folder `a` and one in `b`."""
+    import processes
+
+    return processes.Machines()
 
 
 @pytest.fixture(scope="session")
@@ -73,6 +83,17 @@ def pytest_addoption(parser):
     parser.addoption("--all-optimizers", action="store_true", help="Sweep every optimizer, and not a sample.")
     parser.addoption("--stride", type=int, default=7, help="Long runs are killed before every n-th operation.")
     parser.addoption("--kills", type=int, default=12, help="How many SIGKILLs each kill test sends.")
+
+
+def pytest_configure():
+    if "TMPDIR" not in os.environ and speed.has_memory_disk():
+        os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", speed.MEMORY_DISK)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with speed.long_lived_objects():
+        return (yield)
 
 
 def pytest_runtest_setup(item):

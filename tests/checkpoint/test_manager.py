@@ -1,9 +1,7 @@
-import subprocess
-import sys
-
 import pytest
 import torch
-from jobs import Net, Points, Probe, assert_same, environment, flip_byte, make, noise, saved
+from jobs import Net, Points, Probe, assert_same, flip_byte, make, noise, saved
+from processes import python
 from torch import nn
 
 from engine import CheckpointError, CheckpointManager, ConfigError, set_seed
@@ -111,7 +109,7 @@ def test_the_trainer_and_the_manager_read_each_others_checkpoints(tmp_path):
 
 def test_a_save_in_flight_commits_when_the_process_ends(tmp_path):
     script = "import engine, torch; m = engine.CheckpointManager('run', model=torch.nn.Linear(2000, 2000)); m.step(1)"
-    subprocess.run([sys.executable, "-c", script], env=environment(), check=True)
+    assert python("-c", script).returncode == 0
     assert saved("run") == ["checkpoint_1"]
 
 

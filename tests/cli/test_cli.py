@@ -1,11 +1,10 @@
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import yaml
-from jobs import ROOT, assert_same, config, contents, engine, environment, make, saved, write_config
+from jobs import ROOT, assert_same, config, contents, make, saved, write_config
+from processes import engine, new_python
 from typer.testing import CliRunner
 
 from engine import __version__
@@ -46,7 +45,8 @@ def test_a_users_hook_runs_at_its_priority_and_a_new_process_resumes_with_the_sa
     ]
     job = write_config("project/job.json", {**config("unused", hooks=hooks), "custom_imports": ["my_hooks.py"]})
     assert engine("train", job, "--work-dir", "run", "--set", "train.max_epochs=2").returncode == 0
-    resumed = engine("train", job, "--work-dir", "run", "--checkpoint", "run/epoch_2")
+    resume = ["train", job, "--work-dir", "run", "--checkpoint", "run/epoch_2"]
+    resumed = new_python("-m", "engine", *resume, PYTHONHASHSEED="random")
     assert resumed.stdout.splitlines() == ["noise", "noise", "early 3", "late 3"]
     assert "at epoch 3, after iteration 20" in resumed.stderr
     expected = make("unbroken").train().metrics
@@ -56,8 +56,8 @@ def test_a_users_hook_runs_at_its_priority_and_a_new_process_resumes_with_the_sa
 
 def test_help_and_version_do_not_import_torch():
     for flag, expected in (("--help", "check-resume"), ("--version", __version__)):
-        command = [sys.executable, "-X", "importtime", "-m", "engine", flag]
-        done = subprocess.run(command, env=environment(), capture_output=True, text=True, check=True)
+        done = new_python("-X", "importtime", "-m", "engine", flag)
+        assert done.returncode == 0, done.stderr
         assert expected in done.stdout
         assert "torch" not in done.stderr
 

@@ -4,10 +4,10 @@ import json
 import shutil
 import sys
 
-import launching
 import pytest
 import recorded_jobs
 import torch
+from processes import run_script
 from recorded_jobs import ALONE, ON_TWO_RANKS, RECORDED, STOPPED_AT, ending, replay
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -21,15 +21,6 @@ def assert_ends_as_recorded(actual, job, start):
     assert actual == {**expected, "started_at": start, "trace": traces}
 
 
-@pytest.fixture(scope="module")
-def on_two_ranks(tmp_path_factory):
-    def fill(folder):
-        torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-        launching.run([*torchrun, recorded_jobs.__file__, "replay", folder, *ON_TWO_RANKS], folder / "log")
-
-    return launching.once(tmp_path_factory, "recorded", fill)
-
-
 @pytest.mark.parametrize("job", ALONE)
 def test_a_new_run_and_a_released_runs_resume_end_as_recorded(tmp_path, job):
     endings = replay(tmp_path, job)
@@ -38,11 +29,13 @@ def test_a_new_run_and_a_released_runs_resume_end_as_recorded(tmp_path, job):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("job", ON_TWO_RANKS)
-def test_they_do_on_their_own_number_of_ranks(on_two_ranks, job):
-    endings = json.loads((on_two_ranks / job / "ending.json").read_text())
-    assert_ends_as_recorded(endings["new"], job, 0)
-    assert_ends_as_recorded(endings["resumed"], job, STOPPED_AT)
+def test_they_do_on_their_own_number_of_ranks_under_torchrun(tmp_path):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    run_script([*torchrun, recorded_jobs.__file__, "replay", tmp_path, *ON_TWO_RANKS], "log")
+    for job in ON_TWO_RANKS:
+        endings = json.loads((tmp_path / job / "ending.json").read_text())
+        assert_ends_as_recorded(endings["new"], job, 0)
+        assert_ends_as_recorded(endings["resumed"], job, STOPPED_AT)
 
 
 @pytest.mark.parametrize("job", ON_TWO_RANKS)

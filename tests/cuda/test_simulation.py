@@ -7,15 +7,16 @@ import sys
 import warnings
 
 import gpus
-import launching
 import pytest
-from jobs import ROOT
+from filelock import FileLock
+from jobs import ROOT, TESTS
 
 pytestmark = pytest.mark.long
 
+# Collecting the other files would import every library that the suite uses.
+FILES = [file for file in sorted(TESTS.rglob("test_*.py")) if re.search(r"mark\.cuda", file.read_text())]
 SELECTIONS = {
-    "the CUDA tests": ["-m", "cuda", "--ignore", "tests/distributed"],
-    "DDP and FSDP": ["-m", "cuda", "tests/distributed"],
+    "the CUDA tests": ["-m", "cuda", *FILES],
     "the property test": ["tests/exactness/test_resume_property.py", "--draws", "16"],
 }
 
@@ -25,7 +26,12 @@ def built(tmp_path_factory):
     if reason := gpus.why_not_simulated():
         warnings.warn(f"The tests on the simulated GPU were skipped: {reason}.", stacklevel=1)
         pytest.skip(reason)
-    return launching.once(tmp_path_factory, "simulated_gpu", gpus.build)
+    base = tmp_path_factory.getbasetemp()
+    folder = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base  # Workers share one build.
+    with FileLock(folder / "device.lock"):
+        if not (folder / "device.so").exists():
+            gpus.build(folder)
+    return folder
 
 
 @pytest.mark.parametrize("name", SELECTIONS)

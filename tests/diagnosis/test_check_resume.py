@@ -3,7 +3,8 @@ import os
 import random
 
 import pytest
-from jobs import ROOT, SUPPORT, Net, Points, cli, config, engine, write_config
+from jobs import ROOT, SUPPORT, Net, Points, cli, config, write_config
+from processes import engine
 
 from engine import EngineError, Hook
 from engine.diagnosis import check, trial
@@ -186,7 +187,7 @@ def test_the_same_ranks_need_no_global_batch(on_ranks):
 @pytest.mark.long
 def test_the_command_passes_the_gpt_job_on_changing_ranks():
     small = ["--set=model.width=16", "--set=model.layers=2", "--set=train.parallel=fsdp", "--iterations=6"]
-    done = engine("check-resume", ROOT / "configs/gpt.yaml", "--ranks", "1,3,2", *small, GLOO_SOCKET_IFNAME="lo")
+    done = engine("check-resume", ROOT / "configs/gpt.yaml", "--ranks", "1,3,2", *small)
     assert (done.returncode, done.stdout.splitlines()[0], os.listdir()) == (0, "exact", []), done.stderr
     assert "on 1, then 3, then 2 rank(s)" in done.stdout
 

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from jobs import Points, Probe, Stream, assert_same, cli, config, engine, make, saved, state_of, write_config
+from jobs import Points, Probe, Stream, assert_same, cli, config, make, saved, state_of, write_config
+from processes import engine
 
 from engine import ConfigError, EngineError, Hook
 from engine.hooks import ProfilerHook

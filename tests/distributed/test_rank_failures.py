@@ -1,19 +1,21 @@
 """Ranks that die, fail or hang; srun's variables; and the launch scripts."""
 
+import contextlib
 import json
 import os
 import signal
-import sys
 import time
+from dataclasses import dataclass
+from pathlib import Path
 
-import launching
 import pytest
-import rank_faults
-import rank_jobs
 import torch
-from jobs import ROOT, SUPPORT, assert_same, config, contents, manifest, saved, write_config
-from rank_jobs import Start
+from faults import is_first_time
+from jobs import ROOT, assert_same, config, contents, manifest, saved, write_config
+from processes import LIMIT, TORCHRUN, forked_python, free_port, run_script, started, wait_for
+from rank_jobs import Start, stack, stack_options
 
+from engine import CheckpointProcessor, EpochBasedTrainer, Hook
 from engine.distributed.launch import launch_variables
 from engine.distributed.world import World
 
@@ -31,41 +33,98 @@ FAULTS = {
     "hangs:ddp": ["Error: Rank 0 lost contact with another rank, which has died or hangs", "Error: "],
     "main_SIGSTOP:ddp": [None, "Error: Rank 1 lost contact with another rank, which has died or hangs"],
 }
-TORCHRUN = ROOT / "tools" / "torchrun.sh"
 
 
-@pytest.fixture(scope="module")
-def struck(tmp_path_factory):
-    def fill(folder):
-        command = [sys.executable, SUPPORT / "rank_faults.py", folder, *FAULTS, "SIGTERM:fsdp"]
-        launching.run(command, folder / "log")
+@dataclass
+class Fault(Hook):
+    """Strikes one rank in the seventh iteration, once the fourth is saved. It leaves the file `struck`."""
 
-    folder = launching.once(tmp_path_factory, "faults", fill)
-    return lambda fault: folder / fault.replace(":", "-")
+    how: str
+    rank: int = 1
+
+    def after_train_iter(self, trainer):
+        if trainer.iter != 6:
+            return
+        wait_for(Path(trainer.work_dir, "iter_4.manifest.json").exists)
+        if trainer.world.rank != self.rank or not is_first_time("struck"):
+            return
+        if self.how == "raises":
+            raise ValueError("a bad batch")
+        if self.how == "hangs":
+            wait_for(Path("one_has_ended").exists)
+        elif self.how in ("waits_for_signal", "dawdles_after_signal"):
+            wait_for(trainer._engine_core.interrupts.pending)
+            if self.how == "dawdles_after_signal":
+                time.sleep(20)  # Less than torchrun's own 30 s.
+        else:
+            os.kill(os.getpid(), getattr(signal, self.how))
+
+
+@dataclass
+class FaultyWriter(CheckpointProcessor):
+    """Strikes one rank in the save at the eighth iteration, when its files are written and not yet committed."""
+
+    how: str
+    rank: int = 1
+
+    def save_checkpoints(self, snapshot, prefix):
+        files = super().save_checkpoints(snapshot, prefix)
+        if snapshot.meta["iter"] == 8 and int(os.environ["RANK"]) == self.rank and is_first_time("struck"):
+            if self.how == "dies_saving":
+                os.kill(os.getpid(), signal.SIGKILL)
+            raise OSError(28, "No space left on device")
+        return files
+
+
+def options_for(how, parallel):
+    if how in ("full_disk", "dies_saving"):
+        writer = {"type": f"{__name__}.FaultyWriter", "how": how, "rank": int(parallel == "fsdp")}
+        return {"train.checkpoint.processor": writer}
+    hook = {"type": f"{__name__}.Fault", "how": how.removeprefix("main_"), "rank": 0 if how.startswith("main_") else 1}
+    return {"train.hooks": [hook]} | ({"train.parallel.timeout": 4} if how in ("hangs", "main_SIGSTOP") else {})
+
+
+def strike_under_srun(fault):
+    """Trains `run` on two ranks that nothing supervises. Returns their exit statuses and their standard errors."""
+    how, parallel = fault.split(":")
+    options = stack_options(parallel, 8) | options_for(how, parallel)
+    command = ["-m", "engine", "train", write_config("job.json", config("run")), "--device=cpu"]
+    command += [f"--set={key}={json.dumps(value)}" for key, value in options.items()]
+    step = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2"}  # As in srun's manual.
+    step |= {"SLURM_STEP_NODELIST": "127.0.0.[1]", "MASTER_PORT": str(free_port())}
+    with contextlib.ExitStack() as running:
+        tasks = [
+            running.enter_context(forked_python(*command, SLURM_PROCID=rank, SLURM_LOCALID=rank, **step))
+            for rank in "01"
+        ]
+        wait_for(lambda: any(task.poll() is not None for task in tasks))
+        Path("one_has_ended").touch()
+        if how == "main_SIGSTOP":
+            tasks[0].kill()
+        statuses = [task.wait(120) for task in tasks]
+        errors = [task.stderr for task in tasks]
+    print(f"{fault}: {statuses}, {time.time() - Path('struck').stat().st_mtime:.1f} s after the fault")
+    return statuses, errors
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_after_a_fault_all_ranks_exit_by_themselves_and_show_the_cause(struck, fault):
-    statuses = json.loads((struck(fault) / "statuses.json").read_text())
+def test_after_a_fault_all_ranks_exit_by_themselves_show_the_cause_and_leave_a_whole_checkpoint(fault):
+    statuses, errors = strike_under_srun(fault)
     assert statuses == [1 if message else -signal.SIGKILL for message in FAULTS[fault]]
-    for rank, message in enumerate(FAULTS[fault]):
-        assert (message or "") in (struck(fault) / f"{rank}.err").read_text()
+    for message, error in zip(FAULTS[fault], errors, strict=True):
+        assert (message or "") in error
+    if fault == "raises:ddp":
+        assert "Rank 1 failed first: ValueError: a bad batch" in Path("run/train.log").read_text()
 
-
-@pytest.mark.parametrize("fault", FAULTS)
-def test_after_a_fault_the_last_checkpoint_is_whole(struck, tmp_path, fault):
-    assert saved(struck(fault) / "run") == ["iter_4"]
-    rank_jobs.stack(tmp_path, "ddp", 16, start := Start()).train(struck(fault) / "run")
+    assert saved("run") == ["iter_4"]
+    stack("alone", "ddp", 16, start := Start()).train("run")
     assert start.iteration == 4
 
 
-def test_the_log_of_rank_0_has_the_failure_of_another_rank(struck):
-    assert "Rank 1 failed first: ValueError: a bad batch" in (struck("raises:ddp") / "run" / "train.log").read_text()
-
-
-def test_under_srun_a_signal_to_one_rank_gives_all_its_exit_status(struck):
-    assert json.loads((struck("SIGTERM:fsdp") / "statuses.json").read_text()) == [143, 143]
-    assert manifest(struck("SIGTERM:fsdp") / "run" / "iter_8")["shards"] == 2
+def test_under_srun_a_signal_to_one_rank_gives_all_its_exit_status():
+    statuses, _ = strike_under_srun("SIGTERM:fsdp")
+    assert statuses == [143, 143]
+    assert manifest("run/iter_8")["shards"] == 2
 
 
 @pytest.mark.parametrize(
@@ -103,59 +162,53 @@ def noisy_config(folder, name, **train):
     return write_config(folder / f"{name}.json", config(folder / name, parallel="fsdp", checkpoint=checkpoint, **train))
 
 
-@pytest.fixture(scope="module")
-def unbroken(tmp_path_factory):
-    def fill(folder):
-        command = [TORCHRUN, noisy_config(folder, "run")]
-        launching.run(command, folder / "log", NPROC="2", PYTHON=sys.executable)
-
-    return launching.once(tmp_path_factory, "unbroken", fill) / "run"
+def train(file):
+    EpochBasedTrainer(cfg_file=file, device="cpu").train()
 
 
-def test_two_machines_restart_after_a_kill_in_mid_save_and_end_with_the_same_bits(unbroken, tmp_path):
-    writer = {"type": "rank_faults.FaultyWriter", "how": "SIGKILL", "marker": str(tmp_path / "struck")}
+def test_two_machines_restart_after_a_kill_in_mid_save_and_end_with_the_same_bits(launched, tmp_path):
+    launched(2, train, noisy_config(tmp_path, "unbroken"))
+    writer = {"type": f"{__name__}.FaultyWriter", "how": "dies_saving"}
     command = [TORCHRUN, noisy_config(tmp_path, "run", checkpoint={"processor": writer})]
-    endpoint = f"127.0.0.1:{rank_faults.free_port()}"
-    variables = {"NNODES": "2", "NPROC": "1", "ENDPOINT": endpoint, "PYTHON": sys.executable}
+    endpoint = f"127.0.0.1:{free_port()}"
+    variables = {"NNODES": "2", "NPROC": "1", "ENDPOINT": endpoint}
     with (
-        launching.started(command, tmp_path / "a.log", **variables) as first,
-        launching.started(command, tmp_path / "b.log", **variables) as second,
+        started(command, tmp_path / "a.log", **variables) as first,
+        started(command, tmp_path / "b.log", **variables) as second,
     ):
-        statuses = [first.wait(launching.LIMIT), second.wait(launching.LIMIT)]
+        statuses = [first.wait(LIMIT), second.wait(LIMIT)]
     assert statuses == [0, 0], (tmp_path / "a.log").read_text() + (tmp_path / "b.log").read_text()
     assert (tmp_path / "struck").exists()
     assert "at epoch 1, after iteration 4." in (tmp_path / "run" / "train.log").read_text()
-    assert_same(contents(tmp_path / "run"), contents(unbroken))
+    assert_same(contents(tmp_path / "run"), contents("unbroken"))
 
 
 def test_the_torchrun_script_passes_on_sigusr1_and_exits_with_its_status(tmp_path):
-    hook = {"type": "rank_faults.Fault", "how": "waits_for_signal", "marker": str(tmp_path / "waiting")}
+    hook = {"type": f"{__name__}.Fault", "how": "waits_for_signal"}
     command = [TORCHRUN, noisy_config(tmp_path, "run", hooks=[hook])]
-    with launching.started(command, tmp_path / "log", NPROC="2", PYTHON=sys.executable) as script:
-        while not (tmp_path / "waiting").exists():
-            assert script.poll() is None, (tmp_path / "log").read_text()
-            time.sleep(0.05)
+    with started(command, tmp_path / "log", NPROC="2") as script:
+        wait_for(lambda: Path("struck").exists() or script.poll() is not None, LIMIT)
+        assert script.poll() is None, Path("log").read_text()
         script.send_signal(signal.SIGUSR1)
-        assert script.wait(launching.LIMIT) == 138
+        assert script.wait(LIMIT) == 138
     assert "Stopped by SIGUSR1 after iteration 8." in (tmp_path / "run" / "train.log").read_text()
     assert saved(tmp_path / "run") == ["iter_4", "iter_8"]
 
 
 def test_the_torchrun_script_sets_how_long_a_rank_lives_after_a_signal(tmp_path):
-    hook = {"type": "rank_faults.Fault", "how": "dawdles_after_signal", "marker": str(tmp_path / "waiting"), "rank": 0}
+    hook = {"type": f"{__name__}.Fault", "how": "dawdles_after_signal", "rank": 0}
     command = [TORCHRUN, noisy_config(tmp_path, "run", hooks=[hook])]
-    with launching.started(command, tmp_path / "log", NPROC="1", SHUTDOWN_TIMEOUT="1", PYTHON=sys.executable) as script:
-        while not (tmp_path / "waiting").exists():
-            assert script.poll() is None, (tmp_path / "log").read_text()
-            time.sleep(0.05)
+    with started(command, tmp_path / "log", NPROC="1", SHUTDOWN_TIMEOUT="1") as script:
+        wait_for(lambda: Path("struck").exists() or script.poll() is not None, LIMIT)
+        assert script.poll() is None, Path("log").read_text()
         script.send_signal(signal.SIGTERM)
-        assert script.wait(launching.LIMIT) == 143
+        assert script.wait(LIMIT) == 143
     assert saved(tmp_path / "run") == ["iter_4"]
 
 
 def test_the_torchrun_script_does_not_restart_a_run_that_is_out_of_time(tmp_path):
     command = [TORCHRUN, noisy_config(tmp_path, "run", max_minutes=1e-9)]
-    launching.run(command, tmp_path / "log", status=75, NPROC="1", PYTHON=sys.executable)
+    run_script(command, tmp_path / "log", status=75, NPROC="1")
     assert (tmp_path / "log").read_text().count("Stopped by max_minutes") == 1
 
 
@@ -168,6 +221,6 @@ def test_the_sbatch_script_requeues_only_a_run_that_has_saved_and_stopped(tmp_pa
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
         (tmp_path / name).chmod(0o755)
     command = ["bash", ROOT / "tools" / "slurm.sbatch", "my job.yaml"]
-    launching.run(command, tmp_path / "log", status, PATH=f"{tmp_path}:{os.environ['PATH']}", SLURM_JOB_ID="41")
+    run_script(command, tmp_path / "log", status, PATH=f"{tmp_path}:{os.environ['PATH']}", SLURM_JOB_ID="41")
     assert (tmp_path / "srun.txt").read_text().splitlines()[-3:] == ["train", "my job.yaml", "--resume"]
     assert [path.read_text() for path in tmp_path.glob("asked")] == (["requeue 41\n"] if requeues else [])

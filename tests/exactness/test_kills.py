@@ -1,25 +1,24 @@
 """Sudden death, with background saving on. `lives.py` asserts where each life went on, and the final bits."""
 
-import json
-import subprocess
-import sys
+import math
 
+import lives
 import pytest
-from jobs import SUPPORT, environment
+from lives import manager_job, trainer_job
+from processes import call
 
 pytestmark = pytest.mark.long
 
-
-def lives(*arguments):
-    command = [sys.executable, SUPPORT / "lives.py", *map(str, arguments)]
-    done = subprocess.run(command, env=environment(), capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout)
+JOBS = {"trainer": trainer_job, "manager": manager_job}
 
 
-@pytest.mark.parametrize("kind", ["trainer", "manager"])
+def run(way, job, folder, *arguments):
+    return call(lives.warmed_up, way, job, folder, *arguments, seconds=math.inf)  # `make kills` takes long.
+
+
+@pytest.mark.parametrize("kind", JOBS)
 def test_a_crash_before_any_file_operation_loses_no_committed_checkpoint(tmp_path, kind):
-    seen = lives("crash", kind, tmp_path)
+    seen = run(lives.crash, JOBS[kind], tmp_path)
     print(f"\n{kind}: {len(seen)} crashes")
     assert {operation for operation, _ in seen} >= {"write", "fsync", "rename", "link", "unlink"}
     committed = [iteration for _, iteration in seen]
@@ -28,32 +27,32 @@ def test_a_crash_before_any_file_operation_loses_no_committed_checkpoint(tmp_pat
 
 
 def test_a_crash_while_fresh_moves_the_old_run_loses_none_of_it(tmp_path):
-    assert {started for _, started in lives("supersede", "trainer", tmp_path)} == {0, 1, 4}
+    assert {started for _, started in run(lives.supersede, trainer_job, tmp_path)} == {0, 1, 4}
 
 
 @pytest.mark.parametrize(("how", "first"), [("branch", 5), ("step_back", 3), ("fresh", 0)])
 def test_after_a_crash_at_any_point_of_a_new_start_the_same_command_ends_as_if_unbroken(tmp_path, how, first):
-    starts = [started for _, started in lives("requeue", "trainer", tmp_path, how)]
+    starts = [started for _, started in run(lives.requeue, trainer_job, tmp_path, how)]
     print(f"\n{how}: {len(starts)} crashes")
     assert (starts, starts[0]) == (sorted(starts), first)
 
 
 def test_a_crash_at_any_point_of_a_rollback_leaves_it_done_or_not_begun(tmp_path):
-    starts = [started for _, started in lives("rollback", "trainer", tmp_path)]
+    starts = [started for _, started in run(lives.rollback, trainer_job, tmp_path)]
     print(f"\nrollback: {len(starts)} crashes")
     assert (starts, set(starts)) == (sorted(starts, reverse=True), {3, 1})
 
 
 @pytest.mark.parametrize(("fault", "last"), [("returns", "skip"), ("passes", "retry")])
 def test_a_crash_at_any_point_of_healing_changes_nothing(tmp_path, fault, last, request):
-    seen = lives("healing", "trainer", tmp_path, fault, request.config.getoption("--stride"))
+    seen = run(lives.healing, trainer_job, tmp_path, fault, request.config.getoption("--stride"))
     print(f"\n{fault}: {len(seen)} crashes")
     assert {kinds[-1] for kinds in seen if kinds} >= {"retry", last, "landed"}
 
 
-@pytest.mark.parametrize("kind", ["trainer", "manager"])
+@pytest.mark.parametrize("kind", JOBS)
 def test_sigkills_at_random_moments_change_nothing(tmp_path, kind, request):
-    seen = lives("kill", kind, tmp_path, kills := request.config.getoption("--kills"))
+    seen = run(lives.kill, JOBS[kind], tmp_path, kills := request.config.getoption("--kills"))
     print(f"\n{kind}: {seen}")
     assert seen["kills"] == kills
     assert seen["different starts"] > 1
@@ -61,6 +60,6 @@ def test_sigkills_at_random_moments_change_nothing(tmp_path, kind, request):
 
 @pytest.mark.parametrize(("how", "first"), [("plain", 0), ("step_back", 3), ("fresh", 0)])
 def test_after_a_kill_before_any_change_to_the_mirror_the_same_command_makes_it_hold_what_is_kept(tmp_path, how, first):
-    starts = lives("mirroring", "trainer", tmp_path, how)
+    starts = run(lives.mirroring, trainer_job, tmp_path, how)
     print(f"\n{how}: {len(starts) // 2} kills")
     assert len(starts) > 40 and min(starts) == first

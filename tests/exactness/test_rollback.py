@@ -17,7 +17,6 @@ from jobs import (
     assert_same,
     config,
     contents,
-    engine,
     flip_byte,
     make,
     manifest,
@@ -26,6 +25,7 @@ from jobs import (
     state_of,
     write_config,
 )
+from processes import engine
 from torch.utils.data import DataLoader, IterableDataset, Sampler
 
 from engine import CheckpointError, CheckpointManager, ConfigError, EngineError, Hook

@@ -1,16 +1,12 @@
 """Machines that leave and join, under tools/torchrun.sh. An agent on this host stands in for each."""
 
-import contextlib
-import sys
 import time
 from pathlib import Path
 
-import launching
-import psutil
 import pytest
 from global_jobs import assert_same_run, config, life
-from jobs import ROOT, write_config
-from rank_faults import free_port
+from jobs import write_config
+from processes import LIMIT, TORCHRUN, free_port, kill_family, started, wait_for
 
 from engine import Hook
 
@@ -28,16 +24,13 @@ class Gate(Hook):
 
 
 def agent(folder, name, job, **variables):
-    variables |= {"NPROC": "1", "PYTHON": sys.executable, "PET_RDZV_CONF": "last_call_timeout=1,keep_alive_interval=2"}
-    return launching.started([ROOT / "tools" / "torchrun.sh", job], folder / f"{name}.log", **variables)
+    variables |= {"NPROC": "1", "PET_RDZV_CONF": "last_call_timeout=1,keep_alive_interval=2"}
+    return started([TORCHRUN, job], folder / f"{name}.log", **variables)
 
 
-def wait_for(path, process):
-    deadline = time.monotonic() + launching.LIMIT
-    while not path.exists():
-        assert process.poll() is None, (path.parent / "first.log").read_text()
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
+def wait_for_file(path, process):
+    wait_for(lambda: path.exists() or process.poll() is not None, LIMIT)
+    assert path.exists(), (path.parent / "first.log").read_text()
 
 
 class Welcome(Hook):
@@ -56,15 +49,13 @@ def test_an_agent_is_killed_and_comes_back_and_the_job_ends_with_the_bits_of_one
     job = write_config(tmp_path / "job.json", job)
     meeting = {"NNODES": "1:2", "ENDPOINT": f"127.0.0.1:{free_port()}"}
     with agent(tmp_path, "first", job, **meeting) as first:
-        wait_for(tmp_path / "begun", first)
+        wait_for_file(tmp_path / "begun", first)
         with agent(tmp_path, "second", job, **meeting) as second:
-            wait_for(tmp_path / "2-ranks-at-5", first)
-            for member in [second, *psutil.Process(second.pid).children(recursive=True)]:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    member.kill()
-        wait_for(tmp_path / "1-ranks-at-9", first)
+            wait_for_file(tmp_path / "2-ranks-at-5", first)
+            kill_family(second)
+        wait_for_file(tmp_path / "1-ranks-at-9", first)
         with agent(tmp_path, "again", job, **meeting) as again:
-            statuses = [first.wait(launching.LIMIT), again.wait(launching.LIMIT)]
+            statuses = [first.wait(LIMIT), again.wait(LIMIT)]
     assert statuses == [0, 0], (tmp_path / "first.log").read_text()
     assert (tmp_path / "2-ranks-at-14").exists()
     assert "after iteration 10." in (tmp_path / "run" / "train.log").read_text().rpartition("Resuming")[2]
@@ -75,5 +66,5 @@ def test_an_elastic_job_that_fails_at_each_start_gives_up(tmp_path):
     job = write_config(tmp_path / "job.json", {"train": {"max_epoch": 1}})
     meeting = {"NNODES": "1:2", "ENDPOINT": f"127.0.0.1:{free_port()}", "MAX_RESTARTS": "1"}
     with agent(tmp_path, "first", job, **meeting) as first:
-        assert first.wait(launching.LIMIT) == 1
+        assert first.wait(LIMIT) == 1
     assert (tmp_path / "first.log").read_text().count("unknown key 'max_epoch'") == 2

@@ -2,14 +2,13 @@
 
 import json
 import shlex
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 from faults import HEAL, Spoil, calm, heal, spoil
-from jobs import Net, Points, Probe, assert_same, cli, config, environment, flip_byte, make, rows, write_config
+from jobs import Net, Points, Probe, assert_same, cli, config, flip_byte, make, rows, write_config
+from processes import engine
 from torch import nn
 
 from engine import ConfigError, EngineError, Hook
@@ -194,8 +193,8 @@ def test_what_cant_be_replayed_is_refused_with_what_can():
 
 def test_pdb_stops_before_the_step():
     calm("run", [])
-    command = [sys.executable, "-m", "engine", "replay", "run/config.yaml", "--iter", "12", "--pdb"]
     typed = "p 'at', trainer.iter, len(batch[0]), type(model).__name__\ncontinue\n"
-    done = subprocess.run(command, input=typed, env=environment(), capture_output=True, text=True, check=True)
+    done = engine("replay", "run/config.yaml", "--iter", 12, "--pdb", input=typed)
+    assert done.returncode == 0
     assert "('at', 11, 4, 'Net')" in done.stdout
     assert "Iteration 12, replayed" in done.stdout

@@ -2,15 +2,14 @@
 
 import os
 import signal
-import subprocess
-import sys
 import time
 from pathlib import Path
 
 import pytest
 import torch
 from faults import assert_same_end, calm, incidents, is_first_time
-from jobs import ROOT, Points, config, engine, environment, make, write_config
+from jobs import ROOT, Points, config, make, write_config
+from processes import TORCHRUN, engine, run_script
 
 from engine import CheckpointProcessor, Hook
 
@@ -123,9 +122,7 @@ def test_evaluation_saving_and_compiling_count_as_progress(ranks, count):
 
 
 def test_torchrun_starts_the_job_again_after_a_rank_was_stopped(ranks):
-    variables = environment(PYTHON=sys.executable, NPROC="2", GLOO_SOCKET_IFNAME="lo", PET_LOCAL_ADDR="127.0.0.1")
-    done = subprocess.run([ROOT / "tools/torchrun.sh", job(how="stop")], env=variables, timeout=280, check=False)
-    assert done.returncode == 0
+    run_script([TORCHRUN, job(how="stop")], "log", NPROC="2")
     assert "Rank 0 is late and does not answer" in Path("run/train.log").read_text()
     ranks(2, calm, "calm", [])
     assert_same_end("run", "calm")
@@ -137,9 +134,8 @@ def test_slurm_requeues_a_job_that_stalls_but_not_for_ever(tmp_path):
     for name, script in (("srun", '"${@:3}"; exec sleep 600'), ("scontrol", 'echo "$@" >> requeued')):
         (folder / name).write_text(f"#!/usr/bin/env bash\n{script}\n")
         (folder / name).chmod(0o755)
-    variables = environment(PYTHON=sys.executable, SLURM_JOB_ID="7", PATH=f"{folder}:{os.environ['PATH']}")
     command = ["bash", ROOT / "tools/slurm.sbatch", job(once=False)]
-    statuses = [subprocess.run(command, env=variables, timeout=200, check=False).returncode for _ in range(4)]
-    assert statuses == [75, 75, 75, 1]
+    for status in (75, 75, 75, 1):
+        run_script(command, "log", status, SLURM_JOB_ID="7", PATH=f"{folder}:{os.environ['PATH']}")
     assert Path("requeued").read_text() == "requeue 7\n" * 3
     assert "stalled 4 times without getting further" in Path("run/train.log").read_text()

@@ -9,7 +9,6 @@ import math
 import os
 import random
 import shutil
-import subprocess
 import sys
 import threading
 import urllib.parse
@@ -17,7 +16,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from jobs import Crash, GoBack, Probe, assert_same, environment, make, rows, state_of
+from jobs import Crash, GoBack, Probe, assert_same, make, rows, state_of
+from processes import python
 from showing import IMAGES, TEXTS, Showing, value_of
 from tensorboard.backend.event_processing import event_accumulator, plugin_event_multiplexer
 
@@ -60,8 +60,8 @@ class Check(Hook):
         assert settings() == found, settings()
         assert "MLFLOW_CONFIGURE_LOGGING" not in os.environ
 
+os.environ.pop("MLFLOW_TRACKING_URI", None)
 found = settings()
-make("unused")  # Imports much of torch, once for both children.
 for at in (7, 17):
     if not (child := os.fork()):
         hooks = TensorboardHook(interval=2), MLflowHook(interval=2), Check(), Probe(at, "SIGKILL")
@@ -75,10 +75,7 @@ for at in (7, 17):
 def killed(tmp_path_factory):
     """A run that was killed before its first checkpoint, and again after it."""
     folder = tmp_path_factory.mktemp("killed") / "a run #1"
-    env = environment(MLFLOW_DISABLE_TELEMETRY="true")
-    env.pop("MLFLOW_TRACKING_URI", None)
-    command = [sys.executable, "-c", KILLED, str(folder)]
-    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=300, check=False)
+    done = python("-c", KILLED, folder, MLFLOW_DISABLE_TELEMETRY="true")
     assert done.returncode == 0, done.stderr
     return folder
 

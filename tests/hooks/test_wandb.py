@@ -7,14 +7,14 @@ import http.server
 import json
 import re
 import shutil
-import subprocess
 import sys
 import threading
 from pathlib import Path
 
 import numpy as np
 import pytest
-from jobs import Crash, GoBack, Probe, assert_same, environment, make, state_of
+from jobs import Crash, GoBack, Probe, assert_same, make, state_of
+from processes import python
 from showing import IMAGES, TEXTS, Showing, value_of
 from test_loggers import EVERY, curves_in
 
@@ -129,8 +129,7 @@ job(Showing(), All(int(sys.argv[1]), sys.argv[2])).train()
 
 def test_so_do_signals_that_reach_wandbs_own_process_too(unbroken):
     for at, how, status in ((13, "SIGKILL", -9), (16, "SIGTERM", 143), (25, "SIGKILL", -9)):
-        command = [sys.executable, "-c", KILLED, str(at), how]
-        done = subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=300, check=False)
+        done = python("-c", KILLED, at, how)
         assert done.returncode == status, done.stderr
     (trainer := job(Showing())).train()
     assert_offline_shows(trainer, unbroken)

@@ -2,17 +2,14 @@
 
 import contextlib
 import shutil
-import sys
 import threading
 from pathlib import Path
 
-import launching
 import pytest
 from faults import HEAL, flip
 from global_jobs import assert_same_run, bits_of, config, life, make
-from jobs import ROOT, GoBack, Probe, cli, flip_byte, manifest, rows, saved, write_config
-from mirrors import wait_for
-from rank_faults import free_port
+from jobs import GoBack, Probe, cli, flip_byte, manifest, rows, saved, write_config
+from processes import LIMIT, TORCHRUN, free_port, started, wait_for
 
 from engine.checkpoint.tools.inspection import verify
 from engine.errors import CheckpointError
@@ -217,14 +214,14 @@ def test_a_resume_on_empty_machines_fetches_each_file_about_once(machines, remot
 
 @contextlib.contextmanager
 def agents(homes, job, **variables):
-    variables |= {"NPROC": "1", "PYTHON": sys.executable, "NNODES": str(len(homes)), "MAX_RESTARTS": "0"}
+    variables |= {"NPROC": "1", "NNODES": str(len(homes)), "MAX_RESTARTS": "0"}
     variables |= {"ENDPOINT": f"127.0.0.1:{free_port()}"}
     with contextlib.ExitStack() as stack:
         for home in map(Path, homes):
             (home / "tmp").mkdir(parents=True)
-        command = [ROOT / "tools" / "torchrun.sh", job]
+        command = [TORCHRUN, job]
         yield [
-            stack.enter_context(launching.started(command, home / "log", TMPDIR=str(home / "tmp"), **variables))
+            stack.enter_context(started(command, home / "log", TMPDIR=str(home / "tmp"), **variables))
             for home in (Path(home).absolute() for home in homes)
         ]
 
@@ -249,14 +246,14 @@ def test_two_agents_are_killed_in_mid_upload_and_new_ones_end_with_the_same_bits
 
     gate.refuses = refuses
     with agents("ab", job) as first:
-        wait_for(lambda: is_half_up.is_set() or first[0].poll() is not None, launching.LIMIT)
+        wait_for(lambda: is_half_up.is_set() or first[0].poll() is not None, LIMIT)
     assert "iter_4" in remote.saved() and "iter_6" not in remote.saved(), Path("a/log").read_text()
     assert any(name.startswith("iter_6_rank") for name in remote.names())
     wipe("ab")
     gate.refuses = lambda method, path: False
 
     with agents("cde"[:count], job) as second:
-        assert [each.wait(launching.LIMIT) for each in second] == [0] * count, Path("c/log").read_text()
+        assert [each.wait(LIMIT) for each in second] == [0] * count, Path("c/log").read_text()
     for name in (name for name in remote.names() if "/" not in name):
         Path("fetched").mkdir(exist_ok=True)
         Path("fetched", name).write_bytes(remote.get(name))

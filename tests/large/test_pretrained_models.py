@@ -1,16 +1,15 @@
 """Models that others wrote, built once, loaded into shards, and computed again."""
 
-import sys
+import importlib
 from pathlib import Path
 
-import forked
-import launching
 import pytest
 import torch
 import transformers
 from global_jobs import assert_same_run
 from hugging_face_jobs import CONFIGS, adapted, causal, pad, texts
 from jobs import ROOT, Probe, cli, rows
+from processes import TORCHRUN, run_script
 
 from engine import EpochBasedTrainer
 
@@ -21,10 +20,9 @@ PRETRAINED["pretrained_model_name_or_path"] = "base"
 FRUGAL = {"activation_checkpointing": True, "parallel": {"type": "fsdp", "param_dtype": "bf16", "build": "deferred"}}
 
 
-@pytest.fixture(scope="module")
-def ranks():
-    with forked.serving("peft", *(f"transformers.models.{kind}.modeling_{kind}" for kind in CONFIGS)) as found:
-        yield found
+# The fork server imports this module, and the ranks then have these from their start.
+for name in ("peft", *(f"transformers.models.{kind}.modeling_{kind}" for kind in CONFIGS)):
+    importlib.import_module(name)
 
 
 def fine_tune(folder, model, train, stop_at=None):
@@ -99,8 +97,8 @@ def test_distilgpt2_is_fine_tuned_under_fsdp_from_a_config_and_its_export_opens(
     text = f"{ROOT}/examples/opticks.txt"
     options = [f"dataset.train.path={text}", "dataset.val=null", "train.max_updates=2", "train.logging.interval=1"]
     options += ["train.dataloader.global_batch_size=2", "train.checkpoint.period.save_trainer_state=false"]
-    command = [ROOT / "tools/torchrun.sh", ROOT / "configs/fsdp.yaml", *(f"--set={option}" for option in options)]
-    launching.run(command, tmp_path / "log", NPROC="2", PYTHON=sys.executable, MAX_RESTARTS="0")
+    command = [TORCHRUN, ROOT / "configs/fsdp.yaml", *(f"--set={option}" for option in options)]
+    run_script(command, tmp_path / "log", NPROC="2", MAX_RESTARTS="0")
     log = Path("runs/fsdp/train.log").read_text()
     assert "computes 6 layers twice" in log and "WARNING" not in log and "whole model" not in Path("log").read_text()
     assert [row["iter"] for row in rows("runs/fsdp")] == [1, 2]

@@ -1,12 +1,11 @@
 """What `test_docs.py` can't show by running the recipes once."""
 
-import subprocess
-import sys
 from pathlib import Path
 
 import optuna
 import pytest
-from jobs import ROOT, environment
+from jobs import ROOT
+from processes import python
 from test_docs import blocks
 
 pytestmark = pytest.mark.long
@@ -29,8 +28,7 @@ def sweep(folder, *kills):
     Path(folder).mkdir()
     Path(folder, "sweep.py").write_text(first + last.replace("\nstorage =", f"{KILL}\nstorage ="))
     for at in (*kills, 0):
-        command = [sys.executable, "sweep.py", str(at)]
-        done = subprocess.run(command, cwd=folder, env=environment(), capture_output=True, text=True, check=False)
+        done = python("sweep.py", at, cwd=folder)
         assert done.returncode == (-9 if at else 0), done.stderr
     study = optuna.load_study(study_name="rate", storage=f"sqlite:///{Path(folder).absolute()}/sweep.db")
     return [(trial.state.name, trial.params, trial.value, trial.intermediate_values) for trial in study.trials]

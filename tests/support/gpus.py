@@ -31,4 +31,5 @@ def build(folder):
 
 def variables(folder):
     """The environment in which a new Python has the GPUs that were built in `folder`."""
-    return {"SIMULATED_GPU": str(folder / "device.so"), "PYTHONPATH": str(SOURCE)}
+    folders = filter(None, [str(SOURCE), os.environ.get("PYTHONPATH")])
+    return {"SIMULATED_GPU": str(folder / "device.so"), "PYTHONPATH": os.pathsep.join(folders)}

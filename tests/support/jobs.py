@@ -4,8 +4,6 @@ import json
 import os
 import random
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +17,8 @@ from engine.trees import dotted, leaves
 SUPPORT = Path(__file__).parent
 TESTS = SUPPORT.parent
 ROOT = TESTS.parent
+TEST_FOLDERS = sorted({path.parent for path in TESTS.rglob("test_*.py")})
+STARTED_IN = Path.cwd()  # Each test then moves to a folder of its own.
 DEVICE = os.environ.get("TEST_DEVICE", "cpu")  # Where a job trains unless it says otherwise.
 
 
@@ -216,23 +216,16 @@ def contents(folder):
 
 
 def environment(**extra):
-    """For a child process that can import this module and the test modules."""
-    folders = [SUPPORT, ROOT, *sorted({path.parent for path in TESTS.rglob("test_*.py")})]
-    folders += [SUPPORT / "simulated_gpu"] if "SIMULATED_GPU" in os.environ else []
-    return {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, folders)), "OMP_NUM_THREADS": "1", **extra}
+    """The variables for a child process. It can import the test modules, and whatever the caller's `PYTHONPATH` has."""
+    inherited = [STARTED_IN / each for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each]
+    folders = dict.fromkeys(map(str, [SUPPORT, ROOT, *TEST_FOLDERS, *inherited]))
+    loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(folders), "OMP_NUM_THREADS": "1", **loopback, **extra}
 
 
 def write_config(path, content):
     Path(path).write_text(json.dumps(content))
     return Path(path)
-
-
-def engine(*arguments, cwd=None, timeout=300, **variables):
-    """Run the command line in a new process."""
-    command = [sys.executable, "-m", "engine", *map(str, arguments)]
-    return subprocess.run(
-        command, env=environment(**variables), cwd=cwd, capture_output=True, text=True, timeout=timeout, check=False
-    )
 
 
 def cli(*arguments):

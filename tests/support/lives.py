@@ -1,11 +1,10 @@
-"""Runs a job in forked children that die suddenly. A new interpreter for each life would take seconds.
+"""Kills a job again and again, and asserts where each next life goes on and how the run ends.
 
-Usage: lives.py WAY trainer|manager FOLDER [the way's arguments].
-It prints what it saw as JSON.
+Each way of doing so (`crash`, `supersede`, ...) returns what it saw. The lives are forks of the process that calls it,
+so a test calls it through `processes.call` and not in pytest's process, which has threads.
 """
 
 import contextlib
-import json
 import logging
 import os
 import random
@@ -15,10 +14,10 @@ import sys
 import time
 import traceback
 from functools import partial
-from pathlib import Path
 
 import torch
 from faults import assert_same_end, calm, flip, heal, incidents, kinds_of, spoil
+from fork_server import end_fork, save_coverage
 from jobs import GoBack, Net, Points, Probe, assert_same, contents, make, manifest, noise, saved
 from mirrors import KeepsStep, checkpoint_files, has_whole_checkpoint
 
@@ -59,15 +58,16 @@ def manager_job(folder, limit, started):
 def fork(action):
     """Returns the child's id, and a pipe on which it tells where it started."""
     reader, writer = os.pipe()
-    if child := os.fork():
-        os.close(writer)
-        return child, os.fdopen(reader)
-    try:
-        action(lambda at: os.write(writer, f"{at}\n".encode()))
-    except BaseException:
-        traceback.print_exc()
-        os._exit(1)
-    os._exit(0)
+    child = os.fork()
+    if not child:
+        try:
+            action(lambda at: os.write(writer, f"{at}\n".encode()))
+        except BaseException:
+            traceback.print_exc()
+            end_fork(1)
+        end_fork(0)
+    os.close(writer)
+    return child, os.fdopen(reader)
 
 
 def live(action):
@@ -283,7 +283,7 @@ def healing(_, root, fault, stride):
 
     assert live(lambda _: calm(root / "calm", skipped, options))[0] == 0
     assert live(lambda _: heal(root / "old", [], options | {"train.max_iters": 3}, back=2, patience=2))[0] == 0
-    for number in range(1, 10_000, int(stride)):
+    for number in range(1, 10_000, stride):
         shutil.rmtree(folder, ignore_errors=True)
         shutil.copytree(root / "old", folder, symlinks=True)
         (root / "run.flipped4.0").unlink(missing_ok=True)
@@ -299,7 +299,7 @@ def healing(_, root, fault, stride):
 
 def kill(job, root, kills):
     dice, starts, folder = random.Random(0), [], root / "run"
-    for number in range(int(kills)):
+    for number in range(kills):
         committed, names = furthest(folder), set(saved(folder))
         child, pipe = fork(lambda started: job(folder, 10**9, started))
         with pipe:
@@ -322,11 +322,9 @@ def kill(job, root, kills):
     return {"kills": len(starts), "different starts": len(set(starts)), "iterations": limit}
 
 
-if __name__ == "__main__":
+def warmed_up(way, job, root, *arguments):
+    """Calls `way` after one run in this process, so that the lives inherit what is loaded on first use."""
     logging.getLogger("engine").setLevel(logging.ERROR)
-    how, kind, folder, *rest = sys.argv[1:]
-    job = {"trainer": trainer_job, "manager": manager_job}[kind]
-    job(Path(folder, "warm-up"), 2, lambda at: None)  # So that the children inherit what is loaded on first use.
-    ways = {"crash": crash, "supersede": supersede, "rollback": rollback, "requeue": requeue, "kill": kill}
-    ways |= {"healing": healing, "mirroring": mirroring}
-    print(json.dumps(ways[how](job, Path(folder), *rest)))
+    job(root / "warm-up", 2, lambda at: None)
+    save_coverage()
+    return way(job, root, *arguments)

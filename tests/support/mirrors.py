@@ -68,13 +68,6 @@ def is_sound(content, record):
     return (len(content), f"{zlib.crc32(content):08x}") == (record["size"], record["crc32"])
 
 
-def wait_for(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
 class At(Hook):
     def __init__(self, actions):
         self.actions = actions

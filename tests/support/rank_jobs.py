@@ -1,13 +1,14 @@
 """The jobs of the tests on several ranks. Each also runs on one process, which gives the answer to compare with."""
 
+import pytest
 import torch
 import torch.distributed as dist
-from jobs import Points, config, make, state_of
+from jobs import Points, Probe, config, make, state_of
 from torch import nn
 from torch.utils.data import IterableDataset
 
 from engine import EpochBasedTrainer, Hook, Priority
-from engine.trees import map_leaves
+from engine.trees import leaves, map_leaves, map_tensors
 from engine.wrappers import is_sharded, local
 
 SAMPLES = 96
@@ -45,35 +46,6 @@ class Stack(nn.Module):
             return {"loss": nn.functional.cross_entropy(logits, y), "logits": logits}
         total, count = nn.functional.cross_entropy(logits, y, ignore_index=0, reduction="sum"), (y != 0).sum()
         return {"loss": total / count.clamp(min=1), "loss_weight": count, "logits": logits}
-
-
-class Levels(nn.Module):
-    """Keeps its blocks in bare modules, which are never called."""
-
-    def __init__(self):
-        super().__init__()
-        self.levels = nn.ModuleList([nn.Module(), nn.Module()])
-        for level in self.levels:
-            level.blocks = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)])
-
-    def forward(self, x, y):
-        for block in (block for level in self.levels for block in level.blocks):
-            x = block(x)
-        return {"loss": nn.functional.cross_entropy(x, y), "logits": x}
-
-
-class WrapperEvaluator(EpochBasedTrainer):
-    def evaluation_step(self, data):
-        return self.model(*data)
-
-
-class OnGpu(torch.Tensor):
-    """Stands in for a CUDA tensor."""
-
-    is_cuda = True
-
-    def cpu(self):
-        return self.as_subclass(torch.Tensor)
 
 
 class Pair(nn.Module):
@@ -144,6 +116,7 @@ class Seen(Hook):
 
 
 def finish(trainer, checkpoint=None):
+    """Trains to the end. Returns the iteration and the state at the start, and the state and metrics at the end."""
     trainer.register_hook(start := Start())
     metrics = trainer.train(checkpoint).metrics
     return {"start": start.iteration, "loaded": start.state, "state": whole_state(trainer), "metrics": metrics}
@@ -162,6 +135,27 @@ def whole_state(trainer):
     state = state_of(trainer)
     state["optimizers"] = {name: saved["state"] for name, saved in state["optimizers"].items()}
     return gathered({**state, "average": dict(trainer._engine_core.averages.evaluation_weights or {})})
+
+
+def weights(trainer):
+    return map_tensors(torch.Tensor.cpu, gathered(dict(trainer.unwrap_module(trainer.model).state_dict())))
+
+
+def stopped_and_unbroken(build, at=7):
+    """The final weights of `build(folder, *hooks)` in `stopped`, with a SIGTERM and a resume, and in `unbroken`."""
+    unbroken = build("unbroken")
+    unbroken.train()
+    with pytest.raises(SystemExit):
+        build("stopped", Probe(at, "SIGTERM")).train()
+    resumed = build("stopped", probe := Probe())
+    resumed.train(resume=True)
+    assert probe.started_at >= at
+    return weights(resumed), weights(unbroken)
+
+
+def assert_close(actual, expected):
+    """Nested values agree as well as sums in another order can."""
+    torch.testing.assert_close(dict(leaves(actual)), dict(leaves(expected)), rtol=1e-4, atol=2e-6)
 
 
 def sgd(**options):
@@ -262,9 +256,3 @@ def movable(work_dir, parallel, ranks, *hooks, **options):
     """The same job on any number of ranks: their batches make 12 together."""
     options = {"train.optimizer": {"type": "AdamW", "lr": 0.01}, "train.hooks": [EMA], "model.tied": True, **options}
     return stack(work_dir, parallel, 12 // ranks, *hooks, options={"train.max_epochs": 1, **options})
-
-
-def five_samples(work_dir, parallel, batch):
-    metrics = ["accuracy", {"type": "torchmetrics.classification.MulticlassRecall", "num_classes": 3, "name": "recall"}]
-    sets = {"indexed": Points(5), "stream": Counting(5)}
-    return stack(work_dir, parallel, batch, options={"evaluation.metrics": metrics}, eval_dataset=sets)

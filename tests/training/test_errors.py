@@ -7,20 +7,8 @@ import sys
 
 import numpy as np
 import pytest
-from jobs import (
-    Crash,
-    Points,
-    Probe,
-    Stream,
-    assert_same,
-    config,
-    contents,
-    engine,
-    make,
-    manifest,
-    saved,
-    write_config,
-)
+from jobs import Crash, Points, Probe, Stream, assert_same, config, contents, make, manifest, saved, write_config
+from processes import engine
 
 from engine import ConfigError, Hook
 

@@ -1,14 +1,14 @@
 """Signals to a run whose step or worker never comes back."""
 
+import contextlib
 import signal
-import subprocess
-import sys
 import time
 from pathlib import Path
 
 import psutil
 import pytest
-from jobs import Points, environment, make, saved
+from jobs import Points, make, saved
+from processes import forked_python, wait_for
 
 from engine import CheckpointProcessor, Hook
 from engine.training import sentry
@@ -35,7 +35,7 @@ class HungStep(Hook):
 class SlowDisk(CheckpointProcessor):
     def save_checkpoints(self, snapshot, prefix):
         Path("hanging").touch()
-        wait_until(Path("go").exists)
+        wait_for(Path("go").exists)
         return super().save_checkpoints(snapshot, prefix)
 
 
@@ -50,13 +50,6 @@ def job(kind):
     trainer.train()
 
 
-def wait_until(holds):
-    deadline = time.monotonic() + 120
-    while not holds():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
 def has_ended(process):
     try:
         return process.status() == psutil.STATUS_ZOMBIE
@@ -68,37 +61,35 @@ def log():
     return Path("run/train.log").read_text()
 
 
-@pytest.fixture
-def run(request):
-    command = [sys.executable, "-c", f"import test_hangs; test_hangs.job({request.param!r})"]
-    with subprocess.Popen(command, env=environment(), stderr=subprocess.PIPE, text=True) as process:
-        try:
-            wait_until(Path("hanging").exists)
-            process.terminate()
-            wait_until(lambda: "Got SIGTERM." in log())
-            yield process
-        finally:
-            process.kill()
+@contextlib.contextmanager
+def after_one_sigterm(kind):
+    """A process whose job hangs in its `kind`, and has logged a first SIGTERM."""
+    with forked_python("-c", f"import test_hangs; test_hangs.job({kind!r})") as run:
+        wait_for(Path("hanging").exists)
+        run.terminate()
+        wait_for(lambda: "Got SIGTERM." in log())
+        yield run
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("run", ["step", "worker"], indirect=True)
-def test_the_first_sigterm_is_logged_and_a_late_second_ends_the_run(run):
-    workers = psutil.Process(run.pid).children()
-    run.terminate()
-    time.sleep(ECHO + 0.1)
-    assert run.poll() is None
-    run.terminate()
-    assert run.wait(60) == 143
-    assert "ends without a save" in log()
-    assert "loop.py" in run.stderr.read()  # It ends only when the workers are gone too.
-    wait_until(lambda: all(map(has_ended, workers)))  # A killed process closes its files a moment before it ends.
+@pytest.mark.parametrize("kind", ["step", "worker"])
+def test_the_first_sigterm_is_logged_and_a_late_second_ends_the_run(kind):
+    with after_one_sigterm(kind) as run:
+        workers = psutil.Process(run.pid).children()
+        run.terminate()
+        time.sleep(ECHO + 0.1)
+        assert run.poll() is None
+        run.terminate()
+        assert run.wait(60) == 143
+        assert "ends without a save" in log()
+        assert "loop.py" in run.stderr
+        wait_for(lambda: all(map(has_ended, workers)))
 
 
-@pytest.mark.parametrize("run", ["save"], indirect=True)
-def test_a_second_sigterm_lets_a_save_end(run):
-    time.sleep(ECHO + 0.1)
-    run.terminate()
-    wait_until(lambda: "A save is under way" in log())
-    Path("go").touch()
-    assert (run.wait(60), saved("run")) == (143, ["epoch_1"])
+def test_a_second_sigterm_lets_a_save_end():
+    with after_one_sigterm("save") as run:
+        time.sleep(ECHO + 0.1)
+        run.terminate()
+        wait_for(lambda: "A save is under way" in log())
+        Path("go").touch()
+        assert (run.wait(60), saved("run")) == (143, ["epoch_1"])

@@ -1,11 +1,12 @@
+import contextlib
 import os
 import signal
-import subprocess
-import sys
 import time
+from pathlib import Path
 
 import pytest
-from jobs import Probe, assert_same, config, contents, environment, make, rows, saved, write_config
+from jobs import Probe, assert_same, config, contents, make, rows, saved, write_config
+from processes import forked_python, wait_for
 
 from engine import EngineError, Hook
 
@@ -88,29 +89,28 @@ class Waiter(Hook):
 
     def after_train_iter(self, trainer):
         if trainer.iter == 3:
-            print("waiting", flush=True)
-            sys.stdin.readline()
+            Path("waiting").touch()
+            wait_for(Path("go").exists)
 
 
-def start_waiting(folder):
+@contextlib.contextmanager
+def waiting_run(folder):
     job = config(
         folder, resume=True, hooks=["test_signals.Waiter"], dataloader={"batch_size_per_gpu": 4, "workers_per_gpu": 2}
     )
     job["train"]["optimizer"]["options"] = {"cumulative_iters": 9}
-    command = [sys.executable, "-m", "engine", "train", write_config("job.json", job)]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    process = subprocess.Popen(command, env=environment(), text=True, start_new_session=True, **pipes)
-    assert process.stdout.readline() == "waiting\n"
-    return process
+    with forked_python("-m", "engine", "train", write_config("job.json", job)) as process:
+        wait_for(Path("waiting").exists)
+        yield process
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_to_the_whole_process_group_loses_no_iteration(tmp_path, number):
-    process = start_waiting(tmp_path / "b")
-    os.killpg(process.pid, number)
-    _, errors = process.communicate("\n", timeout=120)
-    assert (process.returncode, "Traceback" in errors) == (128 + number, False)
+    with waiting_run(tmp_path / "b") as process:
+        os.killpg(process.pid, number)
+        Path("go").touch()
+        assert (process.wait(), "Traceback" in process.stderr) == (128 + number, False)
     options = {"train.optimizer.options.cumulative_iters": 9}
     make(tmp_path / "a", options=options).train()
     make(tmp_path / "b", probe := Probe(), options=options).train(resume=True)
@@ -119,14 +119,10 @@ def test_a_signal_to_the_whole_process_group_loses_no_iteration(tmp_path, number
 
 
 def test_a_live_run_holds_the_folder_and_a_dead_one_with_live_workers_does_not(tmp_path):
-    process = start_waiting(tmp_path)
-    try:
+    with waiting_run(tmp_path) as process:
         with pytest.raises(EngineError, match=r"in use: another run holds .*\.lock"):
             make(tmp_path).train(resume=True)
         os.killpg(process.pid, signal.SIGSTOP)  # So that the workers can't notice, and end.
         process.kill()
         process.wait()
         assert make(tmp_path).train(resume=True).stop_reason == "max_epochs"
-    finally:
-        os.killpg(process.pid, signal.SIGKILL)
-        process.communicate()

@@ -6,8 +6,6 @@ import os
 import resource
 import shutil
 import socket
-import subprocess
-import sys
 import threading
 from pathlib import Path
 
@@ -20,13 +18,13 @@ from jobs import (
     assert_same,
     config,
     contents,
-    environment,
     make,
     manifest,
     rows,
     saved,
     write_config,
 )
+from processes import new_python
 
 from engine import CheckpointManager, ConfigError, EngineError, EpochBasedTrainer, Hook
 from engine.checkpoint.tools.export import export
@@ -216,9 +214,7 @@ for spare in (1, 9, 17):
 
 
 def test_with_room_for_the_copy_but_not_the_writer_the_save_is_in_the_foreground(tmp_path):
-    done = subprocess.run(
-        [sys.executable, "-c", CRAMPED], env=environment(), capture_output=True, text=True, check=False
-    )
+    done = new_python("-c", CRAMPED)
     assert done.returncode == 0, done.stderr
     assert done.stderr.count("saving pauses training") == 3
     assert [saved(tmp_path / f"run{spare}") for spare in (1, 9, 17)] == [["checkpoint_1"]] * 3
@@ -299,8 +295,8 @@ def test_a_folder_whose_name_the_locale_cannot_spell_works(tmp_path, name, local
         "    sys.argv = ['engine', *map(os.fsdecode, arguments)]\n"
         "    try:\n        main()\n    except SystemExit as end:\n        assert not end.code, arguments\n"
     )
-    done = subprocess.run([sys.executable, script], env=environment(**variables), capture_output=True, check=False)
-    assert done.returncode == 0, done.stderr.decode(errors="replace")[-3000:]
+    done = new_python(script, **variables)
+    assert done.returncode == 0, done.stderr[-3000:]
     assert (manifest(f"{folder}/epoch_2")["iter"], manifest(f"{folder}2/epoch_3")["iter"]) == (20, 30)
 
 

@@ -7,7 +7,6 @@ import os
 import random
 import shutil
 import signal
-import subprocess
 import sys
 import threading
 import traceback
@@ -20,7 +19,8 @@ import pytest
 import s3
 import torch
 from jobs import Crash, GoBack, Net, Probe, assert_same, contents, flip_byte, make, saved, state_of
-from mirrors import ENDINGS, At, Remote, files_of, mirrored, wait_for
+from mirrors import ENDINGS, At, Remote, files_of, mirrored
+from processes import engine, forked_python, wait_for
 
 from engine import CheckpointManager, Hook, cli
 from engine.config.secrets import redact
@@ -87,8 +87,7 @@ def test_a_killed_run_whose_folder_is_deleted_resumes_from_s3_to_the_unbroken_bi
         return half_uploaded.is_set()
 
     gate.refuses = refuses
-    command = [sys.executable, "-m", "engine", "train", "job.json"]
-    with subprocess.Popen(command, env=jobs.environment(HANG="1"), start_new_session=True) as process:
+    with forked_python("-m", "engine", "train", "job.json", HANG="1") as process:
         wait_for(lambda: half_uploaded.is_set() or process.poll() is not None)
         os.killpg(process.pid, signal.SIGKILL)
     assert process.returncode == -signal.SIGKILL
@@ -96,7 +95,7 @@ def test_a_killed_run_whose_folder_is_deleted_resumes_from_s3_to_the_unbroken_bi
     shutil.rmtree("run")
     gate.refuses = lambda method, path: False
 
-    result = jobs.engine("train", "job.json")
+    result = engine("train", "job.json")
     assert result.returncode == 0, result.stderr
     assert "at epoch 2, after iteration 10." in result.stderr and "Traceback" not in result.stderr
     assert_same(contents("run"), contents(unbroken.work_dir))

@@ -1,8 +1,6 @@
 """A mirror through outages, faults and rivals, and the process that carries its files."""
 
 import contextlib
-import subprocess
-import sys
 import threading
 import uuid
 from pathlib import Path
@@ -13,7 +11,8 @@ import pytest
 import s3
 import torch
 from jobs import Crash, Probe, assert_same, saved
-from mirrors import At, checkpoint_files, mirrored, wait_for
+from mirrors import At, checkpoint_files, mirrored
+from processes import forked_python, wait_for
 from safetensors.torch import load
 
 from engine import Hook
@@ -189,21 +188,19 @@ mirrored(sys.argv[1], Wait(), dataloader={"batch_size_per_gpu": 4, "workers_per_
 @pytest.mark.long
 def test_the_child_does_not_import_the_script_and_dies_with_its_parent(remote):
     Path("script.py").write_text(SCRIPT)
-    with subprocess.Popen([sys.executable, "script.py", remote.url], env=jobs.environment()) as process:
-        try:
-            wait_for(lambda: Path("waiting").exists() and "epoch_2" in remote.saved(), 120)
-            family = psutil.Process(process.pid).children()
-            [child] = [each for each in family if "engine-store" in " ".join(each.cmdline())]
-            assert not any("libtorch" in each.path for each in child.memory_maps())
-        finally:
-            process.kill()
+    with forked_python("script.py", remote.url) as process:
+        wait_for(lambda: Path("waiting").exists() and "epoch_2" in remote.saved())
+        family = psutil.Process(process.pid).children()
+        [child] = [each for each in family if "engine-store" in " ".join(each.cmdline())]
+        assert not any("libtorch" in each.path for each in child.memory_maps())
+        process.kill()
 
-    def is_gone():
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return child.status() == psutil.STATUS_ZOMBIE
-        return True
+        def is_gone():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                return child.status() == psutil.STATUS_ZOMBIE
+            return True
 
-    wait_for(is_gone)
+        wait_for(is_gone)
     assert Path("imported").read_text().split() == [str(process.pid)]
 
 

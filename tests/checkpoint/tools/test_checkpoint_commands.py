@@ -8,7 +8,8 @@ from pathlib import Path
 import fsspec
 import pytest
 import torch
-from jobs import TESTS, Net, Points, Probe, assert_same, engine, flip_byte, make, manifest, state_of
+from jobs import TESTS, Net, Points, Probe, assert_same, flip_byte, make, manifest, state_of
+from processes import engine
 from safetensors.torch import load_file, load_model
 from torch import nn
 from typer.testing import CliRunner

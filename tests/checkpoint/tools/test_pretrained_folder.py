@@ -1,8 +1,6 @@
 """`engine export CKPT DIR/`, opened with `from_pretrained`."""
 
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import peft
@@ -10,7 +8,8 @@ import pytest
 import torch
 import transformers
 from hugging_face_jobs import SMALL, Holder, adapted, causal, logits_of, trainer_for
-from jobs import engine, environment, write_config
+from jobs import write_config
+from processes import engine, new_python
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
@@ -156,9 +155,8 @@ def test_export_needs_neither_library_nor_the_users_code(base):
     trainer_for(Holder(adapted(base)), "run").train()
     code = "import sys; sys.modules.update(transformers=None, peft=None, hugging_face_jobs=None)\n"
     code += "import engine.cli; engine.cli.main()"
-    subprocess.run(
-        [sys.executable, "-c", code, "export", "run", "out/"], env=environment(), check=True, capture_output=True
-    )
+    done = new_python("-c", code, "export", "run", "out/")
+    assert done.returncode == 0, done.stderr
     assert peft.PeftConfig.from_pretrained("out").r == 2
 
 
