@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import recorded_jobs
+import rounding
 import torch
 from processes import run_script
 from recorded_jobs import ALONE, ON_TWO_RANKS, RECORDED, STOPPED_AT, ending, replay
@@ -16,8 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 def assert_ends_as_recorded(actual, job, start):
     expected = json.loads((RECORDED / job / "ending.json").read_text())
     traces = [{at: notes for at, notes in trace.items() if int(at) > start} for trace in expected["trace"]]
-    # Other processors round differently.
-    torch.testing.assert_close(actual.pop("numbers"), expected.pop("numbers"), rtol=0, atol=1e-5)
+    torch.testing.assert_close(actual.pop("numbers"), expected.pop("numbers"), rtol=0, atol=rounding.tolerance())
     assert actual == {**expected, "started_at": start, "trace": traces}
 
 

@@ -9,6 +9,13 @@ from format1_job import Tally, manager_loop, new_trainer
 from jobs import TESTS, manifest
 
 
+def assert_ends_as_expected(model, folder):
+    """Other processors round differently. Without MKL, as on Arm, the same random state also gives other dropout."""
+    if not torch.backends.mkl.is_available() and any(getattr(layer, "p", 0) for layer in model.modules()):
+        pytest.skip("it resumed, but its weights were recorded with MKL's dropout")
+    torch.testing.assert_close(model.state_dict(), torch.load(folder / "expected.pth"), rtol=0, atol=1e-5)
+
+
 @pytest.mark.parametrize("kind", ["single", "ddp", "fsdp", "manager"])
 def test_a_released_checkpoint_resumes_and_ends_as_its_unbroken_run_did(tmp_path, kind):
     folder = shutil.copytree(TESTS / "data/format1" / kind, tmp_path / "run")
@@ -23,8 +30,7 @@ def test_a_released_checkpoint_resumes_and_ends_as_its_unbroken_run_did(tmp_path
         started_at, model = tally.started_at, trainer.model
         assert tally.seen.tolist() == [12]
     assert started_at == 7
-    # Other processors round differently.
-    torch.testing.assert_close(model.state_dict(), torch.load(folder / "expected.pth"), rtol=0, atol=1e-5)
+    assert_ends_as_expected(model, folder)
 
 
 @pytest.mark.parametrize("kind", ["helpers", "layout", "buffers", "fetch", "zero"])
@@ -33,4 +39,4 @@ def test_so_does_each_kind_of_format_2(tmp_path, kind):
     assert manifest(folder / "recovery_7")["format"] == 2
     (trainer := format2_job.new_trainer(folder, kind, tally := Tally())).train()
     assert tally.started_at == 7
-    torch.testing.assert_close(trainer.model.state_dict(), torch.load(folder / "expected.pth"), rtol=0, atol=1e-5)
+    assert_ends_as_expected(trainer.model, folder)

@@ -10,7 +10,21 @@ from schedulefree import AdamWScheduleFree
 
 from engine import EngineError, EpochBasedTrainer, Hook
 
+
+class Lossy(AdamWScheduleFree):
+    """Going back to the trained weights costs a rounding error on some processors. Here it costs 1% on all."""
+
+    def train(self):
+        was_scoring = not self.param_groups[0]["train_mode"]
+        super().train()
+        if was_scoring:
+            for parameter, state in self.state.items():
+                if "z" in state:  # It has stepped.
+                    parameter.detach().mul_(0.99)
+
+
 FREE = {"type": "schedulefree.AdamWScheduleFree", "lr": 0.05, "warmup_steps": 3}
+LOSSY = {**FREE, "type": Lossy}
 EMA = {"type": "EMAHook", "decay": 0.8}
 
 
@@ -29,7 +43,7 @@ def test_schedule_free_adamw_gives_the_bits_of_a_hand_written_loop(tmp_path):
     trainer = assert_bits_and_resume(tmp_path, model, lambda *given: job(*given, optimizer=FREE))
     trained = copy.deepcopy(model.state_dict())
     optimizer.eval()
-    assert not torch.equal(model.head.weight, trained["head.weight"])
+    assert (model.head.weight - trained["head.weight"]).abs().max() > 0.01
     assert_same(torch.load(tmp_path / "unbroken/epoch_3.pth", map_location=DEVICE), model.state_dict())
     data = Points(10, seed=1)
     expected = model.eval()(data.x.to(DEVICE), data.y.to(DEVICE))["loss"].item()
@@ -48,7 +62,7 @@ def test_its_best_file_scores_what_was_logged_for_it(async_save):
 def test_how_often_it_is_evaluated_and_saved_does_not_change_its_bits():
     every = {"eval_strategy": "by_step", "interval": 1}
     checkpoint = {"period": {"save_strategy": "by_step", "interval": 3}}
-    (trainer := job("run", optimizer=FREE, options={"evaluation.period": every}, checkpoint=checkpoint)).train()
+    (trainer := job("run", optimizer=LOSSY, options={"evaluation.period": every}, checkpoint=checkpoint)).train()
     assert_same(trainer.model.state_dict(), by_hand()[0].state_dict())
 
 
@@ -123,7 +137,7 @@ def test_a_program_that_switches_the_optimizer_itself_keeps_the_bits_of_that(tmp
         def after_val(self, trainer):
             trainer.optimizer.train()
 
-    optimizer = AdamWScheduleFree((model := fresh()).parameters(), lr=0.05, warmup_steps=3)
+    optimizer = Lossy((model := fresh()).parameters(), lr=0.05, warmup_steps=3)
     optimizer.train()
     for done, window in enumerate(windows(3), 1):
         backward(model, window)
@@ -132,5 +146,5 @@ def test_a_program_that_switches_the_optimizer_itself_keeps_the_bits_of_that(tmp
         if done % 10 == 0:
             optimizer.eval()
             optimizer.train()
-    assert not torch.equal(model.head.weight, by_hand()[0].head.weight)
-    assert_bits_and_resume(tmp_path, model, lambda *given: job(*given, Switch(), optimizer=FREE))
+    assert (model.head.weight - by_hand()[0].head.weight).abs().max() > 1e-3
+    assert_bits_and_resume(tmp_path, model, lambda *given: job(*given, Switch(), optimizer=LOSSY))

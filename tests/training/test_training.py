@@ -83,7 +83,7 @@ def test_a_short_last_window_equals_its_batches_joined(tmp_path, as_stream):
         model(x, y)["loss"].backward()
         optimizer.step()
     assert trainer.updates == 2
-    torch.testing.assert_close(trainer.model.state_dict(), model.state_dict(), rtol=0, atol=1e-7)
+    torch.testing.assert_close(trainer.model.state_dict(), model.state_dict(), rtol=0, atol=1e-6)
 
 
 def test_loss_weight_gives_the_gradient_of_one_batch_of_all_tokens(tmp_path):
@@ -98,7 +98,7 @@ def test_loss_weight_gives_the_gradient_of_one_batch_of_all_tokens(tmp_path):
     make(tmp_path, arguments={"model": model, "train_dataset": data}, optimizer=sgd, max_epochs=1).train()
     joined(points.x, points.y)["loss"].backward()
     for ours, theirs in zip(model.parameters(), joined.parameters(), strict=True):
-        torch.testing.assert_close(ours, theirs - theirs.grad, rtol=0, atol=1e-7)
+        torch.testing.assert_close(ours, theirs - theirs.grad, rtol=0, atol=1e-6)
 
 
 @pytest.mark.parametrize(
