@@ -6,8 +6,12 @@ PYTEST := $(BIN)/python -m pytest
 OLDEST_PYTHON ?= python3.10
 CORE_TESTS := tests --ignore tests/manual --ignore tests/exactness/test_kills.py --ignore tests/cuda/test_simulation.py
 CUDA_TESTS := $(shell grep -rlE 'mark\.(cuda|hardware)' tests --include 'test_*.py')
+WHEELS := .wheels
+GPU_PYTHON_VERSION ?= 3.12
+GPU_ARCH ?= x86_64
+GPU_PACKAGES ?= addict filelock greenlet pydantic zlib-ng
 
-.PHONY: demo test test-long lint check-install property ranks chaos kills optimizers test-gpu test-newest test-oldest test-seaweedfs bench
+.PHONY: demo test test-long lint check-install property ranks chaos kills optimizers gpu-wheels test-gpu test-newest test-oldest test-seaweedfs bench
 
 demo: $(VENV)/.examples
 	$(BIN)/python -m engine train configs/digits.yaml --work-dir runs/digits
@@ -38,16 +42,24 @@ chaos: $(VENV)/.dev
 	$(BIN)/python -m tools.chaos
 
 kills: $(VENV)/.dev
-	$(PYTEST) -q -s tests/exactness/test_kills.py --kills 200 --stride 1
+	$(PYTEST) -q -s tests/exactness/test_kills.py --kills 200 --stride 1 --before-fsync
 
 optimizers: $(VENV)/.dev
 	$(PYTEST) -q -s tests/exactness/test_optimizer_sweep.py --all-optimizers
 
-# For a machine with a GPU, and perhaps no network. It installs nothing: $(PYTHON) needs the dependencies, pytest and psutil.
+# Run it where there is a network. It gathers what a GPU machine with the usual PyTorch stack lacks, and their needs.
+gpu-wheels:
+	rm -rf $(WHEELS)
+	$(PYTHON) -m pip download -q -c constraints.txt -d $(WHEELS) --only-binary :all: --python-version $(GPU_PYTHON_VERSION) \
+		--platform manylinux_2_28_$(GPU_ARCH) --platform manylinux2014_$(GPU_ARCH) $(GPU_PACKAGES)
+
+# Needs no network and installs nothing: it uses the packages of $(PYTHON), and before those the wheels of gpu-wheels.
+test-gpu: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH)):$(abspath $(WHEELS))/unpacked
 test-gpu:
 	$(PYTHON) -c 'import torch; print(torch.cuda.get_device_name())'
-	PYTHONPATH=. $(PYTHON) -m pytest -q -rs -m 'cuda or hardware' $(CUDA_TESTS)
-	PYTHONPATH=. $(PYTHON) -m tools.bench --no-others --only step pause overlap
+	for wheel in $(wildcard $(WHEELS)/*.whl); do $(PYTHON) -m zipfile -e $$wheel $(WHEELS)/unpacked || exit; done
+	$(PYTHON) -m pytest -q -rs -m 'cuda or hardware' $(CUDA_TESTS) $(TEST_FLAGS)
+	$(PYTHON) -m tools.bench --no-others --only step pause overlap $(BENCH_FLAGS)
 
 # The core's tests on the newest release of everything, and on the lowest versions that pyproject.toml allows.
 # Without constraints.txt, pip searches for more than ten minutes for versions that fit, so uv installs them.

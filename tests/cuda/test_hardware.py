@@ -1,15 +1,16 @@
 """What only a real GPU can show. `make test-gpu` runs it."""
 
-import socket
+import contextlib
+import os
 
 import pytest
 import torch
 import torch.distributed as dist
 from jobs import Probe, assert_same, contents, make
+from processes import call_in_new_python
 from torch import nn
 
 from engine import ConfigError, Hook, set_seed
-from engine.trees import map_tensors
 from engine.wrappers import local
 
 pytestmark = pytest.mark.hardware
@@ -46,24 +47,47 @@ BODIES = {
 }
 
 
-def trainer_for(folder, body, *hooks, prepare=lambda model: model, options=None, **train):
+def trainer_for(folder, body, *hooks, wrapper=None, **train):
     set_seed(0)
-    arguments = {"model": prepare(Job(BODIES[body]())), "device": DEVICE}
+    model = Job(BODIES[body]())
+    if wrapper == "fsdp":
+        from torch.distributed.fsdp import fully_shard
+
+        model = fully_shard(model.to(DEVICE), reshard_after_forward=True)
+    elif wrapper == "ddp":
+        model = nn.parallel.DistributedDataParallel(model.to(DEVICE), find_unused_parameters=True)
     settings = {"deterministic": True, "resume": True, "max_epochs": 2, **train}
-    return make(folder, *hooks, arguments=arguments, options=options, **settings)
+    return make(folder, *hooks, arguments={"model": model, "device": DEVICE}, **settings)
 
 
-def weights_of(trainer):
-    return map_tensors(local, dict(trainer.unwrap_module(trainer.model).state_dict()))
+@contextlib.contextmanager
+def one_nccl_rank():
+    os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
 
 
-def assert_resumes_exactly(folder, body, *hooks, **settings):
-    (unbroken := trainer_for(folder / "a", body, *hooks, **settings)).train()
+def train(folder, body, settings, stop_at=None):
+    """Goes on with the run in `folder`. Returns the iteration at which it did, and the weights at the end."""
+    with one_nccl_rank() if "wrapper" in settings else contextlib.nullcontext():
+        probe = Probe(stop_at, "SIGTERM")
+        trainer = trainer_for(folder, body, probe, **settings)
+        trainer.train()
+        weights = trainer.unwrap_module(trainer.model).state_dict()
+        return probe.started_at, {name: local(tensor).cpu() for name, tensor in weights.items()}
+
+
+def assert_resumes_exactly(folder, body, **settings):
+    """The resume is a new process's, since this one keeps cuDNN's dropout state, its choice of kernels and graphs."""
+    _, expected = train(folder / "a", body, settings)
     with pytest.raises(SystemExit):
-        trainer_for(folder / "b", body, Probe(12, "SIGTERM"), **settings).train()
-    (resumed := trainer_for(folder / "b", body, probe := Probe(), **settings)).train()
-    assert probe.started_at == 12
-    assert_same(weights_of(resumed), weights_of(unbroken))
+        train(folder / "b", body, settings, stop_at=12)
+    started_at, weights = call_in_new_python(train, folder / "b", body, settings)
+    assert started_at == 12
+    assert_same(weights, expected)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
@@ -129,24 +153,6 @@ def test_grid_sample_trains_with_deterministic_warn(tmp_path, monkeypatch):
         assert trainer_for(tmp_path / "b", "sampling", deterministic="warn").train().stop_reason == "max_epochs"
 
 
-@pytest.fixture
-def one_rank(monkeypatch):
-    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        address = f"tcp://127.0.0.1:{listener.getsockname()[1]}"
-    dist.init_process_group("nccl", init_method=address, rank=0, world_size=1)
-    yield
-    dist.destroy_process_group()
-
-
-@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
-def test_nccl_with_one_rank_resumes_exactly(tmp_path, one_rank, parallel):
-    from torch.distributed.fsdp import fully_shard
-
-    def prepare(model):
-        if parallel == "fsdp":
-            return fully_shard(model.to(DEVICE), reshard_after_forward=True)
-        return nn.parallel.DistributedDataParallel(model.to(DEVICE), find_unused_parameters=True)
-
-    assert_resumes_exactly(tmp_path, "plain", prepare=prepare)
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+def test_nccl_with_one_rank_resumes_exactly(tmp_path, wrapper):
+    assert_resumes_exactly(tmp_path, "plain", wrapper=wrapper)

@@ -3,7 +3,7 @@ import os
 import random
 
 import pytest
-from jobs import ROOT, SUPPORT, Net, Points, cli, config, write_config
+from jobs import ROOT, Net, Points, cli, config, environment, write_config
 from processes import engine
 
 from engine import EngineError, Hook
@@ -114,7 +114,7 @@ def test_the_command_passes_the_digits_job():
 
 
 def test_a_job_that_fails_shows_its_traceback(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(SUPPORT))
+    monkeypatch.setenv("PYTHONPATH", environment()["PYTHONPATH"])
     job = write_config("job.json", config("run", hooks=[{"type": "jobs.Probe", "at": 2}]))
     with pytest.raises(EngineError, match=r"(?s)Traceback.*Crash"):
         check.check_resume(job, {}, None, None, print)

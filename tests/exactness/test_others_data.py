@@ -7,7 +7,7 @@ import time
 
 import pytest
 import torch
-from jobs import Points, Probe, Stream, assert_same, contents, make
+from jobs import Points, Probe, assert_same, contents, make
 from torch.utils.data import DataLoader, IterableDataset
 
 from engine import Hook
@@ -186,18 +186,6 @@ class OwnLoader:
 def test_a_process_that_a_worker_starts_can_be_terminated(tmp_path, kind, how):
     loader = {"batch_size_per_gpu": 2, "workers_per_gpu": 1}
     trainer = make(tmp_path, arguments={"train_dataset": kind(how)}, dataloader=loader, max_epochs=1)
-    assert trainer.train().stop_reason == "max_epochs"
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("kind", [Points, Stream])
-def test_an_expanded_tensor_in_a_workers_batch_is_pinned(tmp_path, kind):
-    def collate(samples):
-        x, y = torch.utils.data.default_collate(samples)
-        return x, y[:1].expand(len(y))
-
-    arguments = {"train_dataset": kind(), "data_collator": {"train": collate}, "device": "cuda"}
-    trainer = make(tmp_path, arguments=arguments, dataloader={"batch_size_per_gpu": 4, "workers_per_gpu": 1})
     assert trainer.train().stop_reason == "max_epochs"
 
 

@@ -159,13 +159,6 @@ def test_the_speeds_are_inside_time():
     assert speeds("texts") == [pytest.approx({"samples_per_second": 2, "tokens_per_second": tokens})]
 
 
-@pytest.mark.cuda
-def test_so_is_the_peak_of_a_gpus_memory():
-    make("run", arguments={"device": "cuda"}).train()
-    first = json.loads(Path("run/metrics.jsonl").read_text().splitlines()[0])
-    assert 0 < first["time"]["peak_gpu_bytes"] <= torch.cuda.max_memory_allocated()
-
-
 @pytest.mark.parametrize("name", ["WandbHook", "ProfilerHook"])
 def test_a_users_hook_wins_over_a_built_in_one_of_its_name(name, monkeypatch):
     list(HOOKS)

@@ -22,14 +22,7 @@ from pathlib import Path
 import speed
 
 # What a trainer or the command line imports on first use.
-WARM = ["torch._dynamo", "torch.distributed.fsdp", "jobs", "engine.cli"]
-
-
-def save_coverage():
-    """Writes what coverage.py has measured since the last call. It does so itself only at an orderly exit."""
-    coverage = sys.modules.get("coverage")
-    if coverage and coverage.Coverage.current():
-        coverage.Coverage.current().save()
+WARM = ["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint", "jobs", "engine.cli"]
 
 
 def end_fork(status):
@@ -37,7 +30,7 @@ def end_fork(status):
     try:
         sys.stdout.flush()
         sys.stderr.flush()
-        save_coverage()
+        speed.save_coverage()
     finally:
         os._exit(status)
 
@@ -49,7 +42,7 @@ def preload(names):
             for name in names:
                 with contextlib.suppress(Exception):  # The child meets the error again, and reports it.
                     importlib.import_module(name)
-        save_coverage()  # Else each child would write the imports' lines again.
+        speed.save_coverage()  # Else each child would write the imports' lines again.
 
 
 def serve():
@@ -121,18 +114,18 @@ def run_function(function, arguments, rendezvous):
         return {"error": f"{type(error).__name__}: {error}", "traceback": traceback.format_exc()}
 
 
-def main():
-    request = serve()
+def run_task(folder):
+    """Runs the function or the command line in the folder's `task.pt`. A function leaves `outcome.pt` there."""
     import torch
 
-    folder = Path(request["folder"])
-    become_new_process(folder, request["cwd"], request["variables"])
-    task = torch.load(folder / "task.pt", weights_only=False)
+    task = torch.load(Path(folder, "task.pt"), weights_only=False)
     if callable(task[0]):
-        torch.save(run_function(*task), folder / "outcome.pt")
+        torch.save(run_function(*task), Path(folder, "outcome.pt"))
         end_fork(0)
     run_program(*task)
 
 
 if __name__ == "__main__":
-    main()
+    request = serve()
+    become_new_process(Path(request["folder"]), request["cwd"], request["variables"])
+    run_task(request["folder"])

@@ -15,15 +15,20 @@ import time
 import traceback
 from functools import partial
 
+import speed
 import torch
 from faults import assert_same_end, calm, flip, heal, incidents, kinds_of, spoil
-from fork_server import end_fork, save_coverage
+from fork_server import end_fork
 from jobs import GoBack, Net, Points, Probe, assert_same, contents, make, manifest, noise, saved
 from mirrors import KeepsStep, checkpoint_files, has_whole_checkpoint
 
 from engine import CheckpointManager, set_seed
 from engine.storage.durable_file import DurableFile
 from engine.storage.location import Location
+
+# A life dies before each of these, and before each write. A kill before `fsync` leaves the files that one before the
+# next operation does, so only `make kills` adds it.
+OPERATIONS = ["rename", "replace", "link", "symlink", "unlink", "rmdir"]
 
 
 def trainer_job(folder, limit, started, fresh=False, hooks=(), keep=1, start=None, rate=0.01, mirror=None):
@@ -105,7 +110,7 @@ def doomed(number, note, job, started):
 
         setattr(owner, name, operation)
 
-    for name in ("fsync", "rename", "replace", "link", "symlink", "unlink", "rmdir"):
+    for name in OPERATIONS:
         guard(os, name)
     guard(DurableFile, "_flush")
     job(started)
@@ -322,9 +327,11 @@ def kill(job, root, kills):
     return {"kills": len(starts), "different starts": len(set(starts)), "iterations": limit}
 
 
-def warmed_up(way, job, root, *arguments):
+def warmed_up(way, job, root, *arguments, before_fsync):
     """Calls `way` after one run in this process, so that the lives inherit what is loaded on first use."""
+    if before_fsync:
+        OPERATIONS.append("fsync")
     logging.getLogger("engine").setLevel(logging.ERROR)
     job(root / "warm-up", 2, lambda at: None)
-    save_coverage()
+    speed.save_coverage(and_stop=True)  # Thousands of lives run the same lines.
     return way(job, root, *arguments)

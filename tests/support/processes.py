@@ -11,6 +11,7 @@ Importing torch and the engine takes seconds, so most processes are forked from 
 Forks share their hash seed and their imports, which hides some faults. These really start a program:
 
     new_python("-c", code)                  a new interpreter
+    call_in_new_python(function, ...)       a function's result in one
     run_script(command, log)                a launch script or torchrun
     with started(command, log) as job:      the same, while the test goes on
 
@@ -33,6 +34,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from jobs import ROOT, SUPPORT, environment
+from speed import UNTRACED
 
 LIMIT = 900  # Seconds after which a process counts as hung.
 TORCHRUN = ROOT / "tools" / "torchrun.sh"
@@ -91,7 +93,7 @@ class Fork:
             (self._folder / name).write_text(content)
         preload = []
         if callable(task[0]):
-            preload = [task[0].__module__]
+            preload = [getattr(task[0], "func", task[0]).__module__]  # It may be a `partial`.
         torch.save(task, self._folder / "task.pt")
         variables = environment(**variables)
         self._server = _server(variables.get("TEST_DEVICE", "cpu"))
@@ -244,11 +246,24 @@ def new_python(*arguments, **variables):
     return subprocess.run(command, env=environment(**variables), timeout=LIMIT, check=False, **text)
 
 
+def call_in_new_python(function, *arguments):
+    """As `call`, but the process shares nothing with another: no imports, hash seed or state of CUDA's libraries."""
+    with tempfile.TemporaryDirectory() as folder:
+        torch.save((function, arguments, None), Path(folder, "task.pt"))
+        done = new_python("-c", "import fork_server, sys; fork_server.run_task(sys.argv[1])", folder)
+        assert done.returncode == 0, done.stderr
+        return _results([torch.load(Path(folder, "outcome.pt"), weights_only=False)])[0]
+
+
 @contextlib.contextmanager
 def started(command, log, **variables):
-    """Starts `command` in the folder of `log`, on the CPU and on loopback. Leaving the block kills its processes."""
+    """Starts `command` in the folder of `log`, on the CPU and on loopback. Leaving the block kills its processes.
+
+    They don't count for coverage. These tests are about the launchers, and forked ranks run the same engine code.
+    """
     log = Path(log).absolute()
     variables = environment(PYTHON=sys.executable, PET_LOCAL_ADDR="127.0.0.1", CUDA_VISIBLE_DEVICES="", **variables)
+    variables |= UNTRACED
     with log.open("w") as output:
         process = subprocess.Popen(list(map(str, command)), env=variables, stdout=output, stderr=output, cwd=log.parent)
     try:

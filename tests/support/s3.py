@@ -16,6 +16,7 @@ import time
 import boto3
 import botocore.config
 import botocore.exceptions
+from speed import UNTRACED
 
 HOST = "127.0.0.1"
 KEY, SECRET = "dummy-key-id", "dummy/secret+for-tests"
@@ -67,7 +68,7 @@ class Server:
         command = _seaweedfs(folder, self.port, others) if IS_SEAWEEDFS else moto
         self._log = folder / "server.log"
         with self._log.open("wb") as log:
-            self._process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
+            self._process = subprocess.Popen(command, cwd=folder, env=os.environ | UNTRACED, stdout=log, stderr=log)
         self.client = boto3.Session(KEY, SECRET, region_name="us-east-1").client(
             "s3",
             endpoint_url=f"http://{HOST}:{self.port}",
@@ -81,7 +82,7 @@ class Server:
                 if not self.client.list_buckets()["Buckets"]:
                     self.client.create_bucket(Bucket=BUCKET)
                 return self.put("ready", b"ready")
-            time.sleep(0.2)
+            time.sleep(0.05)
         raise AssertionError(f"The S3 server did not start:\n{self._log.read_text()[-2000:]}")
 
     def stop(self):

@@ -8,6 +8,8 @@ import sys
 
 MEMORY_DISK = "/dev/shm"
 ROOM = 8 * 2**30  # Twice what the whole suite writes.
+# Variables under which coverage.py leaves a new interpreter alone. Tracing nearly doubles the time of its imports.
+UNTRACED = {"COVERAGE_PROCESS_CONFIG": "", "COVERAGE_PROCESS_START": ""}
 
 
 @contextlib.contextmanager
@@ -19,6 +21,16 @@ def long_lived_objects():
     finally:
         gc.freeze()
         gc.enable()
+
+
+def save_coverage(*, and_stop=False):
+    """Writes what coverage.py has measured since the last call. It does so itself only at an orderly exit."""
+    module = sys.modules.get("coverage")
+    measuring = module and module.Coverage.current()
+    if measuring:
+        if and_stop:
+            measuring.stop()
+        measuring.save()
 
 
 def has_memory_disk():
