@@ -25,12 +25,13 @@ from .format import shards
 from .format.manifest import MODEL_SUFFIX
 from .history import catalog
 from .history.catalog import CheckpointRef
+from .history.folders import FolderLock
 from .history.mirror import Mirror
 from .history.nodes import Nodes
 from .history.request import SaveRequest, merge
 from .history.run_history import Origin, PlannedCheckpoint, RunIdentity, SavePoint
-from .history.run_storage import RollbackResult, RunStorage, metric_records_of
-from .history.uploaders import NodeSession
+from .history.run_storage import RollbackResult, RollbackTarget, RunStorage, metric_records_of
+from .history.uploaders import Uploaders
 from .loading import LoadedCheckpoint, Reader
 from .processor import CheckpointProcessor, Codec
 from .saving.saver import AsyncSave, Saver
@@ -46,14 +47,6 @@ class Outcome(NamedTuple):
     best_score: float | None
     best_checkpoint: str | None
     last_checkpoint: str | None
-
-
-class RollbackTarget(NamedTuple):
-    """A checkpoint that the run can roll back to. `name` is its prefix."""
-
-    name: str
-    iter: int
-    series: str
 
 
 class Checkpointer:
@@ -106,7 +99,9 @@ class Checkpointer:
         self._calls = 0  # Those under way that save, or wait for a save.
         # From `open` to `close`. Only rank 0 has the storage and the mirror.
         self.is_open = False
-        self._session: NodeSession | None = None
+        self._node_lock: FolderLock | None = None  # Of a folder other than rank 0's, on the first rank that sees it.
+        self._uploaders: Uploaders | None = None  # On the first rank of each node.
+        self._nodes = Nodes(Path(), owns_folder=world.is_main)
         self._opened: RunStorage | None = None
         self._mirror: Mirror | None = None
         # These outlive `close`.
@@ -138,7 +133,7 @@ class Checkpointer:
     def _run(self) -> RunIdentity | None:
         """The run's identity on rank 0: that of the open history once it has begun, and else the last one."""
         history = self._opened and self._opened.history
-        return history.identity if history and history.is_started else self._closed_run
+        return history.run if history and history.is_started else self._closed_run
 
     @property
     def run_id(self) -> str | None:
@@ -160,62 +155,64 @@ class Checkpointer:
         is_same_name = self._home.anchor is not None and self._home.anchor[0] == str(work_dir)
         if not is_same_name or self._cwd_at_close != _current_folder():
             self._home = Location.anchored(work_dir)
-        settings = self._mirror_settings if mirrored else None
+        world = self._world
+        mirror = self._mirror_settings
 
         def open_storage() -> None:
             self._opened = RunStorage(self._home, save_dirs, self._logger)
 
-        def open_session() -> None:
-            self._session = NodeSession(nodes, settings, self._world, self._logger)
-
-        def open_mirror() -> None:
-            assert settings and self._session and self._session.uploaders
-            self._mirror = self._storage.open_mirror(settings, self._session.uploaders)
+        def open_node() -> None:
+            if self._nodes.owns_folder and not self._nodes.sees_main_folder:
+                self._node_lock = FolderLock(self.work_dir, self._logger)
+            if mirrored and mirror is not None and world.rank in self._nodes.uploaders:
+                self._uploaders = Uploaders(mirror, self._nodes, world, self._is_uploading)
+                self._mirror = self._storage.open_mirror(self._uploaders) if world.is_main else None
 
         self.is_open = True
         self._saver = self._new_saver()
         try:
-            self._world.on_main(open_storage)
-            nodes = Nodes(self.work_dir, owns_folder=self._world.is_main)
-            if self._world.size > 1 and any(map(is_sharded, self._subject.weights.parameters().values())):
-                nodes = Nodes.find(self.work_dir, self._world, allow_separate_disks=self._mirror_settings is not None)
-            self._world.on_each(open_session)
-            if settings is not None:
-                self._world.on_main(open_mirror)
+            world.on_main(open_storage)
+            self._nodes = Nodes(self.work_dir, owns_folder=world.is_main)
+            if world.size > 1 and any(map(is_sharded, self._subject.weights.parameters().values())):
+                self._nodes = Nodes.find(self.work_dir, world, allow_separate_disks=mirror is not None)
+            world.on_each(open_node)
         except BaseException:
             self.close()
             raise
+
+    def _is_uploading(self) -> bool:
+        """Whether the mirror has more orders for the other nodes. The thread that sends heartbeats asks."""
+        mirror = self._mirror
+        return mirror is not None and mirror.is_busy()
 
     def _file_of(self, prefix: Path) -> str:
         """The model file, which both names the checkpoint and opens with `torch.load`; else the prefix."""
         file = self._home / f"{prefix}{MODEL_SUFFIX}"
         return str(file if file.local.exists() else self._home / str(prefix))
 
-    @property
-    def _nodes(self) -> Nodes:
-        assert self._session is not None
-        return self._session.nodes
-
     def close(self, *, wait: bool = True) -> None:
         """Let a save in flight commit if it can, and give up the locks. No collective, as this follows errors too.
 
         Without `wait`, the save is cancelled and uploads are dropped.
         """
-        with contextlib.ExitStack() as stack:
-            if self._session is not None:
-                stack.callback(self._session.close, wait=wait)
-            stack.callback(self._close_storage, wait=wait)
+        with contextlib.ExitStack() as stack:  # The callbacks run in reverse order, each even if another fails.
+            stack.callback(self._forget_open_run)
+            if self._node_lock is not None:
+                stack.callback(self._node_lock.release)
+            if self._uploaders is not None:
+                stack.callback(self._uploaders.close, wait=wait)
+            if self._opened is not None:
+                stack.callback(lambda: self._storage.close(wait=wait, is_idle=not self._saver.in_flight))
             self._saver.close(wait=wait)
 
-    def _close_storage(self, *, wait: bool) -> None:
-        storage = self._opened
+    def _forget_open_run(self) -> None:
+        """Keep only what outlives `close`."""
         self._closed_run = self._run
-        self._opened = self._mirror = self._session = None
+        if self._opened is not None:
+            self.left_at = self._opened.history.latest
+        self._opened = self._mirror = self._uploaders = self._node_lock = None
         self.is_open = False
         self._cwd_at_close = _current_folder()
-        if storage is not None:
-            self.left_at = storage.history.latest
-            storage.close(wait=wait, is_idle=not self._saver.in_flight)
 
     # Reading
 
@@ -260,32 +257,24 @@ class Checkpointer:
         Raises:
             CheckpointError: There are checkpoints, but none is whole.
         """
-        candidates = self._storage.candidates() if self._world.is_main else []
-        faults = self._storage.faults() if self._world.is_main else []
-        furthest = candidates[0].summary.iter if candidates else 0
-        candidate = local_copy = None  # On rank 0, the one that is being tried.
+        is_main = self._world.is_main
+        faults: list[str] = []
+        furthest = max((entry.summary.iter for entry in self._storage.candidates()), default=0) if is_main else 0
+        offers = self._storage.offer_candidates(faults) if is_main else iter(())
+        candidate = None  # On rank 0, the one that is being tried.
 
         def take_next() -> bool:
-            nonlocal candidate, local_copy
-            while candidates:
-                candidate = candidates.pop(0)
-                try:
-                    local_copy = self._storage.download(candidate) if candidate.folder.scheme else candidate
-                    return True
-                except DamagedCheckpointError as error:
-                    faults.append(str(error))
-            self._storage.refuse_if_lost(faults)
-            if is_only_start:
+            nonlocal candidate
+            candidate = next(offers, None)
+            if candidate is None and is_only_start:
                 self._check_for_foreign_checkpoints()
-            return False
+            return candidate is not None
 
         while self._world.on_main(take_next):
             try:
-                loaded = self._reader().read(local_copy, True)
+                loaded = self._reader().read(candidate, True)
             except DamagedCheckpointError as error:
                 faults.append(str(error))
-                if candidate and local_copy:
-                    self._storage.note_damage(candidate, local_copy)
                 continue
             if faults:
                 repeated = furthest - loaded.snapshot.meta["iter"]
@@ -367,7 +356,7 @@ class Checkpointer:
 
     def keep_going(self, refusal: str | None) -> None:
         """Go on with the run that is in memory. With `refusal`, it is an error if another has taken the folder."""
-        self._world.on_main(lambda: self._storage.keep_going(self._run or self._storage.history.identity, refusal))
+        self._world.on_main(lambda: self._storage.keep_going(self._run or self._storage.history.run, refusal))
 
     # Rolling back
 
@@ -395,12 +384,7 @@ class Checkpointer:
 
     def earlier(self) -> list[RollbackTarget]:
         """The run's checkpoints with trainer state, here and then in the mirror, once the save in flight is durable."""
-
-        def on_main() -> list[RollbackTarget]:
-            found = self._storage.rollback_targets()
-            return [RollbackTarget(str(each.prefix), each.summary.iter, each.policy.series) for each in found]
-
-        return self._once_durable(on_main)
+        return self._once_durable(lambda: self._storage.rollback_targets())
 
     def is_left_over(self, checkpoint: CheckpointRef | None) -> bool:
         """Whether a checkpoint lies in the run's folders or its mirror, but is not on the branch that has led here."""
@@ -543,15 +527,9 @@ class Checkpointer:
 
     def upload_rest(self) -> None:
         """Wait for the mirror to have the best and the last. Only the ranks that upload wait for this."""
-        assert self._session is not None
-        with self._saving():
-            try:
-                if self._world.is_main:
-                    self._storage.upload_rest()
-            except BaseException as error:
-                self._session.finish(str(error) or type(error).__name__)
-                raise
-            self._session.finish()
+        if self._uploaders is not None:
+            with self._saving():
+                self._uploaders.finish(lambda: self._storage.upload_rest())
 
     def best_of(self, series: str) -> str | None:
         """The prefix of the best checkpoint of a series, or None if that has none with a score."""

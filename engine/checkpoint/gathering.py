@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import tempfile
 from collections.abc import Callable, Collection, Mapping
@@ -45,12 +46,13 @@ class NodeTempDir:
         return sorted({self.owners[rank]: rank for rank in sorted(ranks, reverse=True)}.values())
 
 
+@dataclasses.dataclass
 class FileCollector:
     """Finds or fetches one checkpoint's files for this rank, which verifies every file that it is going to read.
 
     A part is the files that are read together: all of them, or those that one rank of a sharded model has written.
 
-    Args:
+    Attributes:
         name: The checkpoint's name.
         parts: The files of each part.
         places: Gives the prefixes at which this node may have a part.
@@ -58,21 +60,15 @@ class FileCollector:
         world: The ranks that collect together.
     """
 
-    def __init__(
-        self,
-        name: str,
-        parts: Mapping[int, Records],
-        places: Callable[[Records], list[Path]],
-        remote: Callable[[], Location] | None,
-        world: World,
-    ) -> None:
-        self._name = name
-        self._parts = parts
-        self._places = places
-        self._remote = remote
-        self._world = world
+    name: str
+    parts: Mapping[int, Records]
+    places: Callable[[Records], list[Path]]
+    remote: Callable[[], Location] | None
+    world: World
+
+    def __post_init__(self) -> None:
         self.temp_dir: NodeTempDir | None = None
-        self._solo: FileCollector | None = None
+        self._solo: FileCollector | None = None  # Fetches parts for this rank alone.
         self._found: dict[int, Path] = {}  # The prefix of each part that this rank has verified.
         self._faults: dict[int, str] = {}
         self._local_error: str | None = None  # A failure of this node's disk, which is no damage to the checkpoint.
@@ -81,13 +77,13 @@ class FileCollector:
     def fetched(self) -> Path:
         """The prefix of the files that have come from elsewhere."""
         assert self.temp_dir is not None
-        return self.temp_dir.path / self._name
+        return self.temp_dir.path / self.name
 
     def prefix_of(self, part: int) -> Path:
         """The prefix of a part's verified files. One that was not gathered is fetched now, without the other ranks."""
         if part in self._found:
             return self._found[part]
-        self._solo = self._solo or FileCollector(self._name, self._parts, self._places, self._remote, World())
+        self._solo = self._solo or dataclasses.replace(self, world=World())
         self._solo.gather([part])
         return self._solo.prefix_of(part)
 
@@ -100,8 +96,8 @@ class FileCollector:
 
         If a part is nowhere whole, `DamagedCheckpointError` is raised on all ranks.
         """
-        world = self._world
-        needs = self._lacking(wanted, lambda part: self._places(self._parts[part]))
+        world = self.world
+        needs = self._lacking(wanted, lambda part: self.places(self.parts[part]))
         if not needs:
             return
         self.temp_dir = self.temp_dir or NodeTempDir(world)
@@ -116,13 +112,13 @@ class FileCollector:
         if errors:
             raise CheckpointError(errors[0])
         needs = self._lacking(wanted, lambda _: [self.fetched])
-        if needs and self._remote is not None:
+        if needs and self.remote is not None:
             own = [part for part, ranks in needs.items() if world.rank in self.temp_dir.first_of_each(ranks)]
             world.on_each(lambda: self._download(own))
             needs = self._lacking(wanted, lambda _: [self.fetched])
         if needs:
             faults = [fault for found in world.gather(self._faults) for part, fault in found.items() if part in needs]
-            raise DamagedCheckpointError(next(iter(faults), f"No machine has the part {min(needs)} of {self._name}."))
+            raise DamagedCheckpointError(next(iter(faults), f"No machine has the part {min(needs)} of {self.name}."))
 
     def _lacking(self, wanted: Collection[int], places: Callable[[int], list[Path]]) -> dict[int, list[int]]:
         """Look for the parts that this rank lacks. Returns for each part the ranks that still do."""
@@ -138,30 +134,30 @@ class FileCollector:
                         self._faults.setdefault(part, fault)
             return [part for part in wanted if part not in self._found]
 
-        ranks = self._world.on_each(look)
+        ranks = self.world.on_each(look)
         parts = sorted({part for some in ranks for part in some})
         return {part: [rank for rank, some in enumerate(ranks) if part in some] for part in parts}
 
     def _fault_at(self, prefix: Path, part: int) -> str | None:
         """What is wrong with the files of a part at `prefix`, or None if all are sound."""
-        faults = (commit.fault_of(Path(f"{prefix}{suffix}"), record) for suffix, record in self._parts[part].items())
+        faults = (commit.fault_of(Path(f"{prefix}{suffix}"), record) for suffix, record in self.parts[part].items())
         return next(map(str, filter(None, faults)), None)
 
     def _offer(self, part: int, wanted: Collection[int]) -> Path | None:
         """Where this rank has a part to send. One that it does not want itself is judged by its sizes alone."""
         if part in self._found or part in wanted:
             return self._found.get(part)
-        return next((each for each in self._places(self._parts[part]) if has_sizes(each, self._parts[part])), None)
+        return next((each for each in self.places(self.parts[part]) if has_sizes(each, self.parts[part])), None)
 
     def _relay(self, part: int, source: Path | None, chain: list[int]) -> None:
         """Send a part in chunks from the first rank of `chain`, which has it at `source`, along the others.
 
         A failure to read or to write does not break the chain, which would leave ranks waiting. It shows afterwards.
         """
-        if self._world.rank not in chain:
+        if self.world.rank not in chain:
             return
-        turn = chain.index(self._world.rank)
-        for suffix, record in self._parts[part].items():
+        turn = chain.index(self.world.rank)
+        for suffix, record in self.parts[part].items():
             path = Path(f"{self.fetched if turn else source}{suffix}")
             for start in range(0, max(record.size, 1), _CHUNK):
                 chunk = torch.zeros(min(_CHUNK, record.size - start), dtype=torch.uint8, device="cpu")
@@ -169,7 +165,7 @@ class FileCollector:
                     with contextlib.suppress(OSError), path.open("rb") as file:
                         file.seek(start)
                         file.readinto(chunk.numpy().data)
-                self._world.pass_on(chunk, chain)
+                self.world.pass_on(chunk, chain)
                 if turn:
                     self._write_chunk(path, start, chunk)
 
@@ -183,10 +179,10 @@ class FileCollector:
 
     def _download(self, parts: list[int]) -> None:
         """Fetch parts from the URL, and note the damage of those that fail verification."""
-        assert self._remote is not None
+        assert self.remote is not None
         for part in parts:
             try:
-                commit.fetch(self._remote(), self.fetched, self._parts[part])
+                commit.fetch(self.remote(), self.fetched, self.parts[part])
             except DamagedCheckpointError as error:
                 self._faults[part] = " ".join(filter(None, [self._faults.get(part), str(error)]))
             else:

@@ -55,10 +55,8 @@ class LoadedCheckpoint:
         source = snapshot.meta["config"].get(CONVERTED) if self.stored else snapshot.meta
         if source is None:
             return
-        own = snapshot.model
         prefix = source.pop("prefix", "")  # `convert` took it off without knowing the model.
-        if prefix:
-            own = {prefix + key: value for key, value in own.items()}
+        own = {prefix + key: value for key, value in snapshot.model.items()} if prefix else snapshot.model
         objects = source.pop("modules", None) or (snapshot.trainer_state or {}).get("objects", {})
         modules = {source.get("model_name") or "": own} | {k: each for k, each in objects.items() if is_weights(each)}
         live = weights.state_of(model)
@@ -136,7 +134,7 @@ class Reader:
             if not isinstance(found, CheckpointRef):
                 assert found is not None
                 return found.path, None, None, ""
-            name_in_mirror = self.mirror.name_of(found) if self.mirror else found.name
+            name_in_mirror = self.mirror.store.names.get(found.version, found.name) if self.mirror else found.name
             return found.prefix.path, str(found), found.manifest(), name_in_mirror
 
         path, shown, manifest, name_in_mirror = self.world.on_main(describe)

@@ -90,9 +90,3 @@ class DurableFile:
         except OSError as failure:
             failure.filename = failure.filename or str(self._path)
             raise
-
-
-def write_file(path: Path, data: bytes) -> None:
-    """Write `data` to a file, and flush it to the disk."""
-    with DurableFile(path) as file:
-        file.write(data)

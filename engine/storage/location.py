@@ -17,11 +17,16 @@ from typing import Any, NamedTuple
 from ..config.secrets import credentials_in, hide, redact
 from ..errors import CheckpointError, EngineError, missing_extra
 from . import disk
-from .transfer import NO_RETRIES, put_in_parts
 
 _S3 = ("s3", "s3a")
 _TIMES = ("LastModified", "mtime", "created", "updated", "last_modified", "modify")  # As file systems call it.
 _PAUSES = (0.1, 0.4)  # Between the attempts at one request.
+_PART = 2**23
+PARTS_AT_ONCE = 16
+_MOST_PARTS = 9000  # S3 takes 10,000.
+# botocore draws the pauses between its retries from `random`. In a process that trains, that stream is the run's.
+_NO_RETRIES = {"total_max_attempts": 1}
+_RETRIES = {"total_max_attempts": 5, "mode": "standard"}
 
 
 class SilenceError(CheckpointError):
@@ -77,17 +82,16 @@ class Location:
         secrets = (*credentials_in(text), *credentials_in(options))
         # A cached listing would hide what another node has written since.
         options = {"use_listings_cache": False, "skip_instance_cache": True, **(options or {})}
-        is_s3 = scheme.rpartition(":")[2] in _S3
         if scheme in _S3:
             if "***@" in redact(text):
                 raise EngineError(
                     f"{redact(text)}: an S3 URL can't hold a key. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
                 )
-            options["config_kwargs"] = {"retries": dict(NO_RETRIES), **options.get("config_kwargs", {})}
+            options["config_kwargs"] = {"retries": dict(_NO_RETRIES), **options.get("config_kwargs", {})}
         try:
             fs, path = fsspec.url_to_fs(text, **options)
         except Exception as error:
-            if is_s3 and isinstance(error, ImportError):
+            if scheme.rpartition(":")[2] in _S3 and isinstance(error, ImportError):
                 raise missing_extra("s3fs", "s3") from None
             raise EngineError(f"Can't open {redact(text)}: {hide(str(error), secrets)}") from None
         return cls(path.rstrip("/"), scheme, fs, secrets)
@@ -120,6 +124,7 @@ class Location:
 
     @property
     def local(self) -> Path:
+        """The path of a location that is no URL."""
         assert not self.scheme
         return Path(self.path)
 
@@ -128,6 +133,7 @@ class Location:
         return self if self.scheme else Location(os.path.realpath(self.path))
 
     def is_file(self) -> bool:
+        """Whether there is a file here. A store that does not answer is an error, not a no."""
         with self.reaching():
             if not self.scheme:
                 return os.path.isfile(self.path)
@@ -185,6 +191,7 @@ class Location:
         }
 
     def read(self) -> bytes:
+        """The file's whole content."""
         with self.reaching():
             if self.scheme:
                 return bytes(self._ask("cat_file", self.path))
@@ -273,3 +280,31 @@ def _with_retries(request: Callable[..., Any], *arguments: Any, **options: Any) 
         except Exception:
             time.sleep(pause)
     return request(*arguments, **options)
+
+
+def is_s3(fs: Any) -> bool:
+    """Whether `fs` is the file system of s3fs, which need not be installed."""
+    return type(fs).__module__.partition(".")[0] == "s3fs"
+
+
+def part_size(size: int) -> int:
+    """The bytes in each part of a multipart upload, for a file of `size` bytes."""
+    return max(_PART, -(-size // _MOST_PARTS))
+
+
+def put_in_parts(fs: Any, file: str, path: str, on_progress: Callable[[], None] = lambda: None) -> None:
+    """Upload the local `file` to `path` on `fs`, and call `on_progress` as it goes.
+
+    To S3 a large file goes several parts at a time, and the client retries each. That draws from `random`, so this is
+    not for a process that trains.
+    """
+    from fsspec.callbacks import Callback
+
+    options: dict[str, Any] = {"callback": Callback(hooks={"progress": lambda *_, **__: on_progress()})}
+    if is_s3(fs) and os.path.getsize(file) >= 2 * _PART:
+        options |= {"chunksize": part_size(os.path.getsize(file)), "max_concurrency": PARTS_AT_ONCE}
+        settings = fs.storage_options.get("config_kwargs", {})
+        if _NO_RETRIES.items() <= settings.get("retries", {}).items():  # botocore adds its defaults to that dict.
+            settings = {"max_pool_connections": PARTS_AT_ONCE, **settings, "retries": _RETRIES}
+            fs = type(fs)(*fs.storage_args, **fs.storage_options | {"config_kwargs": settings})  # fsspec keeps it.
+    fs.put_file(file, path, **options)

@@ -17,8 +17,7 @@ from functools import partial
 from typing import Any
 
 from ..process.helper import HelperLostError, HelperProcess
-from .location import Location, SilenceError
-from .transfer import PARTS_AT_ONCE, is_s3, part_size, put_in_parts
+from .location import PARTS_AT_ONCE, Location, SilenceError, is_s3, part_size, put_in_parts
 
 _IN_THIS_PROCESS = ("fsspec.implementations.local", "fsspec.implementations.memory", "__main__")
 # The errors that mean something to a `Location`.

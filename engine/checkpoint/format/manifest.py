@@ -6,6 +6,7 @@ kept. The fields of these classes are the stored format.
 
 from __future__ import annotations
 
+import contextlib
 import json
 import re
 from collections.abc import Mapping
@@ -73,6 +74,21 @@ class Summary(BaseModel):
     # Where the run has rolled back on its way here: each serial, which it has counted on from again, with a token.
     forks: tuple[tuple[int, str], ...] = ()
 
+    @staticmethod
+    def read(file: Location) -> Summary:
+        """Parse only a manifest's summary, which is much quicker. It is still verified, as retention deletes by it.
+
+        If the seal does not fit, as after a tool has reformatted the file, `parse_manifest` decides.
+        """
+        raw = file.read()
+        sealed, _, rest = raw.rpartition(b',\n "seal": "')
+        if rest[:8] == b"%08x" % Digest.of(sealed).crc:
+            with contextlib.suppress(ValidationError):
+                summary = Summary.model_validate_json(raw)
+                if 1 <= summary.format <= FORMAT:
+                    return summary
+        return parse_manifest(raw, file)
+
 
 class Manifest(Summary):
     """All that is known of a checkpoint without opening its files."""
@@ -89,6 +105,11 @@ class Manifest(Summary):
     pretrained: dict[str, Any] | None = None  # What `export` needs to write a folder for `from_pretrained`.
     files: list[FileRecord] = []
     config: dict[str, Any] = {}
+
+    @staticmethod
+    def read(file: Location) -> Manifest:
+        """Read and verify a whole manifest. It raises `FileNotFoundError`, or else what `parse_manifest` does."""
+        return parse_manifest(file.read(), file)
 
     def suffixes(self) -> dict[str, FileRecord]:
         """The files by what follows the prefix, so that a checkpoint can be renamed as a whole."""
@@ -107,25 +128,11 @@ class Manifest(Summary):
         return json.dumps({**content, "checksum": _checksum(content)}, indent=1).encode() + b"\n"
 
     def is_from_newer_engine(self) -> bool:
+        """Whether a later release than this one has saved the checkpoint."""
         try:
             return Version(self.engine_version) > Version(__version__)
         except InvalidVersion:
             return False
-
-
-def read_summary(raw: bytes, file: Location) -> Summary:
-    """Parse only a manifest's summary, which is much quicker. It is still verified, as retention deletes by it.
-
-    If the seal does not fit, as after a tool has reformatted the file, `parse_manifest` decides.
-    """
-    sealed, _, rest = raw.rpartition(b',\n "seal": "')
-    if rest[:8] != b"%08x" % Digest.of(sealed).crc:
-        return parse_manifest(raw, file)
-    try:
-        summary = Summary.model_validate_json(raw)
-    except ValidationError:
-        return parse_manifest(raw, file)
-    return summary if 1 <= summary.format <= FORMAT else parse_manifest(raw, file)
 
 
 def parse_manifest(raw: bytes, file: Location) -> Manifest:

@@ -9,6 +9,7 @@ serials again, so the run's past is a tree. `Position` says on which branch a ch
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
@@ -18,16 +19,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from ...errors import CheckpointError, DamagedCheckpointError, first_few
 from ...storage.location import Location
-from ..format.manifest import (
-    MODEL_SUFFIX,
-    STATE_SUFFIX,
-    SUFFIX,
-    Manifest,
-    Policy,
-    Summary,
-    parse_manifest,
-    read_summary,
-)
+from ..format.manifest import MODEL_SUFFIX, STATE_SUFFIX, SUFFIX, Manifest, Policy, Summary
 from . import retention
 
 RUN_FILE = "run.json"
@@ -35,14 +27,6 @@ ALIASES = ("latest", "best")
 ATTEMPTS = 20  # At reading a folder that a run under way keeps changing.
 
 T = TypeVar("T")
-
-
-class CheckpointIdentity(NamedTuple):
-    """What a checkpoint has in common with its copies."""
-
-    run_id: str
-    serial: int
-    series: str
 
 
 class Position(NamedTuple):
@@ -61,6 +45,8 @@ class Position(NamedTuple):
         return self.run_id == later.run_id and self.serial <= later.serial and self.forks == forks
 
 
+# What a checkpoint has in common with its copies: the run's id, the serial and the series.
+CheckpointIdentity = tuple[str, int, str]
 # A checkpoint and the time of its save. A run that rolls back counts the same serials again.
 Version = tuple[CheckpointIdentity, str]
 
@@ -108,7 +94,7 @@ class CheckpointRef:
 
     @property
     def identity(self) -> CheckpointIdentity:
-        return CheckpointIdentity(self.summary.run_id, self.serial, self.summary.policy.series)
+        return self.summary.run_id, self.serial, self.summary.policy.series
 
     @property
     def version(self) -> Version:
@@ -127,7 +113,7 @@ class CheckpointRef:
         """Read and verify the whole manifest. Raises `DamagedCheckpointError` if it is damaged or gone."""
         file = self.prefix + SUFFIX
         try:
-            return parse_manifest(file.read(), file)
+            return Manifest.read(file)
         except FileNotFoundError:
             raise DamagedCheckpointError(f"{file} is missing.") from None
 
@@ -166,14 +152,10 @@ def scan_run(work_dir: Location) -> Listing:
     return listing
 
 
-def _summary_in(file: Location) -> Summary:
-    return read_summary(file.read(), file)
-
-
 def scan(
     folders: Iterable[Location],
     names_in: Callable[[Location], Iterable[str]] = Location.names,
-    summary_in: Callable[[Location], Summary] = _summary_in,
+    summary_in: Callable[[Location], Summary] = Summary.read,
 ) -> Listing:
     """List the checkpoints in some folders, from their manifests alone. Their files are not verified.
 
@@ -221,7 +203,7 @@ def _protect_user_copies(stored: list[CheckpointRef], places: dict[Location, Loc
         if entry.name != entry.summary.name or (saved_to.get(entry.summary.save_dir) or entry.folder) != entry.folder
     )
     taken = {entry.identity for entry in stored if entry not in moved} if moved else set()
-    runs = {identity.run_id for identity in taken}
+    runs = {run_id for run_id, _, _ in taken}
     for entry in moved:
         entry.is_from_other_run = bool(runs) and entry.summary.run_id not in runs
         is_apart = entry.is_from_other_run or entry.identity in taken or entry.policy.score is None
@@ -316,16 +298,10 @@ def was_pruned(found: CheckpointRef | Location | None) -> bool:
 def _open(prefix: Location, lenient: bool = False) -> CheckpointRef | None:
     """The checkpoint at `prefix`, if there is one. With `lenient`, a damaged manifest counts as none."""
     file = prefix + SUFFIX
-    if not file.is_file():
-        return None
-    try:
-        return CheckpointRef(prefix.parent, prefix.name, parse_manifest(file.read(), file))
-    except FileNotFoundError:
-        return None
-    except DamagedCheckpointError:
-        if lenient:
-            return None
-        raise
+    with contextlib.suppress(FileNotFoundError, *([DamagedCheckpointError] if lenient else [])):
+        if file.is_file():
+            return CheckpointRef(prefix.parent, prefix.name, Manifest.read(file))
+    return None
 
 
 def _by_alias(alias: str, listing: Listing, folder: Location) -> CheckpointRef:

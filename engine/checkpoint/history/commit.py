@@ -23,7 +23,7 @@ from pathlib import Path
 from ...errors import CheckpointError, DamagedCheckpointError
 from ...storage import disk
 from ...storage.checksum import digest_file
-from ...storage.durable_file import write_file
+from ...storage.durable_file import DurableFile
 from ...storage.location import Location
 from ..format.manifest import MODEL_SUFFIX, STATE_SUFFIX, SUFFIX, FileRecord, Manifest, parse_manifest
 from .catalog import CheckpointRef
@@ -51,7 +51,8 @@ def commit(folder: Path, manifest: Manifest, elsewhere: Collection[str] = ()) ->
         if os.path.lexists(folder / name):
             raise CheckpointError(f"{folder / name} is in the way of a checkpoint. Move it elsewhere.")
     draft = staging_prefix(folder, manifest.name + SUFFIX)
-    write_file(draft, manifest.to_bytes())
+    with DurableFile(draft) as file:
+        file.write(manifest.to_bytes())
     here = [record.name for record in manifest.files if record.name not in elsewhere]
     for name in here:
         disk.move(folder / STAGING / name, folder / name)

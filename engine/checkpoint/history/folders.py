@@ -64,16 +64,14 @@ class RunFolders:
        is carried out at the next start.
     """
 
-    def __init__(self, home: Location, logger: logging.Logger) -> None:
+    def __init__(self, home: Location, save_dirs: Iterable[str], logger: logging.Logger) -> None:
+        """Lock the work folder, the folders that `run.json` lists and `save_dirs`, and clear up after a crash."""
         self.home = home  # `work_dir`, as messages show it.
         self.work_dir = home.local
         self.paths: list[Path] = []
         self._logger = logger
         self._locks: list[FolderLock] = []
         self._pending = self.work_dir / SUPERSEDED / _PENDING
-
-    def open(self, save_dirs: Iterable[str]) -> None:
-        """Lock the work folder, the folders that `run.json` lists and `save_dirs`, and clear up after a crash."""
         try:
             self._lock(self.work_dir)
             self._run_file = read_run_file(self.home)
@@ -86,7 +84,7 @@ class RunFolders:
             with disk.writing(self.work_dir, verb="write to"):
                 self._settle_pending()
         except BaseException:
-            self.release()
+            self.close(clear_up=False)
             raise
 
     def resolve(self, save_dir: str | None) -> Path:
@@ -143,24 +141,18 @@ class RunFolders:
         for lock in self._locks:
             lock.check()
 
-    def close(self) -> None:
-        """Bring back logs that were set aside in vain, remove temporary files, and release the locks."""
-        try:
-            with contextlib.suppress(OSError, EngineError):  # The next start does the same.
+    def close(self, *, clear_up: bool = True) -> None:
+        """Release the locks. With `clear_up`, first bring back logs that were set aside in vain, and remove drafts."""
+        # What fails here is done at the next start.
+        with contextlib.ExitStack() as locks, contextlib.suppress(OSError, EngineError):
+            for lock in self._locks:
+                locks.callback(lock.release)
+            if clear_up:
                 self.check_held()
                 self._settle_pending()
                 for folder in self.paths:
                     commit.clear_leftovers(folder)
                     shutil.rmtree(folder / OUTBOX, ignore_errors=True)
-        finally:
-            self.release()
-
-    def release(self) -> None:
-        """Release the locks, and leave all files as they are."""
-        for lock in self._locks:
-            lock.release()
-        self._locks = []
-        self.paths = []
 
     def set_records_aside(self, *, keep_copy: bool) -> None:
         """Move the run's logs to `superseded/.pending/`.
@@ -287,23 +279,18 @@ class FolderLock:
             return dict(json.loads(self._file.read_bytes()))
         return {}
 
-    @property
-    def is_held(self) -> bool:
-        return self._claim is None or self._owner() == self._claim
-
     def check(self) -> None:
         """Raise `TakenOverError` if the owner file no longer names this run."""
-        if not self.is_held:
+        if self._claim is not None and self._owner() != self._claim:
             host = self._owner().get("host", "another machine")
             raise TakenOverError(f"A later start on {host} has taken over {self._folder}, so this run stops.")
 
     def release(self) -> None:
-        if self._claim is None:
-            self._lock.release()
-        else:
-            with contextlib.suppress(OSError):
-                if self.is_held:
-                    self._file.unlink()
+        """Let go of the folder. An owner file that names a later start stays."""
+        self._lock.release()
+        with contextlib.suppress(OSError):
+            if self._claim is not None and self._owner() == self._claim:
+                self._file.unlink()
 
 
 def _start_of(pid: int) -> str | None:

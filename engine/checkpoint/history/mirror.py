@@ -20,7 +20,6 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
-from ...config.schema import MirrorSettings
 from ...errors import CheckpointError, DamagedCheckpointError
 from ...process.threads import give_way, start_thread
 from ...storage import disk
@@ -53,10 +52,11 @@ class Mirror:
     hard links: the one that is on its way, and with an `interval` the last one that was due.
     """
 
-    def __init__(self, settings: MirrorSettings, uploaders: Uploaders, logger: logging.Logger) -> None:
-        self.settings = settings
+    def __init__(self, uploaders: Uploaders, logger: logging.Logger) -> None:
+        self.settings = uploaders.settings
         self.root = uploaders.root
-        self.store = MirrorStore(self.root, uploaders.nodes.work_dir, logger)
+        self.nodes = uploaders.nodes
+        self.store = MirrorStore(self.root, self.nodes.work_dir, logger)
         self._uploaders = uploaders
         self._logger = logger
         self._changed = threading.Condition()
@@ -65,13 +65,9 @@ class Mirror:
         self._sending: CheckpointRef | None = None
         self._last_due: CheckpointRef | None = None  # Its hard links in the outbox.
         self._unuploadable: dict[Version, str | None] = {}  # Why each can't be uploaded; None for one that was pruned.
-        self._names: dict[Version, str] = {}  # What each checkpoint is called in the mirror.
         self._failure: _Failure | None = None
         self.lost: TakenOverError | None = None  # Why the run must stop, once a later start has the mirror.
-        self._is_tidy = False  # No interrupted upload or deletion has left files.
-        self._may_have_archives = False  # The store may have a note of which logs were superseded.
         self._is_closed = self._has_finished = False
-        uploaders.is_busy = lambda: self._has_work() and self._failure is None
         self.store.probe()
         self.listing = self.store.scan()  # What it held when it was opened.
 
@@ -88,10 +84,6 @@ class Mirror:
 
     # The goal
 
-    @property
-    def is_following(self) -> bool:
-        return self._goal is not None
-
     def follow(self, position: Position, entries: Iterable[CheckpointRef]) -> None:
         """From now on mirror the run that stands at `position`. Whatever has not led there is abandoned."""
         with self._changed:
@@ -99,9 +91,8 @@ class Mirror:
                 start_thread("mirror", self._serve)
             if self._last_due is not None and not self._last_due.position.leads_to(position):
                 self._hold_last_due(None)
-            self._set_goal(
-                MirrorGoal(position, position.serial, frozenset(), self._sources(entries), self.settings.interval)
-            )
+            self._goal = MirrorGoal(position, position.serial, self.settings.interval)
+            self._amend_goal(entries=self._sources(entries))
 
     def update(self, position: Position, entries: Iterable[CheckpointRef], saved: list[CheckpointRef]) -> None:
         """After a save, aim for the run's present `entries`, of which `saved` are new."""
@@ -119,13 +110,10 @@ class Mirror:
         return tuple(entries) if self._last_due is None else (self._last_due, *entries)
 
     def _amend_goal(self, **changes: Any) -> None:
-        assert self._goal is not None
-        self._set_goal(dataclasses.replace(self._goal, **changes))
-
-    def _set_goal(self, goal: MirrorGoal) -> None:
-        """Replace the goal and wake the thread. Checkpoints that had been pruned or renamed get another try."""
+        """Change the goal and wake the thread. Checkpoints that had been pruned or renamed get another try."""
         with self._changed:
-            self._goal = goal
+            assert self._goal is not None
+            self._goal = dataclasses.replace(self._goal, **changes)
             self._unuploadable = {version: cause for version, cause in self._unuploadable.items() if cause is not None}
             self._changed.notify_all()
 
@@ -138,11 +126,6 @@ class Mirror:
     def saves_in_use(self) -> set[str]:
         """The times of the saves that an upload may still need, even if the folder has pruned them."""
         return {entry.summary.time for entry in (self._sending, self._last_due) if entry is not None}
-
-    def name_of(self, entry: CheckpointRef) -> str:
-        """What a checkpoint of the folder is called there, as far as is known."""
-        listed = (each.name for each in self.listing.stored if each.version == entry.version)
-        return self._names.get(entry.version) or next(listed, entry.name)
 
     # Waiting
 
@@ -164,14 +147,14 @@ class Mirror:
         Raises:
             CheckpointError: The store has failed for the whole timeout, or one of `last` is damaged.
         """
-        assert self._goal is not None
+        if self._goal is None:
+            return
         self._has_finished = True
         wanted = [entry.version for entry in last if entry is not None]
         self._amend_goal(entries=self._sources(entries), forced=frozenset(wanted) | self._goal.forced, is_final=True)
         if not self._drain(self.settings.timeout):
             assert self._failure is not None
-            nodes = self._uploaders.nodes
-            place = "the folders of all machines together" if nodes.has_separate_disks else nodes.work_dir
+            place = "the folders of all machines together" if self.nodes.has_separate_disks else self.nodes.work_dir
             raise CheckpointError(
                 f"The last upload to {self.root} failed for {self.settings.timeout:g} s. {self._failure.message} "
                 f"The checkpoints in {place} are whole, and a resume uploads them."
@@ -212,6 +195,10 @@ class Mirror:
             raise self.lost
         return True
 
+    def is_busy(self) -> bool:
+        """Whether more uploads are about to come, so that the other nodes should stay."""
+        return self._has_work() and self._failure is None
+
     def _has_work(self) -> bool:
         return self._goal is not self._reached and self.lost is None
 
@@ -246,7 +233,7 @@ class Mirror:
     def _note_failure(self, error: Exception, pause: float) -> None:
         """Log a failed step. The time for which a store was silent counts as part of its failing."""
         since = time.monotonic() - (error.args[1] if isinstance(error, SilenceError) else 0)
-        self._is_tidy = False
+        self.store.is_tidy = False
         self._failure = _Failure(str(error).rstrip(".") + ".", self._failure.since if self._failure else since)
         if not self._is_closed:
             self._logger.warning(
@@ -257,20 +244,15 @@ class Mirror:
         """Mend one difference, and return whether none was left. After a failure it is simply called again."""
         store = self.store
         store.check_claim()
-        if not self._is_tidy:
-            store.tidy()
-            self._is_tidy = self._may_have_archives = True
-        held = store.survey()
-        self._names = {entry.version: entry.name for entry in held.whole}
-        step = next_step(goal, held, self._unuploadable.keys())
+        store.tidy()
+        step = next_step(goal, store.survey(), self._unuploadable.keys())
         match step:
             case Upload(entry, name, abandoned):
                 if abandoned:
-                    self._may_have_archives = bool(store.set_records_aside(abandoned))
+                    store.set_records_aside(abandoned)
                 store.send_records()  # Before the manifest, so that the logs reach at least as far as any checkpoint.
                 self._upload(entry, name)
             case Supersede(prefixes):
-                self._may_have_archives = True
                 store.supersede(prefixes)
             case Rename(entry, name):
                 store.rename(entry, name)
@@ -280,9 +262,7 @@ class Mirror:
                     store.delete(entry.prefix)
                     self._logger.info(f"Deleted {entry}.")
             case Done(is_own=True):
-                if self._may_have_archives:
-                    store.end_superseding()
-                    self._may_have_archives = False
+                store.end_superseding()
                 store.send_records()
         return isinstance(step, Done)
 
@@ -298,12 +278,12 @@ class Mirror:
             self.store.commit(name, manifest if entry.users_policy else manifest.renamed(name), send)
             self._logger.info(f"Uploaded {self.root / name}.")
         except CheckpointError as error:
-            is_pruned = held is None and catalog.was_pruned(entry)
-            if not (is_pruned or isinstance(error, DamagedCheckpointError)):
+            is_pruned = catalog.was_pruned(entry)
+            if not (isinstance(error, DamagedCheckpointError) or (is_pruned and held is None)):
                 raise
-            self._is_tidy = False
-            self._unuploadable[entry.version] = None if catalog.was_pruned(entry) else str(error)
-            if self._unuploadable.get(entry.version):
+            self.store.is_tidy = False
+            self._unuploadable[entry.version] = None if is_pruned else str(error)
+            if not is_pruned:
                 self._logger.warning(f"{entry} is left out of the mirror. {error}")
         finally:
             self._sending = None

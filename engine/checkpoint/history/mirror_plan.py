@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...storage.location import Location
@@ -18,9 +18,9 @@ class MirrorGoal:
 
     position: Position
     start: int  # The serial at which this process took the mirror over.
-    saves: frozenset[str]  # The times of its saves since. Any other after `start` is an earlier process's.
-    entries: tuple[CheckpointRef, ...]  # What can be uploaded.
     interval: int
+    saves: frozenset[str] = frozenset()  # The times of this process's saves. Any other after `start` is abandoned.
+    entries: tuple[CheckpointRef, ...] = ()  # What can be uploaded.
     forced: frozenset[Version] = frozenset()  # These are due whatever the interval.
     is_urgent: bool = False  # What is abandoned must go, even if nothing is left.
     is_final: bool = False  # The run has ended, so nothing is kept for a resume alone.
@@ -30,13 +30,12 @@ class MirrorGoal:
         return _ignores_interval(entry) or entry.serial % self.interval == 0 or entry.version in self.forced
 
 
-@dataclass
-class MirrorContents:
+class MirrorContents(NamedTuple):
     """What a listing of the mirror has found."""
 
-    whole: list[CheckpointRef] = field(default_factory=list)
-    damaged: list[Location] = field(default_factory=list)  # The prefixes of those that are damaged or lack a file.
-    names: Collection[str] = ()  # Of all files.
+    whole: list[CheckpointRef]
+    damaged: list[Location]  # The prefixes of those that are damaged or lack a file.
+    names: Collection[str]  # Of all files.
 
 
 class Upload(NamedTuple):
@@ -98,12 +97,9 @@ def next_step(
 
     if abandoned and (not is_last_resort or (not waiting and (goal.is_urgent or goal.is_final))):
         return Supersede(abandoned)
-    doomed = [copies[each] for each in surplus(list(copies))]
+    doomed = [copies[each] for each in surplus(list(copies))] or _duplicates_in(own)
     if doomed:
         return Delete(doomed)
-    duplicate = _duplicate_in(own)
-    if duplicate is not None:
-        return Delete([duplicate])
     for entry, copy in copies.items():
         if entry.name != copy.name and not (entry.users_policy or copy.users_policy or _is_taken(entry.name, held)):
             return Rename(copy, entry.name)
@@ -131,14 +127,11 @@ def _split_own(
     return [each for each in held if is_own(each)], [each for each in held if not is_own(each)]
 
 
-def _duplicate_in(own: list[CheckpointRef]) -> CheckpointRef | None:
-    """The old copy of a checkpoint that an interrupted renaming has left under two names. Its name is the longer."""
-    seen: set[Version] = set()
-    for entry in sorted((each for each in own if not each.users_policy), key=lambda each: len(each.name)):
-        if entry.version in seen:
-            return entry
-        seen.add(entry.version)
-    return None
+def _duplicates_in(own: list[CheckpointRef]) -> list[CheckpointRef]:
+    """The old copies of checkpoints that an interrupted renaming has left under two names. Theirs is the longer."""
+    by_length = sorted((each for each in own if not each.users_policy), key=lambda each: len(each.name))
+    shortest = {each.version: each for each in reversed(by_length)}
+    return [each for each in by_length if each is not shortest[each.version]]
 
 
 def _is_taken(name: str, held: MirrorContents) -> bool:

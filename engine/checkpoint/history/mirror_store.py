@@ -17,11 +17,10 @@ import uuid
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from ...config.schema import MirrorSettings
-from ...errors import CheckpointError, DamagedCheckpointError, EngineError
-from ...storage import disk, store_process
+from ...errors import CheckpointError, DamagedCheckpointError
+from ...storage import disk
 from ...storage.location import FileStatus, Location
-from ..format.manifest import MODEL_SUFFIX, STATE_SUFFIX, SUFFIX, Manifest, parse_manifest
+from ..format.manifest import MODEL_SUFFIX, STATE_SUFFIX, SUFFIX, Manifest
 from . import catalog
 from .catalog import CheckpointRef, Listing, Version
 from .commit import STAGING
@@ -30,21 +29,6 @@ from .mirror_plan import MirrorContents
 
 _OWNER = "owner"
 _ARCHIVES = "superseding.json"  # For each abandoned checkpoint, the folder in `superseded/` that has its run's logs.
-
-
-def open_root(settings: MirrorSettings, work_dir: Path) -> Location:
-    """The mirror's folder. `store_process.close` must follow."""
-    try:
-        root = Location.parse(settings.url, settings.storage_options)
-    except EngineError as error:
-        raise EngineError(f"train.checkpoint.mirror: {error}") from None
-    if root.scheme:
-        return store_process.in_own_process(root, settings.timeout)
-    if root.absolute() == Location(str(work_dir)).absolute():
-        raise EngineError(f"train.checkpoint.mirror: {root} is the work_dir itself. Choose another place.")
-    import fsspec
-
-    return Location(root.absolute().path, "file", fsspec.filesystem("file"))
 
 
 class MirrorStore:
@@ -59,6 +43,9 @@ class MirrorStore:
         self._work_dir = work_dir
         self._logger = logger
         self.damaged: set[Version] = set()  # Those that have failed verification, and are to be superseded.
+        self.is_tidy = False  # No interrupted upload or deletion has left files.
+        self._may_have_archives = False  # `set_records_aside` may have stored its note, in this process or another.
+        self.names: dict[Version, str] = {}  # What each checkpoint is called in the last listing.
         self._claim: bytes | None = None
         self._files: dict[str, FileStatus] = {}  # The last listing.
         self._manifests: dict[tuple[str, FileStatus | None], Manifest] = {}
@@ -88,24 +75,21 @@ class MirrorStore:
             key = file.name, self._files[file.name]
             manifest = known.get(key)
             if manifest is None:
-                manifest = parse_manifest(file.read(), file).model_copy(update={"config": {}, "pretrained": None})
+                manifest = Manifest.read(file).model_copy(update={"config": {}, "pretrained": None})
             self._manifests[key] = manifest
             return manifest
 
         listing = catalog.scan([self.root], lambda _: self._files, read)
         self._seen |= {entry.summary.time for entry in listing.stored}
+        self.names = {entry.version: entry.name for entry in reversed(listing.stored)}
         return listing
 
     def survey(self) -> MirrorContents:
         """List the mirror's checkpoints, and sort them into the whole and the damaged."""
         listing = self.scan()
-        held = MirrorContents(damaged=list(listing.broken), names=self._files.keys())
-        for entry in listing.stored:
-            if self._is_whole(entry):
-                held.whole.append(entry)
-            else:
-                held.damaged.append(entry.prefix)
-        return held
+        is_whole = {entry: self._is_whole(entry) for entry in listing.stored}
+        damaged = [*listing.broken, *(entry.prefix for entry in listing.stored if not is_whole[entry])]
+        return MirrorContents([entry for entry in listing.stored if is_whole[entry]], damaged, self._files.keys())
 
     def _is_whole(self, entry: CheckpointRef) -> bool:
         """Whether all of a checkpoint's files are listed with the right sizes. None is downloaded.
@@ -172,22 +156,25 @@ class MirrorStore:
     # Checkpoints
 
     def tidy(self) -> None:
-        """Remove what an interrupted upload or deletion has left."""
-        for name in self._staging.names():
-            if name.endswith(SUFFIX):
-                self._clear(name.removesuffix(SUFFIX))
+        """Remove what an interrupted upload or deletion has left, unless `is_tidy` says that there is nothing."""
+        if not self.is_tidy:
+            for name in self._staging.names():
+                if name.endswith(SUFFIX):
+                    self._clear(name.removesuffix(SUFFIX))
+            self.is_tidy = self._may_have_archives = True
 
     def commit(self, name: str, manifest: Manifest, put_files: Callable[[], None]) -> None:
         """Add a checkpoint: mark it, have `put_files` store its files, and then write its manifest."""
         raw = manifest.to_bytes()
-        self._mark(name, raw)
+        marker = self._staging / (name + SUFFIX)
+        marker.write(raw)
         put_files()
         self.check_claim()
         self._seen.add(manifest.time)
         (self.root / (name + SUFFIX)).write(raw)
         self._tags |= {name + suffix: None for suffix in manifest.suffixes()}
         self.damaged.discard(CheckpointRef(self.root, name, manifest).version)
-        (self._staging / (name + SUFFIX)).remove()
+        marker.remove()
 
     def rename(self, entry: CheckpointRef, name: str) -> None:
         """Commit a copy under the new name, made within the store, and then delete the original."""
@@ -204,13 +191,9 @@ class MirrorStore:
         """Delete a checkpoint: mark it, remove its manifest, and then its files."""
         self.check_claim()
         with contextlib.suppress(FileNotFoundError):
-            self._mark(prefix.name, (prefix + SUFFIX).read())
+            (self._staging / (prefix.name + SUFFIX)).write((prefix + SUFFIX).read())
         (prefix + SUFFIX).remove()
         self._clear(prefix.name)
-
-    def _mark(self, name: str, manifest: bytes) -> None:
-        """As in a local folder, a manifest in the staging folder says which stray files are ours to remove."""
-        (self._staging / (name + SUFFIX)).write(manifest)
 
     def _clear(self, name: str) -> None:
         """Remove a marker, and the files that it lists unless their manifest has committed."""
@@ -229,6 +212,7 @@ class MirrorStore:
         Returns the `<n>` for the key of each checkpoint. It is stored too, so that the checkpoints join their logs even
         if another process comes to move them.
         """
+        self._may_have_archives = True
         archives = self._archives()
         new = [key for key in map(self._key_of, abandoned) if key not in archives]
         if new:
@@ -254,7 +238,9 @@ class MirrorStore:
 
     def end_superseding(self) -> None:
         """Remove the note that `set_records_aside` has stored, once nothing abandoned is left."""
-        (self._staging / _ARCHIVES).remove()
+        if self._may_have_archives:
+            (self._staging / _ARCHIVES).remove()
+            self._may_have_archives = False
 
     def _archives(self) -> dict[str, str]:
         """What `set_records_aside` has stored. Empty if that is missing or damaged."""
@@ -297,7 +283,7 @@ class MirrorStore:
 def _suffixes_in(manifest: Location) -> list[str]:
     """The suffixes of the files that a manifest lists: the standard ones if it is damaged, and none if it is gone."""
     try:
-        return list(parse_manifest(manifest.read(), manifest).suffixes())
+        return list(Manifest.read(manifest).suffixes())
     except DamagedCheckpointError:
         return [MODEL_SUFFIX, STATE_SUFFIX]
     except FileNotFoundError:

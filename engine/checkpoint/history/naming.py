@@ -1,4 +1,4 @@
-"""The names of checkpoints: checking those that users choose, filling in templates, and the defaults.
+"""The names of checkpoints: checking those that users choose, filling in templates, and finding a free one.
 
 A template is written like a format string, but it comes from a config, so it can't reach attributes or leave the
 folder.
@@ -63,13 +63,6 @@ def from_template(template: str, values: Mapping[str, Any]) -> str:
         except ValueError as error:
             raise ConfigError(f"filename {template!r}: {error}.") from None
     return check_name(name)
-
-
-def default_name(unit: str, number: int, metric_key: str | None, score: float | None) -> str:
-    """The name without a template, such as `epoch_3`, or with a score `best_epoch3_accuracy0.9712`."""
-    if score is None:
-        return f"{unit}_{number}"
-    return f"best_{unit}{number}_{flat(metric_key or 'score')[:100]}{score:.4g}"
 
 
 def flat(text: str) -> str:

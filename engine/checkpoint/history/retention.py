@@ -8,9 +8,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Protocol, TypeVar
+from typing import TYPE_CHECKING
 
 from ..format.manifest import ALL, Policy
+
+if TYPE_CHECKING:
+    from .catalog import CheckpointRef
 
 # The series that the engine gives a meaning.
 RECOVERY = "recovery"  # Saved only to resume from, and dropped once a later checkpoint serves for that.
@@ -18,23 +21,7 @@ ANCHORS = "RollbackHook"  # What that hook rolls back to.
 NAMED = "name:"  # Followed by a name that the user has chosen.
 
 
-class Kept(Protocol):
-    """What retention needs to know of a checkpoint."""
-
-    @property
-    def policy(self) -> Policy: ...
-    @property
-    def serial(self) -> int:
-        """Counts the points at which the run saved."""
-
-    @property
-    def resumable(self) -> bool: ...
-
-
-K = TypeVar("K", bound=Kept)
-
-
-def ranked(series: Sequence[K]) -> list[K]:
+def ranked(series: Sequence[CheckpointRef]) -> list[CheckpointRef]:
     """Sort one series so that those to keep longest come first: by score if it has scores, and else newest first.
 
     In a tie of scores the earlier one stays. A missing score and NaN come last.
@@ -44,18 +31,18 @@ def ranked(series: Sequence[K]) -> list[K]:
         return sorted(series, key=lambda entry: -entry.serial)
     sign = 1 if newest.rule == "min" else -1
 
-    def key(entry: K) -> tuple[bool, float, int]:
+    def key(entry: CheckpointRef) -> tuple[bool, float, int]:
         score = entry.policy.score
         return (True, 0, entry.serial) if score is None or math.isnan(score) else (False, sign * score, entry.serial)
 
     return sorted(series, key=key)
 
 
-def surplus(entries: Iterable[K]) -> list[K]:
+def surplus(entries: Iterable[CheckpointRef]) -> list[CheckpointRef]:
     """The checkpoints that no policy keeps. A series follows the policy of its newest member."""
     listed = list(entries)
     resumed_from = max((entry.serial for entry in listed if entry.resumable), default=0)
-    dropped: list[K] = []
+    dropped: list[CheckpointRef] = []
     for name, series in by_series(listed).items():
         keep = max(series, key=lambda entry: entry.serial).policy.keep
         if name == RECOVERY:
@@ -65,7 +52,7 @@ def surplus(entries: Iterable[K]) -> list[K]:
     return dropped
 
 
-def prunable(entries: Sequence[K]) -> list[K]:
+def prunable(entries: Sequence[CheckpointRef]) -> list[CheckpointRef]:
     """The part of the `surplus` that can be deleted while the run goes on.
 
     A checkpoint of weights alone displaces nothing until a resumable one has followed it. After a crash the run would
@@ -78,7 +65,7 @@ def prunable(entries: Sequence[K]) -> list[K]:
     return surplus(entry for entry in entries if entry.serial <= horizon)
 
 
-def earns_place(policy: Policy, series: Iterable[Kept]) -> bool:
+def earns_place(policy: Policy, series: Iterable[CheckpointRef]) -> bool:
     """Whether a new checkpoint with a score would be kept beside those of `series`. If not, it is never written."""
     assert policy.score is not None
     if math.isnan(policy.score):
@@ -88,7 +75,7 @@ def earns_place(policy: Policy, series: Iterable[Kept]) -> bool:
     return policy.keep == ALL or sum(s is not None and sign * s <= sign * policy.score for s in scores) < policy.keep
 
 
-def best(entries: Iterable[K]) -> K | None:
+def best(entries: Iterable[CheckpointRef]) -> CheckpointRef | None:
     """What the name `best` means: the best of the primary series, or else of the first one that has scores."""
     scored = sorted((entry for entry in entries if entry.policy.score is not None), key=lambda entry: entry.serial)
     if not scored:
@@ -97,9 +84,9 @@ def best(entries: Iterable[K]) -> K | None:
     return ranked(by_series(scored)[leader.policy.series])[0]
 
 
-def by_series(entries: Iterable[K]) -> dict[str, list[K]]:
+def by_series(entries: Iterable[CheckpointRef]) -> dict[str, list[CheckpointRef]]:
     """Group checkpoints by the name of their series, in their given order."""
-    groups: dict[str, list[K]] = {}
+    groups: dict[str, list[CheckpointRef]] = {}
     for entry in entries:
         groups.setdefault(entry.policy.series, []).append(entry)
     return groups

@@ -20,7 +20,7 @@ import torch
 
 from ...errors import CheckpointError, DamagedCheckpointError
 from ...storage.location import Location
-from ..format.manifest import ALL, MODEL_SUFFIX, STATE_SUFFIX, SUFFIX, Manifest, Summary, parse_manifest
+from ..format.manifest import ALL, MODEL_SUFFIX, STATE_SUFFIX, SUFFIX, Manifest, Summary
 from . import catalog, commit, naming, retention
 from .catalog import CheckpointRef, Position
 from .folders import RunFolders
@@ -30,14 +30,20 @@ from .request import SaveRequest
 # is run again, as after a requeue, knows its own run and resumes it.
 Origin = dict[str, Any]
 
+_RESERVED_NAMES = {retention.RECOVERY: "recovery", retention.ANCHORS: "rollback"}  # By series.
+
 
 class RunIdentity(NamedTuple):
     """What a later save needs to be part of the same run, also after the folder was closed in between."""
 
     run_id: str
-    serial: int  # That of its last save.
-    origin: Origin | None
-    forks: tuple[tuple[int, str], ...]
+    serial: int = 0  # That of its last save.
+    origin: Origin | None = None
+    forks: tuple[tuple[int, str], ...] = ()
+
+    @property
+    def position(self) -> Position:
+        return Position(self.run_id, self.serial, self.forks)
 
 
 @dataclasses.dataclass
@@ -56,14 +62,15 @@ class SavePoint:
     between_epochs: bool = False
 
     def name_for(self, request: SaveRequest) -> str:
-        """The name that `request` asks for at this point, which may be taken already."""
+        """The name that `request` asks for at this point, which may be taken already.
+
+        Without a template it is such as `epoch_3`, or with a score `best_epoch3_accuracy0.9712`.
+        """
         epoch = self.epoch if self.between_epochs else self.epoch + 1
         if request.name is not None:
             return request.name
-        if request.series == retention.RECOVERY:
-            return f"recovery_{self.iter}"
-        if request.series == retention.ANCHORS:
-            return f"rollback_{self.iter}"
+        if request.series in _RESERVED_NAMES:
+            return f"{_RESERVED_NAMES[request.series]}_{self.iter}"
         if request.filename is not None:
             counters = {"epoch": epoch, "iter": self.iter, "step": self.iter, "updates": self.updates}
             # A save may come before the first evaluation.
@@ -71,7 +78,9 @@ class SavePoint:
             return naming.from_template(request.filename, {**metrics, **counters})
         unit = request.unit or ("epoch" if self.between_epochs else "iter")
         number = {"epoch": epoch, "update": self.updates}.get(unit, self.iter)
-        return naming.default_name(unit, number, request.metric_key, request.score)
+        if request.score is None:
+            return f"{unit}_{number}"
+        return f"best_{unit}{number}_{naming.flat(request.metric_key or 'score')[:100]}{request.score:.4g}"
 
 
 @dataclasses.dataclass
@@ -90,13 +99,14 @@ class PlannedCheckpoint:
 class RunHistory:
     """Owns the run's identity and the list of its local checkpoints.
 
-    A run begins with `start_run`, `continue_run` or `keep_going`, which only sort out what the folders hold. Files
+    A run begins with `start_anew`, `continue_run` or `keep_going`, which only sort out what the folders hold. Files
     first move in `take_over`. From then on, each save is a `plan` and, once it has committed, a `record`.
 
     The save's job calls `record` on its own thread. There is no lock: the training thread joins that job before it
     changes anything here.
 
     Attributes:
+        run: Which run this is, and how many times it has saved.
         listing: All that the folders held at the last `rescan`, of any run.
         entries: The run's own checkpoints, as an ordered set. `latest` and `best` are among them.
         damaged: Those that have failed verification. They are superseded with whatever the start abandons.
@@ -109,95 +119,81 @@ class RunHistory:
         self.folders = folders
         self.logger = logger
         self.rescan()
-        self.start_run(None)
+        self._start(RunIdentity(uuid.uuid4().hex), [])
         self.is_started = False
 
-    @property
-    def identity(self) -> RunIdentity:
-        return RunIdentity(self.run_id, self.serial, self.origin, self.forks)
-
-    @property
-    def position(self) -> Position:
-        return Position(self.run_id, self.serial, self.forks)
+    def _start(self, run: RunIdentity, entries: list[CheckpointRef]) -> None:
+        """Become the history of `run`, which owns `entries` and has abandoned nothing."""
+        self.run = run
+        self.abandoned: list[CheckpointRef] = []
+        self.inherited: list[CheckpointRef] = []
+        self.supersedes = False
+        self.is_started = self._has_links = True
+        self.entries = dict.fromkeys(entries)
+        self._series = retention.by_series(entries)
+        # Pruning looks at these alone, so a save costs the same however many are kept for good.
+        limited = {entry.policy.series for entry in entries if _is_limited(entry)}
+        self._prunable = [entry for entry in entries if entry.policy.series in limited]
+        self.latest = catalog.latest(entries)
+        self.best = retention.best(entries)
 
     @property
     def newest(self) -> CheckpointRef | None:
         """The furthest checkpoint, resumable or not."""
         return max(self.entries, key=lambda entry: entry.progress, default=None)
 
-    def start_run(self, origin: Origin | None, serial: int = 0, run_id: str | None = None) -> None:
-        """Begin a run that owns nothing yet."""
-        self.run_id = run_id or uuid.uuid4().hex
-        self.serial = serial
-        self.origin = origin
-        self.forks: tuple[tuple[int, str], ...] = ()
-        self.abandoned: list[CheckpointRef] = []
-        self.inherited: list[CheckpointRef] = []
-        self.supersedes = False
-        self._own([])
+    def start_anew(self, start: CheckpointRef | None, origin: Origin | None, run_id: str | None = None) -> None:
+        """Abandon all that the folders hold, for a run from zero or from a checkpoint that lies elsewhere.
 
-    def abandon_all(self) -> None:
-        """Mark all that the folders hold for `superseded/`."""
+        Such a run inherits the ranked best that the other had at `start`.
+        """
+        self._start(RunIdentity(run_id or uuid.uuid4().hex, start.serial if start else 0, origin), [])
         self.abandoned = list(self.listing.stored)
         self.supersedes = True
+        if start:
+            self.inherited = catalog.best_as_of(start, catalog.scan_run(start.root).stored)
+
+    def continue_run(self, start: CheckpointRef, origin: Origin | None) -> None:
+        """Go on from one of this folder's checkpoints. What came after it is abandoned."""
+        run = RunIdentity(start.summary.run_id, start.serial, origin, start.summary.forks)
+
+        def is_later(entry: CheckpointRef) -> bool:
+            if entry.summary.run_id != run.run_id:
+                return not entry.is_from_other_run and entry.summary.iter > start.summary.iter
+            return entry.serial > start.serial if entry.users_policy else not entry.position.leads_to(run.position)
+
+        sound = [entry for entry in self.listing.stored if entry not in self.damaged]
+        self._start(run, [entry for entry in sound if entry.summary.run_id == run.run_id and not is_later(entry)])
+        self.abandoned = [*self.damaged, *filter(is_later, sound)]
+        self.supersedes = bool(self.abandoned or self.listing.broken)
+
+    def keep_going(self, run: RunIdentity, refusal: str | None = None) -> None:
+        """Go on with a run that is in memory, and leave all that is here in place.
+
+        With `refusal`, it is an error that ends with this advice if another run has saved here since.
+        """
+        stored = self.listing.stored
+        own = [entry for entry in stored if entry.summary.run_id == run.run_id]
+        serial = max([run.serial, *(entry.serial for entry in own)])
+        if refusal and (serial > run.serial or (stored and not own)):
+            raise CheckpointError(f"Another run has saved checkpoints in {self.folders.home} since. {refusal}")
+        self._start(run._replace(serial=serial), own)
+        self._has_links = len(own) == len(stored)  # Else they are the folder's own run's.
 
     def fork(self, serial: int) -> None:
         """Start a new branch after `serial`, as the serials after it are about to be counted again.
 
         Copies of the abandoned checkpoints may lie anywhere, and the branch's token tells the new ones from them.
         """
-        self.forks = (*self.forks, (serial, uuid.uuid4().hex[:12]))
-
-    def continue_run(self, start: CheckpointRef, origin: Origin | None) -> None:
-        """Go on from one of this folder's checkpoints. What came after it is abandoned."""
-        self.start_run(origin, start.serial, start.summary.run_id)
-        self.forks = start.summary.forks
-        self.abandoned = list(self.damaged)
-        own = []
-        for entry in self.listing.stored:
-            is_own = entry.summary.run_id == self.run_id
-            if entry in self.damaged or (entry.is_from_other_run and not is_own):
-                continue
-            if not is_own:
-                is_later = entry.summary.iter > start.summary.iter
-            elif entry.users_policy:
-                is_later = entry.serial > start.serial
-            else:
-                is_later = not entry.position.leads_to(self.position)
-            if is_later:
-                self.abandoned.append(entry)
-            elif is_own:
-                own.append(entry)
-        self.supersedes = bool(self.abandoned or self.listing.broken)
-        self._own(own)
-
-    def keep_going(self, run: RunIdentity) -> None:
-        """Go on with a run that is in memory, and leave all that is here in place."""
-        own = [entry for entry in self.listing.stored if entry.summary.run_id == run.run_id]
-        self.start_run(run.origin, max([run.serial, *(entry.serial for entry in own)]), run.run_id)
-        self.forks = run.forks
-        self._own(own)
-        self._has_links = len(own) == len(self.listing.stored)  # Else they are the folder's own run's.
-
-    def _own(self, entries: list[CheckpointRef]) -> None:
-        """Make `entries` the run's checkpoints."""
-        self.is_started = self._has_links = True
-        self.entries = dict.fromkeys(entries)
-        # Pruning looks at these alone, so a save costs the same however many are kept for good.
-        limited = {name for name, series in retention.by_series(entries).items() if any(map(_is_limited, series))}
-        self._prunable = [entry for entry in entries if entry.policy.series in limited]
-        self._unlimited = retention.by_series(entry for entry in entries if entry.policy.series not in limited)
-        self.latest = catalog.latest(entries)
-        self.best = retention.best(entries)
+        self.run = self.run._replace(forks=(*self.run.forks, (serial, uuid.uuid4().hex[:12])))
 
     def _add(self, entry: CheckpointRef) -> None:
         """Add one checkpoint, without a pass over all the others."""
         self.entries[entry] = None
-        series = entry.policy.series
-        if _is_limited(entry) or any(other.policy.series == series for other in self._prunable):
-            self._prunable += [*self._unlimited.pop(series, []), entry]
-        else:
-            self._unlimited.setdefault(series, []).append(entry)
+        series = self._series.setdefault(entry.policy.series, [])
+        series.append(entry)
+        if _is_limited(entry) or series[0] in self._prunable:
+            self._prunable = list(dict.fromkeys([*self._prunable, *series]))
         self.latest = catalog.latest(filter(None, [self.latest, entry]))
         if entry.policy.score is not None:
             self.best = retention.best([*self._prunable, *filter(None, [self.best]), entry])
@@ -235,10 +231,8 @@ class RunHistory:
     def earns_place(self, request: SaveRequest) -> bool:
         """Whether retention would keep what `request` saves. Only one with a score can fail to."""
         policy = request.policy
-        if policy.score is None:
-            return True
-        rivals = [entry for entry in self._prunable + self.inherited if entry.policy.series == policy.series]
-        return retention.earns_place(policy, rivals + self._unlimited.get(policy.series, []))
+        inherited = [entry for entry in self.inherited if entry.policy.series == policy.series]
+        return policy.score is None or retention.earns_place(policy, self._series.get(policy.series, []) + inherited)
 
     def take_over(self) -> None:
         """Before the first save: move what was abandoned, and finish the pruning that a crash cut short."""
@@ -276,18 +270,15 @@ class RunHistory:
 
         `shards` is the number of parts that each checkpoint is written in, or 0 if the model is not sharded.
         """
-        self.serial += 1
+        self.run = self.run._replace(serial=self.run.serial + 1)
         time = datetime.now(timezone.utc).isoformat(timespec="microseconds")
-        fields = {key: value for key, value in vars(point).items() if key != "between_epochs"}
+        fields = {key: value for key, value in vars(point).items() if key != "between_epochs"} | self.run._asdict()
         targets: list[PlannedCheckpoint] = []
         for request in requests:
             folder = self.folders.resolve(request.save_dir)
             planned = {target.manifest.name for target in targets if target.folder == folder}
             manifest = Manifest(
                 name=self._free_name(folder, point.name_for(request), planned),
-                run_id=self.run_id,
-                serial=self.serial,
-                forks=self.forks,
                 time=time,
                 torch_version=str(torch.__version__),
                 resumable=request.save_trainer_state,
@@ -300,9 +291,9 @@ class RunHistory:
         return targets
 
     def _placement(self, folder: Path) -> dict[str, Any]:
-        """The fields of a manifest that tie a checkpoint in `folder` to this run's work folder and origin."""
+        """The fields of a manifest that tie a checkpoint in `folder` to this run's work folder."""
         root = os.path.relpath(self.folders.work_dir.resolve(), folder.resolve())
-        return {"save_dir": self.folders.name_of(folder), "root": root, "origin": self.origin}
+        return {"save_dir": self.folders.name_of(folder), "root": root}
 
     def _free_name(self, folder: Path, name: str, planned: Iterable[str] = ()) -> str:
         return naming.free_name(name, lambda candidate: candidate in planned or commit.is_taken(folder, candidate))
@@ -321,7 +312,7 @@ class RunHistory:
 
     def best_of(self, series: str) -> str | None:
         """The prefix of the best checkpoint of a series, if it has any with a score."""
-        best = retention.best(entry for entry in self.entries if entry.policy.series == series)
+        best = retention.best(self._series.get(series, []))
         return str(best.prefix) if best else None
 
     def _describe_rank(self, entry: CheckpointRef) -> str:
@@ -329,8 +320,7 @@ class RunHistory:
         policy = entry.policy
         if policy.score is None:
             return ""
-        series = [other for other in self._prunable if other.policy.series == policy.series]
-        place = retention.ranked(series or self._unlimited[policy.series]).index(entry) + 1
+        place = retention.ranked(self._series[policy.series]).index(entry) + 1
         return f": {policy.metric_key} {policy.score:.6g} is {'the best' if place == 1 else f'number {place}'} so far"
 
     def prune(self, *, finished: bool = False) -> None:
@@ -343,7 +333,6 @@ class RunHistory:
         doomed = [entry for entry in doomed if entry in self._prunable]
         for entry in doomed:
             self._delete(entry)
-            self.logger.info(f"Deleted {entry}.")
         if self.latest in doomed:
             self.latest = catalog.latest(self.entries)
         for entry in list(self._prunable):
@@ -353,12 +342,15 @@ class RunHistory:
             self._update_link("best", self.best)
 
     def _delete(self, entry: CheckpointRef) -> None:
+        """Delete a checkpoint's files, and forget it."""
         try:
             commit.delete(entry)
         except DamagedCheckpointError as error:  # Without a sound manifest, no file is known to be ours.
             self.logger.warning(f"{error} Its files stay.")
         del self.entries[entry]
+        self._series[entry.policy.series].remove(entry)
         self._prunable.remove(entry)
+        self.logger.info(f"Deleted {entry}.")
 
     def _claim_name(self, entry: CheckpointRef) -> None:
         """Rename a checkpoint to the name that the user chose for it, once that is free.
@@ -403,8 +395,8 @@ class RunHistory:
         manifest = entry.manifest()
         known = {self.folders.name_of(path): path for path in self.folders.paths}
         folder = known.get(manifest.save_dir, self.folders.work_dir)
-        own = {"run_id": self.run_id, "inherited": True, "forks": self.forks}
-        changes = self._placement(folder) | (own if as_own else {"origin": manifest.origin})
+        own = {"run_id": self.run.run_id, "origin": self.run.origin, "forks": self.run.forks, "inherited": True}
+        changes = self._placement(folder) | (own if as_own else {})
         manifest = manifest.renamed(self._free_name(folder, naming.check_name(manifest.name)), **changes)
         if leaves_shards and manifest.shards:
             copy = commit.commit(folder, manifest, elsewhere={record.name for record in manifest.files})
@@ -432,7 +424,7 @@ def _files_of(prefix: Location) -> list[tuple[Path, str]]:
     folder = prefix.local.parent
     file = prefix + SUFFIX
     try:
-        suffixes = list(parse_manifest(file.read(), file).suffixes())
+        suffixes = list(Manifest.read(file).suffixes())
     except (DamagedCheckpointError, FileNotFoundError):
         pattern = re.compile(rf"{re.escape(prefix.name)}(_rank\d+)?({MODEL_SUFFIX}|{STATE_SUFFIX})")
         return [(folder, name) for name in os.listdir(folder) if pattern.fullmatch(name)]

@@ -8,11 +8,10 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ...config.schema import MirrorSettings
 from ...errors import CheckpointError, DamagedCheckpointError
 from ...storage.location import Location
 from . import catalog
@@ -22,6 +21,14 @@ from .mirror import Mirror
 from .nodes import SavesInUse
 from .run_history import Origin, PlannedCheckpoint, RunHistory, RunIdentity
 from .uploaders import Uploaders
+
+
+class RollbackTarget(NamedTuple):
+    """A checkpoint that the run can roll back to. `name` is its prefix."""
+
+    name: str
+    iter: int
+    series: str
 
 
 class RollbackResult(NamedTuple):
@@ -37,7 +44,7 @@ class RunStorage:
 
     A run goes through it in this order:
 
-    1. `candidates` lists what can be resumed, and `download` fetches one that only the mirror has.
+    1. `offer_candidates` gives the checkpoints to resume from, until one proves whole.
     2. `begin` decides which run this is and what it abandons, and `hand_over_records` sets the old logs aside.
     3. `take_over`, before the first save, moves what was abandoned. A run that ends earlier leaves the old one as it
        was.
@@ -49,23 +56,22 @@ class RunStorage:
     def __init__(self, home: Location, save_dirs: Iterable[str], logger: logging.Logger) -> None:
         self._work_dir = home
         self._logger = logger
-        self._folders = RunFolders(home, logger)
         self._mirror: Mirror | None = None
+        self._mirrored: list[CheckpointRef] = []  # What the mirror held when it was opened.
         self._has_taken_over = False
-        self._has_separate_disks = False  # Other nodes have shards that this folder lacks.
         self._superseded: set[str] = set()  # The times of the saves in `superseded/`, whose shards stay too.
         self.last_download: Path | None = None  # The prefix of files that a copy need not fetch again.
-        self._folders.open(save_dirs)
+        self._folders = RunFolders(home, save_dirs, logger)
         try:
             self.history = RunHistory(self._folders, logger)
         except BaseException:
             self._folders.close()
             raise
 
-    def open_mirror(self, settings: MirrorSettings, uploaders: Uploaders) -> Mirror:
+    def open_mirror(self, uploaders: Uploaders) -> Mirror:
         """Prove that the mirror can be written, and list what it holds."""
-        self._mirror = Mirror(settings, uploaders, self._logger)
-        self._has_separate_disks = uploaders.nodes.has_separate_disks
+        self._mirror = Mirror(uploaders, self._logger)
+        self._mirrored = self._mirror.listing.stored
         return self._mirror
 
     def close(self, *, wait: bool, is_idle: bool) -> None:
@@ -74,25 +80,35 @@ class RunStorage:
             if self._mirror is not None:
                 self._mirror.close(wait=wait)
         finally:
-            if is_idle:
-                self._folders.close()
-            else:
-                self._folders.release()
+            self._folders.close(clear_up=is_idle)
 
     # What a start finds
-
-    @property
-    def _mirrored(self) -> list[CheckpointRef]:
-        """The checkpoints that the mirror held when it was opened."""
-        return self._mirror.listing.stored if self._mirror else []
 
     def candidates(self) -> list[CheckpointRef]:
         """The checkpoints to resume from, furthest first."""
         return catalog.resumable_first(self.history.listing.stored, self._mirrored)
 
-    def faults(self) -> list[str]:
-        """What is wrong with the manifests that can't be read."""
-        return [str(error) for listing in self._listings().values() for error in listing.broken.values()]
+    def offer_candidates(self, faults: list[str]) -> Iterator[CheckpointRef]:
+        """Yield each of the `candidates` as a local checkpoint. To ask for the next means that the last was damaged.
+
+        Args:
+            faults: What is wrong with those that were passed over. Both the caller and this method append to it.
+
+        Raises:
+            CheckpointError: None is left, and the run must not start from zero.
+        """
+        faults += [str(error) for listing in self._listings().values() for error in listing.broken.values()]
+        for entry in self.candidates():
+            try:
+                copy = self._download(entry) if entry.folder.scheme else entry
+            except DamagedCheckpointError as error:
+                faults.append(str(error))
+                continue
+            yield copy
+            self.history.damaged.append(copy)
+            if self._mirror is not None and entry is not copy:
+                self._mirror.store.damaged.add(entry.version)
+        self._refuse_if_lost(faults)
 
     def was_started_from(self, name: Location, load_all_state: bool) -> bool:
         """Whether the run here was started from the checkpoint `name`, and has saved progress of its own since."""
@@ -112,7 +128,7 @@ class RunStorage:
             return str((found.prefix if isinstance(found, CheckpointRef) else found).absolute()) in origin["names"]
         return False
 
-    def refuse_if_lost(self, faults: list[str]) -> None:
+    def _refuse_if_lost(self, faults: list[str]) -> None:
         """When nothing can be resumed, raise if that is because checkpoints are damaged or incomplete.
 
         Only a run that never had a checkpoint may start from zero. `faults` says what was wrong with those tried.
@@ -125,13 +141,12 @@ class RunStorage:
                 f"{' '.join(faults)} The machine with those shards is gone, and the mirror has no earlier checkpoint. "
                 "Starting from zero."
             )
-            return
-        if faults:
+        elif faults:
             raise CheckpointError(
                 f"{' '.join(faults)} {self._work_dir} has no whole checkpoint to resume from. "
                 "To start from zero, use fresh (--fresh), which keeps these files."
             )
-        if listing.stored:
+        elif listing.stored:
             self._logger.warning(
                 f"{self._work_dir} has weights alone, and no checkpoint to resume from. Starting from zero."
             )
@@ -146,7 +161,7 @@ class RunStorage:
             return False
         return mirror.store.is_claimed() and all(map(_has_shards_elsewhere, listing.stored))
 
-    def download(self, entry: CheckpointRef) -> CheckpointRef:
+    def _download(self, entry: CheckpointRef) -> CheckpointRef:
         """Copy a checkpoint from the mirror into the folder, with the ranked best and the logs. Returns the copy."""
         history = self.history
         assert self._mirror is not None
@@ -164,7 +179,7 @@ class RunStorage:
         for other in [*ranked, entry]:
             try:
                 copy = self.history.copy_in(
-                    other, as_own=False, leaves_shards=self._has_separate_disks, spare=self.last_download
+                    other, as_own=False, leaves_shards=mirror.nodes.has_separate_disks, spare=self.last_download
                 )
             except DamagedCheckpointError as error:
                 mirror.store.damaged.add(other.version)
@@ -172,12 +187,6 @@ class RunStorage:
                     raise
                 self._logger.warning(f"Could not copy {other}: {error}")
         return copy
-
-    def note_damage(self, entry: CheckpointRef, copy: CheckpointRef) -> None:
-        """Have a candidate superseded whose local `copy` has failed verification, in the mirror too if it is there."""
-        self.history.damaged.append(copy)
-        if self._mirror is not None and entry is not copy:
-            self._mirror.store.damaged.add(entry.version)
 
     # Starting, saving and rolling back
 
@@ -201,7 +210,7 @@ class RunStorage:
         if self._mirror is not None:
             self._mirror.claim()
             if in_place and origin is None and not self.history.supersedes:  # A plain resume abandons nothing.
-                self._mirror.follow(self.history.position, self.history.entries)
+                self._mirror.follow(self.history.run.position, self.history.entries)
         return in_place
 
     def _continue(self, start: CheckpointRef, origin: Origin | None, *, rolls_back: bool = False) -> None:
@@ -209,7 +218,9 @@ class RunStorage:
         history = self.history
         history.continue_run(start, origin)
         others = [*history.abandoned, *self._mirrored]
-        if rolls_back or any(each.summary.run_id == history.run_id and each.serial > start.serial for each in others):
+        if rolls_back or any(
+            each.summary.run_id == history.run.run_id and each.serial > start.serial for each in others
+        ):
             history.fork(start.serial)
 
     def _begin(
@@ -223,7 +234,7 @@ class RunStorage:
         if start and self._mirror and self._mirror.holds(start.folder):
             if refusal and _has_other_run(history.listing, start.summary.run_id):
                 raise CheckpointError(f"{self._work_dir} already has checkpoints. {refusal}")
-            self._continue(self._local_copy_of(start) or self.download(start), origin)
+            self._continue(self._local_copy_of(start) or self._download(start), origin)
             return True
         if own_run and history.listing.stored and not self._place_of_others(own_run.run_id):
             history.keep_going(own_run._replace(origin=origin))
@@ -231,23 +242,12 @@ class RunStorage:
         place = self._place_of_others(None)
         if refusal and place:
             raise CheckpointError(f"{place} already has checkpoints. {refusal}")
-        self._start_anew_from(start, origin)
+        history.start_anew(start, origin)
         return False
-
-    def _start_anew_from(self, start: CheckpointRef | None, origin: Origin | None, run_id: str | None = None) -> None:
-        """Abandon all that is here for a run that starts elsewhere, and inherits the best from there."""
-        self.history.start_run(origin, start.serial if start else 0, run_id)
-        self.history.abandon_all()
-        if start:
-            self.history.inherited = catalog.best_as_of(start, catalog.scan_run(start.root).stored)
 
     def keep_going(self, run: RunIdentity, refusal: str | None) -> None:
         """Go on with a run that is in memory. With `refusal`, it is an error if another has taken the folder since."""
-        stored = self.history.listing.stored
-        own = [entry for entry in stored if entry.summary.run_id == run.run_id]
-        if refusal and (any(entry.serial > run.serial for entry in own) or (stored and not own)):
-            raise CheckpointError(f"Another run has saved checkpoints in {self._work_dir} since. {refusal}")
-        self.history.keep_going(run)
+        self.history.keep_going(run, refusal)
         if self._mirror is not None:
             self._mirror.claim()
 
@@ -273,26 +273,27 @@ class RunStorage:
             return
         self._has_taken_over = True
         self.history.take_over()
-        if self._has_separate_disks:
-            archives = [folder for path in self._folders.paths for folder in (path / SUPERSEDED).glob("[0-9]*")]
-            found = catalog.scan(Location(str(folder)) for folder in archives)
-            self._superseded = {entry.summary.time for entry in found.stored}
         if self._mirror is not None:
-            self._mirror.follow(self.history.position, self.history.entries)
+            if self._mirror.nodes.has_separate_disks:
+                archives = [folder for path in self._folders.paths for folder in (path / SUPERSEDED).glob("[0-9]*")]
+                found = catalog.scan(Location(str(folder)) for folder in archives)
+                self._superseded = {entry.summary.time for entry in found.stored}
+            self._mirror.follow(self.history.run.position, self.history.entries)
 
     def saves_in_use(self) -> SavesInUse | None:
         """The saves whose shards the other nodes must keep, or None if they are to delete nothing."""
-        if not (self._has_separate_disks and self._has_taken_over and self._mirror is not None):
+        if self._mirror is None or not self._mirror.nodes.has_separate_disks or not self._has_taken_over:
             return None
         kept = {entry.summary.time for entry in self.history.listing.stored if entry.users_policy}
         kept |= {entry.summary.time for entry in self.history.entries}
-        return SavesInUse(self.history.run_id, kept | self._superseded | self._mirror.saves_in_use())
+        return SavesInUse(self.history.run.run_id, kept | self._superseded | self._mirror.saves_in_use())
 
-    def rollback_targets(self) -> list[CheckpointRef]:
+    def rollback_targets(self) -> list[RollbackTarget]:
         """The resumable checkpoints that have led here, local ones first. The mirror's may have been pruned since."""
         known = {entry.identity for entry in self.history.entries}
         mirrored = [entry for entry in self._mirrored if entry.identity not in known and not self.is_left_over(entry)]
-        return [entry for entry in [*self.history.entries, *mirrored] if entry.resumable]
+        found = [entry for entry in [*self.history.entries, *mirrored] if entry.resumable]
+        return [RollbackTarget(str(entry.prefix), entry.summary.iter, entry.policy.series) for entry in found]
 
     def is_left_over(self, checkpoint: CheckpointRef) -> bool:
         """Whether a checkpoint lies in the run's folders or its mirror, but is not on the branch that has led here."""
@@ -304,12 +305,12 @@ class RunStorage:
             return self._folders.holds(home) or (mirror is not None and mirror.holds(home))
         if mirror is None or not mirror.holds(checkpoint.folder):
             return False
-        return not checkpoint.position.leads_to(history.position)
+        return not checkpoint.position.leads_to(history.run.position)
 
     def go_back(self, start: CheckpointRef | None) -> RollbackResult:
         """Abandon what came after `start`, or everything if it lies elsewhere. The run keeps its id and its origin."""
         history, mirror = self.history, self._mirror
-        run = history.identity
+        run = history.run
         history.rescan()
         if start and mirror and mirror.holds(start.folder):
             start = self._local_copy_of(start) or self._copy_from(mirror, catalog.scan([mirror.root]), start)
@@ -319,7 +320,7 @@ class RunStorage:
             is_borrowed = start.manifest().origin != run.origin or start.summary.inherited
             result = RollbackResult(in_place=True, needs_save=is_borrowed and not is_origin)
         else:
-            self._start_anew_from(start, run.origin, run.run_id)
+            history.start_anew(start, run.origin, run.run_id)
             history.fork(-1)
             result = RollbackResult(in_place=False, needs_save=False)
         self._has_taken_over = False
@@ -339,7 +340,7 @@ class RunStorage:
             target.manifest = target.manifest.renamed(entry.name)  # A chosen name may have moved to it.
         if self._mirror is not None:
             kept = [entry for entry in entries if entry in self.history.entries]
-            self._mirror.update(self.history.position, self.history.entries, kept)
+            self._mirror.update(self.history.run.position, self.history.entries, kept)
         return self.saves_in_use()
 
     def finish(self, *, finished: bool, has_trained: bool) -> None:
@@ -351,7 +352,7 @@ class RunStorage:
     def upload_rest(self) -> None:
         """Wait until the mirror has all that is due, and the best and the last checkpoint in any case."""
         history = self.history
-        if self._mirror is not None and self._mirror.is_following:
+        if self._mirror is not None:
             self._mirror.finish(list(history.entries), [history.best, history.latest, history.newest])
 
     def _listings(self) -> dict[Location, Listing]:
@@ -360,10 +361,8 @@ class RunStorage:
 
     def _place_of_others(self, run_id: str | None) -> Location | None:
         """The folder or the mirror, if it has checkpoints that are not of `run_id`."""
-        for place, listing in self._listings().items():
-            if listing.broken or _has_other_run(listing, run_id):
-                return place
-        return None
+        listings = self._listings().items()
+        return next((place for place, listing in listings if listing.broken or _has_other_run(listing, run_id)), None)
 
     def _local_copy_of(self, mirrored: CheckpointRef) -> CheckpointRef | None:
         return next((entry for entry in self.history.listing.stored if entry.version == mirrored.version), None)

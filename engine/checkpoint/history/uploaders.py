@@ -1,4 +1,4 @@
-"""Each node's part in an open run: its lock, and its share of the uploads to the mirror.
+"""Each node's share of the uploads to the mirror.
 
 The shards of a large model lie on several nodes, and each node has a network link of its own. So rank 0 deals a
 checkpoint's files out, and each goes up from a node that has it.
@@ -6,8 +6,6 @@ checkpoint's files out, and each goes up from a node that has it.
 
 from __future__ import annotations
 
-import contextlib
-import logging
 import threading
 import time
 from collections.abc import Callable
@@ -17,14 +15,12 @@ from typing import Any
 from ...config.schema import MirrorSettings
 from ...distributed.board import Board
 from ...distributed.world import World
-from ...errors import CheckpointError, DamagedCheckpointError
+from ...errors import CheckpointError, DamagedCheckpointError, EngineError
 from ...process.threads import give_way, start_thread
 from ...storage import store_process
 from ...storage.location import Location, SilenceError
 from ..format.manifest import FileRecord, Manifest
 from . import commit
-from .folders import FolderLock
-from .mirror_store import open_root
 from .nodes import LocalShards, Nodes, has_sizes
 
 _QUICK_POLL = 0.01  # Seconds between looks at the store while a message is expected.
@@ -39,7 +35,7 @@ Answer = dict[str, Any]
 
 
 class Uploaders:
-    """One node's end of the protocol by which rank 0 has files uploaded.
+    """One node's connection to the mirror, and its end of the protocol by which rank 0 has files uploaded.
 
     On rank 0 the mirror's thread calls `send`. On the first rank of each other node a thread waits for orders and
     answers them. They talk through the ranks' key-value store and not by collectives, since an upload keeps no step
@@ -48,15 +44,22 @@ class Uploaders:
     - `order`: rank 0's last order, with its number.
     - `main`: rank 0's status, which is its heartbeat too.
     - `state/<rank>`: a node's answer, or its heartbeat while it works on one.
+
+    Args:
+        settings: Where the mirror is.
+        nodes: Which ranks upload. Only those have this object.
+        world: The run's ranks.
+        is_busy: On rank 0, tells whether more orders are about to come.
     """
 
-    def __init__(self, root: Location, nodes: Nodes, world: World) -> None:
-        self.root = root
+    def __init__(self, settings: MirrorSettings, nodes: Nodes, world: World, is_busy: Callable[[], bool]) -> None:
+        self.settings = settings
+        self.root = _open_root(settings, nodes.work_dir)
         self.nodes = nodes
         self._rank = world.rank
         self._others = nodes.uploaders[1:]
         self._board = Board(world, f"uploads/{nodes.token}")
-        self.is_busy: Callable[[], bool] = lambda: False  # On rank 0: whether more orders are about to come.
+        self._is_busy = is_busy
         self._orders = 0  # Numbers them, so that an answer to an earlier one is not taken for the last one's.
         self._finishes = 0  # The calls of `finish` on this rank.
         self._failure: str | None = None  # Of the last upload.
@@ -128,8 +131,9 @@ class Uploaders:
             self._post_status()
 
     def _post_status(self) -> None:
-        state = {"finishes": self._finishes, "is_busy": self.is_busy(), "is_closed": self._is_closed.is_set()}
-        self._board.post("main", state | {"failure": self._failure, "pulse": time.monotonic_ns()})
+        state = {"finishes": self._finishes, "is_busy": self._is_busy(), "is_closed": self._is_closed.is_set()}
+        if self._others:
+            self._board.post("main", state | {"failure": self._failure, "pulse": time.monotonic_ns()})
 
     # Every node
 
@@ -162,35 +166,44 @@ class Uploaders:
                 return
         raise DamagedCheckpointError(f"{record.name} is damaged (checksum mismatch).")
 
-    def finish(self, failure: str | None) -> None:
+    def finish(self, upload_rest: Callable[[], None]) -> None:
         """Keep the nodes together until the run's last upload is over.
 
-        Rank 0 calls this when it is, with the message of its `failure` if any. Another node waits here until then, and
-        raises that failure too.
+        Rank 0 calls `upload_rest`, which waits for that. Another node waits here until then, and raises its error too.
         """
-        self._failure = failure  # First, as a heartbeat may post both at any moment.
-        self._finishes += 1
         if self._rank:
+            self._finishes += 1
             self._wait_while(lambda: self._main_status["finishes"] < self._finishes)
             if self._main_status["finishes"] == self._finishes and self._main_status["failure"]:
                 raise CheckpointError(self._main_status["failure"])
-        elif self._others:
+            return
+        try:
+            upload_rest()
+            self._failure = None
+        except BaseException as error:
+            self._failure = str(error) or type(error).__name__
+            raise
+        finally:
+            self._finishes += 1  # Last, as a heartbeat may post both at any moment.
             self._post_status()
 
     def close(self, *, wait: bool) -> None:
-        """End this node's thread.
+        """End this node's thread and its connection.
 
         After an error, rank 0 may be waiting for this process to end. So another node stays, even with `wait`, only
         while rank 0 reports that it has uploads left.
         """
-        if self._rank and wait and not self._finishes:
-            self._has_left.wait(2 * _HEARTBEAT)
-            self._wait_while(lambda: self._main_status["is_busy"])
-        self._is_closed.set()
-        if self._rank:
-            self._has_left.wait(_SILENCE)
-        elif self._others:
-            self._post_status()
+        try:
+            if self._rank and wait and not self._finishes:
+                self._has_left.wait(2 * _HEARTBEAT)
+                self._wait_while(lambda: self._main_status["is_busy"])
+            self._is_closed.set()
+            if self._rank:
+                self._has_left.wait(_SILENCE)
+            else:
+                self._post_status()
+        finally:
+            store_process.close(self.root)
 
     # The other nodes
 
@@ -229,32 +242,16 @@ class Uploaders:
         state["answer"] = self._answer(order)
 
 
-class NodeSession:
-    """What a rank holds for its node while a run is open. Most ranks hold nothing.
+def _open_root(settings: MirrorSettings, work_dir: Path) -> Location:
+    """The mirror's folder. `store_process.close` must follow."""
+    try:
+        root = Location.parse(settings.url, settings.storage_options)
+    except EngineError as error:
+        raise EngineError(f"train.checkpoint.mirror: {error}") from None
+    if root.scheme:
+        return store_process.in_own_process(root, settings.timeout)
+    if root.absolute() == Location(str(work_dir)).absolute():
+        raise EngineError(f"train.checkpoint.mirror: {root} is the work_dir itself. Choose another place.")
+    import fsspec
 
-    The first rank that sees a folder other than rank 0's holds that folder's lock. The first rank of each node holds
-    the connection to the mirror, with the node's `uploaders`.
-    """
-
-    def __init__(self, nodes: Nodes, mirror: MirrorSettings | None, world: World, logger: logging.Logger) -> None:
-        self.nodes = nodes
-        self.uploaders: Uploaders | None = None
-        with contextlib.ExitStack() as held:
-            if nodes.owns_folder and not nodes.sees_main_folder:
-                held.callback(FolderLock(nodes.work_dir, logger).release)
-            if mirror is not None and world.rank in nodes.uploaders:
-                root = open_root(mirror, nodes.work_dir)
-                held.callback(store_process.close, root)
-                self.uploaders = Uploaders(root, nodes, world)
-            self._held = held.pop_all()
-
-    def finish(self, failure: str | None = None) -> None:
-        """End the last upload on all nodes together. See `Uploaders.finish`."""
-        if self.uploaders is not None:
-            self.uploaders.finish(failure)
-
-    def close(self, *, wait: bool) -> None:
-        """Give up the lock and the connection. With `wait`, uploads that are under way may end first."""
-        with self._held:
-            if self.uploaders is not None:
-                self.uploaders.close(wait=wait)
+    return Location(root.absolute().path, "file", fsspec.filesystem("file"))

@@ -44,14 +44,10 @@ class HostCopy:
         self._versions = [version_of(source) for _, source in late]
         self._events: list[tuple[torch.cuda.Event, torch.device]] = []
         self._copied = threading.Event()  # The late tensors on the CPU have been copied.
-        self._released = threading.Event()  # Training has checked the late tensors, and may change them again.
+        self.released = threading.Event()  # Training has checked the late tensors, and may change them again.
         self._torn: str | None = None  # The name of a late tensor that was changed too early.
         if not late:
-            self._released.set()
-
-    @property
-    def is_released(self) -> bool:
-        return self._released.is_set()
+            self.released.set()
 
     def start(self, early: list[Pair], streams: dict[torch.device, torch.cuda.Stream]) -> None:
         """Copy the early tensors, and queue the late ones of each GPU on its side stream."""
@@ -90,7 +86,7 @@ class HostCopy:
 
         For a GPU it is the stream that waits, not this thread.
         """
-        if self._released.is_set():
+        if self.released.is_set():
             return
         self._copied.wait()
         for event, device in self._events:
@@ -101,11 +97,11 @@ class HostCopy:
                 path = next(path for path, leaf in leaves(trees) if leaf is source)
                 self._torn = dotted(path[2:]).removesuffix(".data")
                 break
-        self._released.set()
+        self.released.set()
 
     def confirm(self) -> None:
         """Wait for the check in `wait_for_copy`, and raise `CheckpointError` if the copy may be inconsistent."""
-        self._released.wait()
+        self.released.wait()
         if self._torn:
             raise CheckpointError(
                 f"{self._torn} was changed outside the optimizer's step while it was being saved, so the "
@@ -170,6 +166,7 @@ class HostBuffers:
         return copy
 
     def release(self) -> None:
+        """Give the memory back. A copy that is under way keeps its own buffers."""
         self._buffers = {}
 
 

@@ -39,12 +39,13 @@ from .host_copy import HostBuffers, HostCopy
 
 AsyncSave = bool | Literal["overlap"]
 # Called on rank 0 once a save has committed. It returns the saves whose shards the nodes keep, or None if all stay.
-OnCommit = Callable[[list[PlannedCheckpoint]], SavesInUse | None]
+Record = Callable[[list[PlannedCheckpoint]], SavesInUse | None]
 
 # On the way out after an error, other ranks may never finish their shards.
 _SHARDED_GRACE = 20.0
 
 
+@dataclass
 class Saver:
     """Takes snapshots and hands them to a `SaveJob`, of which there is one at most. Used on the training thread.
 
@@ -52,19 +53,13 @@ class Saver:
     A job's error is raised by the next `join` or `poll`.
     """
 
-    def __init__(
-        self,
-        subject: Checkpointable,
-        world: World,
-        async_save: AsyncSave,
-        logger: logging.Logger,
-        before_commit: Callable[[], None],
-    ) -> None:
-        self._subject = subject
-        self._world = world
-        self._async_save = async_save
-        self._logger = logger
-        self._before_commit = before_commit
+    subject: Checkpointable
+    world: World
+    async_save: AsyncSave
+    logger: logging.Logger
+    before_commit: Callable[[], None]
+
+    def __post_init__(self) -> None:
         self.job: SaveJob | None = None  # From its start until it is joined.
         self._buffers = HostBuffers()
         self.durable: list[Path] = []  # The prefixes that `poll` has yet to return.
@@ -81,38 +76,31 @@ class Saver:
     def is_writing(self) -> bool:
         """Whether a job is under way that can end without the training thread."""
         job = self.job
-        return job is not None and not job.has_ended and (job.copy is None or job.copy.is_released)
+        return job is not None and not job.has_ended and (job.copy is None or job.copy.released.is_set())
 
     def start(
-        self,
-        targets: list[PlannedCheckpoint],
-        parameters: Collection[str],
-        codec: Codec,
-        on_commit: OnCommit,
-        nodes: Nodes,
+        self, targets: list[PlannedCheckpoint], parameters: Collection[str], codec: Codec, record: Record, nodes: Nodes
     ) -> None:
         """Start saving one point's checkpoints, once the last save is durable. A collective.
 
-        `parameters` are the keys of the weights that must be finite.
+        `SaveJob` explains the arguments.
         """
         self.join()
         started = time.perf_counter()
         is_sharded = bool(targets[0].manifest.shards)
         snapshots = self._capture(targets)
         if is_sharded:
-            part = shards.written_part(self._world.rank, targets[0].manifest.shards, self._world.size)
+            part = shards.written_part(self.world.rank, targets[0].manifest.shards, self.world.size)
             snapshots = {
                 kind: Snapshot({}) if part is None else shards.own_part(snapshot, part)
                 for kind, snapshot in snapshots.items()
             }
-        if self._world.is_main or is_sharded:
+        if self.world.is_main or is_sharded:
             copy = self._copy(list(snapshots.values()), is_sharded)
             if copy is not None:
                 snapshots = dict(zip(snapshots, copy.snapshots, strict=True))
-            ranks = self._world.background if is_sharded else World()
-            self._launch(
-                SaveJob(targets, snapshots, parameters, codec, ranks, self._before_commit, on_commit, nodes, copy)
-            )
+            ranks = self.world.background if is_sharded else World()
+            self._launch(SaveJob(targets, snapshots, parameters, codec, ranks, self.before_commit, record, nodes, copy))
         self.cost = time.perf_counter() - started
 
     def _capture(self, targets: list[PlannedCheckpoint]) -> dict[bool, Snapshot]:
@@ -120,13 +108,13 @@ class Saver:
 
         Returns the snapshots by `trainable_only`. They share their tensors, which are still the live ones.
         """
-        base = self._subject.weights.base
-        whole = self._subject.capture(with_state=any(target.manifest.resumable for target in targets))
+        base = self.subject.weights.base
+        whole = self.subject.capture(with_state=any(target.manifest.resumable for target in targets))
         frozen = [name for name in base.names() if name in whole.model]
         if whole.trainer_state is not None:
             whole.trainer_state["trained"] = sorted(base.trained)
         snapshots: dict[bool, Snapshot] = {}
-        note = self._subject.weights.pretrained.make(whole.model, base.trained) if self._world.is_main else None
+        note = self.subject.weights.pretrained.make(whole.model, base.trained) if self.world.is_main else None
         for target in targets:
             target.manifest.pretrained = note
             snapshots.setdefault(target.trainable_only, whole)
@@ -141,22 +129,22 @@ class Saver:
 
     def _copy(self, snapshots: list[Snapshot], is_sharded: bool) -> HostCopy | None:
         """Start the copy that lets the job run in the background; None if it is to run in the foreground."""
-        if not self._async_save:
+        if not self.async_save:
             return None
         sharers = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if is_sharded else 1
-        stable = self._subject.stable_tensors() if self._async_save == "overlap" else ()
+        stable = self.subject.stable_tensors() if self.async_save == "overlap" else ()
         copy = self._buffers.stage(snapshots, stable, sharers)
         if copy is None and not self._warned_of_memory:
             self._warned_of_memory = True
-            self._logger.warning("Memory is too short for a copy of the state, so saving pauses training.")
+            self.logger.warning("Memory is too short for a copy of the state, so saving pauses training.")
         return copy
 
     def _launch(self, job: SaveJob) -> None:
         """Run a job on its own thread if it has a copy and a thread is to be had, and else here."""
         self.job = job
         # A rank that writes in the foreground waits for the others' shards, which must not wait for its next step.
-        is_awaited = job.ranks.size > 1 and self._async_save == "overlap" and self._world.any(job.copy is None)
-        if job.copy is None or not _has_started(job):
+        is_awaited = job.ranks.size > 1 and self.async_save == "overlap" and self.world.any(job.copy is None)
+        if job.copy is None or not job.start_thread():
             job.run_in_foreground()
             self.join()
         elif is_awaited:
@@ -181,10 +169,10 @@ class Saver:
         job.done.wait()
         self.job = None
         if isinstance(job.error, DivergedStateError) and self.tolerates_divergence:
-            self._logger.warning(str(job.error))
+            self.logger.warning(str(job.error))
         elif job.error is not None:
             raise job.error
-        elif self._world.is_main:
+        elif self.world.is_main:
             self.durable += [target.prefix for target in job.targets]
 
     def poll(self) -> list[Path]:
@@ -201,22 +189,13 @@ class Saver:
             if job is not None:
                 self.wait_for_copy()
                 if wait and job.done.wait(_SHARDED_GRACE if job.ranks.size > 1 else None) and job.error:
-                    self._logger.error(str(job.error))
+                    self.logger.error(str(job.error))
         finally:
             self._buffers.release()
             if job is not None and not job.has_ended:
                 job.cancelled = True
             else:
                 self.job = None
-
-
-def _has_started(job: SaveJob) -> bool:
-    """Try to start the job's thread."""
-    try:
-        start_thread("save", job.run)
-    except RuntimeError:  # The process may have no more threads, or no room for one.
-        return False
-    return True
 
 
 @dataclass
@@ -230,19 +209,26 @@ class SaveJob:
 
     targets: list[PlannedCheckpoint]
     snapshots: dict[bool, Snapshot]  # By `trainable_only`.
-    parameters: Collection[str]
+    parameters: Collection[str]  # The keys of the weights that must be finite.
     codec: Codec
     ranks: World  # All ranks if the model is sharded, else this process alone.
-    before_commit: Callable[[], None]
-    on_commit: OnCommit
+    before_commit: Callable[[], None]  # Called on rank 0. It raises if the folder is no longer ours.
+    record: Record
     nodes: Nodes
-    copy: HostCopy | None = None
+    copy: HostCopy | None  # What fills the snapshots' buffers. None if they have the live tensors.
 
     def __post_init__(self) -> None:
         self.error: BaseException | None = None
         self.cancelled = False
         self.done = threading.Event()
         self.has_ended = False  # As `done`, for the look after each step, which should cost no call.
+
+    def start_thread(self) -> bool:
+        """Run in the background. False if the process may have no more threads, or has no room for one."""
+        with contextlib.suppress(RuntimeError):
+            start_thread("save", self.run)
+            return True
+        return False
 
     def run_in_foreground(self) -> None:
         """Run on the training thread, which must first release a copy that the job would else wait for."""
@@ -268,6 +254,7 @@ class SaveJob:
             self.done.set()
 
     def _save(self) -> None:
+        """Write and commit each checkpoint in turn, and then record them all."""
         if self.copy is not None:
             self.copy.finish()
             give_way()
@@ -284,15 +271,15 @@ class SaveJob:
                 return
             self.ranks.on_main(partial(self._commit, target, source, elsewhere))
         with _saving(self.targets[0]):
-            in_use = self.ranks.on_main(lambda: self.on_commit(self.targets))
+            in_use = self.ranks.on_main(lambda: self.record(self.targets))
         if in_use is not None:  # Together, since no rank may begin its next save before that.
             self.ranks.on_each(partial(self.nodes.prune_shards, in_use))
 
     def _source_of(self, target: PlannedCheckpoint) -> tuple[PlannedCheckpoint | None, list[FileRecord]]:
         """A checkpoint of this point that has the files of `target` already, and those files."""
         for other in self.targets:
-            is_alike = other.trainable_only == target.trainable_only
-            if is_alike and (files := self.codec.files_to_share(other.manifest, target.manifest)):
+            files = self.codec.files_to_share(other.manifest, target.manifest)
+            if files and other.trainable_only == target.trainable_only:
                 return other, files
         return None, []
 

@@ -127,8 +127,7 @@ def _commit(snapshot: Snapshot, manifest: Manifest, folder: Path) -> None:
 
     What is in the way goes only once the new files are on the disk.
     """
-    folders = RunFolders(Location(str(folder)), logging.getLogger("engine"))
-    folders.open([])
+    folders = RunFolders(Location(str(folder)), [], logging.getLogger("engine"))
     try:
         staged = commit.staging_prefix(folder, manifest.name)
         manifest.files = Codec(CheckpointProcessor()).write(snapshot, staged, check=lambda: None)
