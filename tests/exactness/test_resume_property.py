@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from faults import incidents, spoil
 from jobs import (
     Crash,
     Net,
@@ -23,6 +24,7 @@ from jobs import (
     contents,
     make,
     manifest,
+    numbered_draws,
     saved,
     state_of,
 )
@@ -35,7 +37,8 @@ from engine.hooks import LoadCheckpointHook
 
 def pytest_generate_tests(metafunc):
     draws = metafunc.config.getoption("--draws")
-    metafunc.parametrize("draw", range(draws // 2 if "goes_back" in metafunc.function.__name__ else draws))
+    count = draws // 2 if "goes_back" in metafunc.function.__name__ else draws
+    metafunc.parametrize("draw", numbered_draws(count, quick=20))
 
 
 class Meddler(Hook):
@@ -177,6 +180,20 @@ UNUSUAL = {
 }
 
 
+def add_healing_and_savings(dice, train):
+    """Make the job one that skips iterations, heals, computes a layer twice or casts its weights, perhaps all."""
+    if dice.random() < 0.25:
+        first = dice.randint(1, 8)
+        train["skip_iters"] = [[first, first + dice.randint(0, 2)]]
+    if dice.random() < 0.25:
+        spikes = [spoil(dice.randint(2, 9))] if dice.random() < 0.6 else []
+        train["hooks"] += [*spikes, {"type": "RollbackHook", "back": dice.randint(2, 6)}]
+    if dice.random() < 0.25:
+        train["activation_checkpointing"] = ["Sequential"]  # The body, with its batch norm and dropout.
+    if train["precision"] != "fp32" and dice.random() < 0.5:
+        train["parallel"] = {"param_dtype": train["precision"]}
+
+
 def draw_job(dice):
     """A function that builds the drawn trainer in a folder."""
     pick, chance = dice.choice, lambda share: dice.random() < share
@@ -236,6 +253,8 @@ def draw_job(dice):
     options = {"evaluation.period": evaluation, "model": {"type": Weighted if is_weighted else Net}}
     if chance(0.5):
         vary(dice, train, options)
+    add_healing_and_savings(dice, train)
+    print(kind, size, workers, meddles, train, options)  # pytest shows it if the draw fails.
 
     def build(folder, *extra):
         own = [Meddler()] if meddles else []
@@ -270,7 +289,9 @@ def test_a_run_that_is_stopped_and_resumed_ends_as_the_unbroken_one(draw, tmp_pa
 
     resumed = build(folder, probe := Probe())
     result = resumed.train()
-    assert probe.iterations == list(range(goes_on_at, unbroken.iter))
+    assert probe.started_at == goes_on_at
+    if not incidents(folder):  # Healing repeats iterations.
+        assert probe.iterations == list(range(goes_on_at, unbroken.iter))
     assert_same_ending((resumed, result), (unbroken, expected))
 
 
@@ -280,11 +301,8 @@ def assert_same_ending(actual, expected):
     assert_same(state_of(ours), state_of(theirs))
     assert saved(ours.work_dir) == saved(theirs.work_dir)
     assert_same(contents(ours.work_dir), contents(theirs.work_dir))
-    assert (result.metrics, result.best_score, result.stop_reason) == (
-        other.metrics,
-        other.best_score,
-        other.stop_reason,
-    )
+    for field in ("metrics", "best_score", "stop_reason", "skipped_iters"):
+        assert getattr(result, field) == getattr(other, field), field
 
 
 class Detour(Hook):

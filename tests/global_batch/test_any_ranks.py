@@ -5,8 +5,9 @@ from collections import Counter
 
 import pytest
 import torch
-from global_jobs import CHOICES, assert_same_run, job_with, life
-from jobs import manifest, saved
+from faults import incidents
+from global_jobs import CHOICES, SPOILT, assert_same_run, job_with, life
+from jobs import manifest, numbered_draws, saved
 
 from engine.setup.global_batch import ELEMENTWISE
 
@@ -15,7 +16,7 @@ WAYS = ["ddp", "fsdp"]
 
 def pytest_generate_tests(metafunc):
     if "draw" in metafunc.fixturenames:
-        metafunc.parametrize("draw", range(metafunc.config.getoption("--rank-draws")))
+        metafunc.parametrize("draw", numbered_draws(metafunc.config.getoption("--rank-draws"), quick=2))
 
 
 def on(parallel, options):
@@ -31,21 +32,26 @@ def test_a_job_that_moves_between_ranks_ends_as_one_unbroken_process(ranks, tmp_
     options["seed"] = draw
     [unbroken] = ranks(1, life, tmp_path / "unbroken", options, None, "stop", kind)
     counts = Counter(unbroken["micro_batches"])
-    stops = sorted(chance.sample(range(1, len(counts)), chance.randint(1, 3)))
+    last = max(counts) + 1
+    # A kill strikes before an update, which an iteration that is skipped or dropped does not have.
+    updating = [each + 1 for each in counts if not ("healing" in names and each + 1 == SPOILT)]
+    stops = sorted(chance.sample(updating[:-1], chance.randint(1, 3)))
     run, reached, count, parallel = tmp_path / "run", 0, 0, chance.choice(WAYS)
     for stop in [*stops, None]:
         count = chance.choice([each for each in (1, 2, 3, 4) if each != count])
         parallel, how = WAYS[parallel == "ddp"], chance.choice(["stop", "SIGTERM", "SIGKILL"])
+        if how == "stop" and "healing" in names:
+            how = "SIGTERM"  # A known fault: see the expected failure at the end of test_rollback_hook.py.
         print(names, count, parallel, stop, how)
         outcomes = ranks.outcomes(count, life, run, on(parallel, options), stop, how, kind)
         assert not any(print(each["traceback"]) or True for each in outcomes if "error" in each)
         for rank in range(count):
             report = torch.load(f"{run}.{rank}.pt")
             assert report["started_at"] == reached
-            turns = range(reached, stop or len(counts))
+            turns = range(reached, stop or last)
             assert report["micro_batches"] == [each for each in turns for _ in range(rank, counts[each], count)]
         newest = max((manifest(run / name)["iter"] for name in saved(run)), default=0)
-        assert newest == (stop or len(counts)) or (how == "SIGKILL" and stop - 5 < newest < stop)
+        assert newest == (stop or last) or (how == "SIGKILL" and stop - 5 < newest < stop)
         reached = newest
     assert_same_run(run, tmp_path / "unbroken", extra=[f"iter_{stop}" for stop in stops])
 
@@ -57,10 +63,11 @@ def test_each_feature_has_the_same_bits_on_three_ranks(ranks, tmp_path, column):
     options["train.max_iters"] = 7
     ranks(1, life, tmp_path / "alone", options, None, "stop", kind)
     for parallel in WAYS:
-        ranks(3, life, tmp_path / parallel, on(parallel, options), None, "stop", kind)
-        assert_same_run(tmp_path / parallel, tmp_path / "alone")
-        log = (tmp_path / parallel / "train.log").read_text()
-        assert log.count("WARNING") == log.count("autocast keeps a copy of the weights")
+        folder = tmp_path / parallel
+        ranks(3, life, folder, on(parallel, options), None, "stop", kind)
+        assert_same_run(folder, tmp_path / "alone")
+        log, spikes = (folder / "train.log").read_text(), incidents(folder, "spike")
+        assert log.count("WARNING") == log.count("autocast keeps a copy of the weights") + len(spikes)
 
 
 def with_each_optimizer(folder, parallel):

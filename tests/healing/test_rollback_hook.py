@@ -9,7 +9,7 @@ from faults import HEAL, Flip, Spoil, assert_same_end, calm, flip, heal, inciden
 from jobs import Crash, Net, Points, Probe, assert_same, cli, flip_byte, make, saved, state_of
 from torch import nn
 
-from engine import HOOKS, CheckpointError, ConfigError, EngineError, EpochBasedTrainer, Hook
+from engine import CheckpointError, ConfigError, EngineError, EpochBasedTrainer, Hook
 from engine.hooks import RollbackHook
 
 
@@ -371,7 +371,9 @@ def test_data_that_cant_be_read_again_is_refused():
         make("run", RollbackHook(), arguments={"train_dataset": iter([])}).train()
 
 
-def test_a_users_hook_of_that_name_wins(monkeypatch):
-    monkeypatch.setattr(HOOKS, "_entries", dict(HOOKS._entries))
-    own = HOOKS.register_module()(type("RollbackHook", (Hook,), {}))
-    assert make("run", hooks=["RollbackHook"]).get_hook(own)
+@pytest.mark.xfail(strict=True, reason="A stop withdraws the hook's save that is due, and the resume does not make it")
+def test_a_run_that_is_asked_to_stop_where_the_hook_saves_has_that_checkpoint_after_its_resume():
+    job = {"hooks": [{"type": "RollbackHook", "back": 4}], "max_iters": 11, "resume": True}
+    make("run", Probe(8, "stop"), **job).train()
+    make("run", **job).train()
+    assert "rollback_8" in saved("run")

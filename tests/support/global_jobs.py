@@ -52,7 +52,7 @@ class Decoder(nn.Module):
         self.known = 1
 
     def forward(self, x, y):
-        if self.training and (needed := int(3 * x.abs().max())) > self.known:
+        if self.training and (needed := int(3 * x.nan_to_num().abs().max())) > self.known:
             self.steps, self.known = torch.arange(float(needed), device=x.device), needed
         assert len(self.steps) == self.known
         if self.noisy:  # In eval mode too.
@@ -255,6 +255,7 @@ _TWO = {
         "rest": {"optimizer": {"type": "AdamW", "lr": 0.01}},
     },
 }
+SPOILT = 5  # The iteration in which the choice `healing` has NaN in its batch.
 # A job takes one choice from each row at most.
 CHOICES = [
     {
@@ -274,6 +275,7 @@ CHOICES = [
         "checkpointing": {"model.checkpoints": "plain"},
         "repeated_layer": {"model.repeats": True},
         "reentrant": {"model.checkpoints": "reentrant", "model.repeats": True},
+        "activation_checkpointing": {"train.activation_checkpointing": True},
     },
     {
         "norm": _clipped(max_norm=0.3),
@@ -283,12 +285,22 @@ CHOICES = [
         "two_optimizers": _TWO,
         "own_step": _TWO,
     },
-    {"bf16": {"train.precision": "bf16"}, "fp16": {"train.precision": "fp16"}},
-    {"ema": {"train.hooks": [{"type": "EMAHook", "decay": 0.8}]}, "hook": {"train.hooks": ["global_jobs.Shake"]}},
+    {
+        "bf16": {"train.precision": "bf16"},
+        "fp16": {"train.precision": "fp16"},
+        "bf16_weights": {"train.parallel.param_dtype": "bf16"},
+        "fp16_weights": {"train.parallel.param_dtype": "fp16"},
+    },
+    {
+        "ema": {"train.hooks": [{"type": "EMAHook", "decay": 0.8}]},
+        "hook": {"train.hooks": ["global_jobs.Shake"]},
+        "healing": {"train.hooks": [{"type": "faults.Spoil", "at": [SPOILT]}, {"type": "RollbackHook", "back": 4}]},
+    },
     {
         "best": {"train.checkpoint.best": {"metric_key": "val_loss"}},
         "overlap": {"train.checkpoint.async_save": "overlap"},
     },
+    {"skip_iters": {"train.skip_iters": [[2, 3]]}},
 ]
 FEATURES = {name: options for row in CHOICES for name, options in row.items()}
 

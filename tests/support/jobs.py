@@ -215,6 +215,13 @@ def contents(folder):
     return result
 
 
+def numbered_draws(count, quick):
+    """The parameters of a property test: `count` seeds, of which all but the first `quick` are marked `long`."""
+    import pytest
+
+    return [pytest.param(seed, marks=[pytest.mark.long] if seed >= quick else []) for seed in range(count)]
+
+
 def environment(**extra):
     """The variables for a child process. It can import the test modules, and whatever the caller's `PYTHONPATH` has."""
     inherited = [STARTED_IN / each for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each]
