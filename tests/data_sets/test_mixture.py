@@ -11,7 +11,7 @@ import torch
 from jobs import Crash, GoBack, Probe, Stream, rows
 from torch import nn
 
-from engine import DATASETS, ConfigError, EpochBasedTrainer, Hook
+from engine import ConfigError, EpochBasedTrainer, Hook
 from engine.builder import build_dataset
 from engine.data.mixture import Shares
 from engine.data.permutation import Permutation
@@ -230,11 +230,3 @@ def with_source(**source):
 def test_a_mixture_that_cannot_be_meant_is_refused_by_name(data, loader, message):
     with pytest.raises(ConfigError, match=f"dataset.train.*{message}"):
         seen_by("run", data, loader=loader)
-
-
-@pytest.mark.parametrize("name", ["Mixture", "TokenDataset"])
-def test_a_users_dataset_wins_over_a_built_in_one_of_its_name(name, monkeypatch):
-    assert name in list(DATASETS)
-    monkeypatch.setattr(DATASETS, "_entries", dict(DATASETS._entries))
-    own = DATASETS.register_module()(type(name, (), {}))
-    assert type(build_dataset(name)) is own

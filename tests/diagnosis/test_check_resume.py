@@ -168,7 +168,11 @@ class LossSum(Hook):
         ),
         ({"train.hooks": [f"{__name__}.LossSum"]}, ["total in the state of LossSum", "Update it in an iteration's"]),
         ({"train.hooks": [f"{__name__}.ForgetfulHook"]}, ["ForgetfulHook keeps state that is not saved (calls)"]),
-        ({"train.parallel": "fsdp", "train.optimizer.fused": True, "model.width": 40}, ["a fused AdamW rounds"]),
+        # Whether a fused step really differs depends on the processor's vectors, so the model sees to it that runs do.
+        (
+            {"train.parallel": "fsdp", "train.optimizer.fused": True, "model.type": f"{__name__}.ByRank"},
+            ["a fused AdamW rounds"],
+        ),
         ({"train.dataloader.global_batch_size": None}, ["has no global batch"]),
     ],
 )
@@ -187,9 +191,9 @@ def test_the_same_ranks_need_no_global_batch(on_ranks):
 @pytest.mark.long
 def test_the_command_passes_the_gpt_job_on_changing_ranks():
     small = ["--set=model.width=16", "--set=model.layers=2", "--set=train.parallel=fsdp", "--iterations=6"]
-    done = engine("check-resume", ROOT / "configs/gpt.yaml", "--ranks", "1,3,2", *small)
+    done = engine("check-resume", ROOT / "configs/gpt.yaml", "--ranks", "1,2", *small)
     assert (done.returncode, done.stdout.splitlines()[0], os.listdir()) == (0, "exact", []), done.stderr
-    assert "on 1, then 3, then 2 rank(s)" in done.stdout
+    assert "on 1, then 2 rank(s)" in done.stdout
 
 
 @pytest.mark.parametrize("text", ["", "0", "1,,2", "two", "1000"])

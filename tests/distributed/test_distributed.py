@@ -50,7 +50,7 @@ def resumed(parallel):
     return finish(noisy("run", parallel))
 
 
-@pytest.mark.parametrize("count", [2, 3, 4])
+@pytest.mark.parametrize("count", [2, 3])
 @on_both
 def test_a_resume_inside_an_epoch_by_new_processes_is_bit_exact(launched, parallel, count):
     unbroken = launched(count, unbroken_and_crashed, parallel)

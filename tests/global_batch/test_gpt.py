@@ -4,6 +4,7 @@ import json
 import os
 import signal
 
+import pytest
 from jobs import ROOT, cli, rows
 
 from engine import Hook, build_trainer
@@ -30,6 +31,7 @@ def train(folder, kill_at):
     return kill.started_at
 
 
+@pytest.mark.long
 def test_on_one_three_and_two_ranks_with_kills_between_it_equals_an_unbroken_run(ranks):
     ranks(1, train, "unbroken", None)
     assert ranks.outcomes(1, train, "run", 5) == [{}]

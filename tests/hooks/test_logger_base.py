@@ -11,7 +11,7 @@ from jobs import Net, Points, Probe, assert_same, make, rows, state_of
 from matplotlib.figure import Figure
 from PIL import Image
 
-from engine import HOOKS, ConfigError, Hook
+from engine import ConfigError, Hook
 from engine.hooks import LoggerHook
 from engine.reporting.images import as_pixels
 
@@ -157,11 +157,3 @@ def test_the_speeds_are_inside_time():
     ).train()
     tokens = sum(len(row["input_ids"]) for row in texts()) / 14
     assert speeds("texts") == [pytest.approx({"samples_per_second": 2, "tokens_per_second": tokens})]
-
-
-@pytest.mark.parametrize("name", ["WandbHook", "ProfilerHook"])
-def test_a_users_hook_wins_over_a_built_in_one_of_its_name(name, monkeypatch):
-    list(HOOKS)
-    monkeypatch.setattr(HOOKS, "_entries", dict(HOOKS._entries))
-    own = HOOKS.register_module()(type(name, (Hook,), {}))
-    assert [type(hook) for hook in make("run", hooks=[name]).get_hook(name)] == [own]

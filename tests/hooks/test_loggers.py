@@ -80,13 +80,21 @@ def killed(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def empty_database(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("database")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+        patch.chdir(folder)
+        client(folder).search_experiments()
+    return folder / "mlflow.db"
+
+
 @pytest.fixture
-def run(killed, tmp_path):
-    """A folder with a database that has no active run. Building a new one takes seconds."""
+def run(empty_database, tmp_path):
+    """A folder with a database that has no run. Building a new one takes seconds."""
     (tmp_path / "run").mkdir()
-    shutil.copy(killed / "mlflow.db", tmp_path / "run")
-    for old in client("run").search_runs(["0"]):
-        client("run").delete_run(old.info.run_id)
+    shutil.copy(empty_database, tmp_path / "run")
     return tmp_path / "run"
 
 

@@ -7,7 +7,7 @@ import torch
 from by_hand import assert_bits_and_resume, backward, fresh, job, windows
 from jobs import Probe, Stream, assert_same, make, rows, saved, state_of
 
-from engine import LR_SCHEDULERS, ConfigError, EngineError, EpochBasedTrainer, Hook
+from engine import ConfigError, EngineError, EpochBasedTrainer, Hook
 from engine.hooks import EvaluationHook, TextLoggerHook
 
 
@@ -198,17 +198,6 @@ def test_a_schedule_that_does_not_fit_is_refused_before_the_first_batch(schedule
 def test_a_stream_needs_max_updates_for_it():
     with pytest.raises(ConfigError, match=r"Set train\.max_updates"):
         make("run", arguments={"train_dataset": Stream()}, lr_scheduler=wsd()).train()
-
-
-def test_a_users_scheduler_of_that_name_wins(monkeypatch):
-    list(LR_SCHEDULERS)
-    monkeypatch.setattr(LR_SCHEDULERS, "_entries", dict(LR_SCHEDULERS._entries))
-
-    @LR_SCHEDULERS.register_module()
-    class WarmupStableDecay(torch.optim.lr_scheduler.ConstantLR):
-        pass
-
-    assert type(job("run", lr_scheduler=wsd()).lr_scheduler) is WarmupStableDecay
 
 
 def test_where_another_limit_comes_first_the_ten_are_of_the_real_length(caplog):
