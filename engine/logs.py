@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 import logging
 import sys
-from collections.abc import Callable
-from typing import Any, cast
 
 _PUBLIC = logging.getLogger("engine")
 
@@ -39,18 +37,3 @@ def make_logger(is_main: bool) -> logging.Logger:
     logger = _Logger("engine", logging.INFO if is_main else logging.ERROR)
     logger.addHandler(_Console())
     return logger
-
-
-class _Relay:
-    """Passes each call on to whichever logger is the current one."""
-
-    def __init__(self, current: Callable[[], logging.Logger]) -> None:
-        self._current = current
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._current(), name)
-
-
-def relay(current: Callable[[], logging.Logger]) -> logging.Logger:
-    """A logger to hand out while the user may still replace the real one."""
-    return cast(logging.Logger, _Relay(current))

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -50,7 +51,8 @@ def capture() -> dict[str, Any]:
 
 def restore(state: Mapping[str, Any]) -> str | None:
     """Set the streams that `state` has. Returns a remark if the CUDA devices are not the same."""
-    if python := state.get("python"):
+    python = state.get("python")
+    if python:
         random.setstate((python["version"], tuple(python["words"].tolist()), python["gaussian"]))
     if state.get("numpy") is not None:
         np.random.set_state(state["numpy"])
@@ -70,6 +72,11 @@ def restore(state: Mapping[str, Any]) -> str | None:
         f"The checkpoint has CUDA RNG for {len(saved)} device(s) and this machine has {present}: "
         f"restored it for {min(len(saved), present)}."
     )
+
+
+def remember() -> Callable[[], object]:
+    """Returns what puts every stream back as it is now, for a savepoint."""
+    return partial(restore, capture())
 
 
 @contextmanager
@@ -128,6 +135,7 @@ def leave() -> Bookmark:
 
 
 def come_back(bookmark: Bookmark) -> None:
+    """Put the host's streams where a bookmark from `leave` or from `capture` says. A GPU's is left alone."""
     if isinstance(bookmark, dict):
         restore({**bookmark, "cuda": []})
         return

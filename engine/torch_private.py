@@ -6,8 +6,9 @@ refuses such names everywhere else. Each function says what the public interface
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -29,24 +30,13 @@ rebuild_tensor = torch._utils._rebuild_tensor_v2
 # Modules
 
 
-def own_parameters(module: nn.Module) -> dict[str, Any]:
-    """The module's live table of parameters. Unlike `named_parameters`, it has None entries and can be written."""
-    return module._parameters
-
-
-def own_buffers(module: nn.Module) -> dict[str, Any]:
-    """The module's live table of buffers. Unlike `named_buffers`, it has None entries and can be written."""
-    return module._buffers
-
-
-def own_children(module: nn.Module) -> dict[str, Any]:
-    """The module's live table of submodules. Unlike `named_children`, it lists a shared one under each name."""
-    return module._modules
-
-
-def non_persistent_buffers(module: nn.Module) -> set[str]:
-    """The live set of the names of those buffers that `state_dict` leaves out."""
-    return module._non_persistent_buffers_set
+# A module's live tables. Unlike `named_parameters` and its kin they have None entries, list a shared value under each
+# name, and can be written to. A walk reads them for every module, so they are getters without a Python frame.
+own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
+own_buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
+own_children: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
+# The names of those buffers that `state_dict` leaves out.
+non_persistent_buffers: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
 
 
 def hooks_of(module: nn.Module) -> dict[str, list[Any]]:
@@ -79,12 +69,8 @@ def set_metadata(state: Any, metadata: Any) -> None:
 # Tensors
 
 
-def write_count(value: Any) -> int:
-    """How often a tensor has been changed in place, not counting writes through `.data`. 0 for any other value."""
-    if not isinstance(value, torch.Tensor):
-        return 0
-    # A lazy module's parameter has a count, but raises if it is asked anything else.
-    return value._version if torch.nn.parameter.is_lazy(value) or not value.is_inference() else 0
+# How often a tensor has been changed in place, not counting writes through `.data`. An inference tensor has no count.
+write_count: Callable[[torch.Tensor], int] = attrgetter("_version")
 
 
 def uncounted_writes(tensors: Iterable[torch.Tensor]) -> AbstractContextManager[None]:
@@ -92,9 +78,8 @@ def uncounted_writes(tensors: Iterable[torch.Tensor]) -> AbstractContextManager[
     return torch.autograd.grad_mode._unsafe_preserve_version_counter(tuple(tensors))
 
 
-def is_view(tensor: torch.Tensor) -> bool:
-    """Whether autograd takes the tensor for a view of another."""
-    return tensor._base is not None
+# The tensor that autograd takes this one to be a view of, or None.
+view_base: Callable[[torch.Tensor], torch.Tensor | None] = attrgetter("_base")
 
 
 def negated_view(tensor: torch.Tensor) -> torch.Tensor:

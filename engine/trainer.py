@@ -1,12 +1,14 @@
-"""The trainer's public interface. The work is done by the core, which `setup/assembly.py` builds."""
+"""The trainer's public interface. The work is done by the core, which `setup/core.py` builds."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from operator import attrgetter
 from typing import Any, TypeVar, overload
 
 import torch
@@ -23,14 +25,15 @@ from .config.paths import ConfigPath
 from .config.tree import Config
 from .errors import ConfigError, EngineError
 from .hooks import Hook
+from .hooks.hook import STAGES
+from .model import precision
 from .optim.optimization import DEFAULT
-from .reporting.stopwatch import Stopwatch
-from .run.result import TrainResult
-from .setup.assembly import Assembly, Passed
+from .setup import preflight
+from .setup.core import Core, Passed
 from .storage.location import Location
-from .training.attributes import HiddenBatch, expose
-from .training.hook_runner import HookRunner
+from .training.progress import HIDDEN, NO_BATCH
 from .training.requests import RollbackRequest
+from .training.session import TrainResult
 from .training.start import StartOptions
 from .trees import map_leaves
 from .wrappers import unwrap
@@ -39,30 +42,75 @@ H = TypeVar("H", bound=Hook)
 PathLike = str | os.PathLike[str]
 
 
+def _view(path: str, doc: str, *, can_be_set: bool = False) -> Any:
+    """A property of the trainer that is an attribute of an object in the core's state."""
+    owner, _, name = f"_engine_core.state.{path}".rpartition(".")
+
+    def set_value(trainer: EpochBasedTrainer, value: Any) -> None:
+        if not can_be_set or "_engine_core" not in vars(trainer):
+            when = " before the trainer is built" if can_be_set else ""
+            raise AttributeError(f"trainer.{name} can't be set{when}. For a value of your own, choose another name.")
+        setattr(attrgetter(owner)(trainer), name, value)
+
+    return property(attrgetter(f"{owner}.{name}"), set_value, doc=doc)
+
+
 @TRAINERS.register_module("trainer")
 @TRAINERS.register_module()
 class EpochBasedTrainer:
     """Trains a model by calling hooks in priority order. Arguments win over the config.
 
-    `epoch`, `iter` (batches in the run) and `inner_iter` (batches in the epoch) count from 0, and advance
-    after their stage's hooks. `updates` counts optimizer steps.
+    A subclass may override `train_step` and `evaluation_step`. The counters start from 0, and advance after their
+    stage's hooks.
+
+    Args:
+        model: The model to train. Without one, the config's `model` is built.
+        cfg_file: A YAML or JSON config.
+        cfg: A config as a mapping.
+        train_dataset: A dataset, a `DataLoader` or a stream, in place of the config's `dataset.train`.
+        eval_dataset: The same for `dataset.val`, or a mapping of names to several.
+        data_collator: Makes a batch of a list of samples. A mapping has one for `train` and one for `val`.
+        samplers: A sampler for training, or a mapping with one for `train` and one for `val`.
+        optimizers: `(optimizer, scheduler)`, or a mapping of names to such pairs.
+        callbacks: Hooks, in addition to the config's.
+        cfg_options: Changes to the config by dotted keys, such as `{"train.optimizer.lr": 0.1}`.
+        cfg_modify_fn: Gets the config after those, and changes it or returns another.
+        seed: In place of the config's `seed`.
+        work_dir: In place of `train.work_dir`, the folder for checkpoints and logs.
+        max_epochs: In place of `train.max_epochs`.
+        device: By default this rank's GPU if there is one, and else the CPU.
+
+    Raises:
+        ConfigError: The config or an argument is wrong. The message names the key.
     """
 
-    # The fields of the core's records: see `training/attributes.py`.
-    epoch: int
-    iter: int
-    inner_iter: int
-    updates: int
-    max_epochs: int | None
-    max_updates: int | None = None  # A limit only in a run whose config has one.
-    mode: str
-    replaying: bool
-    evaluation_counts: bool
-    data_batch: Any = HiddenBatch()
-    train_outputs: Mapping[str, Any]
-    eval_outputs: Mapping[str, Any]
-    metric_values: dict[str, Any]
-    logger: logging.Logger
+    epoch: int = _view("progress.epoch", "The epochs that are done.", can_be_set=True)
+    iter: int = _view("progress.iter", "The batches that are done in the run.", can_be_set=True)
+    inner_iter: int = _view("progress.inner_iter", "The batches that are done in the epoch.", can_be_set=True)
+    updates: int = _view("progress.updates", "The optimizer steps that are done.", can_be_set=True)
+    max_epochs: int | None = _view("progress.max_epochs", "The run's limit in epochs.", can_be_set=True)
+    replaying: bool = _view("progress.replaying", "Whether a resume is calling `before_train_epoch` again.")
+    train_outputs: Mapping[str, Any] = _view("batch.train_outputs", "What `train_step` has given.", can_be_set=True)
+    mode: str = _view("scores.mode", "`train`, `eval` or `predict`.")
+    evaluation_counts: bool = _view("scores.evaluation_counts", "Whether the evaluation is the run's own.")
+    eval_outputs: Mapping[str, Any] = _view("scores.eval_outputs", "What `evaluation_step` has given.", can_be_set=True)
+    metric_values: dict[str, Any] = _view("scores.metric_values", "The last evaluation's result.", can_be_set=True)
+    stop_reason: str | None = _view("stop_reason", "Why the run trains no further, or None while it does.")
+    is_finished: bool = _view("is_finished", "Whether there is a `stop_reason`.")
+    logger: logging.Logger = _view("records.logger", "Writes to the console and to `train.log`.")
+    has_validation: bool = _view("feeds.has_validation", "Whether there is validation data.")
+    iters_per_epoch: int | None = _view("feeds.epoch_length", "None for a stream without `train_iters_per_epoch`.")
+    optimizers: dict[str, torch.optim.Optimizer] = _view("optimization.optimizers", "The optimizers by name.")
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """The core goes by its own values, so a subclass that hid one would be ignored in silence."""
+        super().__init_subclass__(**options)
+        for name in _CORES_OWN:
+            if getattr(cls, name) is not getattr(EpochBasedTrainer, name):
+                raise ConfigError(
+                    f"{cls.__name__} defines {name}, which the trainer keeps itself. Choose another name. "
+                    "To set a limit use the config, and to end a run call request_stop."
+                )
 
     @with_hints
     def __init__(
@@ -92,19 +140,17 @@ class EpochBasedTrainer:
 
         has_own_step = type(self).train_step is not EpochBasedTrainer.train_step
         passed = Passed(
-            model, train_dataset, eval_dataset, data_collator, samplers, optimizers, callbacks, device, has_own_step
+            model, train_dataset, eval_dataset, data_collator, samplers, optimizers, callbacks, has_own_step
         )
-        stopwatch = Stopwatch()
         # The one private attribute, under a name that no subclass has.
-        core = self._engine_core = Assembly(config, passed, HookRunner(self, stopwatch), stopwatch)
-        self.device, self.world, self.log_buffer = core.device, core.world, core.log_buffer
-        records = [core.progress, core.batch, core.scores, core.replay, core.voice, core.averages]
-        expose(self, *records, *([core.update_limit] if config.settings.train.max_updates else []))
-        for hook in core.hooks.hooks:
-            hook._engine_attach(self)
-        with core.precision.threads():
+        core = self._engine_core = Core(self, config, passed, device)
+        self.device = core.plan.device
+        self.world = core.plan.world
+        self.log_buffer = core.state.log_buffer
+        core.hooks.invoke("_engine_attach")
+        with precision.threads(core.plan):
             core.hooks.invoke("after_init")
-        core.memory.keep_streams()
+        core.restorer.carryover.keep_streams()
 
     # Training
 
@@ -117,47 +163,70 @@ class EpochBasedTrainer:
         resume: bool | None = None,
         fresh: bool = False,
     ) -> TrainResult:
-        """Train to the limit, from `checkpoint_path` if it is given: with all its state, or its weights alone.
+        """Train to the run's limit. After a signal or `max_minutes`, this saves and then raises.
 
-        `resume` continues `work_dir` if it has a checkpoint. `fresh` starts anew there, and moves the old
-        run to `superseded/`. After a signal or `max_minutes`, this saves and then raises.
+        Args:
+            checkpoint_path: A checkpoint to start from.
+            load_all_state: Whether to resume from it, or to start a new run from its weights.
+            strict: Whether its keys must be exactly the model's. By default they must be for a resume.
+            resume: Whether to continue the run in `work_dir` if that has a checkpoint. By default `train.resume`.
+            fresh: Start anew in `work_dir`, and move the run that is there to `superseded/`.
+
+        Returns:
+            The last metrics, the best and the last checkpoint, and why the run has ended.
+
+        Raises:
+            ConfigError: The job can't run as it is.
+            CheckpointError: The checkpoint is damaged or does not fit, or `work_dir` holds another run.
+            SystemExit: SIGTERM, SIGUSR1 or `max_minutes` has stopped the run. Ctrl-C gives `KeyboardInterrupt`.
         """
-        self._engine_core.check_can_train()
-        if self.max_updates != self._engine_core.length.max_updates:
-            self.logger.warning("trainer.max_updates is no limit unless the config has one. Set train.max_updates.")
+        core = self._engine_core
+        preflight.check_can_train(core)
         options = StartOptions(checkpoint_path, load_all_state, strict, resume, fresh)
-        return self._engine_core.calls.train(options, Location.parse(self.work_dir).local)
+        describe = functools.partial(preflight.describe, core)
+        return core.session.train(options, Location.parse(self.work_dir).local, describe)
 
     def train_step(self, model: nn.Module, inputs: Any) -> Any:
         """Compute one batch's outputs. An override may call `update` itself, once for each optimizer."""
         return self._engine_core.forward(model, inputs, training=True)
 
     def update(self, loss: torch.Tensor, name: str = DEFAULT, *, weight: Any = None) -> None:
-        """Add the gradients of `loss` to the window, for the optimizer `name` alone, and step when it closes.
+        """Add the gradients of `loss` to the window, and step the optimizer if the window closes.
 
-        Without a name, it is for all optimizers. `weight`, such as a count of tokens, is this batch's share in the
-        window's mean.
+        Args:
+            loss: A mean over the batch.
+            name: The optimizer that gets them. Without one, all do.
+            weight: This batch's share in the window's mean, such as its count of tokens.
         """
         self._engine_core.step.add_loss(loss, name, weight)
 
     # Evaluation
 
     def evaluate(self, checkpoint_path: PathLike | None = None, *, strict: bool | None = None) -> dict[str, Any]:
-        """Score the weights of `checkpoint_path`, or those in memory. It takes no lock and writes nothing."""
+        """Score the validation data. It takes no lock and writes nothing.
+
+        Args:
+            checkpoint_path: The weights to score. By default those in memory.
+            strict: Whether the checkpoint's keys must be exactly the model's.
+
+        Returns:
+            The metrics by name, on every rank.
+        """
         if not self.has_validation:
-            place = self._engine_core.config.place
-            raise place.error("there is no validation data. Set dataset.val, or pass eval_dataset.")
-        return self._engine_core.calls.evaluate(checkpoint_path, strict)
+            raise self._engine_core.plan.place.error(
+                "there is no validation data. Set dataset.val, or pass eval_dataset."
+            )
+        return self._engine_core.session.evaluate(checkpoint_path, strict)
 
     def predict(
         self, dataset: Any, saving_fn: Callable[[Any, Any], Any], checkpoint_path: PathLike | None = None
     ) -> None:
         """Call `saving_fn(inputs, outputs)` for each batch of `dataset`. Each rank gets its own share."""
-        self._engine_core.calls.predict(dataset, saving_fn, checkpoint_path)
+        self._engine_core.session.predict(dataset, saving_fn, checkpoint_path)
 
     def evaluation_step(self, data: Any) -> Any:
         """Compute one batch's outputs, in eval mode and without gradients. `predict` gets the model's own."""
-        forward, model = self._engine_core.forward, self._engine_core.parallel.evaluation_model
+        forward, model = self._engine_core.forward, self._engine_core.sums.evaluation_model
         if self.mode == "predict":
             return forward.call(model, data, training=False)[0]
         return forward(model, data, training=False)
@@ -175,7 +244,7 @@ class EpochBasedTrainer:
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         """The run's precision, for code that calls the model outside a step."""
-        return self._engine_core.precision.autocast()
+        return precision.autocast(self._engine_core.plan)
 
     # Logging
 
@@ -185,22 +254,23 @@ class EpochBasedTrainer:
         Only rank 0's calls count, and only during `train()`.
         """
         core = self._engine_core
-        core.media.log("image", name, image, is_training=core.calls.is_training)
+        core.media.log("image", name, image, is_training=core.restorer.carryover.is_training)
 
     def log_text(self, name: str, text: str) -> None:
         """Show a text at this step, as `log_image` does an image."""
         core = self._engine_core
-        core.media.log("text", name, text, is_training=core.calls.is_training)
+        core.media.log("text", name, text, is_training=core.restorer.carryover.is_training)
 
     # Checkpoints and requests
 
     def save_checkpoint(self, name: str) -> str:
         """Save now, outside the loop, under a name that is never pruned. Returns the model file."""
-        if self._engine_core.calls.is_training:
+        if self._engine_core.restorer.carryover.is_training:
             raise EngineError("During training, call request_checkpoint(name): the loop saves when its window closes.")
-        return self._engine_core.calls.save(name, Location.parse(self.work_dir).local)
+        return self._engine_core.session.save(name, Location.parse(self.work_dir).local)
 
     def set_processor(self, processor: CheckpointProcessor) -> None:
+        """Have checkpoints written and read by `processor` from now on."""
         if not isinstance(processor, CheckpointProcessor):
             raise ConfigError(f"Expected an instance of a subclass of CheckpointProcessor, found {processor!r}.")
         self._engine_core.checkpointer.processor = processor
@@ -213,7 +283,7 @@ class EpochBasedTrainer:
         """
         if not self.has_validation:
             raise ConfigError("An evaluation was requested, but there is no validation data.")
-        self._engine_core.requests.add("evaluation", None, all_ranks)
+        self._engine_core.state.requests.add("evaluation", None, all_ranks)
 
     def request_checkpoint(
         self, name: str | None = None, *, at_end: bool = False, all_ranks: bool = False, **options: Any
@@ -227,7 +297,7 @@ class EpochBasedTrainer:
         request = construct(
             SaveRequest, {"name": name, **map_leaves(_as_plain, options)}, ConfigPath(("request_checkpoint",))
         )
-        self._engine_core.requests.add("at_end" if at_end else "save", dataclasses.asdict(request), all_ranks)
+        self._engine_core.state.requests.add("at_end" if at_end else "save", dataclasses.asdict(request), all_ranks)
 
     def request_rollback(self, checkpoint: PathLike, *, all_ranks: bool = False) -> None:
         """Go back to `checkpoint` when the window closes, as `train(checkpoint)` in a new process would.
@@ -237,15 +307,15 @@ class EpochBasedTrainer:
         """
         if not isinstance(checkpoint, (str, os.PathLike)):
             raise ConfigError(f"request_rollback takes a checkpoint's name or path, found {checkpoint!r}.")
-        self._engine_core.rollbacks.request(RollbackRequest(os.fspath(checkpoint)), all_ranks)
+        self._engine_core.restorer.request_rollback(RollbackRequest(os.fspath(checkpoint)), all_ranks)
 
     def request_stop(self, reason: str = "requested", *, by: Hook | None = None, all_ranks: bool = False) -> None:
         """End the run when the window closes. A resume goes on from there, unless the stop names its hook.
 
         A stop `by` a hook holds until that hook's settings change, or the run's limit is raised.
         """
-        terms = {"by": None} if by is None else self._engine_core.settings.stop_terms(by)
-        self._engine_core.requests.add("stop", {"reason": reason, **terms}, all_ranks)
+        terms = {"by": None} if by is None else self._engine_core.state.settings.stop_terms(by)
+        self._engine_core.state.requests.add("stop", {"reason": reason, **terms}, all_ranks)
 
     # Hooks
 
@@ -255,13 +325,15 @@ class EpochBasedTrainer:
         return list(self._engine_core.hooks.hooks)
 
     def register_hook(self, hook: Hook) -> None:
+        """Add a hook, and call its `after_init`. During training its `before_run` is called too."""
         self._engine_core.hooks.add(hook)
         hook._engine_attach(self)
         hook.after_init(self)
-        if self._engine_core.calls.is_training:
+        if self._engine_core.restorer.carryover.is_training:
             hook.before_run(self)
 
     def register_hook_from_cfg(self, hook_cfg: Mapping[str, Any] | Iterable[Mapping[str, Any]]) -> list[Hook]:
+        """Build hooks from one config section or several, register them, and return them."""
         hooks = [build_hook(spec) for spec in ([hook_cfg] if isinstance(hook_cfg, Mapping) else hook_cfg)]
         for hook in hooks:
             self.register_hook(hook)
@@ -279,14 +351,17 @@ class EpochBasedTrainer:
 
     def invoke_hook(self, stage: str, *arguments: Any) -> None:
         """Call a stage on every hook. A stage of your own is called on the hooks that have it."""
-        self._engine_core.hooks.invoke_any(stage, *arguments)
+        hooks = self._engine_core.hooks
+        if stage not in STAGES:  # A hook may have gained it since the last call.
+            hooks.refresh()
+        hooks.invoke(stage, *arguments)
 
     # What hooks read
 
     @property
     def model(self) -> nn.Module:
         """The model as a step calls it, so perhaps compiled or wrapped. See `unwrap_module`."""
-        return self._engine_core.parallel.model
+        return self._engine_core.sums.model
 
     @staticmethod
     def unwrap_module(model: nn.Module) -> Any:
@@ -294,18 +369,15 @@ class EpochBasedTrainer:
         return unwrap(model)
 
     @property
-    def optimizers(self) -> dict[str, torch.optim.Optimizer]:
-        return self._engine_core.optimization.optimizers
-
-    @property
     def optimizer(self) -> Any:
         """The only optimizer, or the first of several."""
-        first = self._engine_core.optimization.first
+        first = self._engine_core.state.optimization.first
         return first and first.optimizer
 
     @property
     def lr_scheduler(self) -> Any:
-        first = self._engine_core.optimization.first
+        """The scheduler of `optimizer`, or None."""
+        first = self._engine_core.state.optimization.first
         return first and first.scheduler
 
     @property
@@ -314,32 +386,53 @@ class EpochBasedTrainer:
         return self._engine_core.checkpointer.run_id
 
     @property
-    def has_validation(self) -> bool:
-        return self._engine_core.feeds.has_validation
+    def data_batch(self) -> Any:
+        """The current batch, on the device. With a global batch, only a micro-batch's stages have one."""
+        batch = self._engine_core.state.batch.data_batch
+        if batch is HIDDEN:
+            raise ConfigError(NO_BATCH)
+        return batch
 
-    @property
-    def iters_per_epoch(self) -> int | None:
-        """None for a stream, unless `train_iters_per_epoch` is set."""
-        return self._engine_core.feeds.epoch_length
+    @data_batch.setter
+    def data_batch(self, batch: Any) -> None:
+        self._engine_core.state.batch.data_batch = batch
 
     @property
     def max_iters(self) -> int | None:
         """The iterations that the run will have, if that is known. Under `max_updates`, a skipped update adds more."""
-        return self._engine_core.length.last_iter()
+        return self._engine_core.state.length.last_iter()
 
     @max_iters.setter
     def max_iters(self, limit: int | None) -> None:
-        self._engine_core.progress.iter_limit = limit
+        self._engine_core.state.progress.max_iters = limit
 
     @property
-    def stop_reason(self) -> str | None:
-        """Why the run trains no further; None while it does."""
-        stop = self._engine_core.requests.stop
-        return self._engine_core.length.reached() if stop is None else str(stop["reason"])
+    def max_updates(self) -> int | None:
+        """The run's limit in updates. It can be changed only in a run whose config has one."""
+        return self._engine_core.state.progress.max_updates
 
-    @property
-    def is_finished(self) -> bool:
-        return self.stop_reason is not None
+    @max_updates.setter
+    def max_updates(self, limit: int | None) -> None:
+        if self._engine_core.plan.train.max_updates is None:
+            raise ConfigError(
+                "This run does not count updates, so its hooks don't. Set train.max_updates in the config."
+            )
+        self._engine_core.state.progress.max_updates = limit
+
+
+_CORES_OWN = (
+    *("epoch", "iter", "inner_iter", "updates", "max_epochs", "max_iters", "max_updates", "stop_reason", "is_finished"),
+    *(
+        "data_batch",
+        "train_outputs",
+        "eval_outputs",
+        "metric_values",
+        "mode",
+        "evaluation_counts",
+        "replaying",
+        "logger",
+    ),
+)
 
 
 def _as_plain(value: Any) -> Any:

@@ -23,9 +23,11 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from engine import rng
 from engine.config.loading import load_config
-from engine.distributed.world import World
-from engine.setup.model import ModelSetup
-from engine.training.precision import Precision
+from engine.distributed.world import Mesh, World
+from engine.model.building import ModelBuilder
+from engine.model.deferred import MissingWeights
+from engine.model.modules import Modules, place_model
+from engine.plan import plan_for
 
 T = TypeVar("T")
 CPU = torch.device("cpu")
@@ -53,10 +55,6 @@ class Alike(World):
     def broadcast(self, value: T) -> T:
         return value
 
-    def mesh(self, device: torch.device, replicas: int) -> Any:
-        with unset_fake_temporarily():  # It keeps its ranks in a tensor.
-            return super().mesh(device, replicas)
-
 
 class Tracker(MemTracker):
     """Without the peak of each module, which takes the square of their number in time."""
@@ -77,14 +75,16 @@ def simulate(shape: dict[str, Any], recomputes: bool = False, **parallel: Any) -
     train["parallel"] = {"type": "fsdp", "build": "deferred", **parallel}
     model_config = LlamaConfig(**shape, use_cache=False)
     config = load_config(mapping={"model": {"type": lambda: LlamaForCausalLM(model_config)}, "train": train})
-    setup = ModelSetup(config, CPU, Alike(dist.group.WORLD), logging.getLogger("engine"))
-    recomputed = setup.recomputed(model := setup.build(None))
+    plan = plan_for(config, CPU, Alike(dist.group.WORLD))
+    builder = ModelBuilder(plan, logging.getLogger("engine"))
+    model = builder.build(None)
     with FakeTensorMode(allow_non_fake_inputs=True):
-        placed, _ = setup.place(model, {}, custom_step=False)
-        precision = Precision(config.settings.train, CPU, placed, recomputed, is_chosen=True)
+        placement = place_model(model, plan, set(builder.missing_in(model)))
+        modules = Modules(plan, model, None, placement, MissingWeights(model, plan.world))
         optimizer, tokens = torch.optim.AdamW(model.parameters()), torch.zeros(1, TOKENS, dtype=torch.long)
-        (tracker := Tracker()).track_external(model, optimizer)
-        with precision.kernels(), tracker:
+        tracker = Tracker()
+        tracker.track_external(model, optimizer)
+        with modules.computing(), tracker:
             for _ in range(2):  # The first makes the moments.
                 with torch.autocast("cpu", torch.bfloat16):
                     loss = model(input_ids=tokens, labels=tokens).loss
@@ -101,6 +101,7 @@ def main() -> None:
     only = parser.parse_args().only
     warnings.simplefilter("ignore")
     rng.capture, rng.restore = (unset_fake_temporarily()(each) for each in (rng.capture, rng.restore))  # type: ignore[assignment]
+    Mesh.for_torch = unset_fake_temporarily()(Mesh.for_torch)  # type: ignore[method-assign]  # Its ranks are a tensor.
     for name in [only] if only else SHAPES:
         print(f"{name} on {RANKS[name]} ranks, a micro-batch of {TOKENS} tokens: GB between updates, and at the peak")
         dist.init_process_group("fake", rank=0, world_size=RANKS[name], store=FakeStore())

@@ -16,13 +16,15 @@ import torch
 from ..builder import build_trainer
 from ..checkpoint.format.manifest import SUFFIX
 from ..checkpoint.history import catalog
+from ..config.tree import Config
+from ..distributed.world import World
 from ..errors import EngineError
 from ..hooks import Hook, Priority
 from ..hooks.intervals import occasions_in
 from ..storage.location import Location
 from ..trainer import EpochBasedTrainer
 from ..wrappers import local
-from .scratch import confine_config, confine_hooks, scratch_folder
+from .scratch import confine_config, confine_hooks, scratch_folder, section
 
 _LEAST_ITERATIONS, _LEAST_WINDOWS, _EVALUATION_BATCHES = 10, 3, 4
 _NAME = "dry_run"
@@ -39,6 +41,7 @@ class Findings:
     resumed: int = 0
     iteration_time: float = 0.0
     evaluation_time: float | None = 0.0  # Of all the validation data.
+    evaluation_limit: int | None = None  # The config's `val_iters_per_epoch`.
     metrics: dict[str, Any] = field(default_factory=dict)
     checkpoint_size: int = 0
     save_pause: float = 0.0
@@ -72,7 +75,7 @@ class Pilot(Hook):
 
     def after_train_iter(self, trainer: EpochBasedTrainer) -> None:
         core, done = trainer._engine_core, trainer.iter + 1
-        if not core.optimization.closes:
+        if not core.state.optimization.window.closes:
             return
         if not self._windows and not self._is_resumed:
             self._plan(trainer)
@@ -92,13 +95,13 @@ class Pilot(Hook):
         core, found, last = trainer._engine_core, self._findings, trainer.max_iters
         if last is None:
             return
-        found.iterations, found.updates = last - self.first, core.length.outlook().updates_left
+        found.iterations, found.updates = last - self.first, core.state.length.outlook().updates_left
         epochs = found.iterations // trainer.iters_per_epoch if trainer.iters_per_epoch else 0
         totals = {"by_step": found.iterations, "by_update": found.updates or 0, "by_epoch": epochs}
 
         def count(schedules: Iterable[tuple[str, int | None] | None]) -> int:
             active = [each for each in schedules if each is not None and each[0] != "no"]
-            return sum(max(occasions_in(*each, totals, core.length.total_updates()), 1) for each in active)
+            return sum(max(occasions_in(*each, totals, core.state.length.total_updates()), 1) for each in active)
 
         found.evaluations = count(traits.evaluates for traits in core.hooks.traits())
         found.saves = count(traits.saves for traits in core.hooks.traits())
@@ -121,24 +124,28 @@ def dry_run(arguments: Mapping[str, Any], checkpoint: str | None, load_all_state
     found = Findings()
     with scratch_folder(arguments) as (folder, work_dir):
 
+        def shorten(cfg: Config) -> None:
+            confine_config(cfg)
+            evaluation = section(cfg, "evaluation")
+            found.evaluation_limit = evaluation.get("val_iters_per_epoch")
+            most = _EVALUATION_BATCHES * World.current().size
+            evaluation.val_iters_per_epoch = min(found.evaluation_limit or most, most)
+
         def prepared(pilot: Pilot) -> EpochBasedTrainer:
             trainer: EpochBasedTrainer = build_trainer(
-                None, {**arguments, "work_dir": folder, "cfg_modify_fn": confine_config}
+                None, {**arguments, "work_dir": folder, "cfg_modify_fn": shorten}
             )
             found.left_out = confine_hooks(trainer)
-            validation = trainer._engine_core.evaluator.validation
-            validation.max_batches = min(
-                validation.max_batches or sys.maxsize, _EVALUATION_BATCHES * trainer.world.size
-            )
             trainer.register_hook(pilot)
             return trainer
 
-        trainer = prepared(pilot := Pilot(found, is_resumed=False))
+        pilot = Pilot(found, is_resumed=False)
+        trainer = prepared(pilot)
         found.metrics = trainer.train(checkpoint, load_all_state).metrics
         if trainer.iter == pilot.first:
             raise EngineError("The run is at its end already, so there is no step to try.")
         _measure(trainer, pilot, found)
-        if not trainer._engine_core.config.settings.train.resume and any(work_dir.glob(f"*{SUFFIX}")):
+        if not trainer._engine_core.plan.train.resume and any(work_dir.glob(f"*{SUFFIX}")):
             found.taken_folder = str(work_dir)
         stopped_at = trainer.iter
         del trainer
@@ -157,15 +164,15 @@ def _measure(trainer: EpochBasedTrainer, pilot: Pilot, found: Findings) -> None:
     memory = {
         "weights": _size(parameters),
         "gradients": _size(trainable),
-        "optimizer": _size(core.optimization.step_tensors()),
-        "gpu_peak": core.work.own().peak_bytes,
+        "optimizer": _size(core.state.optimization.step_tensors()),
+        "gpu_peak": core.state.log_buffer.throughput.own().peak_bytes,
         "host_peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024),
     }
     found.memory = {key: max(each[key] for each in ranks) for ranks in [trainer.world.gather(memory)] for key in memory}
-    found.trained, found.save_pause = trainer.iter - pilot.first, core.saves.cost
+    found.trained, found.save_pause = trainer.iter - pilot.first, core.checkpointer.cost
     found.iteration_time, batch_time = pilot.times()
-    cap = core.config.settings.evaluation.val_iters_per_epoch
-    lengths = [min(filter(None, [feed.length, cap]), default=None) for feed in core.feeds.validation.values()]
+    cap = found.evaluation_limit
+    lengths = [min(filter(None, [feed.length, cap]), default=None) for feed in core.state.feeds.validation.values()]
     found.evaluation_time = None if None in lengths else batch_time * sum(filter(None, lengths))
     if trainer.world.is_main:
         stored = [entry for entry in catalog.scan_run(Location(trainer.work_dir)).stored if entry.summary.resumable]

@@ -60,7 +60,7 @@ class LossWatch(Hook):
 
     def after_train_iter(self, trainer: EpochBasedTrainer) -> None:
         outputs = trainer.train_outputs
-        if losses := [outputs[key].detach() for key in trainer._engine_core.hooks.loss_keys() if key in outputs]:
+        if losses := [outputs[key].detach() for key in trainer._engine_core.hooks.loss_keys if key in outputs]:
             self.last = [*self.last, sum(losses[1:], losses[0].clone())][-self.count :]
             self.first = self.first if len(self.first) == self.count else self.last
 
@@ -91,7 +91,9 @@ def overfit(arguments: Mapping[str, Any], count: int, checkpoint: str | None) ->
         for hook in trainer.hooks:
             if isinstance(hook, (SaveHook, EarlyStopHook)):  # The validation loss is meant to get worse.
                 core.hooks.remove(hook)
-        feed = vars(core.feeds)["train"] = RepeatingFeed(core.feeds.train, count, count if trainer.max_epochs else None)
+        feed = vars(core.state.feeds)["train"] = RepeatingFeed(
+            core.state.feeds.train, count, count if trainer.max_epochs else None
+        )
         trainer.register_hook(watch := LossWatch(count))
         trainer.train(checkpoint, load_all_state=False)
     means = [sum(map(float, losses)) / len(losses) for losses in (watch.first, watch.last) if losses]

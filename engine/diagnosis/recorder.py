@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import random
 import signal
 from collections import deque
 from collections.abc import Mapping
@@ -18,13 +17,14 @@ from ..checkpoint.state.optimizer_record import encoded_record
 from ..checkpoint.state.weights import state_of
 from ..distributed.world import in_turn
 from ..hooks import Hook, Priority
+from ..state.attributes import Kind, attributes_of, generator_state, kind_of
 from ..storage.checksum import Digest, raw_bytes
+from ..torch_private import non_persistent_buffers, own_buffers
 from ..trainer import EpochBasedTrainer
 from ..training.hook_runner import is_built_in, is_stateful
 from ..trees import dotted, leaves
 from ..wrappers import is_sharded, named_parameters, unwrapped
 
-_MODULE_INTERNALS = frozenset(vars(nn.Module()))
 # Larger attributes are data, not state, and reading them at every iteration would take long.
 _MAX_ATTRIBUTE_ITEMS = 10_000
 
@@ -49,12 +49,8 @@ def _parts(value: Any) -> list[Any]:
         return [part for pair in value.items() for part in pair]
     if isinstance(value, (list, tuple, set, frozenset, deque)):
         return list(value)
-    if isinstance(value, random.Random):
-        return [repr(value.getstate())]
-    if isinstance(value, (torch.Generator, np.random.RandomState)):
-        return [value.get_state()]
-    if isinstance(value, np.random.Generator):
-        return [value.bit_generator.state]
+    if kind_of(type(value)) is Kind.GENERATOR:
+        return [generator_state(value)]
     is_opaque = isinstance(value, (nn.Module, Hook, EpochBasedTrainer)) or callable(value)
     return [] if is_opaque else [getattr(value, "__dict__", None)]
 
@@ -103,18 +99,18 @@ class Recorder:
 
     def before_iteration(self) -> None:
         trainer = self._trainer
-        batch = {} if self._core.is_global else {"data:the batch": fingerprint(trainer.data_batch)}
+        batch = {} if self._core.plan.is_global else {"data:the batch": fingerprint(trainer.data_batch)}
         self.iterations[trainer.iter + 1] = {"before": batch | self.state(), "attributes": self._attributes()}
         self._micro_batches = []
-        if not self._core.optimization.filled and trainer.world.size == 1:
+        if not self._core.state.optimization.window.filled and trainer.world.size == 1:
             self._stable = self._stable_tensors()
 
     def before_micro_batch(self) -> None:
-        if self._core.is_global:
+        if self._core.plan.is_global:
             self._micro_batches.append({"data:the data": fingerprint(self._trainer.data_batch)})
 
     def after_micro_batch(self) -> None:
-        if self._core.is_global:
+        if self._core.plan.is_global:
             self._micro_batches[-1] |= self._losses()
 
     def _losses(self) -> dict[str, str]:
@@ -139,14 +135,14 @@ class Recorder:
         trainer = self._trainer
         record = self.iterations[trainer.iter + 1]
         record["after"] = self._of_all_micro_batches() | self._losses() | self.state()
-        record["can_stop"] = self._core.optimization.closes
+        record["can_stop"] = self._core.state.optimization.window.closes
         record["ends_epoch"] = Hook.end_of_epoch(trainer)
         if trainer.iter + 1 != self._stop_at:
             return
         if trainer.world.size == 1:
             os.kill(os.getpid(), signal.SIGTERM)
         else:  # A signal may act a window later.
-            self._core.requests.add("interrupt", 128 + signal.SIGTERM, all_ranks=True)
+            self._core.state.requests.add("interrupt", 128 + signal.SIGTERM, all_ranks=True)
 
     def state(self) -> dict[str, str]:
         """Each key is a kind, a colon, and what people call the piece."""
@@ -165,8 +161,7 @@ class Recorder:
                 pieces[f"optimizer:the state of the optimizer {name}"] = packed["whole"]
         pieces |= {f"model:the model's {key}": value for key, value in state_of(trainer.model).items()}
         pieces |= {
-            f"model:the average of {key}": value
-            for key, value in (self._core.averages.evaluation_weights or {}).items()
+            f"model:the average of {key}": value for key, value in (self._core.state.scored.averages or {}).items()
         }
         pieces |= {f"metric:the metric {key}": value for key, value in trainer.metric_values.items()}
         return {key: fingerprint(value) for key, value in pieces.items()}
@@ -188,10 +183,9 @@ class Recorder:
         owners = {f"hook:the hook {hook.name}": vars(hook) for hook in trainer.hooks if not is_built_in(hook)}
         with unwrapped(trainer.model) as plain:
             for name, module in plain.named_modules():
-                own = {key: value for key, value in vars(module).items() if key not in _MODULE_INTERNALS}
-                own |= {key: module._buffers[key] for key in module._non_persistent_buffers_set}
+                own = attributes_of(module) | {key: own_buffers(module)[key] for key in non_persistent_buffers(module)}
                 owners[f"module:the module {name or type(module).__name__.removeprefix('FSDP')}"] = own
-        source = self._core.feeds.train.source
+        source = self._core.state.feeds.train.source
         for role, part in (("dataset", source.dataset), ("sampler", source.sampler), ("collator", source.collate)):
             owners[f"data:the {role} {type(part).__name__}"] = getattr(part, "__dict__", {})
         if not is_built_in(trainer):

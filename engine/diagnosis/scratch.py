@@ -15,11 +15,10 @@ from ..builder.imports import import_custom
 from ..checkpoint.history.request import local_folder
 from ..config.loading import load_config
 from ..config.tree import Config
-from ..distributed import launch
 from ..errors import missing_extra
+from ..plan import make_plan
 from ..storage import disk
 from ..trainer import EpochBasedTrainer
-from ..training import precision
 
 # Users have hooks of their own by these names too.
 _SERVICES = ("MLflowHook", "WandbHook")
@@ -32,8 +31,7 @@ def scratch_folder(arguments: Mapping[str, Any]) -> Iterator[tuple[Path, Path]]:
     config = load_config(arguments["cfg_file"], None, arguments["cfg_options"], None, given)
     train = config.settings.train
     import_custom(config.settings.custom_imports, config.place / "custom_imports")
-    precision.prepare(train)
-    world = launch.join(launch.choose_device(arguments.get("device")), train.parallel.timeout)
+    world = make_plan(config, arguments.get("device")).world
     work_dir = Path(local_folder(train.work_dir, "work_dir")).absolute()
 
     def make() -> str:

@@ -12,6 +12,7 @@ from typing import Any
 from ..builder import build_trainer
 from ..config.tree import Config
 from ..errors import EngineError
+from ..setup.global_batch import causes
 from .recorder import Recorder
 from .scratch import confine_config, confine_hooks, section
 
@@ -55,6 +56,7 @@ def run_trial(
     arguments = {"cfg_file": config, "cfg_options": options, "cfg_modify_fn": shorten, "work_dir": work_dir}
     trainer = build_trainer(None, arguments | ({"device": device} if device else {}))
     confine_hooks(trainer, checks_extras=False)
+    core = trainer._engine_core
     recorder = Recorder(trainer, stop_at)
     try:
         trainer.train()
@@ -67,7 +69,7 @@ def run_trial(
         "end": recorder.state(),
         "written": recorder.written_outside_step if trainer.world.size == 1 else None,
         "device": trainer.device.type,
-        "causes": list(core.global_job().causes()) if (core := trainer._engine_core).is_global else [],
+        "causes": list(causes(core.plan, core.state)) if core.plan.is_global else [],
     }
 
 

@@ -6,6 +6,7 @@ import ctypes
 import inspect
 import os
 import platform
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -13,7 +14,8 @@ import torch
 from torch import nn
 
 from ..errors import ConfigError, first_few, suggest
-from ..wrappers import class_of, is_sharded
+from ..torch_private import own_buffers
+from ..wrappers import class_of, is_sharded, with_copied_views
 
 _M_MMAP_THRESHOLD = -3
 
@@ -21,12 +23,17 @@ _M_MMAP_THRESHOLD = -3
 def shard(
     model: nn.Module, wrap: list[str] | None, mesh: Any, dtype: torch.dtype | None, prepare: Callable[[nn.Module], None]
 ) -> None:
-    """`dtype` is what to gather in. `prepare` gets each unit just before its turn."""
+    """Shard a model in place, unit by unit. A collective.
+
+    `wrap` names the classes of the layers to shard, and None means the repeated ones. `dtype` is the type in which
+    weights are gathered. `prepare` gets each unit just before its turn, so that only one at a time needs whole memory.
+    """
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-    if scalars := [name for name, parameter in model.named_parameters() if not parameter.ndim]:
+    scalars = [name for name, parameter in model.named_parameters() if not parameter.ndim]
+    if scalars:
         raise ConfigError(f"FSDP can't shard a parameter without axes: {first_few(scalars)}. Give it the shape (1,).")
-    # FSDP would cast all of a unit's inputs, the targets among them. `training/casts.py` casts those that need it.
+    # FSDP would cast all of a unit's inputs, the targets among them. `model/casts.py` casts those that need it.
     narrow = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
     for module in units(model, wrap, dtype):
         prepare(module)
@@ -38,7 +45,7 @@ def shard(
 
 def keeps_its_type(module: nn.Module) -> bool:
     """A norm with running statistics needs its weights in their type."""
-    has_statistics = "running_mean" in module._buffers and module._buffers["running_mean"] is not None
+    has_statistics = dict(own_buffers(module).items()).get("running_mean") is not None
     return has_statistics and next(module.parameters(recurse=False), None) is not None
 
 
@@ -48,28 +55,9 @@ def units(model: nn.Module, wrap: list[str] | None, dtype: torch.dtype | None) -
     return list(dict.fromkeys([*norms, *blocks(model, wrap), model]))
 
 
-def replicas_of(tensor: Any) -> int:
-    """How many ranks have each part of a sharded tensor."""
-    return int(tensor.device_mesh.size(0)) if tensor.device_mesh.ndim > 1 else 1
-
-
 def _without_views(module: nn.Module, inputs: Any, output: Any) -> Any:
     """FSDP hooks a layer's output. If that is a view, an in-place operation such as a ReLU's drops the hook."""
     return with_copied_views(output)
-
-
-def with_copied_views(output: Any, *, only_with_gaps: bool = False) -> Any:
-    def is_view(value: Any) -> bool:
-        if not isinstance(value, torch.Tensor) or not value.requires_grad or value._base is None:
-            return False
-        return not (only_with_gaps and value.is_contiguous())
-
-    if isinstance(output, dict):
-        for key in [key for key, value in output.items() if is_view(value)]:
-            output[key] = output[key].clone()
-    elif type(output) in (tuple, list):
-        return type(output)(value.clone() if is_view(value) else value for value in output)
-    return output.clone() if is_view(output) else output
 
 
 def release_freed_memory() -> None:
@@ -83,6 +71,7 @@ def release_freed_memory() -> None:
 
 
 def is_sharded_model(model: nn.Module) -> bool:
+    """Whether any parameter of the model is sharded."""
     return any(map(is_sharded, model.parameters()))
 
 
@@ -141,9 +130,7 @@ def blocks(model: nn.Module, wrap: list[str] | None) -> list[nn.Module]:
     """The layers to shard, innermost first."""
     chosen = _repeated(model) if wrap is None else of_classes(model, wrap, "train.parallel.wrap")
     # A tied parameter must be sharded once, so layers that share one are left to the root.
-    uses: dict[int, int] = {}
-    for _, parameter in model.named_parameters(remove_duplicate=False):
-        uses[id(parameter)] = uses.get(id(parameter), 0) + 1
+    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
 
     def owns_its_parameters(block: nn.Module) -> bool:
         inside = [parameter for _, parameter in block.named_parameters(remove_duplicate=False)]

@@ -1,4 +1,4 @@
-"""The ranks of a job. Each method is a collective, and costs nothing on one process."""
+"""The ranks of a job. On one process, nothing here costs anything."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import contextlib
 import io
 import math
 import pickle
-import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
@@ -17,13 +16,15 @@ import torch
 import torch.distributed as dist
 
 from ..errors import EngineError
+from ..process.threads import start_thread
 from ..wrappers import is_sharded
 
 T = TypeVar("T")
 
 _WORLDS: weakref.WeakKeyDictionary[Any, World] = weakref.WeakKeyDictionary()
 _FIRST_FAILURE = "first_failure"
-_STORE_SECONDS, _MEETING_SECONDS = 2.0, 5.0
+_STORE_SECONDS = 2.0  # The longest wait for one answer of the store.
+_MEETING_SECONDS = 5.0  # The longest wait for the other ranks to fail too.
 # gloo raises a plain RuntimeError: with the path of its source file, or on a connection that had timed out before.
 _GLOO_MARKS = ("/gloo/", "timeout caused pair closure")
 
@@ -38,11 +39,13 @@ class _Packer(pickle.Pickler):
 
 
 def _on_own_gpu(tensor: torch.Tensor) -> torch.Tensor:
+    """Unpickles a tensor that was on its sender's GPU."""
     return tensor.cuda()
 
 
 def _packed(value: Any) -> bytes:
-    _Packer(stream := io.BytesIO()).dump(value)
+    stream = io.BytesIO()
+    _Packer(stream).dump(value)
     return stream.getvalue()
 
 
@@ -60,8 +63,7 @@ def _within(seconds: float, ask: Callable[[], T]) -> T | None:
         with contextlib.suppress(RuntimeError):
             answers.append(ask())
 
-    (thread := threading.Thread(target=run, name="engine-store", daemon=True)).start()
-    thread.join(seconds)
+    start_thread("store", run).join(seconds)
     return answers[0] if answers else None
 
 
@@ -75,15 +77,36 @@ class Share(NamedTuple):
 WHOLE = Share(0, 1)
 
 
+class Mesh(NamedTuple):
+    """This rank's place in a grid of all ranks with two named axes.
+
+    Under DDP every rank is a replica with one shard, and under plain FSDP there is one replica. The ranks of a replica
+    are neighbours, so that they share a node's fast links.
+    """
+
+    replica: Share  # Which copy of the model it helps to hold.
+    shard: Share  # Which part of each parameter it has.
+
+    def for_torch(self, device: torch.device) -> Any:
+        """The `DeviceMesh` that FSDP shards over. A collective."""
+        from torch.distributed.device_mesh import init_device_mesh
+
+        if self.replica.among == 1:
+            return init_device_mesh(device.type, (self.shard.among,))
+        return init_device_mesh(device.type, (self.replica.among, self.shard.among), mesh_dim_names=self._fields)
+
+
 def in_turn(shares: Sequence[Sequence[T]]) -> list[T]:
     """What the ranks have taken in turn, in the order that one process would have it."""
     return [share[turn] for turn in range(max(map(len, shares))) for share in shares if turn < len(share)]
 
 
 class World:
-    """Owns the ranks, their mesh, and this rank's share of the data.
+    """The ranks of a job: this one's place among them, and the small messages that they exchange.
 
-    It talks over a gloo group of its own, so that it never waits for a GPU or gets between its collectives.
+    `share` is this rank's part of the data, and `mesh` its part of the model. The other methods are collectives unless
+    they say otherwise, so every rank must call them in the same order. They go over a gloo group of their own, and so
+    never wait for a GPU or get between its collectives.
     """
 
     def __init__(
@@ -111,13 +134,24 @@ class World:
             _WORLDS[dist.group.WORLD] = cls(groups[0], background=cls(groups[1]), store=store, timeout=timeout)
         return _WORLDS[dist.group.WORLD]
 
-    def mesh(self, device: torch.device, replicas: int) -> Any:
-        """The ranks as FSDP shards over them. A replica's are neighbours, and so share a machine's fast links."""
-        from torch.distributed.device_mesh import init_device_mesh
+    def mesh(self, shards: int) -> Mesh:
+        """The grid in which each parameter is cut into `shards` parts."""
+        return Mesh(replica=Share(self.rank // shards, self.size // shards), shard=Share(self.rank % shards, shards))
 
-        if replicas == 1:
-            return init_device_mesh(device.type, (self.size,))
-        return init_device_mesh(device.type, (replicas, self.size // replicas), mesh_dim_names=("replica", "shard"))
+    def mesh_of(self, tensor: Any) -> Mesh:
+        """The grid over which a tensor lies, whoever has sharded it. All ranks are replicas of a plain one."""
+        return self.mesh(tensor.device_mesh.shape[-1] if is_sharded(tensor) else 1)
+
+    def sum(self, value: torch.Tensor) -> torch.Tensor:
+        """The sum over ranks, on the value's device. It goes through the default group, and so waits for no GPU."""
+        if self.size > 1:
+            value = value.clone()
+            dist.all_reduce(value)
+        return value
+
+    def mean(self, value: torch.Tensor) -> torch.Tensor:
+        """The mean over ranks, as `sum` gives the sum."""
+        return value if self.size == 1 else self.sum(value / self.size)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
@@ -136,6 +170,7 @@ class World:
         return list(map(pickle.loads, values)) if self.is_main else [value]
 
     def broadcast(self, value: T, source: int = 0) -> T:
+        """The value that the rank `source` has, on every rank."""
         if self.size == 1:
             return value
         box = [_packed(value) if self.rank == source else b""]
@@ -151,6 +186,7 @@ class World:
             dist.send(tensor, chain[turn + 1], group=self._group)
 
     def any(self, flag: bool) -> bool:
+        """Whether any rank has `flag` set."""
         return flag if self.size == 1 else self.any_later(flag)()
 
     def any_each(self, flags: list[bool]) -> list[bool]:
@@ -215,7 +251,8 @@ class World:
 
         def meet() -> bool:
             store = self._store or dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
-            deadline, count = time.monotonic() + min(self.timeout, _MEETING_SECONDS), store.add(key, 1)
+            deadline = time.monotonic() + min(self.timeout, _MEETING_SECONDS)
+            count = store.add(key, 1)
             while count < self.size and time.monotonic() < deadline:
                 time.sleep(0.02)
                 count = store.add(key, 0)
@@ -241,7 +278,8 @@ class World:
                 return str(self._store.get(_FIRST_FAILURE).decode())
             return None
 
-        if self._store is not None and (cause := _within(_STORE_SECONDS, ask)):
+        cause = None if self._store is None else _within(_STORE_SECONDS, ask)
+        if cause:
             return cause
         if not is_echo:
             return None

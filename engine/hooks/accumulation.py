@@ -49,4 +49,4 @@ class GradientAccumulationHook(Hook):
 
     def before_train_iter(self, trainer: EpochBasedTrainer) -> None:
         first = max((epoch for epoch in self.scheduling if epoch <= trainer.epoch + 1), default=0)
-        core_of(trainer).optimization.cumulative_iters = self.scheduling.get(first, 1)
+        core_of(trainer).state.optimization.cumulative_iters = self.scheduling.get(first, 1)

@@ -10,7 +10,6 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from ..builder import HOOKS
 from ..errors import ConfigError
-from ..optim.averages import follow_names, names_in
 from ..wrappers import local
 from .core import core_of
 from .hook import Hook
@@ -41,27 +40,28 @@ class EMAHook(Hook):
     def after_init(self, trainer: EpochBasedTrainer) -> None:
         if len(trainer.get_hook(EMAHook)) > 1:
             raise ConfigError("A run can have one EMAHook only.")
-        core_of(trainer).averages.evaluation_weights = {}
+        core_of(trainer).state.scored.averages = {}
 
     def before_run(self, trainer: EpochBasedTrainer) -> None:
-        follow_names(core_of(trainer).averages, trainer.model)
+        core_of(trainer).state.scored.follow_names()
 
     def before_optimizer_step(self, trainer: EpochBasedTrainer) -> None:
         """A parameter gets its average when it is first trained, so a frozen base costs no memory."""
-        averages, names = core_of(trainer).averages.evaluation_weights, names_in(core_of(trainer).averages)
+        averages = core_of(trainer).state.scored.averages
         assert averages is not None
-        for parameter in self._stepping(trainer):
-            if parameter.grad is not None and names[parameter][0] not in averages:
-                averages.update(dict.fromkeys(names[parameter], parameter.detach().clone()))
+        for parameter, names in self._stepping(trainer).items():
+            if parameter.grad is not None and names[0] not in averages:
+                averages.update(dict.fromkeys(names, parameter.detach().clone()))
 
     def after_optimizer_step(self, trainer: EpochBasedTrainer) -> None:
-        averages, names = core_of(trainer).averages.evaluation_weights or {}, names_in(core_of(trainer).averages)
-        live = [parameter for parameter in self._stepping(trainer) if names[parameter][0] in averages]
-        if live:
-            kept = [local(averages[names[parameter][0]]) for parameter in live]
+        averages = core_of(trainer).state.scored.averages or {}
+        pairs = {each: averages[names[0]] for each, names in self._stepping(trainer).items() if names[0] in averages}
+        if pairs:
             decay = min(self.decay, (1 + trainer.updates) / (10 + trainer.updates)) if self.decay_warmup else self.decay
-            get_ema_multi_avg_fn(decay)(kept, [local(parameter) for parameter in live], None)
+            get_ema_multi_avg_fn(decay)(list(map(local, pairs.values())), list(map(local, pairs)), None)
 
-    def _stepping(self, trainer: EpochBasedTrainer) -> list[torch.nn.Parameter]:
-        updater, names = core_of(trainer).optimization.stepping_updater, names_in(core_of(trainer).averages)
-        return [parameter for parameter in updater.parameters if parameter in names]
+    def _stepping(self, trainer: EpochBasedTrainer) -> dict[torch.nn.Parameter, list[str]]:
+        """The model's parameters that the current update moves, with their names."""
+        state = core_of(trainer).state
+        names = state.scored.names
+        return {each: names[each] for each in state.optimization.stepping.parameters if each in names}

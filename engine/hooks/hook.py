@@ -176,7 +176,7 @@ class Hook:
     @staticmethod
     def end_of_epoch(trainer: EpochBasedTrainer) -> bool:
         """Whether the current batch is the epoch's last. Works for streams too."""
-        return core_of(trainer).progress.batches_left == 0
+        return core_of(trainer).state.progress.batches_left == 0
 
     @staticmethod
     def is_last_epoch(trainer: EpochBasedTrainer) -> bool:
@@ -184,5 +184,6 @@ class Hook:
 
     @staticmethod
     def is_last_iter(trainer: EpochBasedTrainer) -> bool:
-        core = core_of(trainer)
-        return core.length.is_last_batch() or (core.progress.batches_left == 0 and Hook.is_last_epoch(trainer))
+        """Whether the run ends with the current batch, unless something stops it sooner."""
+        is_last_of_epochs = Hook.end_of_epoch(trainer) and Hook.is_last_epoch(trainer)
+        return is_last_of_epochs or core_of(trainer).state.length.is_last_batch()

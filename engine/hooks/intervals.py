@@ -38,18 +38,19 @@ def check_count(value: object, name: str) -> None:
 
 def counts_updates(trainer: EpochBasedTrainer) -> bool:
     """Then `by_update` is the default of every strategy."""
-    return core_of(trainer).length.max_updates is not None
+    return trainer.max_updates is not None
 
 
 def occasion(trainer: EpochBasedTrainer, strategy: str, interval: int | None) -> int:
     """In `after_train_iter`: n if this batch ends the n-th interval, else 0. None is a tenth of a run by updates."""
     if strategy == "by_step":
         done = trainer.iter + 1
-    elif strategy == "by_epoch" and core_of(trainer).progress.batches_left == 0:
+    elif strategy == "by_epoch" and core_of(trainer).state.progress.batches_left == 0:
         done = trainer.epoch + 1
     elif strategy == "by_update":
-        length = core_of(trainer).length
-        if (counts := length.updates_by_batch())[0] == counts[1]:
+        length = core_of(trainer).state.length
+        counts = length.updates_by_batch()
+        if counts[0] == counts[1]:
             return 0
         total = length.total_updates() if interval is None else None
         times, span = (_TIMES, total) if total else (1, interval or 1)

@@ -58,7 +58,7 @@ class LoggerHook(Hook, ABC):
     def before_train_iter(self, trainer: EpochBasedTrainer) -> None:
         """Notes the rates, which by `after_train_iter` are the next batch's."""
         if self._strategy != "by_step" or (trainer.iter + 1) % self.interval == 0:
-            schedules, self._rates = core_of(trainer).optimization.schedules, {}
+            schedules, self._rates = core_of(trainer).state.optimization.schedules, {}
             for name, schedule in schedules.items():
                 self._rates |= schedule.named_rates("lr" if len(schedules) == 1 else f"lr/{name}")
 
@@ -70,8 +70,10 @@ class LoggerHook(Hook, ABC):
             return
         means = trainer.log_buffer.read(self.name)
         if trainer.world.is_main:
-            values = self._counted(trainer, "train", core_of(trainer).length.updates_by_batch()[1], self._rates | means)
-            self.write(trainer, "train", trainer.iter + 1, values | core_of(trainer).feeds.usage())
+            values = self._counted(
+                trainer, "train", core_of(trainer).state.length.updates_by_batch()[1], self._rates | means
+            )
+            self.write(trainer, "train", trainer.iter + 1, values | core_of(trainer).state.feeds.train.usage())
 
     def after_val(self, trainer: EpochBasedTrainer) -> None:
         if trainer.evaluation_counts and trainer.world.is_main:

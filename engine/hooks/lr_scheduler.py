@@ -46,7 +46,7 @@ class LrSchedulerHook(MetricWatcher):
         self._warmup: Warmup | None = construct(Warmup, self.warmup, ConfigPath(("warmup",))) if self.warmup else None
         self._schedules: dict[str, Schedule] = {}
         self._stepped: set[str] = set()
-        self._window: object = None  # The last that had an update. Each has a tuple of its own, also if it is repeated.
+        self._window: object = None  # The last that had an update.
 
     def _engine_traits(self) -> Traits:
         return replace(super()._engine_traits(), optimizer=self.optimizer)
@@ -56,7 +56,7 @@ class LrSchedulerHook(MetricWatcher):
         return (self.metric_key or "val_loss") if any(each.is_plateau for each in self._schedules.values()) else None
 
     def after_init(self, trainer: EpochBasedTrainer) -> None:
-        schedules = core_of(trainer).optimization.schedules
+        schedules = core_of(trainer).state.optimization.schedules
         if self.optimizer is not None and self.optimizer not in schedules:
             raise ConfigError(
                 f"LrSchedulerHook: there is no optimizer {self.optimizer!r}.{suggest(self.optimizer, schedules)}"
@@ -130,16 +130,16 @@ class LrSchedulerHook(MetricWatcher):
         return None
 
     def _planned_steps(self, trainer: EpochBasedTrainer, schedule: Schedule) -> int | None:
-        iterations, length, core = trainer.max_iters, trainer.iters_per_epoch, core_of(trainer)
+        iterations, length, state = trainer.max_iters, trainer.iters_per_epoch, core_of(trainer).state
         if schedule.unit == "epoch":
             if iterations and length:
                 return iterations // length
-            return None if core.progress.iter_limit or counts_updates(trainer) else trainer.max_epochs
+            return None if state.progress.max_iters or counts_updates(trainer) else trainer.max_epochs
         if schedule.unit == "updates" and counts_updates(trainer):
-            return trainer.updates + (core.length.outlook().updates_left or 0)
+            return trainer.updates + (state.length.outlook().updates_left or 0)
         if iterations is None or (schedule.unit == "updates" and not length):
             return None
-        factor = core.optimization.cumulative_iters
+        factor = state.optimization.cumulative_iters
         if schedule.unit == "iter":
             return iterations - min(factor, length or factor) + 1
         if trainer.get_hook(GradientAccumulationHook):
@@ -148,18 +148,19 @@ class LrSchedulerHook(MetricWatcher):
         return iterations // length * -(-length // factor) + -(-(iterations % length) // factor)
 
     def after_optimizer_step(self, trainer: EpochBasedTrainer) -> None:
-        optimization = core_of(trainer).optimization
-        self._stepped.update(optimization.stepping_updater.names)
-        if optimization.is_late:  # No checkpoint holds `_stepped`, so nothing may wait there for the next batch.
+        optimization = core_of(trainer).state.optimization
+        self._stepped.update(member.name for member in optimization.stepping.members)
+        if optimization.window.is_late:  # No checkpoint holds `_stepped`, so nothing may wait there for the next batch.
             self._advance(trainer, by_step=False)
 
     def after_train_iter(self, trainer: EpochBasedTrainer) -> None:
-        if (optimization := core_of(trainer).optimization).is_skipped and optimization.closes:
+        optimization = core_of(trainer).state.optimization
+        if optimization.window.is_skipped and optimization.window.closes:
             self._stepped.update(optimization.updaters)
         self._advance(trainer, by_step=trainer.updates > 0)
 
     def _advance(self, trainer: EpochBasedTrainer, *, by_step: bool) -> None:
-        window = core_of(trainer).optimization.opened_at
+        window = core_of(trainer).state.optimization.window
         for name, schedule in self._schedules.items():
             has_stepped = name in self._stepped
             if schedule.reads_length:  # It ends with the run, also if its own optimizer leaves out some updates.

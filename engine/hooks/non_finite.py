@@ -3,29 +3,32 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING, Literal
 
 import torch
 
 from ..builder import HOOKS
 from ..errors import ConfigError, EngineError
-from ..optim.buffer_copy import BufferCopy
+from ..state.savepoint import Savepoint
 from ..wrappers import local
-from .core import Core, core_of
+from .core import core_of
 from .hook import Hook
 from .priority import Priority
 
 if TYPE_CHECKING:
     from ..trainer import EpochBasedTrainer
 
+_SKIPPING_STAGES = ("_engine_before_batch", "_engine_after_batch", "before_optimizer_step")
+
 
 @HOOKS.register_module()
 @dataclass
 class NonFiniteHook(Hook):
-    """`raise` stops the run when it next logs, evaluates or saves, so a step never waits for the device.
+    """Stops the run, or leaves out the update, when a loss is not finite.
 
-    `skip` drops the window and restores the model's buffers. It checks every update.
+    Args:
+        action: `raise` stops the run when it next logs, evaluates or saves, so a step never waits for the device.
+            `skip` checks every update, drops a bad one, and takes back what its batches did to the model and the loss.
     """
 
     PRIORITY = Priority.HIGH
@@ -35,24 +38,37 @@ class NonFiniteHook(Hook):
     def __post_init__(self) -> None:
         if self.action not in ("raise", "skip"):
             raise ConfigError(f"action must be raise or skip, found {self.action!r}.")
-        self._buffers = BufferCopy()
+        self._savepoints: list[Savepoint] = []  # From before each batch of the open window.
 
     def before_run(self, trainer: EpochBasedTrainer) -> None:
-        is_idle = self.action == "raise" and type(self) is NonFiniteHook
-        self._idle_stages = ("before_train_iter", "before_optimizer_step") if is_idle else ()
-        trainer.log_buffer.on_non_finite = partial(_raise, core_of(trainer)) if self.action == "raise" else _leave_out
-        for updater in core_of(trainer).optimization.all_updaters:
-            updater.tracks_loss = self.action == "skip"
+        self._idle_stages = _SKIPPING_STAGES if self.action == "raise" and type(self) is NonFiniteHook else ()
 
-    def before_train_iter(self, trainer: EpochBasedTrainer) -> None:
-        if self.action == "skip" and not core_of(trainer).optimization.filled:
-            self._buffers = BufferCopy(trainer.model)
+    def _engine_on_non_finite(self, trainer: EpochBasedTrainer, key: str, value: float, iteration: int) -> None:
+        core = core_of(trainer)
+        is_dealt_with = core.state.requests.is_rolling_back or core.healer.sees_to(iteration)
+        if self.action == "raise" and not is_dealt_with and core.hooks.replay is None:
+            raise EngineError(
+                f"Training has diverged: {key} was {value} at iteration {iteration}. Lower the rate or clip the "
+                "gradients; to drop such batches, list NonFiniteHook with `action: skip`, or RollbackHook. "
+                f"{core.state.records.incidents.advice(iteration)}"
+            )
+
+    def _engine_before_batch(self, trainer: EpochBasedTrainer) -> None:
+        state = core_of(trainer).state
+        if self.action == "skip":
+            earlier = self._savepoints if state.optimization.window.filled > 1 else []
+            self._savepoints = [*earlier, Savepoint(state.modules.by_role)]
+
+    def _engine_after_batch(self, trainer: EpochBasedTrainer) -> None:
+        """What hooks set on the modules between the batches is to stay, as their own state does."""
+        if self.action == "skip":
+            self._savepoints[-1].limit_to_changes()
 
     def before_optimizer_step(self, trainer: EpochBasedTrainer) -> None:
         if self.action != "skip":
             return
-        updater = core_of(trainer).optimization.stepping_updater
-        checked = [updater.loss]
+        updater = core_of(trainer).state.optimization.stepping
+        checked = [updater.loss_sum()]
         if updater.scaler is None:  # Under fp16, gradients that overflow are the scaler's business.
             checked += [parameter.grad for parameter in updater.parameters]
         dense = (local(tensor.to_dense()) for tensor in checked if tensor is not None)
@@ -60,19 +76,6 @@ class NonFiniteHook(Hook):
             trainer.logger.warning(
                 f"Skipped the update at iteration {trainer.iter + 1}: its loss or gradients are not finite."
             )
-            core_of(trainer).optimization.skips_step = True
-            self._buffers.put_back()
-
-
-def _raise(core: Core, key: str, value: float, iteration: int) -> None:
-    if core.requests.is_going_back:  # A hook is dealing with it.
-        return
-    raise EngineError(
-        f"Training has diverged: {key} was {value} at iteration {iteration}. Lower the rate or clip the gradients; "
-        "to drop such batches, list NonFiniteHook with `action: skip`, or RollbackHook. "
-        f"{core.incidents.advice(iteration)}"
-    )
-
-
-def _leave_out(key: str, value: float, iteration: int) -> None:
-    """The log's means leave out what was skipped."""
+            updater.is_vetoed = True
+            for savepoint in reversed(self._savepoints):
+                savepoint.restore()

@@ -12,7 +12,7 @@ from ..builder.build import construct
 from ..config.paths import ConfigPath
 from ..errors import ConfigError
 from ..optim.clipping import GradClip
-from ..optim.optimization import DEFAULT, Optimization
+from ..optim.optimization import DEFAULT
 from .core import core_of
 from .hook import Hook
 from .intervals import check_count
@@ -26,7 +26,14 @@ if TYPE_CHECKING:
 @HOOKS.register_module()
 @dataclass
 class OptimizerHook(Hook):
-    """Calls `trainer.update` with the sum of `loss_keys`, unless `train_step` has called it itself."""
+    """Trains the loss in each batch's outputs, unless `train_step` has called `update` itself.
+
+    Args:
+        cumulative_iters: How many batches make one update.
+        grad_clip: `max_norm` with an optional `norm_type`, or else `clip_value`.
+        loss_keys: The outputs whose sum is trained.
+        closure: Whether to give every optimizer a closure. One whose `step` needs that gets it anyway.
+    """
 
     PRIORITY = Priority.ABOVE_NORMAL
 
@@ -54,21 +61,24 @@ class OptimizerHook(Hook):
         )
 
     def before_run(self, trainer: EpochBasedTrainer) -> None:
-        core_of(trainer).optimization.configure(self.cumulative_iters, self.clip, self.closure is True)
+        core_of(trainer).state.optimization.configure(self.cumulative_iters, self.clip, self.closure is True)
 
     def after_train_iter(self, trainer: EpochBasedTrainer) -> None:
-        optimization = core_of(trainer).optimization
-        if not optimization.was_updated:
-            self._engine_update(trainer, optimization)
-        elif optimization.step_all is not None:
-            optimization.step_all()
+        core = core_of(trainer)
+        if core.state.batch.was_updated:
+            core.step.make_deferred_updates()
+        else:
+            self._engine_add_loss(trainer)
 
-    def _engine_update(self, trainer: EpochBasedTrainer, optimization: Optimization) -> None:
-        """With a global batch, the step calls this for each micro-batch."""
-        outputs = trainer.train_outputs
+    def _engine_add_loss(self, trainer: EpochBasedTrainer) -> None:
+        """With a global batch, this is a stage of each micro-batch."""
+        state = core_of(trainer).state
+        optimization, outputs = state.optimization, state.batch.train_outputs
+        if state.batch.was_updated:
+            return
         if optimization.joint is not None and not optimization.is_joint:
             if self.keys[0] not in outputs:  # A custom step may leave out an update on some iterations.
-                optimization.was_updated = True
+                state.batch.was_updated = True
                 return
             if DEFAULT not in optimization.updaters:
                 raise ConfigError(
@@ -82,8 +92,10 @@ class OptimizerHook(Hook):
 
     @staticmethod
     def _loss(outputs: Any, key: str) -> torch.Tensor:
-        if not isinstance(loss := outputs.get(key), torch.Tensor):
-            if isinstance(returned := outputs.get("output"), (tuple, list)) and len(outputs) == 1:
+        loss = outputs.get(key)
+        if not isinstance(loss, torch.Tensor):
+            returned = outputs.get("output")
+            if isinstance(returned, (tuple, list)) and len(outputs) == 1:
                 raise ConfigError(
                     f"The model returned a {type(returned).__name__} of {len(returned)} values, and nothing says "
                     f"which is the loss. Name it: return {{{key!r}: loss, 'logits': logits}}. A transformers model "

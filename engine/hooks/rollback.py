@@ -9,11 +9,14 @@ from typing import TYPE_CHECKING
 from ..builder import HOOKS
 from ..errors import ConfigError
 from ..optim.spikes import LEAST_HISTORY, SpikeRules
+from .core import core_of
 from .hook import Hook
 from .intervals import check_count
 from .traits import Traits
 
 if TYPE_CHECKING:
+    import torch
+
     from ..trainer import EpochBasedTrainer
 
 
@@ -49,3 +52,13 @@ class RollbackHook(Hook):
     def _engine_attach(self, trainer: EpochBasedTrainer) -> None:
         if len(trainer.get_hook(RollbackHook)) > 1:
             raise ConfigError("A run can have one RollbackHook only.")
+
+    def _engine_before_clip(self, trainer: EpochBasedTrainer) -> None:
+        core = core_of(trainer)
+        if core.healer.watch is not None:
+            core.healer.watch.measure(core.state.optimization.stepping)
+
+    def _engine_after_clip(self, trainer: EpochBasedTrainer, norms: dict[str, torch.Tensor]) -> None:
+        core = core_of(trainer)
+        if core.healer.watch is not None:
+            core.healer.watch.judge(core.state.optimization.stepping, norms)

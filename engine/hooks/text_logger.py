@@ -23,20 +23,22 @@ class TextLoggerHook(LoggerHook):
         self._total: int | None = None
 
     def write(self, trainer: EpochBasedTrainer, mode: str, iteration: int, values: dict[str, Any]) -> None:
-        core, epoch = core_of(trainer), trainer.epoch + 1
-        times = core.stopwatch.report() if core.stopwatch.is_reported else {}
+        state, epoch = core_of(trainer).state, trainer.epoch + 1
+        stopwatch = state.records.stopwatch
+        times = stopwatch.report() if stopwatch.is_reported else {}
         if mode == "train" and times:
-            times["time"] |= core.work.report(core.stopwatch)
+            times["time"] |= state.log_buffer.throughput.report(stopwatch)
         own = {"mode": mode, "epoch": epoch, "iter": iteration}
         if not (own.keys().isdisjoint(values) and times.keys().isdisjoint(values)):  # A resume goes by the row's own.
             values = {f"{mode}/{key}" if key in own or key in times else key: value for key, value in values.items()}
-        core.records.add_row({**own, **values, **times})
+        state.records.add_row({**own, **values, **times})
         shown = {**values, "iter_time": times["iter_time"]} if mode == "train" and "iter_time" in times else values
-        if self._limits != (limits := (trainer.epoch, trainer.max_epochs, core.progress.iter_limit)):
+        limits = trainer.epoch, trainer.max_epochs, state.progress.max_iters
+        if self._limits != limits:
             self._limits, self._total = limits, trainer.max_iters
         position = f"epoch {_of(epoch, trainer.max_epochs)}  iter {_of(iteration, self._total)}"
-        if core.length.max_updates and "updates" in shown:
-            shown = {**shown, "updates": _of(shown["updates"], core.length.max_updates)}
+        if trainer.max_updates and "updates" in shown:
+            shown = {**shown, "updates": _of(shown["updates"], trainer.max_updates)}
         trainer.logger.info(f"{mode:<5} {position}  {_as_text(shown)}")
 
     def write_text(self, trainer: EpochBasedTrainer, name: str, iteration: int, text: str) -> None:

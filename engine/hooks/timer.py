@@ -22,10 +22,10 @@ class IterTimerHook(Hook):
     PRIORITY = Priority.LOW
 
     def before_run(self, trainer: EpochBasedTrainer) -> None:
-        core_of(trainer).stopwatch.is_reported = True
+        core_of(trainer).state.records.stopwatch.is_reported = True
 
     def after_run(self, trainer: EpochBasedTrainer) -> None:
-        totals = core_of(trainer).stopwatch.totals()
+        totals = core_of(trainer).state.records.stopwatch.totals()
         whole, hooks = totals.pop("total"), totals.pop("hooks")
 
         def shares(parts: dict[str, float]) -> str:

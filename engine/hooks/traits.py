@@ -8,6 +8,14 @@ from ..optim.spikes import SpikeRules
 
 
 @dataclass(frozen=True)
+class Replay:
+    """Makes a run a replay, which saves nothing and is not stopped by a loss that is not finite."""
+
+    iteration: int  # The one to look at. Its window is trained, also if the run has skipped it.
+    own_changes: tuple[str, ...]  # The config keys and hooks that it has changed itself, and need not be told of.
+
+
+@dataclass(frozen=True)
 class Traits:
     """A hook states these in `_engine_traits`, so that the core need not look at its class or its attributes."""
 
@@ -26,3 +34,4 @@ class Traits:
     evaluates: tuple[str, int | None] | None = None  # The strategy and the interval by which it asks for evaluations.
     saves: tuple[str, int | None] | None = None  # The same for checkpoints.
     heals: SpikeRules | None = None  # The rules by which the core is to deal with spikes.
+    replay: Replay | None = None

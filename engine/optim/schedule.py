@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from ..errors import ConfigError
+from ..torch_private import parts_of_scheduler
 from ..trees import leaves, map_leaves
 from .stable_decay import Outlook, WarmupStableDecay
 from .warmup import Warmup
@@ -32,13 +33,13 @@ _PLATEAU_PROGRESS = ("best", "num_bad_epochs", "cooldown_counter", "last_epoch")
 class Schedule:
     """A scheduler (if any) with its warm-up. `given` records the settings that the run started with."""
 
-    def __init__(self, optimizer: Optimizer, scheduler: Any) -> None:
+    def __init__(self, optimizer: Optimizer, scheduler: Any, group_names: Sequence[str | None] = ()) -> None:
         self.optimizer = optimizer
         self.scheduler = scheduler
         self.warmup: Warmup | None = None
         self.unit: str | None = None  # "epoch", "iter" or "updates", once a hook drives the schedule.
         self.steps = 0
-        self.group_names: list[str | None] = []  # Of the groups that rules have made. None for that of the rest.
+        self.group_names = list(group_names)  # Of the groups that rules have made. None for that of the rest.
         self._takes_count = hasattr(scheduler, "step") and _needed_by(scheduler.step) == ["epoch"]
         self._given_groups = self._groups()
         self._given_scheduler = copy.deepcopy(self.scheduler_state())
@@ -89,7 +90,7 @@ class Schedule:
             return None
         if self.reads_length and self.unit != "updates":
             return f"{kind} counts updates, so it needs lr_strategy: by_update, which is its default."
-        if any(isinstance(each, WarmupStableDecay) for each in getattr(self.scheduler, "_schedulers", ())):
+        if any(isinstance(each, WarmupStableDecay) for each in parts_of_scheduler(self.scheduler)):
             return f"WarmupStableDecay spans the whole run, so it can't be a part of {kind}."
         if not callable(step) or (needed := _needed_by(step)) not in ([], ["epoch"]):
             lack = f"needs {', '.join(needed)}" if callable(step) else "does not exist"
@@ -170,12 +171,12 @@ class Schedule:
     def state_dict(self) -> dict[str, Any]:
         return {"steps": self.steps, "regular": self._regular, "given": self.given(), "by_start": self._by_start}
 
-    def mark(self) -> Callable[[], None]:
+    def remember(self) -> Callable[[], None]:
         """Returns what puts the settings and the scheduler back to what they are now."""
         groups, rates = [dict(group) for group in self.optimizer.param_groups], self.rates
         found, scheduler = (self.steps, self._regular), map_leaves(_copied, self.scheduler_state())
 
-        def go_back() -> None:
+        def undo() -> None:
             for group, settings in zip(self.optimizer.param_groups, groups, strict=False):
                 group.update(settings)
             self._set_rates(rates)
@@ -183,7 +184,7 @@ class Schedule:
             if scheduler is not None:
                 _load(self.scheduler, scheduler)
 
-        return go_back
+        return undo
 
     @contextlib.contextmanager
     def starting(self) -> Iterator[None]:

@@ -11,27 +11,50 @@ import torch
 from torch import nn
 
 from ..errors import EngineError
+from ..torch_private import uncounted_writes
 from ..wrappers import local, named_parameters
 from . import kinds
-from .averages import Averages, follow_names
 
 
 class ScoredWeights:
-    """They are a hook's moving average, or else what an optimizer's `eval()` makes of the weights.
+    """A hook's moving average of the weights, or else what a schedule-free optimizer's `eval()` makes of them.
 
     Such an optimizer's `train()` gets back to the trained weights only to rounding error. So those are copied first,
     and how often a run evaluates or saves does not change its bits.
+
+    Attributes:
+        averages: By the names of their parameters. None unless a hook, such as EMAHook, keeps them up to date.
+        names: The names that each parameter had at the last `follow_names`.
+        optimizers: Those of the run that have modes.
+        are_trained: False for weights that were loaded alone, of which the optimizers' state says nothing.
     """
 
-    def __init__(self, model: nn.Module, averages: Averages, optimizers: Iterable[Any] = ()) -> None:
-        self.averages = averages
+    def __init__(self, model: nn.Module, optimizers: Iterable[Any] = ()) -> None:
+        self.averages: dict[str, torch.Tensor] | None = None
+        self.names: dict[torch.Tensor, list[str]] = {}
         self.optimizers = list(filter(kinds.has_modes, optimizers))
-        # False for weights that were loaded alone: the optimizers' state says nothing of them.
         self.are_trained = False
         self._model = model
         self._aside: Mapping[str, torch.Tensor] | None = None  # The trained weights, while the others are in place.
 
+    def follow_names(self) -> None:
+        """Move each average to the names that its parameter has now. Pruning, for one, renames a parameter."""
+        if self.averages is None:
+            return
+        names: dict[torch.Tensor, list[str]] = {}
+        for name, parameter in named_parameters(self._model, aliases=True).items():
+            names.setdefault(parameter, []).append(name)
+        moved: dict[str, torch.Tensor] = {}
+        for tensor, old in self.names.items():
+            if old[0] in self.averages and names.get(tensor, old) != old:
+                moved |= dict.fromkeys(names[tensor], self.averages[old[0]])
+                for name in old:
+                    self.averages.pop(name, None)
+        self.averages |= moved
+        self.names = names
+
     def begin_window(self) -> None:
+        """Put the optimizers that have modes in train mode."""
         self.are_trained = True
         for optimizer in self.optimizers:
             optimizer.train()
@@ -41,14 +64,14 @@ class ScoredWeights:
         return self._aside is not None
 
     def for_file(self) -> Mapping[str, torch.Tensor]:
-        """By every name of their parameters. The model stays as it is."""
+        """These weights, by every name of their parameters. The model stays as it is."""
         if self.are_in_place and self._aside:
             raise EngineError(
                 "A checkpoint can't be saved inside scored_weights(), which has set the trained ones aside."
             )
-        if self.averages.evaluation_weights is not None or not self.optimizers:
-            follow_names(self.averages, self._model)
-            return self.averages.evaluation_weights or {}
+        if self.averages is not None or not self.optimizers:
+            self.follow_names()
+            return self.averages or {}
         with self.in_place():
             return self._copies() if self._aside else {}
 
@@ -58,18 +81,18 @@ class ScoredWeights:
         if self.are_in_place:
             yield
             return
-        has_average = self.averages.evaluation_weights is not None
         torch.clear_autocast_cache()  # Inside a step, it has casts of the other weights.
         try:
-            with self._swapping_average() if has_average else self._switching_optimizers():
+            self._aside = self.averages
+            with self._switching_optimizers() if self.averages is None else self.swapped():
                 yield
         finally:
             self._aside = None
             torch.clear_autocast_cache()
 
     @contextmanager
-    def set_aside(self) -> Iterator[None]:
-        """Inside `in_place`: the model has the trained weights for the length of the block."""
+    def swapped(self) -> Iterator[None]:
+        """Exchange the model's weights with those that are aside. Inside `in_place`, this gives the trained ones."""
         self._swap()
         try:
             yield
@@ -77,18 +100,13 @@ class ScoredWeights:
             self._swap()
 
     @contextmanager
-    def _swapping_average(self) -> Iterator[None]:
-        self._aside = self.averages.evaluation_weights
-        with self.set_aside():
-            yield
-
-    @contextmanager
     def _switching_optimizers(self) -> Iterator[None]:
         self._aside = kept = self._copies() if self.are_trained and self.optimizers else {}
-        switched, named = [], named_parameters(self._model)
+        switched = []
+        named = named_parameters(self._model)
         changed = {name: named[name] for name in kept if name in named}
         # The values come back as they were, so a graph that has yet to be differentiated may keep them.
-        with torch.autograd.grad_mode._unsafe_preserve_version_counter(tuple(changed.values())):
+        with uncounted_writes(changed.values()):
             is_users = False
             try:
                 for optimizer in self.optimizers if kept else ():
@@ -122,7 +140,7 @@ class ScoredWeights:
         """Through `.data`, so that a hook may do this between a forward pass and its backward pass."""
         if not self._aside:
             return
-        follow_names(self.averages, self._model)
+        self.follow_names()
         for name, parameter in named_parameters(self._model).items():
             if name in self._aside:
                 live, other = local(parameter).data, local(self._aside[name]).data

@@ -1,83 +1,64 @@
-"""Collects the values of each iteration, and gives each reader their means since it last read."""
+"""Collects what each iteration logs and trains on, and gives each logger the means and speeds since it last read."""
 
 from __future__ import annotations
 
-import copy
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from ..distributed.world import World
-from .work import Work
+from ..plan import RunPlan
+from ..trees import leaves
+from .stopwatch import Stopwatch
 
 _MAX_PENDING = 4096
 
-Sums = dict[str, list[float]]
+Sums = dict[str, list[float]]  # For each key, the sum of its weighted values and that of their weights.
 
 
 class LogBuffer:
-    """Owns the logged values, as a sum and a count for each reader.
+    """The logged values, as a sum and a count for each reader. Hooks have it as `trainer.log_buffer`.
 
     Values on a GPU stay there until they are read, so that a step does not wait for the device.
+
+    Args:
+        plan: With a global batch every rank is given all ranks' values. Else they meet when they are read.
+        on_non_finite: Gets the key, the value and the iteration of a loss that is not finite, in place of the means.
+
+    Attributes:
+        output: The means that were read last.
+        iteration: The one that values are added to, from 1.
     """
 
-    def __init__(self, world: World, work: Work, *, is_global: bool = False) -> None:
-        """With a global batch, every rank is given all ranks' values."""
-        self._is_global = is_global
-        self._diverted: list[tuple[str, Any, float]] | None = None
-        self.output: dict[str, float] = {}  # The means that were read last.
+    def __init__(self, plan: RunPlan, on_non_finite: Callable[[str, float, int], None]) -> None:
+        self.output: dict[str, float] = {}
         self.iteration = 0
-        # With this set, a loss that is not finite goes to it and stays out of the means.
-        self.on_non_finite: Callable[[str, float, int], None] | None = None
-        self._world, self._work = world, work
-        self._pending: list[tuple[str, Any, float, int, Any]] = []
+        self.throughput = Throughput(plan.device)
+        self._world = plan.world
+        self._is_global = plan.is_global
+        self._on_non_finite = on_non_finite
+        self._pending: list[tuple[str, Any, float, int, Any]] = []  # Key, value, count, iteration, batch's weight.
         self._has_tensors = False
         self._readers: dict[str, Sums] = {}
+        self._diverted: list[tuple[str, Any, float]] | None = None
 
     def update(self, values: Mapping[str, Any], count: float = 1) -> None:
-        """Add numbers or tensors' means, each with the weight `count`."""
+        """Log numbers, or the means of tensors, each with the weight `count`."""
         for key, value in values.items():
             self.add(key, mean_of(value), count)
 
     def add(self, key: str, value: Any, count: float = 1) -> None:
+        """Log one number, or a tensor that has one, with the weight `count`."""
         if self._diverted is None:
             self._add(key, value, count, 1.0)
         else:
             self._diverted.append((key, value.detach().clone() if isinstance(value, torch.Tensor) else value, count))
 
-    @contextmanager
-    def diverted(self) -> Iterator[list[tuple[str, Any, float]]]:
-        """What `add` is given in the block goes to this list instead."""
-        found, self._diverted = self._diverted, []
-        try:
-            yield self._diverted
-        finally:
-            self._diverted = found
-
-    def _add(self, key: str, value: Any, count: float, weight: Any) -> Any:
-        """Returns `weight`, or its value if that was needed."""
-        value, kept = self._kept(value), 1.0
-        if type(value) is not float or not math.isfinite(value):
-            kept = self._kept(weight := weight() if callable(weight) else weight)
-        self._pending.append((key, value, count, self.iteration, kept))
-        if len(self._pending) >= _MAX_PENDING:
-            self.flush()
-        return weight
-
-    def _kept(self, value: Any) -> Any:
-        if not isinstance(value, torch.Tensor):
-            return float(value)
-        if value.is_cpu:
-            return value.item()
-        self._has_tensors = True
-        return value.detach().clone()  # It may change before it is read.
-
     def add_outputs(self, outputs: Mapping[str, Any], weight: Any = 1.0) -> None:
-        """Each scalar whose key contains "loss", and `log_vars`. In a batch of `weight` 0, NaN is no value at all.
+        """Log each scalar whose key contains "loss", and `log_vars`. In a batch of `weight` 0, NaN is no value at all.
 
         `weight` may be a function, which is called once at most, and only for a value that could be NaN.
         """
@@ -90,62 +71,94 @@ class LogBuffer:
             elif _is_loss(key, value):
                 weight = self._add(key, value, 1, weight)
 
+    def _add(self, key: str, value: Any, count: float, weight: Any) -> Any:
+        """Returns `weight`, or its value if that was needed."""
+        value = self._kept(value)
+        is_finite = type(value) is float and math.isfinite(value)
+        if not is_finite and callable(weight):
+            weight = weight()
+        self._pending.append((key, value, count, self.iteration, 1.0 if is_finite else self._kept(weight)))
+        if len(self._pending) >= _MAX_PENDING:
+            self.flush()
+        return weight
+
+    def _kept(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return float(value)
+        if value.is_cpu:
+            return value.item()
+        self._has_tensors = True
+        return value.detach().clone()  # It may change before it is read.
+
+    @contextmanager
+    def diverted(self) -> Iterator[list[tuple[str, Any, float]]]:
+        """What `add` is given in the block goes to this list instead."""
+        found = self._diverted
+        self._diverted = []
+        try:
+            yield self._diverted
+        finally:
+            self._diverted = found
+
     def add_reader(self, name: str) -> None:
+        """Keep sums under `name` from now on."""
         self.flush()
         self._readers.setdefault(name, {})
 
     def flush(self) -> None:
-        """Sum in the order of arrival, so that the means don't depend on when this is called."""
-        pending, self._pending = self._pending, []
+        """Add the pending values to the sums. They go in order, so the means don't depend on when this is called."""
+        pending: Any = self._pending
+        self._pending = []
         if self._has_tensors:
             self._has_tensors = False
             tensors = [each.reshape(()).float() for row in pending for each in row if isinstance(each, torch.Tensor)]
             numbers = iter(torch.stack([tensor.to(tensors[0].device) for tensor in tensors]).tolist())
-            rows: Any = [[next(numbers) if isinstance(each, torch.Tensor) else each for each in row] for row in pending]
-            pending = rows
+            pending = [[next(numbers) if isinstance(each, torch.Tensor) else each for each in row] for row in pending]
         for key, value, count, iteration, weight in pending:
             if not math.isfinite(value):
                 if not weight:
                     continue
-                if self.on_non_finite is not None and "loss" in key:
-                    self.on_non_finite(key, value, iteration)
+                if "loss" in key:
+                    self._on_non_finite(key, value, iteration)
                     continue
             for sums in self._readers.values():
-                if (cell := sums.get(key)) is None:
-                    cell = sums[key] = [0.0, 0.0]
-                cell[0] += value * count
-                cell[1] += count
+                total, counted = sums.get(key) or (0.0, 0.0)
+                sums[key] = [total + value * count, counted + count]
 
     def read(self, name: str) -> dict[str, float]:
-        """The means over iterations and ranks. On several ranks this is a collective, which shares `Work` too."""
+        """The means over iterations and ranks since `name` last read. A collective, which shares the throughput too."""
         self.flush()
-        own, self._readers[name] = self._readers[name], {}
-        total: Sums = {}
-        ranks = self._world.gather((own, self._work.own()))
-        self._work.share([amounts for _, amounts in ranks])
+        ranks = self._world.gather((self._readers[name], self.throughput.own()))
+        self._readers[name] = {}
+        self.throughput.share([amounts for _, amounts in ranks])
+        totals: Sums = {}
         for sums, _ in ranks[:1] if self._is_global else ranks:
             for key, (value, count) in sums.items():
-                cell = total.setdefault(key, [0.0, 0.0])
-                cell[0] += value
-                cell[1] += count
-        self.output = {key: value / count for key, (value, count) in total.items() if count}
+                total, counted = totals.get(key) or (0.0, 0.0)
+                totals[key] = [total + value, counted + count]
+        self.output = {key: value / count for key, (value, count) in totals.items() if count}
         return self.output
 
-    def mark(self) -> Callable[[], None]:
+    def remember(self) -> Callable[[], None]:
         """Returns what takes back all that is added or read from now on. It does not wait for a device."""
-        found = list(self._pending), self._has_tensors, copy.deepcopy(self._readers), self.output
+        pending, has_tensors, output = list(self._pending), self._has_tensors, self.output
+        readers = {name: dict(sums) for name, sums in self._readers.items()}
+        throughput = dict(vars(self.throughput))
 
-        def go_back() -> None:
-            self._pending, self._has_tensors, self._readers, self.output = found
+        def undo() -> None:
+            self._pending, self._has_tensors, self.output = list(pending), has_tensors, output
+            self._readers = {name: dict(sums) for name, sums in readers.items()}
+            vars(self.throughput).update(throughput)
 
-        return go_back
+        return undo
 
     def state_dict(self) -> dict[str, Any]:
         self.flush()
         return {"readers": self._readers, "output": self.output}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._pending, self._has_tensors = [], False
+        self._pending = []
+        self._has_tensors = False
         self._readers = {name: state["readers"].get(name, {}) for name in self._readers}
         self.output = state["output"]
 
@@ -163,8 +176,94 @@ def _is_loss(key: str, value: Any) -> bool:
 
 
 def mean_of(value: Any) -> Any:
+    """The mean of a tensor with several numbers. Anything else is returned as it is."""
     return value.detach().float().mean() if isinstance(value, torch.Tensor) and value.numel() != 1 else value
 
 
 def is_scalar(value: Any) -> bool:
     return value.numel() == 1 if isinstance(value, torch.Tensor) else isinstance(value, (int, float, np.number))
+
+
+class Amounts(NamedTuple):
+    """What one rank, or all together, have trained on."""
+
+    batches: int = 0
+    samples: int = 0
+    tokens: int = 0
+    peak_bytes: int = 0
+
+
+class Throughput:
+    """Counts the samples and tokens that are trained on. No checkpoint has the counts, and none waits for a device.
+
+    Tokens are those of `input_ids` without padding, or of a pair of integer matrices, as in `(inputs, targets)`.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.restart()
+
+    def restart(self) -> None:
+        self.batches = self.samples = 0
+        self._tokens: Any = 0
+        self._may_have_pairs = True
+        self._shared = self._reported = Amounts()  # Over all ranks.
+        self._timed = 0, 0.0
+
+    def add(self, batch: Any) -> None:
+        """Count a micro-batch. The first that is no pair of tokens ends the looking for those, which has a cost."""
+        if type(batch) in (list, tuple) and batch and type(batch[0]) is torch.Tensor:
+            self.samples += batch[0].size(0) if batch[0].ndim else 1
+            if self._may_have_pairs:
+                self._may_have_pairs = _is_pair_of_tokens(batch)
+                self._tokens = self._tokens + batch[0].numel() * self._may_have_pairs
+            return
+        ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
+        if type(ids) is not torch.Tensor or ids.is_nested:
+            self.samples += size_of(batch)
+            return
+        mask = batch.get("attention_mask")
+        is_masked = type(mask) is torch.Tensor and mask.shape == ids.shape
+        self.samples += ids.shape[0] if ids.ndim > 1 else 1
+        self._tokens = self._tokens + (mask.count_nonzero() if is_masked else ids.numel())
+
+    def own(self) -> Amounts:
+        """This rank's totals."""
+        peak = torch.cuda.max_memory_allocated(self._device) if self._device.type == "cuda" else 0
+        return Amounts(self.batches, self.samples, int(self._tokens), peak)
+
+    def share(self, ranks: Sequence[Amounts]) -> None:
+        """Take what `own` has given on each rank."""
+        batches, samples, tokens, peaks = zip(*ranks, strict=True)
+        self._shared = Amounts(batches[0], sum(samples), sum(tokens), max(peaks))
+
+    def report(self, stopwatch: Stopwatch) -> dict[str, float]:
+        """The speeds of all ranks together since the last report, and the largest of their peaks.
+
+        The stopwatch does not have the batch in hand yet, so both are taken per batch.
+        """
+        before, now = self._reported, self._shared
+        iterations = stopwatch.iterations - self._timed[0]
+        seconds = stopwatch.data + stopwatch.step - self._timed[1]
+        self._reported = now
+        self._timed = stopwatch.iterations, stopwatch.data + stopwatch.step
+        found: dict[str, float] = {}
+        if iterations > 0 and seconds > 0 and now.batches != before.batches:
+            elapsed = (now.batches - before.batches) * seconds / iterations
+            found["samples_per_second"] = (now.samples - before.samples) / elapsed
+            if now.tokens > before.tokens:
+                found["tokens_per_second"] = (now.tokens - before.tokens) / elapsed
+        return found | ({"peak_gpu_bytes": now.peak_bytes} if now.peak_bytes else {})
+
+
+def size_of(batch: Any) -> int:
+    """The samples in a batch: the length of its first array."""
+    arrays = (leaf for _, leaf in leaves(batch) if isinstance(getattr(leaf, "ndim", None), int) and leaf.ndim)
+    return next((leaf.size(0) if isinstance(leaf, torch.Tensor) else len(leaf) for leaf in arrays), 1)
+
+
+def _is_pair_of_tokens(batch: Sequence[Any]) -> bool:
+    def is_tokens(value: Any) -> bool:
+        return type(value) is torch.Tensor and value.dtype is torch.int64 and value.ndim == 2 and not value.is_nested
+
+    return len(batch) == 2 and all(map(is_tokens, batch)) and batch[0].shape == batch[1].shape

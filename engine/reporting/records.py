@@ -7,7 +7,8 @@ import json
 import logging
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -18,6 +19,8 @@ from ..errors import EngineError
 from ..logs import make_logger
 from ..storage import disk
 from ..storage.json_lines import json_line
+from .incidents import IncidentLog
+from .stopwatch import Stopwatch
 
 
 class _LogFile(logging.Handler):
@@ -42,11 +45,21 @@ class _LogFile(logging.Handler):
 
 
 class RunRecords:
-    """Owns the logger, the files that rank 0 writes, and the position in `metrics.jsonl` that a checkpoint stores."""
+    """What a run reports: its log, its metric records, its incidents and its times. Rank 0 writes the files.
 
-    def __init__(self, world: World, config: Mapping[str, Any]) -> None:
-        self._world, self._config = world, config
+    A checkpoint stores the position in `metrics.jsonl`, and a resume drops the records that came after it.
+
+    Args:
+        config: As it may be stored, without secrets.
+        passed: The names of what the trainer was given as objects, which no config describes.
+    """
+
+    def __init__(self, world: World, config: Mapping[str, Any], passed: Collection[str] = ()) -> None:
+        self._world = world
+        self._config = config
         self.logger = make_logger(world.is_main)
+        self.incidents = IncidentLog(world, self.logger, passed=passed)
+        self.stopwatch = Stopwatch()
         self._log = _LogFile()
         self.logger.addHandler(self._log)
         self._rows: BinaryIO | None = None
@@ -54,6 +67,7 @@ class RunRecords:
         self.last_rows = (0, 0)  # The iteration of the last row, and how many rows have it.
 
     def hold(self) -> None:
+        """Keep the log's lines from now on, until `open` has a file for them."""
         self._log.lines = []
 
     def open(self, work_dir: Path, rows: bytes | None) -> None:
@@ -94,6 +108,7 @@ class RunRecords:
                     self._open_log()
 
     def add_row(self, row: dict[str, Any]) -> None:
+        """Append a record to `metrics.jsonl`. On rank 0 alone."""
         iteration, count = self.last_rows
         self.last_rows = (row["iter"], count + 1 if row["iter"] == iteration else 1)
         with disk.writing(self._path):
@@ -102,8 +117,11 @@ class RunRecords:
             self._rows.write(json_line(row).encode())
             self._rows.flush()
 
-    def take_back(self, last_rows: tuple[int, int]) -> None:
-        """Drop the rows that have been added since `last_rows` had this value."""
+    def remember(self) -> Callable[[], None]:
+        """Returns what drops the rows that are added from now on, for a savepoint."""
+        return partial(self._take_back, self.last_rows)
+
+    def _take_back(self, last_rows: tuple[int, int]) -> None:
         if self._rows is not None and last_rows != self.last_rows:
             with disk.writing(self._path):
                 _drop_later_rows(self._path, *last_rows)
@@ -126,8 +144,10 @@ class RunRecords:
             os.fsync(self._rows.fileno())
 
     def close(self) -> None:
+        """At the end of a call. The log goes to the console alone again."""
         self._close_files()
         self._log.lines = None
+        self.incidents.close()
 
     def _close_files(self) -> None:
         files, self._rows, self._log.file = [self._rows, self._log.file], None, None
@@ -152,7 +172,8 @@ def _drop_later_rows(path: Path, iteration: int, count: int) -> None:
         keep = start
         for line, number in zip(lines, numbers, strict=True):
             start += len(line)
-            if number < iteration or (number == iteration and (count := count - 1) >= 0):
+            count -= number == iteration
+            if number < iteration or (number == iteration and count >= 0):
                 keep = start
         file.truncate(keep)
         file.seek(max(keep - 1, 0))

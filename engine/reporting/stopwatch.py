@@ -9,7 +9,7 @@ _SLOW_SHARE = 0.05
 
 
 class Stopwatch:
-    """Owns the seconds by kind of work. Whoever does the work adds its time."""
+    """The seconds of a call, by kind of work. Whoever does the work adds its time."""
 
     def __init__(self) -> None:
         self.is_reported = False
@@ -19,7 +19,7 @@ class Stopwatch:
     def restart(self) -> None:
         self._started = time.perf_counter()
         self.data = self.step = self.evaluation = self.checkpoint = 0.0
-        self.iterations = 0
+        self.iterations = self.evaluation_batches = 0
         self._reported = (0, 0.0, 0.0)
         for cell in self._hooks.values():
             cell[0] = 0.0
@@ -39,7 +39,8 @@ class Stopwatch:
         """The totals, and the means per iteration since the last report."""
         iterations, data, step = self._reported
         self._reported = (self.iterations, self.data, self.step)
-        if not (count := self.iterations - iterations):
+        count = self.iterations - iterations
+        if not count:
             return {"time": self.totals()}
         waited = (self.data - data) / count
         return {

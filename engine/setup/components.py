@@ -1,4 +1,4 @@
-"""Checks the config's components, and builds the loss and the processor."""
+"""Checks the config's components, and builds the small ones: the loss, the metrics and the processor."""
 
 from __future__ import annotations
 
@@ -10,11 +10,16 @@ from torch import nn
 
 from ..builder import DATASETS, LOSSES, LR_SCHEDULERS, METRICS, MODELS, OPTIMIZERS, Registry
 from ..builder.arguments import check_arguments, parameters
-from ..builder.build import build, split_spec
+from ..builder.build import build, construct, split_spec
 from ..builder.registry import IMPORTABLE
 from ..checkpoint.processor import CheckpointProcessor
 from ..config.loading import LoadedConfig
 from ..config.paths import ConfigPath
+from ..errors import suggest
+from ..metrics.builtin import Accuracy
+from ..metrics.task import Task
+from ..metrics.torchmetrics import TorchMetric
+from ..plan import RunPlan
 from .datasets import dataset_specs
 
 
@@ -27,9 +32,21 @@ def check_components(config: LoadedConfig, passed: Mapping[str, Any]) -> None:
         takes_first = registry in (OPTIMIZERS, LR_SCHEDULERS)
         supplied = ["optimizer", *list(parameters(factory)[0])[:1]] if takes_first else []
         check_arguments(factory, {key: given[key] for key in given if key not in own_keys}, supplied, place)
+    if isinstance(config.settings.train.compile, dict):
+        _check_compile(config.settings.train.compile, config.place / "train" / "compile")
+
+
+def _check_compile(options: dict[str, Any], place: ConfigPath) -> None:
+    check_arguments(torch.compile, options, ["model"], place)
+    backend = options.get("backend")
+    if isinstance(backend, str):
+        known = torch.compiler.list_backends(())
+        if backend not in known:
+            raise place.error(f"there is no backend {backend!r}.{suggest(backend, known)}")
 
 
 def _components(config: LoadedConfig) -> Iterator[tuple[Any, Registry, ConfigPath, tuple[str, ...]]]:
+    """Each component's section, with its registry, its place, and the keys in it that are the engine's own."""
     settings, root = config.settings, config.place
     singles = [(settings.model, MODELS, root / "model"), (settings.loss, LOSSES, root / "loss")]
     singles += [
@@ -50,16 +67,44 @@ def _components(config: LoadedConfig) -> Iterator[tuple[Any, Registry, ConfigPat
         raise (root / "train").error("give either `optimizer` and `lr_scheduler`, or `optimizers`, not both.")
 
 
-def build_loss(config: LoadedConfig, device: torch.device) -> Any:
-    if config.settings.loss is None:
+def build_loss(plan: RunPlan) -> Any:
+    """The config's loss: a module on the run's device, a function, or None."""
+    if plan.config.settings.loss is None:
         return None
-    loss = build(config.settings.loss, LOSSES, config.place / "loss")
-    return loss.to(device) if isinstance(loss, nn.Module) else loss
+    loss = build(plan.config.settings.loss, LOSSES, plan.place / "loss")
+    return loss.to(plan.device) if isinstance(loss, nn.Module) else loss
 
 
 def build_processor(config: LoadedConfig) -> CheckpointProcessor:
-    spec, place = (config.settings.train.checkpoint.processor, config.place / "train" / "checkpoint" / "processor")
+    """The processor that the config names, or else the default."""
+    spec = config.settings.train.checkpoint.processor
+    place = config.place / "train" / "checkpoint" / "processor"
     processor = CheckpointProcessor() if spec is None else build(spec, IMPORTABLE, place)
     if not isinstance(processor, CheckpointProcessor):
         raise place.error(f"{type(processor).__name__} is not a subclass of CheckpointProcessor.")
     return processor
+
+
+def build_metrics(plan: RunPlan, task: Task) -> list[Any]:
+    """New instances of the config's metrics. One of torchmetrics' is wrapped, so that all have the same methods."""
+    metrics = []
+    for index, spec in enumerate(plan.config.settings.evaluation.metrics):
+        place = plan.place / "evaluation" / "metrics" / index
+        factory, given = split_spec(spec, METRICS, place)
+        name = None if "name" in parameters(factory)[0] else given.pop("name", None)
+        metric = construct(factory, given, place)
+        if not hasattr(metric, "add") and hasattr(metric, "update") and hasattr(metric, "compute"):
+            metric = TorchMetric(metric, name, plan.device)
+        elif name is not None:
+            raise (place / "name").error("only a torchmetrics class takes a name; ours name their own results.")
+        needs_merge = plan.world.size > 1 and not isinstance(metric, TorchMetric)
+        needed = ["add", "evaluate", "merge"] if needs_merge else ["add", "evaluate"]
+        lacking = [method for method in needed if not hasattr(metric, method)]
+        if lacking:
+            raise place.error(
+                f"{type(metric).__name__} has no method {lacking[0]}. A metric needs {', '.join(needed)}."
+            )
+        if isinstance(metric, Accuracy):
+            metric.use_task(task)
+        metrics.append(metric)
+    return metrics

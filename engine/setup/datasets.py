@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import functools
-import logging
 from collections.abc import Mapping
 from typing import Any
-
-import torch
 
 from .. import rng
 from ..builder import DATASETS
@@ -17,13 +14,16 @@ from ..builder.registry import IMPORTABLE
 from ..config.loading import LoadedConfig
 from ..config.paths import ConfigPath
 from ..config.schema import LoaderSettings
-from ..data.feed import Feed, Report
+from ..data.feed import Feed
 from ..data.indexed import IndexedFeed
 from ..data.source import describe
 from ..data.stream import StreamFeed
-from ..distributed.world import World
 from ..errors import ConfigError, nearest, suggest
-from ..training import precision
+from ..model import precision
+from ..plan import RunPlan
+from ..reporting.incidents import BAD_SAMPLE, DEAD_WORKER, Incident
+from ..reporting.records import RunRecords
+from ..training.progress import Progress
 from . import global_batch
 
 SPLITS = ("train", "val")
@@ -32,7 +32,8 @@ SPLITS = ("train", "val")
 def dataset_specs(config: LoadedConfig, split: str) -> dict[str, tuple[Any, ConfigPath]]:
     """A split's datasets by name. A single one has the name ""."""
     for key in config.settings.dataset:
-        if key not in SPLITS and (match := "val" if key in ("eval", "valid", "validation") else nearest(key, SPLITS)):
+        match = "val" if key in ("eval", "valid", "validation") else nearest(key, SPLITS)
+        if key not in SPLITS and match:
             raise (config.place / "dataset" / key).error(f"unknown key {key!r}. Did you mean {match!r}?")
     spec, place = config.settings.dataset.get(split), config.place / "dataset" / split
     is_named = (
@@ -57,22 +58,25 @@ def split_named(config: LoadedConfig, name: str) -> tuple[Any, ConfigPath]:
 
 
 class Datasets:
-    """Owns a run's feeds, of the data that was passed or else of the config's."""
+    """A run's feeds, of the data that was passed or else of the config's. It is the `Feeds` that the loop reads.
+
+    Each is built when it is first asked for, so an evaluation needs no training data.
+    """
 
     def __init__(
         self,
-        config: LoadedConfig,
+        plan: RunPlan,
         given: Mapping[str, Any],
         collator: Any,
         samplers: Any,
-        world: World,
-        device: torch.device,
-        logger: logging.Logger,
-        report: Report,
+        records: RunRecords,
+        progress: Progress,
     ) -> None:
-        self._report = report
-        self._config, self._given, self._world, self._device, self._logger = (config, given, world, device, logger)
-        self._threads = precision.thread_count(config.settings.train, device)
+        self._plan = plan
+        self._config = config = plan.config
+        self._given = given
+        self._records = records
+        self._progress = progress
         self._collators = _by_split(collator, "data_collator", shared=True)
         self._samplers = _by_split(samplers, "samplers", shared=False)
         self.has_validation = given["val"] is not None or bool(dataset_specs(config, "val"))
@@ -96,7 +100,7 @@ class Datasets:
             raise (self._config.place / "train" / "dataloader" / "max_bad_samples").error(
                 "a stream that has raised can't go on. Catch the error in its __iter__."
             )
-        global_batch.divide(feed.source, self._config, self._world.size)
+        global_batch.divide(feed.source, self._plan)
         if feed.length == 0:
             raise ConfigError(f"The training data gives no batch: {_why_empty(feed)}.")
         return feed
@@ -113,9 +117,6 @@ class Datasets:
                 )
         return feeds
 
-    def usage(self) -> dict[str, float]:
-        return self.train.usage()
-
     def close(self) -> None:
         for feed in [vars(self).get("train"), *vars(self).get("validation", {}).values()]:
             if feed is not None:
@@ -128,7 +129,7 @@ class Datasets:
         built = {}
         for name, (spec, place) in dataset_specs(self._config, split).items():
             # Each under the same seed, so that a random split is the same for `train` and `val`, on every rank.
-            with rng.preserved(self._config.settings.seed), precision.threads(self._threads):
+            with rng.preserved(self._config.settings.seed), precision.threads(self._plan):
                 built[name] = build(spec, DATASETS, place)
         return built
 
@@ -143,14 +144,19 @@ class Datasets:
                     sampler=_sampler(settings.sampler, data, place / "sampler") if sampler is None else sampler,
                     worker_init_fn=_function(settings.worker_init_fn, place / "worker_init_fn"),
                     training=split == "train",
-                    pin_memory=self._device.type == "cuda",
+                    pin_memory=self._plan.device.type == "cuda",
                 )
             kind = StreamFeed if source.is_stream else IndexedFeed
-            return kind(source, self._config.settings.seed, self._world, self._logger, self._report)
+            return kind(source, self._plan.seed, self._plan.world, self._records.logger, self._report)
         except ConfigError as error:
             raise (
                 error if str(error).startswith(str(place)) else ConfigPath(("dataset", split)).error(str(error))
             ) from None
+
+    def _report(self, cause: str, sample: int | str | None) -> None:
+        """Record a bad sample, or without one a dead worker."""
+        kind = DEAD_WORKER if sample is None else BAD_SAMPLE
+        self._records.incidents.note(Incident(kind=kind, iter=self._progress.iter + 1, sample=sample, cause=cause))
 
     def _loader_settings(self, split: str) -> tuple[LoaderSettings, ConfigPath]:
         train = self._config.settings.train.dataloader

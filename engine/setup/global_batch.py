@@ -4,40 +4,35 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import torch
 from torch import nn
 
-from ..config.loading import LoadedConfig
 from ..config.paths import ConfigPath
 from ..data.batch_plan import is_split
-from ..data.feed import Feeds
 from ..data.source import DataSource, has_state
 from ..distributed import fsdp
-from ..distributed.ordered_sum import OrderedSum, ReplicatedSum
-from ..distributed.parallel import Parallel, users_wrapper
 from ..errors import first_few
 from ..hooks import OptimizerHook
 from ..optim import kinds
 from ..optim.exact_norm import NORM_TYPES
-from ..optim.optimization import Optimization
+from ..plan import RunPlan
 from ..training.hook_runner import HookRunner
-from ..training.precision import param_dtype
-from ..wrappers import named_modules, named_parameters, unwrap
+from ..training.state import TrainState
+from ..wrappers import named_modules, named_parameters, users_ddp
 
 # The tests hold each of these to one process's bits on shards of any size.
 ELEMENTWISE = ("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Adagrad", "Adadelta", "ASGD")
 
 
-def _place(config: LoadedConfig) -> ConfigPath:
-    return config.place / "train" / "dataloader" / "global_batch_size"
+def _place(plan: RunPlan) -> ConfigPath:
+    return plan.place / "train" / "dataloader" / "global_batch_size"
 
 
-def divide(source: DataSource, config: LoadedConfig, ranks: int) -> None:
+def divide(source: DataSource, plan: RunPlan) -> None:
     """Tell the training data how many of its batches make a global one, if the run has that."""
-    settings, place = config.settings.train.dataloader, _place(config)
-    if (size := settings.global_batch_size) is None:
+    size, ranks, place = plan.global_batch_size, plan.world.size, _place(plan)
+    if size is None:
         return
     if is_split(source.own_sampler):
         raise place.error(
@@ -48,7 +43,7 @@ def divide(source: DataSource, config: LoadedConfig, ranks: int) -> None:
     if source.has_ready_batches:
         maker = source.dataset if source.own_sampler is None else source.own_sampler
         sizes = (getattr(each, "batch_size", None) for each in (maker, getattr(maker, "batch_sampler", None)))
-        micro = next(filter(None, sizes), settings.batch_size_per_gpu)
+        micro = next(filter(None, sizes), plan.train.dataloader.batch_size_per_gpu)
     if not isinstance(micro, int):
         raise place.error(
             "the data comes in batches already, and nothing says how many of them make a global one. "
@@ -58,7 +53,8 @@ def divide(source: DataSource, config: LoadedConfig, ranks: int) -> None:
         below, above = size - size % micro, size + -size % micro
         choices = f"{below} or {above}" if below else str(above)
         raise place.error(f"{size} is no multiple of a micro-batch, which has {micro} samples. Make it {choices}.")
-    if ranks > (count := size // micro):
+    count = size // micro
+    if ranks > count:
         raise place.error(
             f"{size} is {count} micro-batch(es) of {micro}, too few for {ranks} ranks. Start {count} at most. "
             "A smaller batch_size_per_gpu allows more, but gives other bits."
@@ -69,108 +65,90 @@ def divide(source: DataSource, config: LoadedConfig, ranks: int) -> None:
         source.worker_options["prefetch_factor"] = max(source.worker_options.get("prefetch_factor") or 2, ahead)
 
 
-def check_model(model: nn.Module, config: LoadedConfig) -> None:
-    """Before the model is placed."""
-    place = _place(config)
-    if fsdp.is_sharded_model(model) or users_wrapper(model) is not None:
+def check_model(model: nn.Module, plan: RunPlan) -> None:
+    """Refuse a model whose bits would depend on the ranks, before it is placed."""
+    place = _place(plan)
+    if fsdp.is_sharded_model(model) or users_ddp(model) is not None:
         raise place.error(
             "the model is wrapped for DDP or sharded already, and would add its gradients in an order that depends on "
             "the ranks. Pass the plain model, and choose with train.parallel.type."
         )
-    if synced := [name[:-1] for name, module in named_modules(model) if isinstance(module, nn.SyncBatchNorm)]:
+    synced = [name[:-1] for name, module in named_modules(model) if isinstance(module, nn.SyncBatchNorm)]
+    if synced:
         raise place.error(
             f"{first_few(synced)} is a SyncBatchNorm, whose statistics depend on the number of ranks. "
             "Use plain batch norm, which then goes by a micro-batch, or GroupNorm."
         )
-    if lazy := [name for name, each in named_parameters(model).items() if nn.parameter.is_lazy(each)]:
+    lazy = [name for name, each in named_parameters(model).items() if nn.parameter.is_lazy(each)]
+    if lazy:
         raise place.error(
             f"{first_few(lazy)} would get its values in a first micro-batch, which is another on each rank. "
             "Call the model once before you pass it."
         )
 
 
-def seams_of(model: nn.Module, config: LoadedConfig) -> list[nn.Module]:
-    """None in a compiled model, whose kernels differ under FSDP anyway."""
-    train, model = config.settings.train, unwrap(model)
-    layers = [] if train.compile is not False else fsdp.units(model, train.parallel.wrap, param_dtype(train))
-    return [layer for layer in layers if not isinstance(layer, torch.jit.ScriptModule)]
-
-
-def ordered_sum(parallel: Parallel) -> OrderedSum:
-    if not parallel.sharded:
-        return OrderedSum() if parallel.world.size == 1 else ReplicatedSum(parallel.world)
-    from ..distributed.sharded_sum import ShardedSum  # Importing FSDP takes a second.
-
-    return ShardedSum(unwrap(parallel.model), parallel.world)
-
-
-@dataclass
-class GlobalJob:
-    """Looks at a run with a global batch before its first one."""
-
-    config: LoadedConfig
-    parallel: Parallel
-    optimization: Optimization
-    feeds: Feeds
-    hooks: HookRunner
-    device: torch.device
-
-    def check(self) -> None:
-        place = _place(self.config)
-        windows = [window for each in self.hooks.traits() for _, window in ((0, each.window), *each.window_from)]
-        if max(windows, default=1) > 1:
-            raise place.error(
-                "an iteration is one update already, so there is nothing to accumulate. Take out cumulative_iters or "
-                "GradientAccumulationHook, and raise global_batch_size instead."
-            )
-        clips = [hook.clip for hook in self.hooks.hooks if isinstance(hook, OptimizerHook)]
-        for clip in filter(None, [*clips, *(each.own_clip for each in self.optimization.all_updaters)]):
-            if clip.max_norm is not None and float(clip.norm_type) not in NORM_TYPES:
-                raise place.error(f"a norm of type {clip.norm_type} would depend on the sharding. Use 1, 2 or inf.")
-
-    def describe(self, logger: logging.Logger) -> None:
-        source, ranks = self.feeds.train.source, self.parallel.world.size
-        assert source.global_batch_size is not None
-        assert source.micro_batches is not None
-        count, rounds = source.micro_batches, -(-source.micro_batches // ranks)
-        idle = f" In the last, {-count % ranks} of them wait(s)." if count % ranks else ""
-        logger.info(
-            f"A global batch of {source.global_batch_size} is {count} micro-batch(es) of "
-            f"{source.global_batch_size // count}, in {rounds} round(s) on {ranks} rank(s).{idle}"
+def check_hooks(plan: RunPlan, state: TrainState, hooks: HookRunner) -> None:
+    """Refuse accumulation, and clipping by a norm that can't be exact."""
+    windows = [window for each in hooks.traits() for _, window in ((0, each.window), *each.window_from)]
+    if max(windows, default=1) > 1:
+        raise _place(plan).error(
+            "an iteration is one update already, so there is nothing to accumulate. Take out cumulative_iters or "
+            "GradientAccumulationHook, and raise global_batch_size instead."
         )
-        if self.config.settings.train.threads is None and self.device.type == "cpu":
-            logger.info("The bits depend on the threads, so a global batch uses 1. train.threads sets another number.")
-        for cause in self.causes():
-            logger.warning(f"The bits depend on the number of ranks: {cause}.")
+    clips = [hook.clip for hook in hooks.hooks if isinstance(hook, OptimizerHook)]
+    for clip in filter(None, [*clips, *(each.entry.clip for each in state.optimization.all_updaters)]):
+        if clip.max_norm is not None and float(clip.norm_type) not in NORM_TYPES:
+            raise _place(plan).error(f"a norm of type {clip.norm_type} would depend on the sharding. Use 1, 2 or inf.")
 
-    def causes(self) -> Iterator[str]:
-        train, model = self.config.settings.train, self.parallel.model
-        if train.parallel.type == "fsdp":
-            yield from self._causes_under_fsdp()
-        if train.compile is True or (train.compile is not False and train.compile.get("dynamic") is not False):
-            yield "train.compile picks kernels by the shapes that a rank has seen. Give it `dynamic: false`"
-        if capped := [name[:-1] for name, module in named_modules(model) if _renormalizes(module)]:
-            yield f"{first_few(capped)} has a max_norm, and so changes its weights in each micro-batch"
-        if not (source := self.feeds.train.source).is_stream and has_state(source.dataset):
-            yield f"{type(source.dataset).__name__} has a state, and each rank's copy gives only its own micro-batches"
-        for feed in self.feeds.validation.values():
-            sampler = feed.source.own_sampler
-            if is_split(sampler) and type(sampler) is not torch.utils.data.DistributedSampler:
-                yield f"the validation sampler {type(sampler).__name__} gives each rank its own share"
 
-    def _causes_under_fsdp(self) -> Iterator[str]:
-        for optimizer in self.optimization.optimizers.values():
-            name = type(optimizer).__name__
-            if not kinds.is_torchs(optimizer) or type(optimizer).step.__qualname__.partition(".")[0] not in ELEMENTWISE:
-                yield f"under FSDP {name} may round by the shards. These don't: torch's {', '.join(ELEMENTWISE)}"
-            elif any(group.get("fused") for group in optimizer.param_groups):
-                yield f"under FSDP a fused {name} rounds by the shards. Take out `fused`"
-        parameters = named_parameters(self.parallel.model).items()
-        wide = (torch.float32, torch.float64)
-        if narrow := [name for name, each in parameters if each.requires_grad and each.dtype not in wide]:
-            yield f"under FSDP the steps of {first_few(narrow)} round by the shards. Keep trained weights in float32"
-        if self.config.settings.train.compile is not False:
-            yield "train.compile makes other kernels under FSDP than on one process"
+def describe(plan: RunPlan, state: TrainState, logger: logging.Logger) -> None:
+    """Log how a global batch is dealt, and warn of each of the `causes`."""
+    size, count, ranks = plan.global_batch_size, state.feeds.train.source.micro_batches, plan.world.size
+    assert size is not None
+    assert count is not None
+    idle = f" In the last, {-count % ranks} of them wait(s)." if count % ranks else ""
+    logger.info(
+        f"A global batch of {size} is {count} micro-batch(es) of {size // count}, "
+        f"in {-(-count // ranks)} round(s) on {ranks} rank(s).{idle}"
+    )
+    if plan.train.threads is None and plan.device.type == "cpu":
+        logger.info("The bits depend on the threads, so a global batch uses 1. train.threads sets another number.")
+    for cause in causes(plan, state):
+        logger.warning(f"The bits depend on the number of ranks: {cause}.")
+
+
+def causes(plan: RunPlan, state: TrainState) -> Iterator[str]:
+    """What would make the bits of this job depend on the number of ranks after all."""
+    if plan.train.parallel.type == "fsdp":
+        yield from _causes_under_fsdp(plan, state)
+    if plan.compile_options is not None and plan.compile_options.get("dynamic") is not False:
+        yield "train.compile picks kernels by the shapes that a rank has seen. Give it `dynamic: false`"
+    capped = [name[:-1] for name, module in named_modules(state.modules.trained) if _renormalizes(module)]
+    if capped:
+        yield f"{first_few(capped)} has a max_norm, and so changes its weights in each micro-batch"
+    source = state.feeds.train.source
+    if not source.is_stream and has_state(source.dataset):
+        yield f"{type(source.dataset).__name__} has a state, and each rank's copy gives only its own micro-batches"
+    for feed in state.feeds.validation.values():
+        sampler = feed.source.own_sampler
+        if is_split(sampler) and type(sampler) is not torch.utils.data.DistributedSampler:
+            yield f"the validation sampler {type(sampler).__name__} gives each rank its own share"
+
+
+def _causes_under_fsdp(plan: RunPlan, state: TrainState) -> Iterator[str]:
+    for optimizer in state.optimization.optimizers.values():
+        name = type(optimizer).__name__
+        if not kinds.is_torchs(optimizer) or type(optimizer).step.__qualname__.partition(".")[0] not in ELEMENTWISE:
+            yield f"under FSDP {name} may round by the shards. These don't: torch's {', '.join(ELEMENTWISE)}"
+        elif any(group.get("fused") for group in optimizer.param_groups):
+            yield f"under FSDP a fused {name} rounds by the shards. Take out `fused`"
+    parameters = named_parameters(state.modules.trained).items()
+    wide = (torch.float32, torch.float64)
+    narrow = [name for name, each in parameters if each.requires_grad and each.dtype not in wide]
+    if narrow:
+        yield f"under FSDP the steps of {first_few(narrow)} round by the shards. Keep trained weights in float32"
+    if plan.compile_options is not None:
+        yield "train.compile makes other kernels under FSDP than on one process"
 
 
 def _renormalizes(module: nn.Module) -> bool:

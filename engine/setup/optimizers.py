@@ -7,24 +7,23 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from ..builder.build import build_lr_scheduler, build_optimizer
-from ..config.loading import LoadedConfig
 from ..config.paths import ConfigPath
 from ..config.schema import NamedOptimizer, TrainSettings
-from ..distributed.parallel import Parallel
 from ..errors import ConfigError, first_few, suggest
 from ..hooks import OptimizerHook
+from ..model.modules import Modules
 from ..optim import groups, kinds
-from ..optim.optimization import DEFAULT, Optimization
+from ..optim.optimization import DEFAULT, Optimization, OptimizerEntry
+from ..plan import RunPlan
 from ..wrappers import named_parameters, unwrap
 from .default_hooks import options_of
 from .param_groups import GroupedOptimizer, Grouping, errors_at
 
-Pairs = dict[str, tuple[Optimizer | None, Any]]
+Pairs = dict[str, tuple[Optimizer, Any]]  # The optimizers that the user has built, each with its scheduler or None.
 
 
 def given_pairs(optimizers: Any) -> Pairs:
@@ -44,10 +43,9 @@ def given_pairs(optimizers: Any) -> Pairs:
     return pairs
 
 
-def build_optimization(
-    model: nn.Module, config: LoadedConfig, given: Pairs, parallel: Parallel, device: torch.device, *, custom_step: bool
-) -> Optimization:
-    train, at, model = config.settings.train, config.place / "train", unwrap(model)
+def build_optimization(plan: RunPlan, model: nn.Module, given: Pairs) -> Optimization:
+    """The run's optimizers: those that are `given`, and those of the config that have another name."""
+    train, at, model = plan.train, plan.place / "train", unwrap(model)
     sections: dict[str, tuple[Any, ConfigPath]] = {
         name: (named, at / "optimizers" / name) for name, named in (train.optimizers or {}).items()
     }
@@ -56,11 +54,13 @@ def build_optimization(
     to_build = {name: section for name, (section, _) in sections.items() if name not in given and section.optimizer}
     shares = _shares(model, to_build, given, at / "optimizers")
     grouping = Grouping(train.param_groups if to_build else [], model, at / "param_groups")
-    pairs, grouped = {}, dict[str, GroupedOptimizer]()
+    entries: dict[str, OptimizerEntry] = {}
+    grouped: dict[str, GroupedOptimizer] = {}
     for name in {**sections, **given}:
         section, place = sections.get(name, (None, at))
         optimizer, scheduler = given.get(name, (None, None))
-        if isinstance(share := shares.get(name), nn.Module) and not grouping.rules:
+        share = shares.get(name)
+        if isinstance(share, nn.Module) and not grouping.rules:
             optimizer = build_optimizer(share, section.optimizer, place=place / "optimizer")
         elif share is not None:
             grouped[name] = grouping.build(_parameters_in(share), section.optimizer, place / "optimizer")
@@ -70,21 +70,19 @@ def build_optimization(
         if scheduler is None and section is not None and section.lr_scheduler is not None:
             build = grouped[name].build_scheduler if name in grouped else partial(build_lr_scheduler, optimizer)
             scheduler = build(section.lr_scheduler, place=place / "lr_scheduler")
-        pairs[name] = (optimizer, scheduler)
+        # With a single optimizer, its options are those of OptimizerHook.
+        options = options_of(section.optimizer, place / "optimizer") if isinstance(section, NamedOptimizer) else {}
+        entries[name] = OptimizerEntry(
+            optimizer,
+            scheduler,
+            group_names=[group.name for group in grouped[name].groups] if name in grouped else (),
+            clip=OptimizerHook(grad_clip=options.get("grad_clip")).clip,
+            has_closure=bool(options.get("closure")),
+        )
     grouping.check_all_used()
-    scales = train.precision == "fp16"
-    optimization = Optimization(pairs, parallel, lambda: torch.amp.GradScaler(device.type) if scales else None)
     is_split = any(isinstance(share, list) for share in shares.values())
-    optimization.is_joint = len(pairs) > 1 and (not custom_step or (is_split and DEFAULT not in pairs))
-    optimization.layout = grouping.table(grouped)
-    for name, each in grouped.items():
-        optimization.schedules[name].group_names = [group.name for group in each.groups]
-        optimization.updaters[name].clips_in_model_order = True
-    for name, named in (train.optimizers or {}).items():
-        options = options_of(named.optimizer, at / "optimizers" / name / "optimizer")
-        optimization.updaters[name].own_clip = OptimizerHook(grad_clip=options.get("grad_clip")).clip
-        optimization.updaters[name].has_own_closure |= bool(options.get("closure"))
-    return optimization
+    is_joint = len(entries) > 1 and (not plan.has_own_step or (is_split and DEFAULT not in entries))
+    return Optimization(entries, model, plan, is_joint=is_joint, layout=grouping.table(grouped))
 
 
 def _shares(
@@ -138,43 +136,33 @@ def _outer_modules(model: nn.Module) -> list[str]:
 
 
 def check_optimizers(
-    optimization: Optimization,
-    parallel: Parallel,
-    loss: Any,
-    config: LoadedConfig,
-    logger: logging.Logger,
-    *,
-    closure: bool,
-    custom_step: bool,
+    plan: RunPlan, optimization: Optimization, modules: Modules, logger: logging.Logger, *, gives_closure: bool
 ) -> None:
-    """`closure` says that a hook is going to give one to every optimizer."""
-    updaters, place, model = optimization.updaters.values(), config.place, parallel.model
+    """Refuse optimizers that can't train this model. With `gives_closure`, a hook is going to give each a closure."""
+    updaters, place, model = optimization.updaters.values(), plan.place, unwrap(modules.trained)
     if not updaters:
         raise place.error("there is no optimizer. Set train.optimizer, or pass optimizers=(optimizer, scheduler).")
-    with_closure = [each for each in updaters if closure or each.has_own_closure]
+    with_closure = [each for each in updaters if gives_closure or each.needs_closure]
     for updater in with_closure:
         start = f"{type(updater.optimizer).__name__} gets a closure"
         if updater.scaler is not None:
             raise place.error(f"{start}, which the gradient scaler of fp16 can't handle. Use bf16.")
-        if parallel.sharded:
+        if modules.placement.is_sharded:
             raise place.error(f"{start}, and would see only this rank's shards under FSDP. Use DDP.")
         if not kinds.takes_closure(updater.optimizer):
             raise place.error(f"{start}, but its step takes none. Take `closure` out of its options.")
     if optimization.is_joint:
-        if (
-            type(unwrap(model)).forward is nn.Module.forward
-            and "forward" not in vars(unwrap(model))
-            and not custom_step
-        ):
+        has_forward = type(model).forward is not nn.Module.forward or "forward" in vars(model)
+        if not has_forward and not plan.has_own_step:
             raise place.error("the model has no forward, so override train_step, and call update for each optimizer.")
         optimization.check_joint(bool(with_closure))
     trained = {parameter for updater in updaters for parameter in updater.parameters}
-    if trained.isdisjoint(own := list(model.parameters())) and any(each.requires_grad for each in own):
+    if trained.isdisjoint(model.parameters()) and any(each.requires_grad for each in model.parameters()):
         raise ConfigError("The optimizer has none of this model's parameters. Build it from the model that you pass.")
     idle = [name for name, each in named_parameters(model).items() if each.requires_grad and each not in trained]
     if idle and (optimization.is_joint or optimization.layout):
         logger.warning(f"No optimizer has {first_few(idle)}. An entry of train.optimizers that chooses none gets them.")
-    if config.settings.train.param_groups and not optimization.layout:
+    if plan.train.param_groups and not optimization.layout:
         logger.warning("train.param_groups is not used, since the optimizer was passed and has its own groups.")
-    if isinstance(loss, nn.Module) and not trained.issuperset(loss.parameters()):
+    if isinstance(modules.loss, nn.Module) and not trained.issuperset(modules.loss.parameters()):
         logger.warning("No optimizer has the loss's parameters. To train them, make the loss part of the model.")

@@ -1,74 +1,117 @@
-"""What an optimizer such as LBFGS or SAM needs in order to have a window's loss computed again, at other weights."""
+"""The step for optimizers such as LBFGS and SAM, which have a window's loss computed again at other weights."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import operator
+from collections.abc import Callable
+from contextlib import closing
+from functools import partial, reduce
 from typing import Any
 
 import torch
-from torch import nn
 
 from .. import rng
 from ..errors import ConfigError
-from ..optim.buffer_copy import BufferCopy
-from ..reporting.log_buffer import LogBuffer
+from ..optim.optimization import DEFAULT, Updater
+from ..state.savepoint import Savepoint, Undo
+from ..storage.checksum import content_mark
 from ..trees import map_tensors
-from .attributes import Batch
+from .step import Step
 
 
-class WindowRecord:
-    """Owns the open window's batches, the random streams that each began with, and the buffers before the first."""
+class ClosureStep(Step):
+    """Keeps each micro-batch of the open window, with a savepoint from just before its `train_step`.
 
-    def __init__(self, modules: Sequence[nn.Module], batch: Batch, log_buffer: LogBuffer) -> None:
-        self._modules, self._batch, self._log_buffer = modules, batch, log_buffer
-        self._buffers = BufferCopy()
-        self._batches: list[tuple[Any, dict[str, Any]]] = []
-        self._losses: dict[str, tuple[Any, int]] = {}
+    The closure runs `train_step` on each of them again, from its savepoint and without any hook. Afterwards all is as
+    the first pass has left it, so only the weights show how often the optimizer has called the closure.
+    """
 
-    def __len__(self) -> int:
-        return len(self._batches)
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._kept: list[tuple[Any, Savepoint]] = []
+        self._changed_loss: Callable[[], str | None] = _nothing
+        self._repeating: Updater | None = None  # The one whose closure is running.
+        self._has_warned_of_hook = False
 
-    def open(self) -> None:
-        self._buffers, self._batches = BufferCopy(*self._modules), []
+    def train(self) -> None:
+        if self._optimization.window.filled == 1:
+            self._kept = []
+        super().train()
 
-    def note_batch(self) -> None:
-        """Before `train_step`, which may change its batch."""
-        self._batches.append((_copy_of(self._batch.data_batch), rng.capture()))
-        self._losses = {}
+    def _forward(self) -> None:
+        """The batch is copied, since `train_step` may change it."""
+        savepoint = Savepoint(self._state.modules.by_role, [rng.remember()])
+        self._kept.append((_copy_of(self._batch.data_batch), savepoint))
+        self._changed_loss = _nothing
+        super()._forward()
+        self._changed_loss = self._batch.watch_outputs(self._hooks.loss_keys)
 
-    def note_losses(self, outputs: Mapping[str, Any], keys: Sequence[str]) -> None:
-        """After `train_step`."""
-        self._losses = {key: (outputs.get(key), getattr(outputs.get(key), "_version", 0)) for key in keys}
-
-    def check_losses(self) -> None:
-        """No hook is called in a closure, so what one has added to the loss would be lost."""
-        for key, (loss, version) in self._losses.items():
-            if self._batch.train_outputs.get(key) is not loss or getattr(loss, "_version", 0) != version:
+    def _backward(self, updater: Updater, loss: torch.Tensor, weight: Any) -> None:
+        """Inside a closure, the losses of other optimizers are ignored."""
+        if updater is self._repeating:
+            self._sums.add(updater, loss, weight, may_share=False)
+        elif self._repeating is None:
+            key = self._changed_loss() if updater.has_closure else None
+            if key is not None:
                 raise ConfigError(
                     f"A hook has changed {key!r}, but the optimizer's closure runs train_step alone. Change it there."
                 )
+            super()._backward(updater, loss, weight)
 
-    @contextmanager
-    def again(self) -> Iterator[Iterator[int]]:
-        """Gives each batch's index, with all as it was before that batch. Afterwards all is as it is now."""
-        batch, buffers, unlog = self._batch, BufferCopy(*self._modules), self._log_buffer.mark()
-        found = batch.data_batch, batch.train_outputs
+    def _step_optimizer(self, updater: Updater) -> bool:
+        if not updater.has_closure:
+            return super()._step_optimizer(updater)
+        is_watched = not self._has_warned_of_hook and self._hooks.has_users_stage("before_optimizer_step")
+        before = _gradient_marks(updater) if is_watched else None
+        self._hooks.invoke("before_optimizer_step")
+        if is_watched and _gradient_marks(updater) != before:
+            self._has_warned_of_hook = True
+            self._logger.warning(
+                "A hook has changed the gradients in before_optimizer_step, but the optimizer's closure computes them "
+                "anew without it. Use grad_clip, or register a hook on the parameter."
+            )
+        if updater.is_vetoed:
+            return False
+        updater.optimizer.step(closure=partial(self._closure, updater))
+        return True
+
+    def _closure(self, updater: Updater) -> Any:
+        """Compute the window's gradients at the weights that the model has now, and return its mean loss."""
+        batch = self._batch
+        others: list[Undo] = [self._state.log_buffer.remember(), partial(vars(batch).update, dict(vars(batch)))]
+        self._repeating = updater
+        updater.discard()
+        torch.clear_autocast_cache()  # Its casts are of the weights as they were.
         try:
-            self._buffers.put_back()
-            torch.clear_autocast_cache()  # Its casts are of the weights as they were.
-            with rng.preserved(), torch.enable_grad():
-                yield self._turns()
+            with Savepoint(self._state.modules.by_role, others).restoring(), rng.preserved(), torch.enable_grad():
+                self._train_again(updater)
         finally:
-            buffers.put_back()
-            unlog()
-            batch.data_batch, batch.train_outputs = found
+            self._repeating = None
+        self._sums.finish(updater)
+        updater.clip_gradients()
+        return updater.mean_loss
 
-    def _turns(self) -> Iterator[int]:
-        for index, (data, streams) in enumerate(self._batches):
-            rng.restore(streams)
-            self._batch.data_batch = _copy_of(data)
-            yield index
+    def _train_again(self, updater: Updater) -> None:
+        batch, keys = self._batch, self._hooks.loss_keys
+        with closing(self._dealer.again(updater, len(self._kept))) as indices:
+            for index in indices:
+                data, savepoint = self._kept[index]
+                savepoint.restore()
+                batch.data_batch = _copy_of(data)
+                batch.was_updated = False
+                super()._forward()
+                outputs = batch.train_outputs
+                if not batch.was_updated and keys[0] in outputs:
+                    loss = reduce(operator.add, (outputs[key] for key in keys))
+                    self.add_loss(loss, DEFAULT, outputs.get("loss_weight"))
+
+
+def _nothing() -> None:
+    """No output can have changed before `train_step` has returned."""
+
+
+def _gradient_marks(updater: Updater) -> list[int | None]:
+    return [None if each.grad is None else content_mark(each.grad.to_dense()) for each in updater.parameters]
 
 
 def _copy_of(data: Any) -> Any:

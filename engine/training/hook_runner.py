@@ -1,4 +1,9 @@
-"""A trainer's hooks, in order, and every call from the core into the user's code."""
+"""A trainer's hooks, in order, and every call from the core into the user's code.
+
+A stage is a method name. `invoke` calls it on the hooks that have it, so a new stage takes only that call, at the place
+where it happens. Those that are public are also declared on `Hook`, which documents them. Those whose names begin with
+`_engine_` are for built-in hooks alone.
+"""
 
 from __future__ import annotations
 
@@ -11,34 +16,60 @@ from torch import nn
 
 from ..checkpoint.checkpointer import Name
 from ..errors import ConfigError
-from ..hooks import Hook, LoadCheckpointHook, LoggerHook, OptimizerHook
+from ..hooks import Hook, LoadCheckpointHook, LoggerHook
 from ..hooks.hook import STAGES
-from ..hooks.traits import Traits
-from ..optim.optimization import Optimization
+from ..hooks.traits import Replay, Traits
 from ..optim.spikes import SpikeRules
 from ..reporting.stopwatch import Stopwatch
-from .attributes import SkippedError
+from .progress import SkippedError
 
 if TYPE_CHECKING:
     from ..trainer import EpochBasedTrainer
 
+# A hook's method, and the seconds that the hook has taken, in a list of one.
+_Call = tuple[Callable[..., None], list[float]]
+
+
+class _Calls(dict[str, list[_Call]]):
+    """For each stage, the hooks that implement it, so that the others cost nothing. It is filled as stages come."""
+
+    def __init__(self, hooks: list[Hook], stopwatch: Stopwatch) -> None:
+        self._timed = [
+            (hook, stopwatch.of_hook(hook.name) if hook._engine_traits().is_timed else [0.0]) for hook in hooks
+        ]
+
+    def __missing__(self, stage: str) -> list[_Call]:
+        self[stage] = [
+            (getattr(hook, stage), seconds)
+            for hook, seconds in self._timed
+            if implements(hook, stage) and stage not in hook._idle_stages
+        ]
+        return self[stage]
+
 
 class HookRunner:
-    """Owns the hooks, and the core's only reference to the trainer. Without a trainer, it can only list hooks."""
+    """Holds the hooks, and the core's only reference to the trainer. Without a trainer, it can only list hooks.
+
+    Attributes:
+        hooks: In the order in which they are called.
+        loss_keys: The outputs whose sum is trained.
+        replay: What `engine replay` asks for, if the run is one.
+    """
 
     def __init__(self, trainer: EpochBasedTrainer | None, stopwatch: Stopwatch) -> None:
         self.hooks: list[Hook] = []
+        self.loss_keys: tuple[str, ...] = ("loss",)
+        self.replay: Replay | None = None
         self._stopwatch = stopwatch
         self._trainer = cast("EpochBasedTrainer", trainer)
-        self._calls: dict[str, list[tuple[Callable[..., None], list[float]]]] = {stage: [] for stage in STAGES}
-        self.has_micro_stages = False
+        self._calls = _Calls([], stopwatch)
         self._arguments: dict[int, Mapping[str, Any]] = {}  # By id, for the hooks that the config lists.
         self._defaults: list[Hook] = []
 
     # The list
 
     def add(self, hook: Hook, *, is_default: bool = False, arguments: Mapping[str, Any] | None = None) -> None:
-        """A hook of a default's class takes its place, unless it has a name of its own."""
+        """Register a hook. One of a default's class takes its place, unless it has a name of its own."""
         if not isinstance(hook, Hook):
             raise ConfigError(f"A hook must be an instance of a subclass of Hook, found {hook!r}.")
         if any(other is hook for other in self.hooks):
@@ -61,20 +92,15 @@ class HookRunner:
         self.refresh()
 
     def refresh(self) -> None:
-        """List for each stage only the hooks that implement it, so that the others cost nothing."""
+        """Look at the hooks anew, since their priorities, methods and traits may have changed."""
         self.hooks.sort(key=lambda hook: hook.priority)
-        clocks = [
-            self._stopwatch.of_hook(hook.name) if hook._engine_traits().is_timed else [0.0] for hook in self.hooks
-        ]
-        for stage in STAGES:
-            self._calls[stage] = [
-                (getattr(hook, stage), seconds)
-                for hook, seconds in zip(self.hooks, clocks, strict=True)
-                if implements(hook, stage) and stage not in hook._idle_stages
-            ]
-        self.has_micro_stages = self.has_stage("before_micro_batch") or self.has_stage("after_micro_batch")
+        self._calls = _Calls(self.hooks, self._stopwatch)
+        traits = self.traits()
+        self.loss_keys = next((each.loss_keys for each in traits if each.loss_keys), ("loss",))
+        self.replay = next((each.replay for each in traits if each.replay), None)
 
     def describe(self) -> str:
+        """A line for each stage, with its hooks and their priorities."""
         rows = ((stage, [hook for hook in self.hooks if implements(hook, stage)]) for stage in STAGES[1:])
         return "\n".join(
             f"  {stage:<22}{', '.join(f'{hook.name} ({hook.priority})' for hook in hooks)}"
@@ -92,6 +118,17 @@ class HookRunner:
             if is_stateful(hook) and any(implements(hook, stage) for stage in stages)
         }
 
+    def of_user(self, stages: Iterable[str]) -> list[Hook]:
+        """The hooks that are not the engine's own, and that implement one of `stages`."""
+        own = [hook for hook in self.hooks if not is_built_in(hook)]
+        return [hook for hook in own if any(implements(hook, stage) for stage in stages)]
+
+    def has_users_stage(self, stage: str) -> bool:
+        return bool(self.of_user([stage]))
+
+    def has_stage(self, stage: str) -> bool:
+        return bool(self._calls[stage])
+
     def arguments_of(self, hook: Hook) -> Mapping[str, Any]:
         """What the config lists for a hook, as it is stored."""
         return self._arguments[id(hook)]
@@ -99,18 +136,9 @@ class HookRunner:
     def traits(self) -> list[Traits]:
         return [hook._engine_traits() for hook in self.hooks]
 
-    def loss_keys(self) -> tuple[str, ...]:
-        """The outputs whose sum is trained."""
-        return next((traits.loss_keys for traits in self.traits() if traits.loss_keys), ("loss",))
-
     def spike_rules(self) -> SpikeRules | None:
+        """Those of the RollbackHook, if the run has one."""
         return next((traits.heals for traits in self.traits() if traits.heals), None)
-
-    def has_stage(self, stage: str) -> bool:
-        return bool(self._calls[stage])
-
-    def has_users_stage(self, stage: str) -> bool:
-        return any(implements(hook, stage) and not is_built_in(hook) for hook in self.hooks)
 
     @property
     def load_hook(self) -> LoadCheckpointHook:
@@ -119,24 +147,17 @@ class HookRunner:
     # Calls to the hooks
 
     def invoke(self, stage: str, *arguments: Any) -> None:
+        """Call `stage(trainer, *arguments)` on the hooks that implement it, and add up their time."""
         for method, seconds in self._calls[stage]:
             started = perf_counter()
             method(self._trainer, *arguments)
             seconds[0] += perf_counter() - started
 
     def invoke_without_outputs(self, stage: str) -> None:
+        """In a skipped iteration. A hook's stage ends where it asks for the outputs, and the next hook's begins."""
         for method, _ in self._calls[stage]:
             with suppress(SkippedError):
                 method(self._trainer)
-
-    def invoke_any(self, stage: str, *arguments: Any) -> None:
-        """Also a stage that the user has made up, on the hooks that have it."""
-        if stage in self._calls:
-            self.invoke(stage, *arguments)
-            return
-        for hook in list(self.hooks):
-            if hasattr(hook, stage):
-                getattr(hook, stage)(self._trainer, *arguments)
 
     def show(self, method: str, *arguments: Any) -> bool:
         """Call `write_image` or `write_text` on the loggers that have it. Returns whether there is one."""
@@ -154,22 +175,13 @@ class HookRunner:
             except Exception:
                 on_failure()
 
-    def tell_of_rollback(self) -> None:
-        for hook in self.hooks:
-            hook._engine_after_rollback(self._trainer)
-
     def tell_loggers_of_rollback(self) -> None:
+        """A window has been taken back, with whatever they have written in it."""
         for hook in self.hooks:
             if isinstance(hook, LoggerHook):
                 hook._engine_after_rollback(self._trainer)
 
-    def update_by_outputs(self, optimization: Optimization) -> None:
-        """What OptimizerHook does with a batch's outputs, for a micro-batch."""
-        for hook in self.hooks:
-            if isinstance(hook, OptimizerHook) and not optimization.was_updated:
-                hook._engine_update(self._trainer, optimization)
-
-    def load_through(self, hook: LoadCheckpointHook, name: Name, load_all_state: bool, strict: bool | None) -> None:
+    def load(self, hook: LoadCheckpointHook, name: Name, load_all_state: bool, strict: bool | None) -> None:
         """Every load of ours goes by way of the hook's `load_checkpoint`, which a subclass may override."""
         hook.load_checkpoint(name, self._trainer, load_all_state, strict)
 
@@ -184,23 +196,22 @@ class HookRunner:
     def autocast(self) -> AbstractContextManager[Any]:
         return self._trainer.autocast()
 
-    def stop_reason(self) -> str | None:
-        return self._trainer.stop_reason
-
-    def is_finished(self) -> bool:
-        return self._trainer.is_finished
-
 
 def implements(hook: Hook, stage: str) -> bool:
+    """Whether a hook has a method for `stage` that is not the base class's, or one for its generic form."""
+    if not hasattr(Hook, stage):
+        return hasattr(hook, stage)
     generic = stage.replace("_train_", "_").replace("_val_", "_")
     return any(name in vars(hook) or getattr(type(hook), name) is not getattr(Hook, name) for name in {stage, generic})
 
 
 def is_built_in(value: object) -> bool:
+    """Whether its class is the engine's own, and not a subclass of the user's."""
     return type(value).__module__.partition(".")[0] == __name__.partition(".")[0]
 
 
 def is_stateful(hook: Hook) -> bool:
+    """Whether a checkpoint has state for it."""
     return hook._should_save and implements(hook, "state_dict")
 
 

@@ -11,19 +11,20 @@ from typing import Any, Literal
 from .. import rng
 from ..errors import ConfigError
 from ..reporting.images import as_pixels
-from .attributes import Replay
 from .hook_runner import HookRunner
-from .length import RunLength
+from .state import TrainState
 
 Kind = Literal["image", "text"]
 
 
 @dataclass
 class Media:
-    """Owns what `before_run` has logged before the loggers were ready, and the names that the current step has had."""
+    """Checks and converts what `log_image` and `log_text` are given, and hands it to the loggers with its step.
 
-    length: RunLength
-    replay: Replay
+    During a start the step is not known yet, so it holds back what `before_run` logs.
+    """
+
+    state: TrainState
     hooks: HookRunner
     is_main: bool
     logger: logging.Logger
@@ -38,7 +39,7 @@ class Media:
             raise ConfigError(f"log_{kind} takes a name first, found {name!r:.60}.")
         if kind == "text" and not isinstance(content, str):
             raise ConfigError(f"log_text takes a str, found {type(content).__name__}.")
-        if not is_training or self.replay.replaying or not self.is_main:
+        if not is_training or self.state.progress.replaying or not self.is_main:
             return
         with rng.preserved():
             content = as_pixels(content) if kind == "image" else content.encode(errors="replace").decode()
@@ -61,7 +62,7 @@ class Media:
 
     def _send(self, kind: Kind, name: str, content: Any) -> None:
         """A step is the count of batches, with the one in hand once its `train_step` has begun."""
-        step = self.length.progress.iter + self.length.is_in_batch
+        step = self.state.progress.iter + self.state.length.is_in_batch
         if step != self._step:
             self._step, self._names = step, set()
         if (kind, name) in self._names:

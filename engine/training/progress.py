@@ -1,21 +1,119 @@
-"""Where a run is in its epoch, and its counters."""
+"""The small records that hooks see as attributes of the trainer. Each has one writer in the core."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
 
 from ..checkpoint.format.manifest import COUNTERS
-from .attributes import Progress
+from ..reporting.log_buffer import is_scalar
+from ..torch_private import write_count
+
+Mode = Literal["train", "eval", "predict"]
+
+# What `Batch.data_batch` is in the stages of an iteration that has several micro-batches.
+HIDDEN = object()
+NO_BATCH = (
+    "With a global batch, an iteration has no data_batch: the ranks share its micro-batches. "
+    "Use before_micro_batch or after_micro_batch."
+)
 
 
 @dataclass
-class EpochPhase:
-    """The loop owns it. A checkpoint stores it under these names, and so knows what is still to do."""
+class Progress:
+    """How far the run has got, and where it ends. The loop advances it, but for `updates`, which the step counts."""
 
+    max_epochs: int | None
+    max_iters: int | None
+    max_updates: int | None
+    epoch: int = 0
+    iter: int = 0
+    inner_iter: int = 0
+    updates: int = 0
+    batches_left: int | None = None  # After the current one in its epoch. None if it is only known not to be 0.
+    # By the next three, a resume knows what is still to do in its epoch.
     in_epoch: bool = False  # `before_train_epoch` has been called, and `after_train_epoch` has not.
     epoch_is_read: bool = False  # The epoch's last batch is trained, and its end is still to come.
     groups_at_epoch_start: dict[str, int] = field(default_factory=dict)  # By optimizer. That stage may add one.
+    replaying: bool = False  # A restore is calling `before_train_epoch` again.
+
+    def counters(self) -> dict[str, int]:
+        """The four counters, as a checkpoint stores them."""
+        return {name: getattr(self, name) for name in COUNTERS}
+
+    def limits(self) -> dict[str, int | None]:
+        return {"max_epochs": self.max_epochs, "max_iters": self.max_iters, "max_updates": self.max_updates}
+
+    def limit_reached(self) -> str | None:
+        """The name of the limit that ends the run now."""
+        if self.max_epochs is not None and self.epoch >= self.max_epochs:
+            return "max_epochs"
+        if self.max_iters is not None and self.iter >= self.max_iters:
+            return "max_iters"
+        return "max_updates" if self.max_updates is not None and self.updates >= self.max_updates else None
+
+    def is_past_end(self) -> bool:
+        """Whether it is beyond `max_epochs`, as when a script trains in two phases and is resumed in the second."""
+        return self.max_epochs is not None and (self.epoch, self.inner_iter) > (self.max_epochs, 0)
 
 
-def counters_of(progress: Progress) -> dict[str, int]:
-    return {name: getattr(progress, name) for name in COUNTERS}
+@dataclass
+class Batch:
+    """The batch in hand and its outputs. The step owns it. An evaluation borrows `data_batch`, and puts it back."""
+
+    data_batch: Any = None
+    train_outputs: Mapping[str, Any] = field(default_factory=dict)
+    was_updated: bool = False  # Whether `update` has been called for it.
+    weight: Any = None  # What that call was given.
+
+    def scalar_outputs(self) -> dict[str, Any]:
+        """What is kept of the outputs once their iteration is over."""
+        return {key: value for key, value in self.train_outputs.items() if is_scalar(value)}
+
+    def watch_outputs(self, keys: Sequence[str]) -> Callable[[], str | None]:
+        """Returns a function that names the first of these outputs that has been replaced or written to since."""
+        found = {key: self.train_outputs.get(key) for key in keys}
+        writes = {key: write_count(value) for key, value in found.items() if isinstance(value, torch.Tensor)}
+
+        def has_changed(key: str) -> bool:
+            now: Any = self.train_outputs.get(key)
+            return now is not found[key] or (key in writes and write_count(now) != writes[key])
+
+        return lambda: next(filter(has_changed, keys), None)
+
+
+@dataclass
+class Scores:
+    """Whether an evaluation is under way, and what the last one has found. The evaluator owns it."""
+
+    mode: Mode = "train"
+    evaluation_counts: bool = False  # Whether the evaluation is the run's own, and not a direct call.
+    eval_outputs: Mapping[str, Any] = field(default_factory=dict)
+    metric_values: dict[str, Any] = field(default_factory=dict)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.metric_values
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.metric_values = state
+
+
+class SkippedError(KeyError):
+    """Ends a hook's stage where it needs what a skipped iteration does not have."""
+
+
+class NoOutputs(dict[str, Any]):
+    """`train_outputs` in a skipped iteration."""
+
+    def __missing__(self, key: str) -> Any:
+        raise SkippedError(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        raise SkippedError(key)
+
+    def __getattr__(self, name: str) -> Any:
+        """A model's outputs may have attributes."""
+        raise AttributeError(name) if name.startswith("_") else SkippedError(name)

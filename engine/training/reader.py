@@ -1,83 +1,99 @@
-"""Gets a checkpoint ready for a trainer: read, verified, and known to fit the model."""
+"""Reads a checkpoint for a trainer, and does all that may refuse it, so that a refusal leaves the run as it was."""
 
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from typing import Any
 
 from ..checkpoint.checkpointer import Checkpointer
 from ..checkpoint.loading import LoadedCheckpoint, RunShape
 from ..checkpoint.snapshot import Snapshot
-from ..checkpoint.state.model_state import ModelState
 from ..checkpoint.state.weights import Purpose
-from ..data.feed import Feeds
 from ..errors import CheckpointError
-from ..optim.optimization import Optimization
-from .attributes import Scores
+from ..storage.location import Location
 from .hook_runner import HookRunner
-from .memory import Memory
+from .state import TrainState
 
 
-@dataclass
 class CheckpointReader:
-    """Does all that may refuse a checkpoint, so that the restorer is left with what changes the run."""
+    """Checks that a checkpoint fits the model and the run, and finds the frozen base that it may need.
 
-    checkpointer: Checkpointer
-    weights: ModelState
-    memory: Memory
-    scores: Scores
-    load_from: str | None
-    feeds: Feeds
-    optimization: Optimization
-    hooks: HookRunner
+    Args:
+        load_from: `train.load_from`, which has the weights that a `trainable_only` checkpoint leaves out.
+    """
 
-    def __post_init__(self) -> None:
-        if self.load_from and "://" not in self.load_from:  # A rollback may need it after a hook's `os.chdir`.
-            self.load_from = os.path.abspath(os.path.expanduser(self.load_from))
+    def __init__(self, checkpointer: Checkpointer, state: TrainState, hooks: HookRunner, load_from: str | None) -> None:
+        self._checkpointer = checkpointer
+        self._state = state
+        self._weights = state.weights
+        self._hooks = hooks
+        is_path = load_from and "://" not in load_from  # A rollback may need it after a hook's `os.chdir`.
+        self._load_from = os.path.abspath(os.path.expanduser(load_from)) if load_from and is_path else load_from
 
-    def check(self, loaded: LoadedCheckpoint, load_all_state: bool, strict: bool | None) -> None:
-        """Refuse a checkpoint that the trainer can't take. A model without weights first gets its frozen base."""
+    def check(self, loaded: LoadedCheckpoint, load_all_state: bool, strict: bool | None, *, has_base: bool) -> None:
+        """Refuse a checkpoint that the trainer can't take. Unless it `has_base`, the model first gets that."""
         if load_all_state and loaded.snapshot.trainer_state is None:
             raise CheckpointError(
                 f"{loaded.location} has weights alone, and no trainer state with a manifest to resume from. "
                 "To start a new run from these weights, pass load_all_state=False (--weights-only)."
             )
-        if not self.memory.has_weights and (base := self._base_of(loaded)):
-            self.weights.restore(base.snapshot)
-        purpose: Purpose = "resume" if load_all_state else "finetune" if self.scores.mode == "train" else "evaluate"
-        self.weights.check(loaded.snapshot, str(loaded.location), purpose, strict)
+        base = None if has_base else self._base_of(loaded)
+        if base is not None:
+            self._weights.restore(base)
+        is_training = self._state.scores.mode == "train"
+        purpose: Purpose = "resume" if load_all_state else "finetune" if is_training else "evaluate"
+        self._weights.check(loaded.snapshot, str(loaded.location), purpose, strict)
 
-    def check_in_run(self, loaded: LoadedCheckpoint, strict: bool | None) -> Snapshot | None:
-        """The same for a run that goes back, and nothing changes. Returns a frozen base that must be restored first."""
-        snapshot, base = loaded.snapshot, None
-        if not self.weights.has_base_of(snapshot):
-            base = found.snapshot if (found := self._base_of(loaded)) else None
-            if base is None or not self.weights.has_base_of(snapshot, base):
+    def read_for_rollback(self, name: Location, strict: bool | None) -> tuple[LoadedCheckpoint, Snapshot | None]:
+        """A checkpoint that the run can go back to, and the frozen base that must be restored first, if any."""
+        loaded = self._checkpointer.read(name, True)
+        refusal = f"Can't go back to {loaded.location}:"
+        if loaded.snapshot.trainer_state is None:
+            raise CheckpointError(f"{refusal} it has weights alone, and no trainer state.")
+        target, reached = self.state_of(loaded)["counters"]["iter"], self._state.progress.iter
+        if target > reached:
+            raise CheckpointError(f"{refusal} it is ahead of the run, at iteration {target} and not {reached}.")
+        if self._checkpointer.is_left_over(loaded.stored):
+            raise CheckpointError(f"{refusal} it is left over from another run, or from a part that was abandoned.")
+        if not self._state.feeds.train.can_rewind:
+            raise CheckpointError(
+                f"{refusal} the training data is an iterator, which can't be read again. "
+                "Pass an IterableDataset whose __iter__ makes a new one."
+            )
+        base = None
+        if not self._weights.has_base_of(loaded.snapshot):
+            base = self._base_of(loaded)
+            if base is None or not self._weights.has_base_of(loaded.snapshot, base):
                 raise CheckpointError(
-                    f"Can't go back to {loaded.location}: it was saved with trainable_only, and leaves out weights "
-                    "that the model no longer has as they were. Set train.load_from to a file that has them, or "
-                    "resume from it in a new process."
+                    f"{refusal} it was saved with trainable_only, and leaves out weights that the model no longer has "
+                    "as they were. Set train.load_from to a file that has them, or resume from it in a new process."
                 )
-        self.weights.check(snapshot, str(loaded.location), "resume", strict, base)
-        return base
+        self._weights.check(loaded.snapshot, str(loaded.location), "resume", strict, base)
+        self._state.check(self.state_of(loaded))
+        return loaded, base
 
-    def _base_of(self, partial: LoadedCheckpoint) -> LoadedCheckpoint | None:
+    def _base_of(self, partial: LoadedCheckpoint) -> Snapshot | None:
         """For a `trainable_only` checkpoint or an adapter, the weights that it was trained on."""
         meta = partial.snapshot.meta
         origin = meta.get("origin")
-        name = self.load_from or (origin["names"][-1] if origin and not origin["load_all_state"] else None)
+        name = self._load_from or (origin["names"][-1] if origin and not origin["load_all_state"] else None)
         if not (meta.get("base") or meta.get("left_out")) or not name:
             return None
-        base = self.checkpointer.read(self.checkpointer.location(name), False)
-        self.weights.check(base.snapshot, str(base.location), "finetune", None)
-        return base
+        base = self._checkpointer.read(self._checkpointer.location(name), False)
+        self._weights.check(base.snapshot, str(base.location), "finetune", None)
+        return base.snapshot
 
     def snapshot_of(self, loaded: LoadedCheckpoint) -> Snapshot:
-        """Ask again after `before_run`, which sets the window and may add hooks."""
+        """Its content in our layout. Ask again after `before_run`, which sets the window and may add hooks."""
         return loaded.for_trainer(self._shape)
 
+    def state_of(self, loaded: LoadedCheckpoint) -> dict[str, Any]:
+        return self.snapshot_of(loaded).trainer_state or {}
+
     def _shape(self) -> RunShape:
-        hooks = {name: type(hook).__name__ for name, hook in self.hooks.stateful().items()}
-        window = max([self.optimization.cumulative_iters, *(traits.window for traits in self.hooks.traits())])
-        samples = self.feeds.train.samples_per_step
-        return RunShape(self.feeds.epoch_length, window, samples, hooks, self.weights.has_averages)
+        """What is needed to convert another trainer's counters and state into ours."""
+        state = self._state
+        hooks = {name: type(hook).__name__ for name, hook in self._hooks.stateful().items()}
+        window = max([state.optimization.cumulative_iters, *(traits.window for traits in self._hooks.traits())])
+        samples = state.feeds.train.samples_per_step
+        return RunShape(state.feeds.epoch_length, window, samples, hooks, state.scored.averages is not None)

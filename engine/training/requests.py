@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -10,14 +11,14 @@ from typing import Any, Literal, NamedTuple
 from ..checkpoint.history.request import SaveRequest
 from ..checkpoint.history.retention import RECOVERY
 from ..checkpoint.state.parts import CapturedState, Part, Remarks, SavedState
-from ..distributed.world import World
+from ..plan import RunPlan
 
 Kind = Literal["evaluation", "save", "at_end", "stop", "interrupt"]
 Message = tuple[Kind, Any]
 
 
 class RollbackRequest(NamedTuple):
-    """With `has_passed_hook`, it came through `load_checkpoint`, whose override must not run a second time."""
+    """A checkpoint to go back to. With `has_passed_hook` it came through `load_checkpoint`, which must run once."""
 
     checkpoint: str
     strict: bool | None = None
@@ -25,19 +26,19 @@ class RollbackRequest(NamedTuple):
 
 
 class Requests(Part):
-    """Owns the pending requests. Hooks add them, and the loop takes them at a boundary.
+    """The pending requests. Hooks add them, and the loop takes them at a boundary.
 
     A request from one rank is posted when its window ends, and acts on all when the next one does. In between it
     travels by an asynchronous all-reduce, so no step waits for it. When it acts would then depend on the number of
     ranks, so with a global batch `is_prompt`: it is posted and collected at one boundary, on one process too.
     """
 
-    def __init__(
-        self, world: World, can_evaluate: bool, stop_holds: Callable[[Mapping[str, Any]], bool], *, is_prompt: bool
-    ) -> None:
-        self.is_prompt = is_prompt
-        self.are_posted = is_prompt or world.size > 1
-        self._world, self._can_evaluate, self._stop_holds = world, can_evaluate, stop_holds
+    def __init__(self, plan: RunPlan, can_evaluate: bool, stop_holds: Callable[[Mapping[str, Any]], bool]) -> None:
+        self.is_prompt = plan.is_global
+        self._are_posted = plan.is_global or plan.world.size > 1
+        self._world = plan.world
+        self._can_evaluate = can_evaluate
+        self._stop_holds = stop_holds
         self.evaluation = False
         self.saves: list[SaveRequest] = []
         # Asked for at the checkpoint that the run resumed from. A crash may have come between their commits.
@@ -51,11 +52,12 @@ class Requests(Part):
         # Not in the outbox, since a checkpoint that held it would send every resume back again.
         self._own_rollback: RollbackRequest | None = None
         self._serving: list[SaveRequest] = []
-        self._outbox: list[Message] = []
+        self.outbox: list[Message] = []  # What this rank alone has asked for, until it is posted.
         self._posted: list[Message] = []
         self._answer: Callable[[], bool] | None = None
 
     def begin_run(self) -> None:
+        """At the start of `train()`. The rest of the requests belongs to the state that it starts from."""
         self.at_end = {}
         self.best_at_end = self.interrupt = self.rollback = self._own_rollback = self._answer = None
 
@@ -65,11 +67,12 @@ class Requests(Part):
 
     def end_run(self) -> None:
         """A stop that names no hook has been served."""
-        self.stop = self._lasting_stop()
+        self.stop = self.lasting_stop()
 
     def add(self, kind: Kind, content: Any, all_ranks: bool) -> None:
-        if not all_ranks and self.are_posted:
-            self._outbox.append((kind, content))
+        """Take a request. Unless `all_ranks` make it, it waits in the outbox until it is posted."""
+        if not all_ranks and self._are_posted:
+            self.outbox.append((kind, content))
         elif kind == "evaluation":
             self.evaluation = True
         elif kind == "save":
@@ -77,51 +80,43 @@ class Requests(Part):
         elif kind == "at_end":
             self.at_end[SaveRequest(**content).policy.series] = SaveRequest(**content)
         elif kind == "stop":
-            self.stop = self._lasting_stop() or content
+            self.stop = self.lasting_stop() or content
         else:
             self.interrupt = self.interrupt or content
 
     def add_rollback(self, request: RollbackRequest, all_ranks: bool) -> None:
-        """The first to ask wins."""
+        """Take a request to roll back. The first to ask wins."""
         if all_ranks or self._world.size == 1:
             self.rollback = self.rollback or request
         else:
             self._own_rollback = self._own_rollback or request
 
     @property
-    def is_due(self) -> bool:
-        """Whether all ranks have something to do at the next boundary."""
-        return bool(self.evaluation or self.saves or self.served or self.interrupt or self.rollback)
-
-    @property
-    def is_going_back(self) -> bool:
-        """As far as this rank knows."""
+    def is_rolling_back(self) -> bool:
+        """Whether a rollback has been asked for, as far as this rank knows."""
         return self.rollback is not None or self._own_rollback is not None
 
     @contextmanager
-    def going_back(self) -> Iterator[None]:
+    def rolling_back(self) -> Iterator[None]:
         """Around a rollback. A stop that names no hook is no part of the state, so it outlives the restore."""
-        stop = None if self._lasting_stop() else self.stop
-        unsent = [(kind, content) for kind, content in self._outbox if kind == "stop" and not content["by"]]
+        stop = None if self.lasting_stop() else self.stop
+        unsent = [(kind, content) for kind, content in self.outbox if kind == "stop" and not content["by"]]
         try:
             yield
         finally:
             self.rollback = self._own_rollback = None
-        self.stop, self.at_end = self.stop or stop, dict(self._at_end_from_start)
-        self._outbox += unsent
+        self.stop = self.stop or stop
+        self.at_end = dict(self._at_end_from_start)
+        self.outbox += unsent
 
     def restore_best_at_end(self, series: str) -> None:
         """Load the best weights of `series` once the last save is durable. The first to ask wins."""
         self.best_at_end = self.best_at_end or series
 
-    def mark(self) -> Callable[[], None]:
-        """Returns what forgets all that is asked for from now on."""
-        found = self.evaluation, list(self.saves), dict(self.at_end), self.stop, list(self._outbox)
-
-        def go_back() -> None:
-            self.evaluation, self.saves, self.at_end, self.stop, self._outbox = found
-
-        return go_back
+    def remember(self) -> Callable[[], None]:
+        """Returns what forgets all that is asked for from now on, for a savepoint."""
+        found = {name: copy.copy(getattr(self, name)) for name in ("evaluation", "saves", "at_end", "stop", "outbox")}
+        return lambda: vars(self).update({name: copy.copy(value) for name, value in found.items()})
 
     def take_saves(self) -> list[SaveRequest]:
         saves, self.saves = self.saves, []
@@ -143,7 +138,8 @@ class Requests(Part):
     # Among the ranks
 
     def post(self, interrupt: int | None) -> None:
-        self._posted, self._outbox = self._outbox, []
+        """Start telling the other ranks of the outbox and of a signal. It does not wait for them."""
+        self._posted, self.outbox = self.outbox, []
         if interrupt:
             self._posted.append(("interrupt", interrupt))
         self._answer = self._world.any_later(bool(self._posted) or self._own_rollback is not None)
@@ -152,10 +148,11 @@ class Requests(Part):
         """Before a save between two boundaries: what is on its way counts as not yet sent, as it did at the last."""
         if self._answer is not None:
             self._answer()
-            self._outbox = [message for message in self._posted if message[0] != "interrupt"] + self._outbox
+            self.outbox = [message for message in self._posted if message[0] != "interrupt"] + self.outbox
             self._answer = None
 
     def collect(self) -> None:
+        """Take what any rank has posted at the last boundary. Only if there is something do the ranks exchange it."""
         answer, self._answer = self._answer, None
         if answer is not None and answer():
             heard: list[Message] = []
@@ -181,9 +178,9 @@ class Requests(Part):
             "evaluation": self.evaluation,
             "saves": lasting(self.saves),
             "served": lasting(self._serving),
-            "stop": self._lasting_stop(),  # Any other is served by this very save.
+            "stop": self.lasting_stop(),  # Any other is served by this very save.
         }
-        state.own["outbox"] = [each for each in self._outbox if each[0] != "save" or each[1]["series"] != RECOVERY]
+        state.own["outbox"] = [each for each in self.outbox if each[0] != "save" or each[1]["series"] != RECOVERY]
 
     def restore(self, saved: SavedState, remarks: Remarks) -> None:
         if "requests" not in saved.shared["run"]:
@@ -193,8 +190,8 @@ class Requests(Part):
         self.saves = [SaveRequest(**fields) for fields in state["saves"]]
         self.served = [SaveRequest(**fields) for fields in state["served"]]
         self.stop = state["stop"] if state["stop"] and self._stop_holds(state["stop"]) else None
-        self._outbox = [] if saved.is_new_rank else list(saved.own["outbox"])
+        self.outbox = [] if saved.is_new_rank else list(saved.own["outbox"])
 
-    def _lasting_stop(self) -> dict[str, Any] | None:
-        """Only a stop that names its hook holds after a resume."""
+    def lasting_stop(self) -> dict[str, Any] | None:
+        """The stop, if it names its hook. Only such a one holds after a resume."""
         return self.stop if self.stop and self.stop["by"] else None

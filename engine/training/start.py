@@ -1,12 +1,15 @@
-"""Where a run starts: one pure function of the options, what is in memory, and what the folder holds."""
+"""Where a run starts: one pure function of the options, of what is in memory, and of what the folder holds."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from .. import rng
 from ..checkpoint.checkpointer import Name
+from ..checkpoint.history.catalog import CheckpointRef
+from ..checkpoint.history.run_history import Origin
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,32 @@ class Held(Enum):
     TORN = auto()  # A run in the middle of an iteration or of a restore.
 
 
+@dataclass
+class Carryover:
+    """What a trainer carries from one of its calls to the next, by which `train()` knows whether it can go on."""
+
+    held: Held = Held.NEW
+    has_weights: bool = False  # Whether any were loaded from a checkpoint.
+    is_training: bool = False  # For all of `train()`, `after_run` included.
+    is_running: bool = False  # From `before_run` to the last save.
+    # The trainer state from before any training, which is what a new process would have.
+    blank: dict[str, Any] | None = None
+    # The checkpoint whose whole state was loaded by hand. The next `train()` goes on from there.
+    loaded: tuple[CheckpointRef | None, Origin] | None = None
+    _streams: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def is_new(self) -> bool:
+        return self.held is Held.NEW
+
+    def keep_streams(self) -> None:
+        """The run will go on with the random streams as they are now, whatever other code draws until then."""
+        self._streams = rng.capture()
+
+    def resume_streams(self) -> None:
+        rng.restore(self._streams)
+
+
 class History(NamedTuple):
     """What the folder and the mirror hold, as far as a resume needs to know."""
 
@@ -45,21 +74,22 @@ class History(NamedTuple):
 class Source(Enum):
     """What a run starts from."""
 
-    NAMED = auto()
-    FURTHEST = auto()
+    NAMED = auto()  # The checkpoint that `train` or the load hook was given.
+    FURTHEST = auto()  # The furthest whole checkpoint in the run's folder or its mirror.
     MEMORY = auto()  # The run that is there goes on.
-    LOAD_FROM = auto()
+    LOAD_FROM = auto()  # Iteration 0, with the weights of `train.load_from`.
     ZERO = auto()  # Iteration 0, with whatever weights are in memory.
 
 
 class Start(NamedTuple):
-    """With `found_nothing`, a resume was wanted. That is harmless only if the run never had a checkpoint."""
+    """The choice. With `found_nothing` a resume was wanted, which is harmless only if none was ever saved."""
 
     source: Source
     found_nothing: bool = False
 
 
 def choose_start(options: StartOptions, held: Held, has_weights: bool, history: History) -> Start:
+    """A named checkpoint comes first, then the run in memory, then the folder's, and else the run starts at zero."""
     has_run = held is not Held.NEW and not options.fresh
     if options.checkpoint is not None:
         # So that a job that is requeued with the same command keeps its progress.

@@ -1,45 +1,218 @@
-"""A trainer's whole state, as one thing that can be captured and restored at any boundary."""
+"""A run's whole state: the list of its parts, which a checkpoint holds, and the savepoints that can put it back.
+
+To add a kind of state, give its owner `state_dict` and `load_state_dict`, and list it in `TrainState.__init__` as
+`Shared` or `PerRank`. It is then saved, resumed and rolled back. If a batch or a hook's stage can change it, list it in
+`_remember` too. State that needs more than two methods is a `Part` of its own, as those in `parts/` are.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 
+from .. import rng
+from ..checkpoint.format.encoding import decode, encode
 from ..checkpoint.format.forms import KEY as FORMS
 from ..checkpoint.state.checkpointable import Checkpointable
 from ..checkpoint.state.model_state import ModelState
-from ..checkpoint.state.parts import Part, SavedState
-from ..distributed.world import World
+from ..checkpoint.state.parts import RngPart, SavedState
+from ..data.feed import Feeds
+from ..hooks.hook import STAGES
+from ..model.modules import Modules
 from ..optim.optimization import Optimization
+from ..optim.scored import ScoredWeights
+from ..plan import RunPlan
+from ..reporting.log_buffer import LogBuffer
+from ..reporting.records import RunRecords
+from ..state.savepoint import SMALL_TENSOR, Savepoint, Undo
+from ..storage.checksum import content_mark
 from ..trees import map_tensors
 from ..wrappers import local
+from .healing.parts import Health, Skips
+from .hook_runner import HookRunner
+from .length import RunLength
+from .parts.basic import DataPart, HooksPart, PerRank, ProgressPart, Shared, mark_of
+from .parts.modes import ModelModes
+from .parts.optimizers import OptimizersPart
+from .parts.settings import GivenSettings
+from .parts.unsaved import UnsavedNumbers
+from .progress import Batch, Progress, Scores
 from .requests import Requests
-from .state_parts import ProgressPart, mark_of
 
 # With a global batch, rank 0's stand for all.
 _FIRST_RANKS = ("rng", "log_buffer", FORMS)
+_ITERATION = ("before_train_iter", "after_train_iter")
+_MICRO_BATCH = ("before_micro_batch", "after_micro_batch")
+_EVALUATION = [stage for stage in STAGES if "_val" in stage]
 
 
 class TrainState(Checkpointable):
-    """The weights, the progress, the requests and the other named parts. `setup/assembly.py` lists them all."""
+    """The weights and all that goes with them, as one thing that can be captured and restored at any boundary.
+
+    Its attributes are the owners of that state. It creates those that are nothing else, and is given the rest.
+    """
 
     def __init__(
         self,
-        weights: ModelState,
-        progress: ProgressPart,
-        requests: Requests,
-        others: Mapping[str, Part],
+        plan: RunPlan,
+        progress: Progress,
+        modules: Modules,
         optimization: Optimization,
-        world: World,
-        is_global: bool,
+        feeds: Feeds,
+        hooks: HookRunner,
+        records: RunRecords,
     ) -> None:
-        self._is_global = is_global
-        # The progress comes first, since the other parts go by the counters.
-        super().__init__(weights, {"progress": progress, "requests": requests, **others}, world)
-        self.progress, self.phase, self.requests = progress.progress, progress.phase, requests
-        self._progress_part, self._optimization = progress, optimization
+        world = plan.world
+        self._is_global = plan.is_global
+        self._hooks = hooks
+        self.progress = progress
+        self.modules = modules
+        self.optimization = optimization
+        self.feeds = feeds
+        self.records = records
+        self.batch = Batch()
+        self.scores = Scores()
+        self.log_buffer = LogBuffer(plan, on_non_finite=partial(hooks.invoke, "_engine_on_non_finite"))
+        self.scored = ScoredWeights(modules.trained, optimization.optimizers.values())
+        self.length = RunLength(progress, self.batch, optimization, feeds, hooks, records.logger)
+        self.settings = GivenSettings(plan, progress, modules, hooks, feeds)
+        self.requests = Requests(plan, feeds.has_validation, self.settings.stop_holds)
+        self.skips = Skips(plan.train.skip_iters, progress)
+        self.health = Health(hooks)
+        self.modes = ModelModes(modules.trained)
+        self.unsaved = UnsavedNumbers(modules, hooks, feeds, progress)
+        self._position = ProgressPart(progress, self.batch)
+
+        # In the order in which they are restored. The others go by the counters, and restoring them may draw numbers.
+        parts = {
+            "progress": self._position,
+            "requests": self.requests,
+            "settings": self.settings,
+            "optimizers": OptimizersPart(optimization, modules, world.is_main),
+            "hooks": HooksPart(hooks, plan, records.logger),
+            "metrics": Shared("metrics", self.scores),
+            "rows": Shared("rows", records),
+            "log_buffer": PerRank("log_buffer", self.log_buffer),
+            "data": DataPart(feeds, progress),
+            "skips": self.skips,
+            "healer": self.health,
+            "modes": Shared("modes", self.modes),
+            "unsaved": self.unsaved,
+            "rng": RngPart(lambda: rng.set_seed(rng.derive(plan.seed, world.rank, progress.iter))),
+        }
+        weights = ModelState(
+            modules.trained, self.scored, records.logger, modules.beside_model, missing=modules.missing
+        )
+        super().__init__(weights, parts, world)
+
+    @property
+    def stop_reason(self) -> str | None:
+        """Why the run trains no further, or None while it does."""
+        stop = self.requests.stop
+        return self.progress.limit_reached() if stop is None else str(stop["reason"])
+
+    @property
+    def is_finished(self) -> bool:
+        return self.stop_reason is not None
+
+    # Savepoints
+
+    def _remember(self) -> list[Undo]:
+        """What any stage can change beside the modules and the hooks."""
+        return [
+            self.optimization.remember(),
+            self.requests.remember(),
+            self.log_buffer.remember(),
+            self.records.remember(),
+            partial(self.scores.load_state_dict, self.scores.state_dict()),
+        ]
+
+    def before_window(self) -> Savepoint:
+        """All that a window can change before its update. Making it does not wait for a device.
+
+        A window that is dropped calls the iteration's stages again. So the attributes of the user's hooks that have
+        those go back with the modules', or a hook would not repeat what it remembers having done.
+        """
+        hooks = self._hooks
+        own = {f"{index}": vars(hook) for index, hook in enumerate(hooks.of_user(_ITERATION))}
+        others: list[Undo] = [
+            *self._remember(),
+            partial(setattr, self.batch, "train_outputs", self.batch.scalar_outputs()),
+            Savepoint(own, largest_copy=SMALL_TENSOR).restore,
+            *(_remember_hook(name, hook, math.inf) for name, hook in hooks.stateful(_ITERATION + _MICRO_BATCH).items()),
+            hooks.tell_loggers_of_rollback,
+            rng.remember(),
+        ]
+        return Savepoint(self.modules.by_role, others)
+
+    def before_evaluation(self) -> StageSavepoint:
+        """The state of a hook that gathers something from the batches is copied however large it is."""
+        return self._before_stages(_EVALUATION, gathering=[stage for stage in _EVALUATION if stage != "after_val"])
+
+    def before_epoch_end(self) -> StageSavepoint:
+        return self._before_stages(["after_train_epoch"], gathering=[])
+
+    def _before_stages(self, stages: Sequence[str], gathering: Sequence[str]) -> StageSavepoint:
+        uncopied: list[torch.Tensor] = []
+        others: list[Undo] = [*self._remember(), partial(self.modes.load_state_dict, self.modes.state_dict())]
+        for name, hook in self._hooks.stateful(stages).items():
+            largest = math.inf if name in self._hooks.stateful(gathering) else SMALL_TENSOR
+            others.append(_remember_hook(name, hook, largest, uncopied))
+        is_exposed = bool(self._hooks.of_user(stages))
+        return StageSavepoint(
+            self.modules.by_role,
+            [*others, rng.remember()],
+            watched=lambda: uncopied + (self._large_tensors() if is_exposed else []),
+        )
+
+    def _large_tensors(self) -> list[torch.Tensor]:
+        """The weights, their averages, the optimizers' state, and the buffers that a `StageSavepoint` leaves out."""
+        model = self.modules.trained
+        tensors = [*model.parameters(), *(self.scored.averages or {}).values(), *self.optimization.step_tensors()]
+        tensors = [each for each in tensors if not nn.parameter.is_lazy(each)]
+        return tensors + [each for each in model.buffers() if not nn.parameter.is_lazy(each) and _is_large(each)]
+
+    # Checkpoints
+
+    def restore_counters(self, state: Mapping[str, Any]) -> None:
+        """Restore the first of a trainer state that hooks get to see."""
+        self._position.restore_counters(state)
+
+    def check(self, state: Mapping[str, Any]) -> None:
+        """Refuse a trainer state that a part can't take. Nothing changes."""
+        saved = self._saved(state)
+        for part in self._parts.values():
+            part.check(saved)
+
+    def rewind(self, blank: Mapping[str, Any], state: Mapping[str, Any]) -> None:
+        """Before `state` is restored in mid-run: undo what the run has done and `state` would not overwrite."""
+        saved = self._saved(state)
+        for part in self._parts.values():
+            part.rewind(self._saved(blank), saved)
+
+    def check_can_be_saved(self, only: str | None = None) -> None:
+        """Raise the error that a save of all parts would, or that of one."""
+        self._capture_parts(without=self._parts.keys() - {only} if only else ())
+
+    def private_copy(self, without: Collection[str] = ()) -> dict[str, Any]:
+        """A trainer state that shares no tensor with the live one, for this rank to restore in this process."""
+        state = self._capture_parts(without)
+        shared, own = map_tensors(torch.Tensor.clone, (state.shared, state.own))
+        return {**shared, "ranks": [own] * self._world.size}
+
+    def blank(self, without: Collection[str] = ()) -> dict[str, Any]:
+        """The state of a run that has not trained yet, although a checkpoint's counters may be loaded already."""
+        state = self.private_copy(without)
+        state["run"] |= {"in_epoch": False, "epoch_is_read": False}
+        return {**state, "counters": dict.fromkeys(state["counters"], 0)}
+
+    def stable_tensors(self) -> Collection[int]:
+        return self.weights.stable_tensors() | {local(each).data_ptr() for each in self.optimization.step_tensors()}
 
     def _of_all_ranks(self, own: dict[str, Any]) -> list[dict[str, Any]]:
         """With a global batch the ranks have the same, unless the user's code has made them differ."""
@@ -54,40 +227,40 @@ class TrainState(Checkpointable):
             return SavedState(state, 0, self.weights.device)
         return super()._saved(state)
 
-    def restore_counters(self, state: Mapping[str, Any]) -> None:
-        """The first of a trainer state that hooks get to see."""
-        self._progress_part.restore_counters(state)
 
-    def check(self, state: Mapping[str, Any]) -> None:
-        """Refuse a trainer state that a part can't take. Nothing changes."""
-        saved = self._saved(state)
-        for part in self._parts.values():
-            part.check(saved)
+class StageSavepoint(Savepoint):
+    """A boundary to come back to if an evaluation or an epoch's end is cut short.
 
-    def rewind(self, blank: Mapping[str, Any], state: Mapping[str, Any]) -> None:
-        """Before `state` is restored in mid-run: undo what the run has done and `state` would not overwrite."""
-        saved = self._saved(state)
-        for part in self._parts.values():
-            part.rewind(self._saved(blank), saved)
+    In those stages a hook may change anything, also tensors that are too large to copy. Of the ones that `watched`
+    lists it keeps checksums, by which `can_restore` tells.
+    """
 
-    def undo_epoch_start(self) -> None:
-        """Before `before_train_epoch` is replayed: drop the parameter groups that it is going to add again."""
-        self._optimization.drop_later_groups(self.phase.groups_at_epoch_start)
+    def __init__(self, roots: dict[str, Any], others: list[Undo], watched: Callable[[], list[torch.Tensor]]) -> None:
+        super().__init__(roots, others, largest_copy=SMALL_TENSOR)
+        self._watched = watched
+        self._found = self._checksums()
 
-    def stable_tensors(self) -> Collection[int]:
-        return self.weights.stable_tensors() | {local(each).data_ptr() for each in self._optimization.step_tensors()}
+    def can_restore(self) -> bool:
+        """Whether `restore` would give the boundary's state again."""
+        return self._checksums() == self._found
 
-    def check_can_be_saved(self, only: str | None = None) -> None:
-        self._capture_parts(without=self._parts.keys() - {only} if only else ())
+    def _checksums(self) -> list[int]:
+        return [content_mark(local(tensor)) for tensor in self._watched()]
 
-    def private_copy(self, without: Collection[str] = ()) -> dict[str, Any]:
-        """A trainer state that shares no tensor, for this rank to restore in this process."""
-        state = self._capture_parts(without)
-        shared, own = map_tensors(torch.Tensor.clone, (state.shared, state.own))
-        return {**shared, "ranks": [own] * self._world.size}
 
-    def blank(self, without: Collection[str] = ()) -> dict[str, Any]:
-        """The state of a run that has not trained yet, although a checkpoint's counters may be loaded already."""
-        state = self.private_copy(without)
-        state["run"] |= {"in_epoch": False, "epoch_is_read": False}
-        return {**state, "counters": dict.fromkeys(state["counters"], 0)}
+def _remember_hook(name: str, hook: Any, largest_copy: float, uncopied: list[torch.Tensor] | None = None) -> Undo:
+    """A copy of a hook's saved state. Tensors of more than `largest_copy` bytes are shared, and added to `uncopied`."""
+
+    def keep(leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        if uncopied is None or not _is_large(leaf, largest_copy):
+            return leaf.detach().clone()
+        uncopied.append(leaf)
+        return leaf
+
+    return partial(hook.load_state_dict, decode(encode(hook.state_dict(), ("hooks", name)), keep))
+
+
+def _is_large(tensor: torch.Tensor, limit: float = SMALL_TENSOR) -> bool:
+    return tensor.numel() * tensor.element_size() > limit

@@ -5,69 +5,81 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Generator, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Mapping
 from typing import Any
 
 import torch
 
+from .. import rng
 from ..data.feed import Feed
-from ..distributed.parallel import Parallel
-from ..errors import ConfigError
+from ..distributed.world import in_turn
+from ..errors import ConfigError, first_few
 from ..metrics.task import Task
 from ..metrics.torchmetrics import TorchMetric
-from ..reporting.log_buffer import logged_in
-from ..reporting.work import size_of
+from ..model.forward import as_outputs
+from ..plan import RunPlan
+from ..reporting.log_buffer import logged_in, size_of
+from ..state.savepoint import Savepoint
+from ..storage.checksum import content_mark
+from ..torch_private import own_buffers
 from ..trees import map_leaves, map_tensors, to_device
-from .attributes import Batch, Scores
-from .forward import as_outputs
-from .global_validation import GlobalValidation
+from ..wrappers import local, named_modules
+from .gradients.ordered import as_number
 from .hook_runner import HookRunner
+from .state import TrainState
+
+# Each batch with its samples, or None if the data came in batches.
+_Batches = Generator[tuple[Any, int | None], None, None]
 
 
 class AbandonedError(Exception):
     """A signal came during an evaluation."""
 
 
-@dataclass
 class Validation:
-    """Feeds batches to `evaluation_step` for the evaluator. It keeps nothing: metrics are built for each pass."""
+    """Feeds a set's batches to `evaluation_step`, and merges what all ranks have made of them.
 
-    build_metrics: Callable[[], list[Any]]
-    max_batches: int | None
-    scores: Scores
-    batch: Batch
-    hooks: HookRunner
-    parallel: Parallel
-    device: torch.device
-    task: Task
-    has_graphs: bool
-    alike: GlobalValidation | None
-    steps: int = 0  # Of all passes.
+    It keeps nothing between passes, and so `build_metrics` is called for each.
+    """
+
+    def __init__(
+        self, plan: RunPlan, state: TrainState, hooks: HookRunner, task: Task, build_metrics: Callable[[], list[Any]]
+    ) -> None:
+        self.build_metrics = build_metrics
+        self._plan = plan
+        self._world = plan.world
+        self._state = state
+        self._batch = state.batch
+        self._hooks = hooks
+        self._task = task
 
     def predict(self, feed: Feed, saving_fn: Callable[[Any, Any], Any]) -> None:
-        with self._batches(feed, None, lambda: False) as batches:
+        """Hand each of this rank's batches to `saving_fn`, with its outputs."""
+        with contextlib.closing(self._batches(feed, None, lambda: False)) as batches:
             for batch, _ in batches:
                 saving_fn(batch, self._step(batch))
 
     def score(self, feed: Feed, should_stop: Callable[[], bool]) -> dict[str, Any]:
-        metrics, count = self.build_metrics(), 0
+        """The metrics and the mean losses of one set, on every rank. Raises `AbandonedError` if any should stop."""
+        metrics = self.build_metrics()
+        count = 0
         terms: dict[str, list[tuple[Any, Any]]] = {}  # For each logged value, the batches' with their weights.
-        with self._batches(feed, self.max_batches, should_stop) as batches:
+        limit = self._plan.config.settings.evaluation.val_iters_per_epoch
+        with contextlib.closing(self._batches(feed, limit, should_stop)) as batches:
             for batch, size in batches:
                 count += 1
-                self.batch.data_batch = batch
-                self.hooks.invoke("before_val_iter")
-                self.scores.eval_outputs = outputs = as_outputs(self._step(self.batch.data_batch))
+                self._batch.data_batch = batch
+                self._hooks.invoke("before_val_iter")
+                self._state.scores.eval_outputs = outputs = as_outputs(self._step(self._batch.data_batch))
                 logged, weight = self._logged(outputs, size or size_of(batch))
                 for key, value in logged.items():
                     terms.setdefault(f"val_{key}", []).append((value, weight))
                 for metric in metrics:
-                    metric.add(outputs, self.batch.data_batch)
-                self.hooks.invoke("after_val_iter")
+                    metric.add(outputs, self._batch.data_batch)
+                self._hooks.invoke("after_val_iter")
         ours = [metric.states() if isinstance(metric, TorchMetric) else metric for metric in metrics]
         numbers = {key: [(float(value), float(weight)) for value, weight in pairs] for key, pairs in terms.items()}
-        parts = self.parallel.world.gather((should_stop(), count, numbers, ours))
+        parts = self._world.gather((should_stop(), count, numbers, ours))
         if any(part[0] for part in parts):
             raise AbandonedError
         if not any(part[1] for part in parts):
@@ -76,16 +88,18 @@ class Validation:
         values = {"val_loss": means["val_loss"]} if "val_loss" in means else {}
         for index, metric in enumerate(metrics):
             busy = {rank: part[3][index] for rank, part in enumerate(parts) if part[1]}
-            if not isinstance(result := self._merged_result(metric, busy), Mapping):
+            result = self._merged_result(metric, busy)
+            if not isinstance(result, Mapping):
                 raise ConfigError(f"{type(metric).__name__}.evaluate must return a dict of names and values.")
-            if clash := values.keys() & result.keys():
+            clash = values.keys() & result.keys()
+            if clash:
                 raise ConfigError(f"Two metrics are named {clash.pop()!r}. Give one another name.")
             values.update(map_leaves(_plain, dict(result)))
         return values | {key: mean for key, mean in means.items() if key not in values}
 
     def _logged(self, outputs: Mapping[str, Any], size: int) -> tuple[dict[str, Any], Any]:
         """What training would log of a batch, with the trained sum as `loss`, and the batch's weight."""
-        trained, batch = self.hooks.loss_keys(), self.batch.data_batch
+        trained, batch = self._hooks.loss_keys, self._batch.data_batch
         keys = trained if all(key in outputs for key in trained) else ("loss",)
         # A model may give one of its buffers, which the next batch changes.
         logged = map_tensors(torch.Tensor.clone, logged_in(outputs))
@@ -93,12 +107,12 @@ class Validation:
             logged["loss"] = sum(torch.as_tensor(outputs[key]).mean() for key in keys)
         weight = outputs.get("loss_weight")
         if weight is None and keys == ("loss",) and "loss" in outputs:
-            weight = self.task.scored_tokens(outputs, batch)
-        return logged, size * self.task.zero_if_void(logged.get("loss"), batch) if weight is None else weight
+            weight = self._task.scored_tokens(outputs, batch)
+        return logged, size * self._task.zero_if_void(logged.get("loss"), batch) if weight is None else weight
 
     def _merged_result(self, metric: Any, busy: dict[int, Any]) -> Any:
-        """`busy` has what the ranks that had a batch made of this metric."""
-        world = self.parallel.world
+        """A metric's result over all ranks. `busy` has what the ranks that had a batch made of it."""
+        world = self._world
         if not isinstance(metric, TorchMetric):
             metric, *others = busy.values()
             for other in others:
@@ -113,51 +127,105 @@ class Validation:
         return metric.evaluate()
 
     def _step(self, batch: Any) -> Any:
-        self.steps += 1
-        if self.has_graphs:
+        self._state.records.stopwatch.evaluation_batches += 1
+        if self._plan.has_cuda_graphs:
             torch.compiler.cudagraph_mark_step_begin()
-        with self.hooks.autocast():
-            outputs = self.hooks.evaluation_step(batch)
+        with self._hooks.autocast():
+            outputs = self._hooks.evaluation_step(batch)
         # A metric may keep them, and the graph's next run would overwrite them.
-        return map_tensors(torch.Tensor.clone, outputs) if self.has_graphs else outputs
+        return map_tensors(torch.Tensor.clone, outputs) if self._plan.has_cuda_graphs else outputs
 
-    def _batches(
-        self, feed: Feed, limit: int | None, should_stop: Callable[[], bool]
-    ) -> contextlib.AbstractContextManager[Iterator[tuple[Any, int | None]]]:
-        batches = self._read(feed, limit, should_stop)
-        return contextlib.closing(batches if self.alike is None else self.alike.around(batches, feed))
-
-    def _read(
-        self, feed: Feed, limit: int | None, should_stop: Callable[[], bool]
-    ) -> Generator[tuple[Any, int | None], None, None]:
-        device, world = self.device, self.parallel.world
+    def _batches(self, feed: Feed, limit: int | None, should_stop: Callable[[], bool]) -> _Batches:
+        """This rank's batches, on the device."""
+        device, world = self._plan.device, self._world
+        is_sharded = self._state.modules.placement.is_sharded
         with contextlib.closing(feed.evaluate(limit)) as batches:
             spare = None
             for count in itertools.count():
                 # Ranks compare a stream's first batch, so each must read it, also one that has had a signal.
                 item = None if count and should_stop() else next(batches, None)
-                if not self.parallel.sharded:
-                    if item is None:
-                        break
-                elif not any(busy := world.gather(item is not None)):
+                busy = world.gather(item is not None) if is_sharded else [item is not None]
+                if not any(busy):
                     break
-                elif not all(busy):
-                    # A sharded forward pass needs every rank, so one that has run out repeats a batch unscored.
-                    if spare is None:
-                        spare = world.broadcast(item, source=busy.index(True))
-                    if item is None:
-                        assert spare is not None
-                        self._step(to_device(spare[0], device))
-                        continue
-                assert item is not None
+                # A sharded forward pass needs every rank, so one that has run out repeats a batch unscored.
+                if not all(busy) and spare is None:
+                    spare = world.broadcast(item, source=busy.index(True))
+                if item is None:
+                    assert spare is not None
+                    self._step(to_device(spare[0], device))
+                    continue
                 yield (item[0] if device.type == "cpu" else to_device(item[0], device)), item[1]
 
 
+class GlobalValidation(Validation):
+    """With a global batch, a validation batch finds and leaves the same on whichever rank it is scored.
+
+    Each is seeded by its position, the buffers are put back after it, and what it has logged is shared in order.
+    """
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._has_compared = False
+        self._named: set[Feed] = set()
+
+    def _batches(self, feed: Feed, limit: int | None, should_stop: Callable[[], bool]) -> _Batches:
+        """Reading them to their end is a collective."""
+        world, log_buffer = self._world, self._state.log_buffer
+        savepoint = Savepoint(self._state.modules.by_role)
+        marks = {} if self._has_compared else self._buffer_marks()
+        logged = []
+        try:
+            with contextlib.closing(super()._batches(feed, limit, should_stop)) as batches:
+                for count, batch in enumerate(batches):
+                    self._seed(1 + count * world.size + world.rank)
+                    with log_buffer.diverted() as rows:
+                        yield batch
+                    logged.append(rows)
+                    if not self._has_compared:
+                        self._compare(marks)
+                    savepoint.restore_buffers()
+        finally:
+            savepoint.restore_buffers()
+        self._seed(0)
+        own = [[(key, float(as_number(value)), count) for key, value, count in rows] for rows in logged]
+        for row in itertools.chain.from_iterable(in_turn(world.gather(own))):
+            log_buffer.add(*row)
+        if feed.splits_itself and feed not in self._named:
+            self._named.add(feed)
+            self._state.records.logger.warning(
+                f"The bits depend on the number of ranks: the validation stream {type(feed.source.dataset).__name__} "
+                "gives each rank its own share."
+            )
+
+    def _seed(self, position: int) -> None:
+        rng.seed_run(rng.offset(rng.derive(self._plan.seed, "validation"), position), self._plan.device)
+
+    def _buffer_marks(self) -> dict[tuple[str, str], int | None]:
+        return {
+            (role, prefix + name): None if buffer is None else content_mark(local(buffer))
+            for role, root in self._state.modules.by_role.items()
+            for prefix, module in named_modules(root)
+            for name, buffer in own_buffers(module).items()
+        }
+
+    def _compare(self, before: dict[tuple[str, str], int | None]) -> None:
+        """After the run's first batch alone, since it waits for the device."""
+        self._has_compared = True
+        now = self._buffer_marks()
+        changed = [key[1] for key, mark in before.items() if now.get(key) != mark]
+        if changed:
+            self._state.records.logger.warning(
+                f"A validation batch has changed {first_few(changed)}. With a global batch, the buffers are put back "
+                "after each, so that they don't depend on the ranks."
+            )
+
+
 def _means(ranks: list[dict[str, list[tuple[float, float]]]]) -> dict[str, float]:
-    """The sums are exact, so they are the same however the batches were shared among ranks."""
+    """Each key's weighted mean. The sums are exact, so it is the same however the ranks have shared the batches."""
     means = {}
     for key in dict.fromkeys(key for rank in ranks for key in rank):
-        if counted := [(value, weight) for rank in ranks for value, weight in rank.get(key, ()) if weight]:
+        counted = [(value, weight) for rank in ranks for value, weight in rank.get(key, ()) if weight]
+        if counted:
             terms = [value * weight for value, weight in counted]
             total = math.fsum(terms) if all(map(math.isfinite, terms)) else sum(terms)
             means[key] = total / math.fsum(weight for _, weight in counted)

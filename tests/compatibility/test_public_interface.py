@@ -1,7 +1,8 @@
-"""What is released must keep working. Running this file with `python` records what has been added."""
+"""What the manual documents must keep working. Running this file with `python` records what has been added."""
 
 import dataclasses
 import inspect
+import re
 from pathlib import Path
 
 import typer
@@ -11,11 +12,10 @@ import engine.builder
 import engine.hooks
 from engine.cli import app
 from engine.config.schema import Section, Settings
-from engine.run.result import TrainResult
+from engine.training.session import TrainResult
 
 PINNED = Path(__file__).parents[1] / "data" / "public_interface.txt"
-TRAINER_ATTRIBUTES = """cfg data_batch device epoch eval_outputs evaluation_counts inner_iter iter log_buffer logger
-max_epochs metric_values mode replaying stored_cfg train_outputs updates work_dir world"""
+TRAINER_ATTRIBUTES = ("cfg", "device", "log_buffer", "stored_cfg", "work_dir", "world")  # Beside its properties.
 # The processor's other methods are not for users.
 PROCESSOR_METHODS = ("save_checkpoints", "load_checkpoints")
 
@@ -60,12 +60,10 @@ def interface():
         for key in module.__all__:
             name, value = f"{module.__name__}.{key}", getattr(module, key)
             if isinstance(value, type):
-                yield f"class {value.__module__}.{value.__name__}"  # Stored configs and users' pickles name it so.
                 yield from members(name, value)
             else:
                 yield from signature(name, value) if callable(value) else [name]
     yield from signature("LoadCheckpointHook.load_checkpoint", engine.hooks.LoadCheckpointHook.load_checkpoint)
-    yield f"class {TrainResult.__module__}.TrainResult"
     yield from (f"train().{field.name}" for field in dataclasses.fields(TrainResult))
     yield from keys("", Settings)
     for name, command in typer.main.get_command(app).commands.items():
@@ -80,10 +78,19 @@ def test_nothing_becomes_public_without_being_pinned():
     assert set(interface()) - set(PINNED.read_text().splitlines()) == set()
 
 
+def test_the_manual_names_all_that_is_pinned():
+    root = Path(__file__).parents[2]
+    manual = set(
+        re.findall(r"\w+", "".join(page.read_text() for page in [root / "README.md", *root.glob("docs/*.md")]))
+    )
+    names = {line.split()[0].partition("=")[0].partition("(")[0].rpartition(".")[2] for line in interface()}
+    assert names - manual == set()
+
+
 def test_the_trainer_has_the_documented_attributes():
     from torch import nn
 
-    assert set(TRAINER_ATTRIBUTES.split()) - set(vars(engine.EpochBasedTrainer(nn.Linear(1, 1)))) == set()
+    assert set(TRAINER_ATTRIBUTES) - set(vars(engine.EpochBasedTrainer(nn.Linear(1, 1)))) == set()
 
 
 if __name__ == "__main__":

@@ -107,7 +107,7 @@ def test_batches_of_many_ranks_do_not_share_a_seed(tmp_path):
     trainer = make(
         tmp_path, arguments={"train_dataset": Seeds()}, dataloader={"batch_size_per_gpu": 8, "shuffle": False}
     )
-    feed = trainer._engine_core.feeds.train
+    feed = trainer._engine_core.state.feeds.train
     assert isinstance(feed, IndexedFeed)
     feed.world.share = Share(0, 512)
     drawn = [tuple(batch.tolist()) for batch, _ in feed.train(0, None, None)]

@@ -1,7 +1,6 @@
 """`train.skip_iters`."""
 
 import copy
-import pickle
 
 import pytest
 import torch
@@ -10,7 +9,6 @@ from jobs import Net, Points, Probe, Stream, assert_same, make, manifest, rows, 
 from torch.utils.data import DataLoader
 
 from engine import ConfigError, Hook
-from engine.run.result import TrainResult
 
 ORDERED = {"dataset.train.augment": False, "train.dataloader.shuffle": False, "train.logging.interval": 1}
 
@@ -103,8 +101,3 @@ def test_a_range_that_is_trained_already_is_named(caplog):
 def test_what_is_no_range_is_refused(given):
     with pytest.raises(ConfigError, match=r"train.skip_iters\[0\]: expected a range \[first, last\] of whole numbers"):
         make("run", skip_iters=given)
-
-
-def test_a_result_that_was_pickled_without_the_field_has_it():
-    vars(old := TrainResult({}, None, None, None, "max_epochs")).pop("skipped_iters")
-    assert pickle.loads(pickle.dumps(old)) == TrainResult({}, None, None, None, "max_epochs", [])

@@ -16,7 +16,7 @@ from torch import nn
 
 from engine import Hook
 from engine.errors import ConfigError
-from engine.setup.empty_model import build_empty
+from engine.model.deferred import build_empty
 from engine.wrappers import local
 
 BUILDS = []  # Whether each build in this process had memory for its weights.

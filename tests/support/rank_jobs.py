@@ -134,7 +134,7 @@ def gathered(tree):
 def whole_state(trainer):
     state = state_of(trainer)
     state["optimizers"] = {name: saved["state"] for name, saved in state["optimizers"].items()}
-    return gathered({**state, "average": dict(trainer._engine_core.averages.evaluation_weights or {})})
+    return gathered({**state, "average": dict(trainer._engine_core.state.scored.averages or {})})
 
 
 def weights(trainer):

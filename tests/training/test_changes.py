@@ -13,7 +13,7 @@ from torch.nn.utils import prune
 from torch.utils.data import Sampler
 
 from engine import CheckpointError, CheckpointManager, ConfigError, EpochBasedTrainer, Hook, rng
-from engine.training import precision
+from engine.setup import preflight
 
 
 class SetRate(Hook):
@@ -131,7 +131,7 @@ def test_the_log_names_the_device_and_a_change_of_threads(tmp_path, caplog, two_
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a torch that can't use a GPU")
 def test_a_gpu_that_torch_cannot_use_is_named(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(precision, "_DRIVER", str(tmp_path))
+    monkeypatch.setattr(preflight, "_DRIVER", str(tmp_path))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     make(tmp_path / "a", max_iters=1).train()
     assert "uses no GPU" not in caplog.text
@@ -334,8 +334,8 @@ def test_each_stage_sees_the_weights_mode_and_gradients_that_the_manual_says(tmp
     seen, hook = {}, Hook()
 
     def look(stage, trainer, *_):
-        if trainer.iter > 10 and trainer._engine_core.averages.evaluation_weights:
-            weight, average = trainer.model.head.weight, trainer._engine_core.averages.evaluation_weights["head.weight"]
+        if trainer.iter > 10 and trainer._engine_core.state.scored.averages:
+            weight, average = trainer.model.head.weight, trainer._engine_core.state.scored.averages["head.weight"]
             is_swapped = torch.equal(average, trained[0]) and not torch.equal(weight, average)
             found = "average" if is_swapped else "trained", "train" if trainer.model.training else "eval"
             seen[stage] = (*found, "on" if torch.is_grad_enabled() else "off")

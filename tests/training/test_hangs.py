@@ -11,7 +11,7 @@ from jobs import Points, make, saved
 from processes import forked_python, wait_for
 
 from engine import CheckpointProcessor, Hook
-from engine.training import sentry
+from engine.process import monitor
 
 ECHO = 1.5
 
@@ -40,7 +40,7 @@ class SlowDisk(CheckpointProcessor):
 
 
 def job(kind):
-    sentry.ECHO_SECONDS = ECHO
+    monitor.ECHO_SECONDS = ECHO
     if kind == "worker":
         trainer = make("run", arguments={"train_dataset": HungData()}, dataloader={"workers_per_gpu": 1})
     elif kind == "step":

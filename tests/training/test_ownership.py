@@ -2,14 +2,13 @@
 
 import gc
 import logging
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from types import FunctionType, ModuleType
-from unittest import mock
 
 import pytest
-from jobs import Probe, assert_same, config, make, state_of
+from jobs import Probe, config, make
 
-from engine import EpochBasedTrainer
+from engine import ConfigError, EpochBasedTrainer
 from engine.hooks import EarlyStopHook
 from engine.training.hook_runner import HookRunner
 from engine.training.start import Held, History, Source, Start, StartOptions, choose_start
@@ -33,49 +32,29 @@ def test_of_all_that_a_trainer_holds_only_the_hook_runner_refers_back_to_it(tmp_
     assert runner.hooks == trainer.hooks
 
 
-def test_the_documented_attributes_are_plain_ones(tmp_path):
-    class Early(EpochBasedTrainer):
-        max_epochs = 99
-
+def test_a_subclass_keeps_its_private_names_and_can_change_a_limit(tmp_path):
+    class Mine(EpochBasedTrainer):
         def __init__(self, **arguments):
-            self.iter, self._step, self._loop = -1, "mine", "mine"
+            self._step = self._loop = "mine"
             super().__init__(**arguments)
+            self.max_epochs = 1
 
-    trainer = Early(cfg=config(tmp_path), device="cpu")
-    with mock.patch.object(trainer, "max_epochs", 1):
-        trainer.train()
-    assert (vars(trainer)["iter"], trainer.max_epochs, trainer._step, trainer._loop) == (10, 3, "mine", "mine")
-
-
-def test_no_attribute_that_a_user_sets_can_hide_a_method_of_the_core(tmp_path):
-    trainer = make(tmp_path)
-    sharing = [each for each in vars(trainer._engine_core).values() if getattr(each, "__dict__", None) is vars(trainer)]
-    assert len(sharing) == 6
-    for record in sharing:
-        assert {name for name in dir(type(record)) if not name.startswith("__")} <= {
-            each.name for each in fields(record)
-        }
+    trainer = Mine(cfg=config(tmp_path), device="cpu")
+    trainer.train()
+    assert (trainer.iter, trainer.stop_reason, trainer._step, trainer._loop) == (10, "max_epochs", "mine", "mine")
 
 
-def test_a_logger_of_the_users_gets_every_line(tmp_path, caplog):
-    trainer = make(tmp_path, max_epochs=1)
-    trainer.logger = logging.getLogger("mine")
-    with caplog.at_level(logging.INFO, "mine"):
-        trainer.train()
-    assert {record.name for record in caplog.records} == {"mine"}
-    assert all(word in caplog.text for word in ("Starting from scratch", "iter 10/10", "Saved", "Finished"))
+@pytest.mark.parametrize("name", ["stop_reason", "is_finished", "max_epochs", "max_updates", "logger"])
+def test_a_subclass_that_hides_an_attribute_of_the_core_is_refused(name):
+    with pytest.raises(ConfigError, match=f"Impatient defines {name}, which the trainer keeps itself"):
+        type("Impatient", (EpochBasedTrainer,), {name: 4})
 
 
-def test_a_subclass_can_say_when_the_run_ends(tmp_path):
-    class Impatient(EpochBasedTrainer):
-        @property
-        def stop_reason(self):
-            return "enough" if self.iter >= 4 else super().stop_reason
-
-    trainer = Impatient(cfg=config(tmp_path / "a"), device="cpu")
-    assert trainer.train().stop_reason == "enough"
-    (expected := make(tmp_path / "b", max_iters=4)).train()
-    assert_same(state_of(trainer), state_of(expected))
+def test_what_the_core_alone_writes_can_not_be_set(tmp_path):
+    with pytest.raises(AttributeError, match=r"trainer\.logger can't be set\."):
+        make(tmp_path).logger = logging.getLogger("mine")
+    with pytest.raises(AttributeError, match=r"trainer\.iter can't be set before the trainer is built"):
+        EpochBasedTrainer.__new__(EpochBasedTrainer).iter = 3
 
 
 def later_release():

@@ -76,9 +76,9 @@ def test_minutes_saves_into_one_rolling_slot(tmp_path, monkeypatch):
 
 
 def test_auto_saves_as_often_as_its_share_of_the_time_allows(tmp_path, monkeypatch):
-    from engine.training.saves import Saves
+    from engine.checkpoint.checkpointer import Checkpointer
 
-    monkeypatch.setattr(Saves, "cost", property(lambda saver: 1.7 if saver.last_resumable else 0))
+    monkeypatch.setattr(Checkpointer, "cost", property(lambda _: 1.7 if any(tmp_path.glob("recovery*")) else 0))
     checkpoint = {"period": {"interval": "auto"}, "async_save": False}
     make(tmp_path, clock := Clock(monkeypatch), max_epochs=1, checkpoint=checkpoint).train()
     assert clock.saves == ["recovery_1", "recovery_4", "recovery_7", "epoch_1"]

@@ -216,10 +216,9 @@ def test_the_schedule_follows_a_limit_that_a_hook_changes(tmp_path):
     assert_bits_and_resume(tmp_path, planned.model, lambda *given: job(*given, Shorten(), max_updates=100, **settings))
 
 
-def test_an_attribute_that_is_no_limit_is_warned_of(caplog):
-    (trainer := job("run")).max_updates = 5
-    trainer.train()
-    assert "trainer.max_updates is no limit" in caplog.text
+def test_max_updates_can_not_be_set_in_a_run_that_does_not_count_updates():
+    with pytest.raises(ConfigError, match=r"Set train\.max_updates in the config"):
+        job("run").max_updates = 5
 
 
 def test_the_schedule_of_an_optimizer_that_leaves_out_updates_still_ends_with_the_run():
@@ -231,7 +230,7 @@ def test_the_schedule_of_an_optimizer_that_leaves_out_updates_still_ends_with_th
     entry = {"optimizer": {"type": "SGD", "lr": 1e-3}, "lr_scheduler": wsd(shape="linear", final=0.5)}
     (trainer := job("run", kind=Uneven, max_updates=12, optimizers={"head": entry, "body": entry})).train()
     assert [
-        (each.scheduler.last_epoch, *each.rates) for each in trainer._engine_core.optimization.schedules.values()
+        (each.scheduler.last_epoch, *each.rates) for each in trainer._engine_core.state.optimization.schedules.values()
     ] == [(12, 5e-4)] * 2
 
 

@@ -21,7 +21,7 @@ class _ArrivedError(Exception):
 
 class _FirstBatch(Hook):
     def before_train_iter(self, trainer: EpochBasedTrainer) -> None:
-        self.time, self.place = now(), (trainer.iter, trainer._engine_core.progress.batches_left)
+        self.time, self.place = now(), (trainer.iter, trainer._engine_core.state.progress.batches_left)
         raise _ArrivedError
 
 

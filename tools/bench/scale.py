@@ -73,7 +73,7 @@ def _until_batch(folder: Path, samples: int, seeks: bool) -> tuple[float, int]:
     train = {"max_epochs": 1, "optimizer": "SGD", "dataloader": {"batch_size_per_gpu": 8, "global_batch_size": 80}}
     trainer = EpochBasedTrainer(model, cfg={"train": train}, train_dataset=Samples(samples), device="cpu")
     before, started = restart_peak(), perf_counter()
-    feed = trainer._engine_core.feeds.train
+    feed = trainer._engine_core.state.feeds.train
     if seeks:  # No run could be trained that far.
         feed.load_state_dict({"epoch": 0, "position": samples - 80, "is_computed": True})
     _, left = next(feed.train(0, None, None))

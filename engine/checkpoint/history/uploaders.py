@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ...config.schema import MirrorSettings
-from ...distributed.board import Board
+from ...distributed.rank_store import RankStore
 from ...distributed.world import World
 from ...errors import CheckpointError, DamagedCheckpointError, EngineError
 from ...process.threads import give_way, start_thread
@@ -58,7 +58,7 @@ class Uploaders:
         self.nodes = nodes
         self._rank = world.rank
         self._others = nodes.uploaders[1:]
-        self._board = Board(world, f"uploads/{nodes.token}")
+        self._rank_store = RankStore(world, f"uploads/{nodes.token}")
         self._is_busy = is_busy
         self._orders = 0  # Numbers them, so that an answer to an earlier one is not taken for the last one's.
         self._finishes = 0  # The calls of `finish` on this rank.
@@ -100,7 +100,7 @@ class Uploaders:
         """Give an order to all nodes, do rank 0's own part, and return each one's result by rank."""
         self._orders += 1
         if self._others:
-            self._board.post("order", [self._orders, order])
+            self._rank_store.post("order", [self._orders, order])
         answers = {0: self._answer(order), **{rank: self._await_answer(rank) for rank in self._others}}
         for rank, answer in answers.items():
             where = f"On the machine of rank {rank}: " if rank else ""
@@ -115,7 +115,7 @@ class Uploaders:
         last = None
         heard_at = time.monotonic()
         while not self._is_closed.is_set() and time.monotonic() - heard_at < _SILENCE:
-            [state] = self._board.read([f"state/{rank}"])
+            [state] = self._rank_store.read([f"state/{rank}"])
             if state and state["order"] == self._orders and state["answer"]:
                 return state["answer"]
             if state and state["has_left"]:
@@ -133,7 +133,7 @@ class Uploaders:
     def _post_status(self) -> None:
         state = {"finishes": self._finishes, "is_busy": self._is_busy(), "is_closed": self._is_closed.is_set()}
         if self._others:
-            self._board.post("main", state | {"failure": self._failure, "pulse": time.monotonic_ns()})
+            self._rank_store.post("main", state | {"failure": self._failure, "pulse": time.monotonic_ns()})
 
     # Every node
 
@@ -221,7 +221,7 @@ class Uploaders:
         heard_at = time.monotonic()
         ordered_at = 0.0
         while not self._is_closed.wait(_QUICK_POLL if time.monotonic() - ordered_at < _HEARTBEAT else _SLOW_POLL):
-            order, main = self._board.read(["order", "main"])
+            order, main = self._rank_store.read(["order", "main"])
             if main and main != self._main_status:
                 self._main_status = main
                 heard_at = time.monotonic()
@@ -233,9 +233,9 @@ class Uploaders:
                 start_thread("upload", self._carry_out, state, order[1])
             if state != posted or (state["order"] and not state["answer"]):
                 posted = dict(state)
-                self._board.post(f"state/{self._rank}", posted | {"pulse": time.monotonic_ns()})
+                self._rank_store.post(f"state/{self._rank}", posted | {"pulse": time.monotonic_ns()})
         if not self._main_status.get("is_closed"):
-            self._board.post(f"state/{self._rank}", state | {"has_left": True})
+            self._rank_store.post(f"state/{self._rank}", state | {"has_left": True})
         self._has_left.set()
 
     def _carry_out(self, state: dict[str, Any], order: Order) -> None:

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from ...state.attributes import attributes_of
+from ...state.savepoint import SMALL_TENSOR
 from ...storage.checksum import content_mark
+from ...torch_private import non_persistent_buffers, own_buffers
 from ...wrappers import is_sharded
 
-_COPIED_BYTES = 2**20
 _PLAIN = (type(None), bool, int, float, str, torch.Size, torch.dtype, torch.Tensor)
-_OF_TORCH = {*vars(nn.Module()), "_compiled_call_impl"}
 
 
 class Holder:
@@ -21,18 +22,18 @@ class Holder:
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
-        self.first: dict[str, Any] = dict(module._buffers.items())
+        self.first: dict[str, Any] = dict(own_buffers(module).items())
         self.attributes = _attributes(module)
         self.forms = {name: form_of(tensor) for name, tensor in self.first.items()}
         hidden = {name: each for name, each in self.first.items() if self.is_hidden(name) and form_of(each)}
         self._marks = {name: content_mark(each) for name, each in hidden.items()}
-        self._copies = {name: each.clone() for name, each in hidden.items() if _bytes(each) <= _COPIED_BYTES}
+        self._copies = {name: each.clone() for name, each in hidden.items() if _bytes(each) <= SMALL_TENSOR}
 
     def is_hidden(self, name: str) -> bool:
-        return name in self.module._non_persistent_buffers_set
+        return name in non_persistent_buffers(self.module)
 
     def is_replaced(self, name: str) -> bool:
-        now = self.module._buffers[name]
+        now = own_buffers(self.module)[name]
         is_lazy = self.first.get(name) is now and self.forms[name] is None  # It got its shape at the first batch.
         return not is_lazy and (now is not self.first.get(name) or form_of(now) != self.forms[name])
 
@@ -49,23 +50,23 @@ class Holder:
         return [
             (name, now)
             for name, now in self._now()
-            if self.is_hidden(name) and ((form := form_of(now)) or self._is_emptied(name))
-            if form != self.forms.get(name) or content_mark(now) != self._marks.get(name)
+            if self.is_hidden(name) and (form_of(now) or self._is_emptied(name))
+            if form_of(now) != self.forms.get(name) or content_mark(now) != self._marks.get(name)
         ]
 
     def _is_emptied(self, name: str) -> bool:
-        return self.module._buffers[name] is None and self.forms.get(name) is not None
+        return own_buffers(self.module)[name] is None and self.forms.get(name) is not None
 
     def _now(self) -> list[tuple[str, Any]]:
-        return list(self.module._buffers.items())
+        return list(own_buffers(self.module).items())
 
     def changed_attributes(self) -> dict[str, Any]:
         first = self.attributes
         return {key: now for key, now in _attributes(self.module).items() if not _is_same(now, first.get(key, self))}
 
     def put(self, name: str, tensor: torch.Tensor | None, *, is_hidden: bool) -> None:
-        if name in self.module._buffers:
-            self.module._buffers[name] = tensor
+        if name in own_buffers(self.module):
+            own_buffers(self.module)[name] = tensor
         else:
             vars(self.module).pop(name, None)
             self.module.register_buffer(name, tensor, persistent=not is_hidden)
@@ -78,7 +79,7 @@ class Holder:
             return True
         if first is not None and form is not None and form_of(first) != form:  # It was resized in place.
             first = self.first[name] = first.new_empty(form[0], dtype=form[1])
-        self.module._buffers[name] = first
+        own_buffers(self.module)[name] = first
         if first is not None and name in self._copies:
             first.detach().copy_(self._copies[name])
         return name not in self._marks or content_mark(first) == self._marks[name]
@@ -101,7 +102,7 @@ def _bytes(tensor: torch.Tensor) -> int:
 
 
 def _attributes(module: nn.Module) -> dict[str, Any]:
-    return {key: value for key, value in vars(module).items() if type(value) in _PLAIN and key not in _OF_TORCH}
+    return {key: value for key, value in attributes_of(module).items() if type(value) in _PLAIN}
 
 
 def _is_same(one: Any, other: Any) -> bool:

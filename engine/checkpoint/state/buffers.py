@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ...torch_private import metadata_of, own_buffers, own_parameters
 from ...wrappers import device_of, named_modules
 from .buffer_holder import Holder, form_of
 from .parts import CapturedState, Part, Remarks, SavedState
@@ -43,8 +44,9 @@ class Buffers(Part):
                 replaced[key] = None
             elif now is not None and key in state:
                 replaced[key] = now.device == home if firsts.setdefault(id(now), key) == key else firsts[id(now)]
-        if replaced and hasattr(state, "_metadata"):
-            state._metadata[""] = {**state._metadata.get("", {}), _REPLACED: replaced}
+        metadata = metadata_of(state)
+        if replaced and metadata is not None:
+            metadata[""] = {**metadata.get("", {}), _REPLACED: replaced}
 
     def as_if_shaped(self, live: dict[str, Any], saved: Mapping[str, Any], *, is_resume: bool) -> dict[str, Any]:
         """The model's state dict, with the buffers that `shape_like` would give it."""
@@ -106,7 +108,7 @@ class Buffers(Part):
         return [
             (prefix + name, holder, name, now)
             for prefix, holder in self._holders.items()
-            if holder.module._buffers
+            if own_buffers(holder.module)
             for name, now in (holder.differing() if hidden else holder.replaced())
         ]
 
@@ -119,13 +121,13 @@ class Buffers(Part):
         return self._changed(hidden=True) + beside
 
     def _replaced_in(self, saved: Mapping[str, Any]) -> dict[str, tuple[str, nn.Module, bool | str | None]]:
-        replaced = (getattr(saved, "_metadata", None) or {}).get("", {}).get(_REPLACED, {})
+        replaced = (metadata_of(saved) or {}).get("", {}).get(_REPLACED, {})
         modules = self._modules() if replaced else {}
         return {
             key: (prefix, modules[prefix], how)
             for key, how in replaced.items()
             if (how is None or form_of(saved.get(key))) and (prefix := key[: key.rfind(".") + 1]) in modules
-            if key.removeprefix(prefix) not in modules[prefix]._parameters
+            if key.removeprefix(prefix) not in own_parameters(modules[prefix])
         }
 
     def _newer_than(self, saved: Mapping[str, Any], is_resume: bool) -> dict[str, tuple[Holder, str]]:

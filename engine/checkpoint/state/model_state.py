@@ -12,7 +12,7 @@ from torch import nn
 
 from ...distributed.world import World
 from ...errors import CheckpointError
-from ...optim.averages import follow_names
+from ...model.deferred import MissingWeights
 from ...optim.scored import ScoredWeights
 from ...wrappers import device_of, local, named_parameters
 from ..format.encoding import encode
@@ -21,7 +21,6 @@ from ..snapshot import Snapshot
 from . import weights
 from .buffers import Buffers
 from .frozen_base import FrozenBase, check_base
-from .missing_weights import MissingWeights
 from .pretrained_note import PretrainedNote
 from .pruning import Pruning
 from .weights import Purpose
@@ -45,7 +44,8 @@ class ModelState:
         self.model, self.name, self.missing = model, name, missing or MissingWeights(model, World())
         self.base, self.buffers, self.pruning = FrozenBase(model), Buffers(model, beside), Pruning(model)
         self.pretrained = PretrainedNote(model)
-        self._scored, self._averages, self._logger = scored, scored.averages, logger
+        self._scored = scored
+        self._logger = logger
 
     def begin(self) -> None:
         """Before the first batch: what changes in the model's structure from here on is the run's doing."""
@@ -60,10 +60,6 @@ class ModelState:
     @property
     def device(self) -> torch.device:
         return device_of(self.model)
-
-    @property
-    def has_averages(self) -> bool:
-        return self._averages.evaluation_weights is not None
 
     def parameters(self) -> dict[str, nn.Parameter]:
         """Under every name that the model file has for them."""
@@ -117,21 +113,22 @@ class ModelState:
         self.missing.note_loaded(weights.load(self.model, live))
         self.pruning.apply_masks()
         self._scored.are_trained = bool(raw)
-        if (averages := self._averages.evaluation_weights) is not None:
+        averages = self._scored.averages
+        if averages is not None:
             averages.clear()
-            follow_names(self._averages, self.model)
+            self._scored.follow_names()
             saved = {key: snapshot.model[key] for key in raw if key in snapshot.model}
             saved = next(iter(state.get("averages", {}).values()), saved)  # Some trainers keep them apart.
             averages.update(weights.like_parameters(self.model, saved))
         self.base.reset(state.get("trained") or (snapshot.model if snapshot.meta.get("base") else ()))
 
     def drop_averages(self) -> None:
-        if self._averages.evaluation_weights:
-            self._averages.evaluation_weights.clear()
+        if self._scored.averages:
+            self._scored.averages.clear()
 
     def stable_tensors(self) -> set[int]:
         """The addresses of the weights that only an optimizer's step changes. Buffers change in the forward pass."""
         embeddings = (each for each in self.model.modules() if isinstance(each, (nn.Embedding, nn.EmbeddingBag)))
         renormed = {local(module.weight).data_ptr() for module in embeddings if module.max_norm is not None}
-        tensors = [*self.model.parameters(), *(self._averages.evaluation_weights or {}).values()]
+        tensors = [*self.model.parameters(), *(self._scored.averages or {}).values()]
         return {local(tensor).data_ptr() for tensor in tensors} - renormed

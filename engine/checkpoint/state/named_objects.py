@@ -13,7 +13,6 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ...distributed.world import World
 from ...errors import CheckpointError, ConfigError
-from ...optim.averages import Averages
 from ...optim.scored import ScoredWeights
 from ...wrappers import named_parameters
 from . import weights
@@ -43,7 +42,7 @@ class NamedObjects(Checkpointable):
         others = {name: value for name, value in objects.items() if name != first}
         self.position = Position()
         modules = {name: value for name, value in others.items() if isinstance(value, nn.Module)}
-        model_state = ModelState(model, ScoredWeights(model, Averages()), logger, modules, first)
+        model_state = ModelState(model, ScoredWeights(model), logger, modules, first)
         model_state.begin()
         noted = ConditionsPart(lambda: conditions(model_state.device, world.size))
         parts = {

@@ -12,11 +12,11 @@ from torch import nn
 
 from ... import ranges
 from ...hooks import Hook, Priority
+from ...hooks.traits import Replay, Traits
 from ...optim.clipping import norm_of
-from ...optim.updater import Updater
 from ...reporting.log_buffer import logged_in
 from ...trainer import EpochBasedTrainer
-from ...training.attributes import NoOutputs
+from ...training.progress import NoOutputs
 from ...trees import map_tensors
 from ...wrappers import class_of, is_sharded, named_modules, named_parameters, unwrap
 from .non_finite import Tracer
@@ -48,27 +48,34 @@ class Before(Hook):
 
     PRIORITY = Priority.HIGHEST
 
-    def __init__(self, target: int, sight: Sight, stack: contextlib.ExitStack, *, keeps: bool, stops: bool) -> None:
-        self._target, self._sight, self._stack, self._keeps, self._stops = target, sight, stack, keeps, stops
+    def __init__(self, replay: Replay, sight: Sight, stack: contextlib.ExitStack, *, keeps: bool, stops: bool) -> None:
         self.tracer = Tracer({})
+        self._replay = replay
+        self._target = replay.iteration
+        self._sight = sight
+        self._stack = stack  # It is closed when the step's window is.
+        self._keeps = keeps
+        self._stops = stops
+        self._is_in_window = False
+
+    def _engine_traits(self) -> Traits:
+        return Traits(replay=self._replay)
 
     def before_train_iter(self, trainer: EpochBasedTrainer) -> None:
-        trainer.log_buffer.on_non_finite = lambda *_: None  # The run has got past it.
         if trainer.iter + 1 != self._target:
             return
         core, model = trainer._engine_core, unwrap(trainer.model)
-        self._sight.samples = core.feeds.train.samples()
+        self._sight.samples = core.state.feeds.train.samples()
         if self._keeps:
             self._sight.weights = map_tensors(_on_host, dict(model.state_dict()))
         modules = {name[:-1] or class_of(model).__name__: module for name, module in named_modules(model)}
-        self.tracer = Tracer(modules | ({"loss": loss} if isinstance(loss := core.forward.loss, nn.Module) else {}))
+        self.tracer = Tracer(modules | core.state.modules.beside_model)
         self._stack.enter_context(self.tracer.tracing())
-        if core.config.settings.train.compile is not False:  # A compiled model calls no hooks.
+        if core.plan.train.compile is not False:  # A compiled model calls no hooks.
             self._stack.enter_context(torch.compiler.set_stance("force_eager"))
         trainer.log_buffer.add_reader(_READER)
-        for updater in core.optimization.all_updaters:
-            updater.before_clip = lambda each: self._note_gradients(model, each)
-            self._stack.callback(setattr, updater, "before_clip", None)
+        self._is_in_window = True
+        self._stack.callback(setattr, self, "_is_in_window", False)
 
     def before_micro_batch(self, trainer: EpochBasedTrainer) -> None:
         if trainer.iter + 1 == self._target and self._keeps:
@@ -76,10 +83,11 @@ class Before(Hook):
         if trainer.iter + 1 == self._target and self._stops and trainer.world.is_main:
             _stop_before_step(trainer, unwrap(trainer.model), trainer.data_batch)
 
-    def _note_gradients(self, model: nn.Module, updater: Updater) -> None:
-        own = set(updater.parameters)
-        for name, parameter in named_parameters(model).items():
-            if parameter in own and (norm := norm_of([parameter], None)) is not None:
+    def _engine_before_clip(self, trainer: EpochBasedTrainer) -> None:
+        own = set(trainer._engine_core.state.optimization.stepping.parameters) if self._is_in_window else set()
+        for name, parameter in named_parameters(trainer.model).items() if own else ():
+            norm = norm_of([parameter], None) if parameter in own else None
+            if norm is not None:
                 self._sight.grad_norms[name] = norm.item()
 
 
@@ -97,7 +105,7 @@ class After(Hook):
 
     def before_run(self, trainer: EpochBasedTrainer) -> None:
         """Without a row on the way, nothing would show that this is not the run. So it goes on to the next."""
-        is_compiled = trainer._engine_core.config.settings.train.compile is not False  # The step has other bits.
+        is_compiled = trainer._engine_core.plan.train.compile is not False  # The step has other bits.
         first = min((mark for mark in self._marks if mark > trainer.iter), default=0)
         self._end = self._target if is_compiled else max(self._target, first)
 
@@ -111,7 +119,7 @@ class After(Hook):
             self._sight.window[done] = _loss_in(trainer)
         if done == self._target:
             self._sight.logged = trainer.log_buffer.read(_READER)
-        if trainer._engine_core.optimization.closes:
+        if trainer._engine_core.state.optimization.window.closes:
             if not self.seen and done >= self._target and ranges.meets(self._skips, min(self._sight.window), done):
                 self._fork = self._end = done  # A range of the config's has widened to this window.
             self.shared = done if done < self._fork else self.shared
@@ -127,7 +135,7 @@ class After(Hook):
 def _loss_in(trainer: EpochBasedTrainer) -> float:
     """The sum that is trained; of a custom step, that of all its losses."""
     logged = logged_in(trainer.train_outputs)
-    keys = [key for key in trainer._engine_core.hooks.loss_keys() if key in logged]
+    keys = [key for key in trainer._engine_core.hooks.loss_keys if key in logged]
     return sum(torch.as_tensor(logged[key]).item() for key in keys or [key for key in logged if "loss" in key])
 
 

@@ -21,6 +21,7 @@ from ...config.loading import load_config
 from ...config.tree import Config
 from ...distributed.world import in_turn
 from ...errors import ConfigError, DamagedCheckpointError
+from ...hooks.traits import Replay
 from ...reporting.incidents import Incident
 from ...storage.location import Location
 from ...trainer import EpochBasedTrainer
@@ -71,14 +72,16 @@ def replay(
         trainer: EpochBasedTrainer = build_trainer(None, {**arguments, "work_dir": scratch, "cfg_modify_fn": confine})
         removed = _prepare(trainer, target, route)
         sight = Sight()
-        trainer.register_hook(before := Before(target, sight, stack, keeps=keep is not None, stops=stops))
-        trainer.register_hook(after := After(target, route, sight, stack))
-        trainer._engine_core.settings.unmentioned = (*_OWN_CHANGES, before.name, after.name, *removed)
+        own_changes = (*_OWN_CHANGES, Before.__name__, After.__name__, *removed)
+        before = Before(Replay(target, own_changes), sight, stack, keeps=keep is not None, stops=stops)
+        after = After(target, route, sight, stack)
+        trainer.register_hook(before)
+        trainer.register_hook(after)
         try:
             start = _train(trainer, route.starts, target)
         finally:
             if keep is not None and sight.batches and trainer.world.is_main:
-                batch = sight.batches if trainer._engine_core.is_global else sight.batches[0]
+                batch = sight.batches if trainer._engine_core.plan.is_global else sight.batches[0]
                 keep({"iter": target, "batch": batch, "samples": sight.samples, "model": sight.weights})
         last = after.shared if settings.compile is False else min(after.shared, target - 1)
         ranks = trainer.world.gather((sight.samples, sight.losses, sight.window, before.tracer.culprit))
@@ -112,10 +115,10 @@ def _prepare(trainer: EpochBasedTrainer, target: int, route: Route) -> list[str]
         if hook._engine_traits().heals:  # The route has what it has decided.
             core.hooks.remove(hook)
             removed.append(hook.name)
-    core.saves.is_on, core.calls.loop.sieve.spared = False, target
     # Updates that were skipped make a run longer than it was planned.
-    planned = None if core.length.max_updates else trainer.max_iters
-    if target > (last := min(filter(None, [planned, route.furthest]), default=target)):
+    planned = None if trainer.max_updates else trainer.max_iters
+    last = min(filter(None, [planned, route.furthest]), default=target)
+    if target > last:
         raise ConfigError(f"Iteration {target} is beyond the run. Choose --iter from 1 to {last}.")
     return removed
 

@@ -45,7 +45,7 @@ class BestCkptSaverHook(SaveHook, MetricWatcher):
         super().before_run(trainer)
         self.check_filename(trainer)
         if self.restore_best:
-            core_of(trainer).requests.restore_best_at_end(self.name)
+            core_of(trainer).state.requests.restore_best_at_end(self.name)
 
     def check(self, trainer: EpochBasedTrainer, value: float) -> None:
         self.evaluations += 1

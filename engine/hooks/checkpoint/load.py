@@ -31,7 +31,7 @@ class LoadCheckpointHook(Hook):
         return replace(super()._engine_traits(), is_timed=False)
 
     def before_run(self, trainer: EpochBasedTrainer) -> None:
-        core_of(trainer).starter.begin(self)
+        core_of(trainer).restorer.choose_and_load(self)
 
     @classmethod
     def load_checkpoint(
@@ -45,4 +45,4 @@ class LoadCheckpointHook(Hook):
 
         In the middle of a run, loading all state is a request for a rollback, which acts when the window closes.
         """
-        return core_of(trainer).calls.load(filename, load_all_state, strict)
+        return core_of(trainer).restorer.load(filename, load_all_state, strict)

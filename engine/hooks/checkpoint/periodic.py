@@ -93,4 +93,8 @@ class CheckpointHook(SaveHook):
         if waited >= self._seconds:
             return True
         # Until a save has been measured its cost counts as 0, so the first comes at once.
-        return self.interval == "auto" and not saves.is_saving and waited >= saves.cost / self.time_share
+        return (
+            self.interval == "auto"
+            and not saves.checkpointer.is_saving
+            and waited >= saves.checkpointer.cost / self.time_share
+        )

@@ -1,1 +1,1 @@
-"""Iterations that train nothing, and what RollbackHook does about spikes."""
+"""What a run does about its own faults: windows that train nothing, spikes and rollbacks, and stalls."""

@@ -1,93 +1,89 @@
-"""The checkpoints that a run keeps in order to go back to them."""
+"""The checkpoints that a run keeps in order to roll back to them, and the look at its state that goes before each."""
 
 from __future__ import annotations
 
 import dataclasses
 import logging
 import math
-from dataclasses import dataclass
 
 import torch
 from torch import nn
 
-from ...checkpoint.checkpointer import Checkpointer
 from ...checkpoint.history.retention import ANCHORS
 from ...checkpoint.saving.divergence import find_divergence
 from ...checkpoint.snapshot import Snapshot
 from ...distributed.world import World
 from ...errors import CheckpointError
-from ...optim.optimization import Optimization
 from ...trees import as_real
 from ...wrappers import local, named_parameters, unwrap
-from ..requests import Requests
 from ..saves import Saves
+from ..state import TrainState
 
 # They are `back` iterations apart, so the second is old enough. The third is for a fault just after going back to that.
 _KEPT = 3
 _GROWTH = 1000  # No training makes the largest weight so many times larger between two looks, but a flipped bit does.
 
 
-@dataclass
 class Anchors:
-    """Owns the iteration of the last that was asked for, and the largest weight at the last look."""
+    """Asks for anchors, and finds the one to go back to. An anchor is a recovery save in a series of its own."""
 
-    model: nn.Module
-    optimization: Optimization
-    requests: Requests
-    saves: Saves
-    checkpointer: Checkpointer
-    world: World
-    logger: logging.Logger
-    last: int | None = None
-    largest: float | None = None
+    def __init__(self, state: TrainState, saves: Saves, world: World, logger: logging.Logger) -> None:
+        self._state = state
+        self._saves = saves
+        self._world = world
+        self._logger = logger
 
     def ask(self, done: int) -> None:
-        if not any(map(nn.parameter.is_lazy, self.model.parameters())):
-            request = dataclasses.replace(self.saves.recovery(), series=ANCHORS, keep=_KEPT)
-            self.requests.add("save", dataclasses.asdict(request), all_ranks=True)
-            self.last = done
+        """Request one at the next boundary, which is after `done` iterations. A lazy model can't be saved yet."""
+        if not any(map(nn.parameter.is_lazy, self._state.modules.trained.parameters())):
+            request = dataclasses.replace(self._saves.recovery(), series=ANCHORS, keep=_KEPT)
+            self._state.requests.add("save", dataclasses.asdict(request), all_ranks=True)
+            self._state.health.anchor = done
 
     @property
     def is_due(self) -> bool:
-        return any(request.series == ANCHORS for request in self.requests.saves)
+        return any(request.series == ANCHORS for request in self._state.requests.saves)
 
     def withdraw(self) -> None:
-        self.requests.saves = [request for request in self.requests.saves if request.series != ANCHORS]
+        """Take back the request for one."""
+        requests = self._state.requests
+        requests.saves = [request for request in requests.saves if request.series != ANCHORS]
 
     def find(self, to: int, now: int, *, takes_any: bool) -> tuple[str, int]:
         """A whole checkpoint at `to` or before, and its iteration; else the oldest before `now`. A collective.
 
         Unless it `takes_any`, an anchor comes first, so that the result does not depend on the run's other saves.
         """
-        found = [each for each in self.checkpointer.earlier() if each.iter < now]
+        checkpointer = self._saves.checkpointer
+        found = [each for each in checkpointer.earlier() if each.iter < now]
         old, young = [each for each in found if each.iter <= to], [each for each in found if each.iter > to]
         old.sort(key=lambda each: (not takes_any and each.series != ANCHORS, -each.iter))
         for name, iteration, _ in old + sorted(young, key=lambda each: each.iter):
             try:
-                self.checkpointer.read(self.checkpointer.location(name), True)
+                checkpointer.read(checkpointer.location(name), True)
             except CheckpointError as error:
-                self.logger.warning(f"{error} Looking for another checkpoint to go back to.")
+                self._logger.warning(f"{error} Looking for another checkpoint to go back to.")
                 continue
             if iteration > to:
-                self.logger.warning(f"No checkpoint is as old as iteration {to}. The oldest is {name}.")
+                self._logger.warning(f"No checkpoint is as old as iteration {to}. The oldest is {name}.")
             return name, iteration
         raise CheckpointError(f"The run needs to go back to iteration {to}, but has no whole checkpoint before {now}.")
 
     def fault(self) -> str | None:
         """What a save would refuse in the state, or a weight that has leapt. A collective."""
-        faults, tops = zip(*self.world.gather(self._look()), strict=True)
-        before, largest = self.largest, max(tops)
+        faults, tops = zip(*self._world.gather(self._look()), strict=True)
+        before, largest = self._state.health.largest, max(tops)
         if not any(faults) and before is not None and largest > _GROWTH * max(before, 1):
             return f"The largest weight has leapt from {before:.4g} to {largest:.4g}"
-        self.largest = largest
+        self._state.health.largest = largest
         return next(filter(None, faults), None)
 
     def _look(self) -> tuple[str | None, float]:
         """This rank's fault, and its largest weight. A healthy state costs one wait for the device."""
-        parameters = named_parameters(self.model)
-        model = parameters | dict(unwrap(self.model).named_buffers())
+        parameters = named_parameters(self._state.modules.trained)
+        model = parameters | dict(unwrap(self._state.modules.trained).named_buffers())
         model = {name: local(each).detach() for name, each in model.items() if not nn.parameter.is_lazy(each)}
-        moments = [local(each) for each in self.optimization.step_tensors()]
+        moments = [local(each) for each in self._state.optimization.step_tensors()]
         tops = _largest_of([*model.values(), *moments])
         largest = max((top for name, top in zip(model, tops, strict=False) if name in parameters), default=0.0)
         if all(map(math.isfinite, tops)):

@@ -11,9 +11,10 @@ from ...reporting.incidents import LANDED, MACHINE_FAULT, RECOVERED, RETRY, SKIP
 
 @dataclass
 class Decisions:
-    """A dropped window stands once a healthy one has followed. Until then the weights may be to blame.
+    """The ranges and the rollbacks that the incidents add up to.
 
-    So a resume from before it tries it again, as a rollback would.
+    A dropped window stands once a healthy one has followed. Until then the weights may be to blame, so a resume
+    from before it tries it again, as a rollback would.
     """
 
     skips: list[Range] = field(default_factory=list)  # Where a fault has returned.
@@ -59,4 +60,5 @@ class Decisions:
             self.rollbacks += 1
 
     def has_retried(self, first: int, last: int) -> bool:
+        """Whether the run has gone back for any of these iterations before."""
         return any(each.iters[0][0] <= last and first <= each.iters[-1][1] for each in self.retries)

@@ -72,9 +72,7 @@ def test_the_raw_weights_train_on_and_the_average_goes_to_the_ema_hook(caplog, k
     class Look(Start):
         def before_train_iter(self, trainer):
             super().before_train_iter(trainer)
-            self.average = {
-                key: value.clone() for key, value in trainer._engine_core.averages.evaluation_weights.items()
-            }
+            self.average = {key: value.clone() for key, value in trainer._engine_core.state.scored.averages.items()}
             trainer.request_stop()
 
     raw, average = with_average(kind)

@@ -255,7 +255,7 @@ def test_export_takes_the_moving_average_unless_told_raw():
     text("export", "run", "raw.safetensors", "--raw")
     assert_same(load_file("raw.safetensors"), state_of(trainer)["model"])
     assert torch.equal(
-        load_file("average.safetensors")["head.bias"], trainer._engine_core.averages.evaluation_weights["head.bias"]
+        load_file("average.safetensors")["head.bias"], trainer._engine_core.state.scored.averages["head.bias"]
     )
     refused("has no trainer state", "export", "average.safetensors", "again.safetensors", "--raw")
 

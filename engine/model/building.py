@@ -1,0 +1,152 @@
+"""Builds the config's model, whole on as few ranks as it can be.
+
+A large model does not fit on every rank. So under FSDP only rank 0 builds it whole, and with `build: deferred` none
+does. The others build it empty, which is only right if that gives the same model. Where it doesn't, they build it
+whole after all.
+"""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import libraries, rng
+from ..builder import MODELS
+from ..builder.build import build
+from ..errors import ConfigError, first_few
+from ..plan import RunPlan
+from . import precision
+from .deferred import beyond_memory, build_empty, tensors_of
+from .signature import NO_VALUES, buffer_marks, signature_of, without_values
+
+
+class ModelBuilder:
+    """Makes the run's model from the user's or from the config. Every build starts from the same random streams.
+
+    Attributes:
+        is_deferred: Whether no rank has the weights. `build_whole` then makes those that no checkpoint gives.
+    """
+
+    def __init__(self, plan: RunPlan, logger: logging.Logger) -> None:
+        self.is_deferred = False
+        self._plan = plan
+        self._logger = logger
+        self._streams = rng.capture()
+        self._drawn: list[str] = []  # The buffers of a deferred model that only a whole build gets right.
+
+    def build(self, given: Any) -> nn.Module:
+        """The model that was passed, or else the config's. Weights without values are on the meta device.
+
+        A collective.
+        """
+        plan = self._plan
+        if given is not None:
+            return _checked_for_values(_checked(given))
+        if plan.config.settings.model is None:
+            raise plan.place.error("there is no model. Set `model` in the config, or pass one.")
+        if plan.train.parallel.build == "deferred":
+            model, own_cause = self._build_deferred()
+            cause = next(filter(None, plan.world.gather(own_cause)), None)
+            if model is not None and cause is None:
+                self.is_deferred = True
+                return model
+            self._logger.warning(f"train.parallel.build: the model can't be deferred, and is built now: {cause}.")
+        is_sharded = plan.world.size > 1 and plan.train.parallel.type == "fsdp"
+        return self._build_on_first_rank() if is_sharded else self.build_whole()
+
+    def missing_in(self, model: nn.Module) -> list[str]:
+        """The names of the tensors that rank 0 has no values for. A collective."""
+        libraries.restore_unsaved_buffers(model, build_empty)
+        names = [name for name, tensor in tensors_of(model).items() if tensor.is_meta]
+        return self._plan.world.broadcast(names + self._drawn if self.is_deferred else names)
+
+    def build_whole(self) -> nn.Module:
+        """The config's model, as one process would build it."""
+        rng.restore(self._streams)
+        with precision.threads(self._plan):
+            return self._construct()
+
+    def _construct(self) -> nn.Module:
+        return _checked(build(self._plan.config.settings.model, MODELS, self._plan.place / "model"))
+
+    def _build_empty(self) -> tuple[nn.Module | None, str | None]:
+        """The model, or why there is none. A constructor that fails anyway does so again in a whole build."""
+        try:
+            return build_empty(self._construct), None
+        except Exception as error:
+            first_line = str(error.__cause__ or error).partition("\n")[0].rstrip(".")
+            return None, f"its constructor needs real weights ({first_line})"
+
+    def _build_on_first_rank(self) -> nn.Module:
+        """Whole on rank 0, and on another rank only if an empty build has another signature than rank 0's."""
+        world = self._plan.world
+        rng.restore(self._streams)
+        model, cause = (self._construct(), None) if world.is_main else self._build_empty()
+        own = {} if model is None else signature_of(model)
+        expected = world.broadcast(own)
+        streams = world.broadcast(rng.capture())
+        cause = cause or _difference(expected, own)
+        causes = list(filter(None, world.gather(cause)))
+        if causes:
+            self._logger.warning(f"{len(causes)} more rank(s) build the whole model: {causes[0]}.")
+        if model is None or cause:
+            model = self.build_whole()
+        rng.restore({**streams, "cuda": []})
+        return model
+
+    def _build_deferred(self) -> tuple[nn.Module | None, str | None]:
+        """An empty model, and why it can't be used if it can't.
+
+        No whole build may ever come to compare it with. So what depends on the random stream is found by a second
+        empty build, under another seed.
+        """
+        model, cause = self._build_empty()
+        twin = model
+        if model is not None and not torch.equal(torch.get_rng_state(), self._streams["cpu"]):
+            with rng.preserved():
+                rng.restore(self._streams)
+                torch.default_generator.manual_seed(rng.derive(self._plan.seed, "twin"))
+                twin, cause = self._build_empty()
+        if model is None or twin is None:
+            return None, cause
+        twins_marks = buffer_marks(twin)
+        marks = buffer_marks(model).items()
+        self._drawn = [name for name, mark in marks if mark == NO_VALUES or mark != twins_marks.get(name)]
+        special = beyond_memory(model)
+        if special:
+            return model, f"{first_few(special)} has a hook, a class of its own or another parameter's memory"
+        signature = signature_of(model)
+        unsaved = [name for name in self._drawn if name not in model.state_dict()] + without_values(signature)
+        return model, _comes_from_weights(unsaved) if unsaved else _difference(signature, signature_of(twin))
+
+
+def _checked(model: Any) -> nn.Module:
+    """Refuse what is no module, and put one that arrives in eval mode in train mode."""
+    if not isinstance(model, nn.Module):
+        raise ConfigError(f"The model must be a torch.nn.Module, found a {type(model).__name__}.")
+    if not model.training:
+        model.train()
+    return model
+
+
+def _checked_for_values(model: nn.Module) -> nn.Module:
+    """Refuse a model from the meta device that has a tensor which no checkpoint could fill."""
+    lost = without_values(signature_of(model)) if any(each.is_meta for each in model.parameters()) else []
+    if lost:
+        raise ConfigError(
+            f"{first_few(lost)} came on the meta device, and is a plain attribute, which no checkpoint has. "
+            "Make it a buffer, or let the config build the model."
+        )
+    return model
+
+
+def _difference(expected: dict[str, Any], found: dict[str, Any]) -> str | None:
+    differing = [name or "its class" for name in expected | found if expected.get(name) != found.get(name)]
+    return _comes_from_weights(differing) if differing else None
+
+
+def _comes_from_weights(names: list[str]) -> str:
+    return f"{first_few(names)} comes from its weights or from random numbers, and is in no state dict"

@@ -1,0 +1,166 @@
+"""The modules of a run with their roles, and the one function that places a model."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import rng
+from ..distributed import fsdp
+from ..distributed.tensors import scatter, share_buffers, share_parameters
+from ..plan import RunPlan
+from ..wrappers import named_parameters, unwrap
+from . import precision
+from .casts import Casts
+from .deferred import MissingWeights, give_memory, tensors_of
+from .recompute import layers_to_recompute, recomputing
+
+
+class Placement:
+    """What `place_model` has made of a model, and what must be in force while it computes."""
+
+    def __init__(self, plan: RunPlan, casts: Casts | None, recomputed: list[nn.Module], is_sharded: bool) -> None:
+        self.casts = casts
+        self.recomputed = recomputed
+        self.is_sharded = is_sharded
+        self._compile_options = plan.compile_options
+
+    def compile(self, module: Any) -> Any:
+        """`torch.compile` with the run's options, or else the module as it is."""
+        return module if self._compile_options is None else torch.compile(module, **self._compile_options)
+
+
+def place_model(model: nn.Module, plan: RunPlan, missing: set[str]) -> Placement:
+    """Put a model on this rank's device, with the weights of rank 0. A collective.
+
+    From the inside of a layer outwards, a call then goes through:
+
+    1. casts, which give it narrow copies of its weights;
+    2. recomputation, which runs it again in the backward pass, casts included;
+    3. compiling, of each recomputed layer on its own and of the model around them;
+    4. sharding, which gathers the layer's weights before all that and frees them afterwards.
+
+    Only sharding changes the model for good. The first two are attached by `Modules.computing`, so that between the
+    trainer's calls the user has a plain model, which can be scripted or pickled.
+
+    Args:
+        model: On any device, or on the meta device.
+        plan: Says which of the four the run has.
+        missing: The names of the tensors that have no values yet. They get memory, and nothing is sent for them.
+    """
+    is_given_sharded = fsdp.is_sharded_model(model)
+    is_sharded = is_given_sharded or (plan.world.size > 1 and plan.train.parallel.type == "fsdp")
+    casts = None if plan.param_type is None else Casts(plan.param_type, swaps=not is_sharded)
+    placement = Placement(plan, casts, layers_to_recompute(unwrap(model), plan.train), is_sharded)
+    if is_sharded and plan.device.type == "cpu":
+        fsdp.release_freed_memory()
+    if is_given_sharded:
+        _take_sharded(model, plan, is_empty=bool(missing))
+    elif is_sharded:
+        _shard(model, plan, missing)
+    else:
+        _replicate(model, plan)
+    return placement
+
+
+def _replicate(model: nn.Module, plan: RunPlan) -> None:
+    if any(tensor.is_meta for tensor in tensors_of(model).values()):
+        give_memory(model, plan.device)
+    model.to(plan.device)
+    if plan.world.size > 1:
+        share_parameters(model)
+        if plan.is_global:
+            share_buffers(model)
+
+
+def _shard(model: nn.Module, plan: RunPlan, missing: set[str]) -> None:
+    """Shard layer by layer, and then fill the shards from rank 0, which alone may have the whole weights."""
+    whole = {name: each.detach() for name, each in named_parameters(model).items()} if plan.world.is_main else {}
+    prepare = functools.partial(give_memory, device=plan.device)
+    fsdp.shard(unwrap(model), plan.train.parallel.wrap, plan.mesh.for_torch(plan.device), plan.param_type, prepare)
+    for name, parameter in named_parameters(model).items():
+        if name not in missing:
+            scatter(parameter, whole.pop(name, None), plan.world)
+    share_buffers(model)
+
+
+def _take_sharded(model: nn.Module, plan: RunPlan, *, is_empty: bool) -> None:
+    """For a model that the user has sharded. One from the meta device gets memory, and keeps its real buffers."""
+    fsdp.check_is_data_parallel(model, plan.world.size)
+    if plan.train.parallel.replicas > 1 or plan.param_type is not None:
+        raise (plan.place / "train" / "parallel").error(
+            "the model is sharded already, so `replicas` and `param_dtype` can't apply. Pass the plain model, "
+            "which may be on the meta device."
+        )
+    if is_empty:
+        buffers = {name: each for name, each in model.named_buffers(remove_duplicate=False) if not each.is_meta}
+        model.to_empty(device=plan.device)
+        for name, buffer in buffers.items():
+            model.get_buffer(name).data = buffer.to(plan.device)
+
+
+class Modules:
+    """The modules of a run, by their roles.
+
+    Attributes:
+        trained: The model as the user gave it or the config built it. Optimizers train it, and the model file has it.
+        compiled: The same, inside `torch.compile` if the run has that.
+        loss: The config's loss, which may be a function or None. A module's state is part of the trainer state.
+        by_role: Those that are modules, by the name of their role. A savepoint takes this.
+        placement: What `place_model` has returned for the trained one.
+        missing: Its weights that have no values yet.
+    """
+
+    def __init__(
+        self, plan: RunPlan, trained: nn.Module, loss: Any, placement: Placement, missing: MissingWeights
+    ) -> None:
+        self.trained = trained
+        self.compiled: nn.Module = placement.compile(trained)
+        self.loss = loss
+        self.beside_model = {"loss": loss} if isinstance(loss, nn.Module) else {}
+        self.by_role = {"model": trained, **self.beside_model}
+        self.placement = placement
+        self.missing = missing
+        self._plan = plan
+        self._is_computing = False
+        has_cudnn = plan.device.type == "cuda" and bool(plan.train.deterministic)
+        self._cudnn_layers = [each for each in trained.modules() if isinstance(each, nn.RNNBase) and has_cudnn]
+
+    @contextlib.contextmanager
+    def computing(self) -> Iterator[None]:
+        """Around each call of the trainer: the run's threads and kernels, its casts and its recomputation.
+
+        Blocks may be nested, as when an evaluation comes inside training.
+        """
+        placement = self.placement
+        with precision.kernels(self._plan), contextlib.ExitStack() as stack:
+            if not self._is_computing:
+                self._is_computing = True
+                stack.callback(setattr, self, "_is_computing", False)
+                stack.enter_context(recomputing(placement.recomputed, placement.casts, placement.compile))
+                if placement.casts is not None:
+                    stack.enter_context(placement.casts.attached(unwrap(self.trained)))
+            yield
+
+    def prepare_gpu_step(self) -> None:
+        """Before each training forward pass on a GPU."""
+        # The dropout of cuDNN's recurrent layers has a generator inside cuDNN, which no checkpoint can hold.
+        if any(layer.dropout and layer.training for layer in self._cudnn_layers):
+            rng.reseed_cudnn(self._plan.device)
+        if self._plan.has_cuda_graphs:
+            torch.compiler.cudagraph_mark_step_begin()
+
+    def share_buffers(self) -> None:
+        """Give every rank the model's buffers of rank 0, which are the ones that are saved. A collective."""
+        if self._plan.world.size > 1:
+            share_buffers(self.trained)
+
+    def reshard(self) -> None:
+        """Have a sharded model's parameters be this rank's own part again, where a forward pass has gathered them."""
+        if self.placement.is_sharded:
+            fsdp.reshard(self.trained)

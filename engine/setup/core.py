@@ -1,0 +1,183 @@
+"""Builds the objects that do a trainer's work, in the order in which they need each other.
+
+Everything is built from the `RunPlan`, and is whole when it is built. Where runs differ, this is where the variant is
+chosen: the dealer, the gradient sum, the step and the validation.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from .. import rng
+from ..builder.imports import import_custom
+from ..checkpoint.checkpointer import Checkpointer
+from ..checkpoint.state.optimizers import follow_parameters
+from ..config.loading import LoadedConfig
+from ..distributed import fsdp
+from ..hooks import Hook
+from ..metrics.task import Task
+from ..model import precision
+from ..model.building import ModelBuilder
+from ..model.deferred import MissingWeights
+from ..model.forward import Forward
+from ..model.modules import Modules, place_model
+from ..plan import RunPlan, make_plan
+from ..process.monitor import SignalMonitor
+from ..reporting.records import RunRecords
+from ..training.closure import ClosureStep
+from ..training.evaluation import Evaluator
+from ..training.global_batch import GlobalDealer
+from ..training.gradients.ordered import OrderedSum
+from ..training.gradients.sums import choose_sum
+from ..training.healing.healer import Healer
+from ..training.hook_runner import HookRunner
+from ..training.loop import Boundary, Loop
+from ..training.media import Media
+from ..training.progress import Progress
+from ..training.restore import Restorer
+from ..training.saves import Saves
+from ..training.session import Session
+from ..training.state import TrainState
+from ..training.step import Dealer, Step
+from ..training.validation import GlobalValidation, Validation
+from ..wrappers import named_parameters
+from . import components, global_batch
+from .datasets import Datasets
+from .default_hooks import add_configured_hooks
+from .optimizers import Pairs, build_optimization, given_pairs
+
+if TYPE_CHECKING:
+    from ..trainer import EpochBasedTrainer
+
+
+@dataclass
+class Passed:
+    """What the user has given the trainer as objects. The rest is built from the config."""
+
+    model: nn.Module | None
+    train_dataset: Any
+    eval_dataset: Any
+    data_collator: Any
+    samplers: Any
+    optimizers: Any
+    callbacks: Iterable[Hook] | Hook | None
+    has_own_step: bool  # Whether `train_step` is overridden.
+
+    @property
+    def data(self) -> dict[str, Any]:
+        return {"train": self.train_dataset, "val": self.eval_dataset}
+
+    def names(self) -> list[str]:
+        """Which of them there are."""
+        given = vars(self) | {"callbacks": self.callbacks or None, "optimizers": given_pairs(self.optimizers) or None}
+        return [name for name, value in given.items() if value is not None and value is not False]
+
+
+class Core:
+    """Holds the objects for the trainer and the built-in hooks. None of them is given the core, or the trainer.
+
+    Building it is a collective. The attributes that the trainer shows to hooks are those of `state`.
+    """
+
+    def __init__(
+        self, trainer: EpochBasedTrainer, config: LoadedConfig, passed: Passed, device: str | torch.device | None
+    ) -> None:
+        # The config is checked before this process joins the other ranks.
+        import_custom(config.settings.custom_imports, config.place / "custom_imports")
+        pairs = given_pairs(passed.optimizers)
+        components.check_components(config, passed={"model": passed.model, **passed.data})
+        plan = self.plan = make_plan(config, device, has_own_step=passed.has_own_step)
+        records = RunRecords(plan.world, config.stored, passed.names())
+        logger = records.logger
+        hooks = self.hooks = HookRunner(trainer, records.stopwatch)
+
+        # The user's objects, and the state that they make up.
+        with precision.threads(plan):
+            state = self.state = _build_state(plan, passed, pairs, hooks, records)
+        self.forward = Forward(state.modules.trained, state.modules.loss)
+        task = Task(state.modules.trained, state.modules.loss)
+
+        # Saving and restoring.
+        self.checkpointer = Checkpointer(
+            state,
+            plan.world,
+            logger,
+            components.build_processor(config),
+            plan.train.checkpoint.async_save,
+            plan.train.checkpoint.mirror,
+            before_commit=records.sync,
+            replicas=plan.train.parallel.replicas if plan.world.size > 1 else 1,
+        )
+        saves = self.saves = Saves(plan, self.checkpointer, state, hooks, logger)
+        self.media = Media(state, hooks, plan.world.is_main, logger)
+        self.restorer = Restorer(plan, state, saves, hooks, self.media, logger)
+
+        # The step. Whether it needs closures is known only once the hooks have started, so both kinds are built.
+        sums = self.sums = choose_sum(plan, state.modules, state.optimization)
+        if isinstance(sums, OrderedSum):
+            dealer: Dealer = GlobalDealer(plan, state, sums, hooks, task, logger)
+        else:
+            dealer = Dealer(plan, state, sums, hooks, task)
+        before_update = saves.wait_for_copy if plan.train.checkpoint.async_save == "overlap" else None
+        self.step = self._plain_step = Step(plan, state, dealer, sums, hooks, task, logger, before_update)
+        self._closure_step = ClosureStep(plan, state, dealer, sums, hooks, task, logger, before_update)
+
+        # Evaluation.
+        build_metrics = partial(components.build_metrics, plan, task)
+        validation = (GlobalValidation if plan.is_global else Validation)(plan, state, hooks, task, build_metrics)
+        evaluator = self.evaluator = Evaluator(plan, state, validation, sums, hooks)
+
+        # The loop, and the calls around it.
+        healer = self.healer = Healer(state, saves, hooks, plan.world, logger)
+        signals = self.interrupts = SignalMonitor(
+            plan.train, logger, lambda: saves.checkpointer.is_busy, is_launched=plan.world.size > 1
+        )
+        boundary = Boundary(plan, state, healer, evaluator, saves, signals, logger)
+        loop = Loop(plan, state, self._choose_step, boundary, healer, evaluator, saves, hooks)
+        self.session = Session(plan, state, self.restorer, loop, healer, evaluator, saves, hooks, signals)
+
+        if plan.world.rank and not plan.is_global:
+            rng.set_seed(rng.derive(plan.seed, plan.world.rank))  # Each rank has its own dropout.
+
+    def _choose_step(self) -> Step:
+        self.step = self._closure_step if self.state.optimization.has_closures else self._plain_step
+        return self.step
+
+
+def _build_state(plan: RunPlan, passed: Passed, pairs: Pairs, hooks: HookRunner, records: RunRecords) -> TrainState:
+    """The order in which the user's objects are built decides what each draws from the seed, so it must stay."""
+    rng.set_seed(plan.seed)
+    modules = _build_modules(plan, passed.model, [optimizer for optimizer, _ in pairs.values()], records)
+    optimization = build_optimization(plan, modules.trained, pairs)
+    progress = Progress(plan.train.max_epochs, plan.train.max_iters, plan.train.max_updates)
+    feeds = Datasets(plan, passed.data, passed.data_collator, passed.samplers, records, progress)
+    has_scheduler = any(schedule.scheduler is not None for schedule in optimization.schedules.values())
+    add_configured_hooks(hooks, plan.config, has_validation=feeds.has_validation, has_scheduler=has_scheduler)
+    for hook in [passed.callbacks] if isinstance(passed.callbacks, Hook) else passed.callbacks or ():
+        hooks.add(hook)
+    return TrainState(plan, progress, modules, optimization, feeds, hooks, records)
+
+
+def _build_modules(plan: RunPlan, given: nn.Module | None, optimizers: list[Any], records: RunRecords) -> Modules:
+    """Build the model and place it, with the `optimizers` that the user has built for it, and then the loss."""
+    builder = ModelBuilder(plan, records.logger)
+    model = builder.build(given)
+    if plan.is_global:
+        global_batch.check_model(model, plan)
+    missing = builder.missing_in(model)
+    before = named_parameters(model) if optimizers else {}  # Else whole weights can go as soon as they are sharded.
+    was_elsewhere = any(parameter.device != plan.device for parameter in before.values())
+    placement = place_model(model, plan, set(missing))
+    now = named_parameters(model) if optimizers else {}
+    if any(now[name] is not parameter for name, parameter in before.items()):
+        fsdp.repoint(optimizers, before, now)
+    for optimizer in optimizers if was_elsewhere and not placement.is_sharded else ():
+        follow_parameters(optimizer, now)
+    blanks = MissingWeights(model, plan.world, missing, builder.build_whole if builder.is_deferred else None)
+    return Modules(plan, model, components.build_loss(plan), placement, blanks)

@@ -1,0 +1,86 @@
+"""What `train()` does before it touches the folder: it refuses a job that can't run, and describes one that can."""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+
+import torch
+
+from .. import rng
+from ..errors import EngineError
+from ..model.modules import Modules
+from ..plan import RunPlan
+from . import global_batch
+from .core import Core
+from .optimizers import check_optimizers
+from .param_groups import errors_at
+
+_DRIVER = "/dev/nvidiactl"
+
+
+def check_can_train(core: Core) -> None:
+    """Raise a `ConfigError` for whatever can be known to be wrong. It builds the data, and is a collective."""
+    plan, state, hooks = core.plan, core.state, core.hooks
+    if core.restorer.carryover.is_training:
+        raise EngineError("train() is running already.")
+    if state.scored.are_in_place:
+        raise EngineError("train() can't be called inside scored_weights().")
+    if all(limit is None for limit in state.progress.limits().values()):
+        raise plan.place.error("the run has no end. Set train.max_epochs or train.max_iters, or train.max_updates.")
+    if plan.is_global:
+        global_batch.check_hooks(plan, state, hooks)
+    if hooks.spike_rules() and not state.feeds.train.can_rewind:
+        raise plan.place.error(
+            "RollbackHook must be able to go back, but the training data is an iterator, which can't be read "
+            "again. Pass an IterableDataset whose __iter__ makes a new one."
+        )
+    gives_closure = any(traits.gives_closure for traits in hooks.traits())
+    check_optimizers(plan, state.optimization, state.modules, state.records.logger, gives_closure=gives_closure)
+    for schedule in state.length.schedules:
+        outlook = state.length.outlook()  # It builds the data, whose errors are not the schedule's.
+        with errors_at(plan.place / "train" / "lr_scheduler"):
+            schedule.scheduler.phases_for(outlook)
+    if state.feeds.train and state.feeds.validation:
+        with rng.preserved():
+            core.evaluator.validation.build_metrics()
+        for feed in state.feeds.validation.values():
+            feed.check_same_on_all_ranks()
+
+
+def describe(core: Core) -> None:
+    """Write the first lines of a run's log."""
+    state, logger = core.state, core.state.records.logger
+    describe_computing(core.plan, state.modules, logger)
+    if core.plan.is_global:
+        global_batch.describe(core.plan, state, logger)
+    if state.optimization.layout:
+        logger.info(f"Parameter groups:\n{state.optimization.layout}")
+    logger.info(f"Hooks, by stage and priority:\n{core.hooks.describe()}")
+
+
+def describe_computing(plan: RunPlan, modules: Modules, logger: logging.Logger) -> None:
+    """The device, and the settings that cost or save much memory."""
+    device, placement = plan.device, modules.placement
+    name = f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""
+    logger.info(f"Training on {device}{name}, with {torch.get_num_threads()} thread(s) and torch {torch.__version__}.")
+    has_driver = os.path.exists(_DRIVER) and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
+    if device.type == "cpu" and not plan.is_device_chosen and has_driver:
+        cause = "it can't start CUDA" if torch.version.cuda else "this is its build for the CPU"
+        logger.warning(f"This machine has NVIDIA's driver, but torch uses no GPU: {cause}.")
+    if placement.recomputed:
+        logger.info(f"Activation checkpointing computes {len(placement.recomputed)} layers twice.")
+    if placement.is_sharded and plan.autocast_type is not None and placement.casts is None:
+        _warn_of_copy(modules, plan.train.precision, logger)
+
+
+def _warn_of_copy(modules: Modules, precision: str, logger: logging.Logger) -> None:
+    wide = sum(each.numel() for each in modules.trained.parameters() if each.dtype is torch.float32)
+    if wide:
+        size = f"{2 * wide / 1e9:.1f} GB" if wide >= 5e8 else f"{math.ceil(2 * wide / 1e6)} MB"
+        logger.warning(
+            f"Under FSDP in {precision} without train.parallel.param_dtype, autocast keeps a copy of the weights "
+            f"between the forward and the backward pass: up to {size} on every rank. "
+            f"`param_dtype: {precision}` avoids that, and gives other bits."
+        )

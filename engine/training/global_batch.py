@@ -1,0 +1,401 @@
+"""Deals the micro-batches of a global batch to the ranks, so that the bits are the same for any number of them.
+
+The micro-batches are trained in rounds, one on each rank. Each finds the same whichever rank it is on: it is seeded by
+its position in the run, and starts from the modules' state as the iteration found it. Afterwards every rank has the
+state that the first one has left, and the means of all their outputs.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .. import rng
+from ..data.micro_batches import GlobalBatch
+from ..distributed.world import World, in_turn
+from ..errors import ConfigError, first_few
+from ..metrics.task import Task
+from ..optim.optimization import Updater
+from ..plan import RunPlan
+from ..reporting.log_buffer import is_scalar, mean_of, size_of
+from ..state.savepoint import Savepoint
+from ..state.sharing import apply_changes, changes_since, share_tensors
+from ..torch_private import write_count
+from ..trees import KeyPath, leaves, map_leaves, map_tensors, to_device
+from ..wrappers import named_parameters
+from .gradients.ordered import Number, OrderedSum, Term, as_number
+from .hook_runner import HookRunner
+from .progress import HIDDEN, NO_BATCH
+from .state import TrainState
+from .step import Dealer
+
+
+class GlobalDealer(Dealer):
+    """Trains this rank's share of a global batch between the iteration's two stages, which see the same on all ranks.
+
+    Under FSDP every rank must gather each layer. So a rank that has no micro-batch in the last round trains a filler,
+    which gets no stages and counts for nothing.
+    """
+
+    _sums: OrderedSum
+
+    def __init__(
+        self, plan: RunPlan, state: TrainState, sums: OrderedSum, hooks: HookRunner, task: Task, logger: logging.Logger
+    ) -> None:
+        super().__init__(plan, state, sums, hooks, task)
+        self._world = plan.world
+        self._logger = logger
+        self._data = GlobalBatch(0, [])
+        self._samples: list[int] = []  # In each of this rank's micro-batches.
+        self._filler: Any = None
+        self._turn = 0  # The current round.
+        self._result = MicroBatchResult()  # The current micro-batch's.
+        self._results: MicroBatchResults | None = None
+        self._changed_mean: Callable[[], str | None] | None = None  # Set while the updates are still to be made.
+        self._has_checked = False
+
+    def hold(self, data: GlobalBatch) -> None:
+        self._data = data
+        self._samples = [each.samples or size_of(each.data) for each in data.own]
+        self._batch.data_batch = HIDDEN
+        self._seed("before", self._state.progress.iter)
+
+    def skip(self) -> None:
+        self._seed("after", self._state.progress.iter)
+
+    def release(self) -> None:
+        self._data = GlobalBatch(0, [])
+        self._batch.data_batch = self._filler = self._results = self._changed_mean = None
+        self._seed("between", self._state.progress.iter)
+
+    def batches_in_update(self) -> int:
+        return self._data.count
+
+    def _seed(self, stream: str, position: int) -> None:
+        """The iteration's stages are seeded too, so that what one rank alone has drawn in a stage does not last."""
+        rng.seed_run(rng.offset(rng.derive(self._plan.seed, stream), position), self._plan.device)
+
+    # The iteration
+
+    def micro_batches(self) -> Generator[None, None, None]:
+        batch, state = self._batch, self._state
+        if batch.data_batch is not HIDDEN:
+            raise ConfigError(NO_BATCH)
+        writes = {} if self._has_checked else self._weight_writes()
+        with closing(self._rounds()) as rounds:
+            for turn in rounds:
+                yield from self._own_micro_batch(turn) if turn < len(self._data.own) else self._filler_batch()
+                self._hooks.invoke("_engine_add_loss")
+        if not self._has_checked:
+            self._check_first_iteration(writes)
+            self._has_checked = True
+
+        assert self._results is not None
+        for updater in state.optimization.all_updaters:
+            self._set_mean(updater)
+        for result in self._results.all:
+            for row in result.logged:
+                state.log_buffer.add(*row)
+        batch.train_outputs = self._results.outputs()
+        state.log_buffer.add_outputs(batch.train_outputs, self._results.weight())
+        self._changed_mean = batch.watch_outputs(self._hooks.loss_keys)
+        batch.was_updated = True
+        batch.data_batch = HIDDEN
+        self._seed("after", state.progress.iter)
+
+    def _own_micro_batch(self, turn: int) -> Generator[None, None, None]:
+        data, device, world = self._data.own[turn].data, self._plan.device, self._world
+        if device.type != "cpu":
+            data = to_device(data, device, pin=device.type == "cuda" and self._state.feeds.train.source.pin_memory)
+        self._batch.data_batch = data
+        assert self._plan.global_batch_size is not None
+        position = self._state.progress.iter * self._plan.global_batch_size + turn * world.size + world.rank
+        self._seed("micro-batch", position)
+        yield
+        weight = self._weight()
+        result = self._result
+        result.note_outputs(self._batch.train_outputs)
+        if weight is None:
+            loss = result.outputs.get("loss", 0.0)
+            may_be_void = isinstance(loss, torch.Tensor) or math.isnan(loss)
+            weight = self._samples[turn] * (self._zero_if_void() if may_be_void else 1)
+        result.weight = as_number(weight)
+
+    def _rounds(self) -> Generator[int, None, None]:
+        """Pauses in each round in which this rank trains. At the end, it has the results of all ranks."""
+        world, count, batch = self._world, self._data.count, self._batch
+        roots = self._state.modules.by_role if count * world.size > 1 else {}
+        start = Savepoint(roots)
+        after_first: Savepoint | None = None
+        own: list[MicroBatchResult] = []
+        for self._turn, first in enumerate(range(0, count, world.size)):
+            if self._turn == 1 and world.is_main:
+                after_first = Savepoint(roots)
+            if self._turn:
+                start.restore()
+            is_own = self._turn < len(self._data.own)
+            self._sums.begin_round(min(world.size, count - first), self._samples[self._turn] if is_own else 1)
+            self._result = MicroBatchResult()
+            batch.was_updated = False
+            with self._state.log_buffer.diverted() as logged:
+                if is_own or self._state.modules.placement.is_sharded:
+                    yield self._turn
+            batch.train_outputs = {}
+            self._result.logged = [(key, as_number(value), times) for key, value, times in logged]
+            self._result.terms = self._sums.end_round()
+            own += [self._result] if is_own else []
+        if after_first is not None:
+            after_first.restore()
+        self._share(own, start)
+
+    def _share(self, own: list[MicroBatchResult], start: Savepoint) -> None:
+        """Give every rank all results, and the modules' state of rank 0, in one exchange."""
+        world, roots, device = self._world, self._state.modules.by_role, self._plan.device
+        changes = changes_since(start, roots) if world.is_main and world.size > 1 else None
+        self._results = MicroBatchResults(own, (changes, self._sums.note()), world, device)
+        if world.size > 1:
+            changes = self._results.notes[0][0]
+            if not world.is_main:
+                apply_changes(changes, start, device)
+            share_tensors(changes, roots, device)
+        self._sums.hear([note for _, note in self._results.notes])
+
+    def _set_mean(self, updater: Updater) -> None:
+        assert self._results is not None
+        mean = self._results.mean_loss(self._state.optimization.all_updaters.index(updater))
+        if mean is None:
+            updater.losses = []
+        else:
+            self._sums.set_mean(updater, *mean)
+
+    def again(self, updater: Updater, count: int) -> Generator[int, None, None]:
+        yield from self._rounds()
+        self._set_mean(updater)
+
+    def deferred_updates(self) -> Sequence[Updater]:
+        if self._changed_mean is None:
+            return ()
+        key = self._changed_mean()
+        self._changed_mean = None
+        if key is not None:
+            raise ConfigError(
+                f"A hook has changed {key!r} in after_train_iter, but with a global batch that is the mean of "
+                "losses that are differentiated already. Change it in after_micro_batch."
+            )
+        return [updater for updater in self._state.optimization.all_updaters if updater.losses]
+
+    # A micro-batch's stages, and the filler that has none
+
+    def invoke(self, stage: str) -> None:
+        world = self._world
+        needs_filler = self._state.modules.placement.is_sharded and self._data.count % world.size > 0
+        has_filler_now = needs_filler and (self._turn + 1) * world.size > self._data.count
+        if stage == "after_micro_batch" and has_filler_now and self._hooks.has_stage(stage):
+            self._after_round_with_filler(stage)
+        elif self._turn < len(self._data.own):
+            with self._sums.outside_train_step(stage):
+                self._hooks.invoke(stage)
+            if stage == "before_micro_batch" and needs_filler:
+                self._keep_as_filler(self._batch.data_batch)
+
+    def _keep_as_filler(self, data: Any) -> None:
+        """In new containers, since `train_step` may empty them. In a short batch, some ranks have none of their own."""
+        filler = map_tensors(lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad), data)
+        self._filler = self._world.broadcast(filler) if self._data.count < self._world.size else filler
+
+    def _filler_batch(self) -> Generator[None, None, None]:
+        if not self._data.own:
+            self._keep_as_filler(None)
+        self._batch.data_batch = self._filler
+        with Savepoint({}, [self._state.log_buffer.remember()]).restoring():
+            yield
+
+    def _after_round_with_filler(self, stage: str) -> None:
+        """A hook may make the loss of other outputs, and all ranks must go back through the same layers.
+
+        So rank 0 tells which outputs its loss has come from, and a filler's loss is the sum of those.
+        """
+        batch, keys = self._batch, self._hooks.loss_keys
+        outputs = {path: leaf for path, leaf in leaves(batch.train_outputs) if getattr(leaf, "requires_grad", False)}
+        if self._turn < len(self._data.own):
+            with self._sums.outside_train_step(stage):
+                self._hooks.invoke(stage)
+            self._world.broadcast(_sources(map(batch.train_outputs.get, keys), outputs))
+            return
+        used = [outputs[path].sum() for path in self._world.broadcast(list[KeyPath]()) if path in outputs]
+        if used:
+            batch.train_outputs = dict.fromkeys(keys, sum(used))
+
+    # What only a first iteration shows
+
+    def _weight_writes(self) -> dict[str, int]:
+        return {name: write_count(each) for name, each in named_parameters(self._state.modules.trained).items()}
+
+    def _check_first_iteration(self, writes: dict[str, int]) -> None:
+        now = self._weight_writes()
+        changed = [name for name, count in writes.items() if now.get(name) != count]
+        if changed:
+            self._logger.warning(
+                f"The bits depend on the number of ranks: a micro-batch has changed {first_few(changed)}. "
+                "Change weights in an iteration's stage, such as after_optimizer_step."
+            )
+        # Of batches that come ready, we have only the user's word for the size. Some vary on purpose.
+        source, count = self._state.feeds.train.source, self._data.count
+        if source.has_ready_batches and count == source.micro_batches and self._plan.global_batch_size:
+            sizes = {size for own in self._world.gather(self._samples) for size in own}
+            found, expected = min(sizes), self._plan.global_batch_size // count
+            if len(sizes) == 1 and found != expected:
+                self._logger.warning(
+                    f"The first micro-batches have {found} samples each, and not the {expected} that "
+                    f"global_batch_size was divided by. So an update has {found * count}."
+                )
+
+
+def _sources(losses: Iterable[Any], outputs: Mapping[KeyPath, torch.Tensor]) -> list[KeyPath]:
+    """Those of a step's `outputs` that the `losses` have been made of, or all of them if that can't be told."""
+    reached: set[Any] = set()
+    waiting = [getattr(loss, "grad_fn", None) for loss in losses]
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in reached:
+            reached.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return [path for path, output in outputs.items() if output.grad_fn in reached] or list(outputs)
+
+
+@dataclass
+class MicroBatchResult:
+    """One micro-batch's numbers."""
+
+    weight: Number = 0.0
+    outputs: dict[Any, Number] = field(default_factory=dict)
+    log_vars: dict[str, Number] = field(default_factory=dict)
+    tensors: list[Any] = field(default_factory=list)  # The keys of the outputs that were tensors.
+    terms: dict[int, Term] = field(default_factory=dict)  # By the index of their updater.
+    logged: list[tuple[str, Number, float]] = field(default_factory=list)  # What went straight to the log buffer.
+
+    def note_outputs(self, outputs: Mapping[str, Any]) -> None:
+        """Keep the real scalars among `outputs`."""
+        self.outputs = {key: as_number(value) for key, value in outputs.items() if _is_real(value)}
+        self.log_vars = {key: as_number(mean_of(value)) for key, value in (outputs.get("log_vars") or {}).items()}
+        self.tensors = [key for key in self.outputs if isinstance(outputs[key], torch.Tensor)]
+
+
+def _is_real(value: Any) -> bool:
+    return is_scalar(value) and not (isinstance(value, torch.Tensor) and value.is_complex())
+
+
+class MeanOutputs(dict[str, Any]):
+    """`train_outputs` in an iteration's stages."""
+
+    def __missing__(self, key: str) -> Any:
+        raise KeyError(f"{key}: with a global batch, only scalars are outputs of an iteration. Use after_micro_batch.")
+
+
+class _Slot(int):
+    """Stands for a number on a device, which travels apart."""
+
+
+class MicroBatchResults:
+    """Collects each micro-batch's loss, weight and logged values from all ranks. Building it is a collective.
+
+    The means are taken in micro-batch order, so that they come out the same for any number of ranks.
+
+    Attributes:
+        all: The results, in that order.
+        notes: Each rank's `note`, which travels with them.
+    """
+
+    def __init__(self, own: list[MicroBatchResult], note: Any, world: World, device: torch.device) -> None:
+        self._device = device
+        self.all = own
+        self.notes = [note]
+        if world.size == 1:
+            return
+        held: list[torch.Tensor] = []
+
+        def hold(tensor: torch.Tensor) -> _Slot:
+            held.append(tensor.to(device))
+            return _Slot(len(held) - 1)
+
+        plain = [vars(result) if device.type == "cpu" else map_tensors(hold, vars(result)) for result in own]
+        ranks = world.gather((plain, len(held), note))
+        self.notes = [note for _, _, note in ranks]
+        results = [results for results, _, _ in ranks]
+        most = max(count for _, count, _ in ranks)
+        if most:
+            table = torch.empty(world.size, most, dtype=torch.float32, device=device)
+            dist.all_gather(list(table), torch.stack(held + [table.new_zeros(())] * (most - len(held))))
+            results = [_filled(some, row) for some, row in zip(results, table, strict=True)]
+        self.all = [MicroBatchResult(**fields) for fields in in_turn(results)]
+
+    def weight(self) -> Number:
+        """The sum of the micro-batches' weights."""
+        return self._sum([result.weight for result in self.all])
+
+    def outputs(self) -> MeanOutputs:
+        """Each scalar's mean over the micro-batches that have it, by their weights. `loss_weight` is their sum."""
+        means = MeanOutputs(self._means((result.outputs, result.weight) for result in self.all))
+        if "loss_weight" in means:
+            means["loss_weight"] = self.weight()
+        for key in {key for result in self.all for key in result.tensors}:
+            means[key] = _as_tensor(means[key], torch.device("cpu"))
+        log_vars = self._means((result.log_vars, result.weight) for result in self.all)
+        if log_vars:
+            means["log_vars"] = log_vars
+        return means
+
+    def mean_loss(self, index: int) -> tuple[torch.Tensor, Number] | None:
+        """The mean loss and the whole weight of the updater with this index, if it was given any."""
+        terms = [result.terms[index] for result in self.all if index in result.terms]
+        if not terms:
+            return None
+        if len({term.is_by_samples for term in terms}) > 1:
+            raise ConfigError("Either every micro-batch of an iteration has a loss_weight, or none.")
+        weights = [term.weight for term in terms]
+        mean = self._mean([term.loss for term in terms], weights, of_nothing=0.0)
+        return _as_tensor(mean, self._device), self._sum(weights)
+
+    def _means(self, rows: Iterable[tuple[Mapping[Any, Number], Number]]) -> dict[Any, Number]:
+        columns: dict[Any, tuple[list[Number], list[Number]]] = {}
+        for row, weight in rows:
+            for key, value in row.items():
+                values, weights = columns.setdefault(key, ([], []))
+                values.append(value)
+                weights.append(weight)
+        return {key: self._mean(*column, of_nothing=math.nan) for key, column in columns.items()}
+
+    def _mean(self, values: Sequence[Any], weights: Sequence[Any], of_nothing: float) -> Number:
+        """In a micro-batch of weight 0, a value may be 0/0, and is left out."""
+        if not any(isinstance(each, torch.Tensor) for each in (*values, *weights)):
+            total = self._sum([value * weight for value, weight in zip(values, weights, strict=True) if weight])
+            return total / self._sum(weights) if any(weights) else of_nothing
+        column, shares = self._stacked(values), self._stacked(weights)
+        mean = (column * shares).masked_fill(shares == 0, 0).sum() / shares.sum()
+        return mean.masked_fill(shares.sum() == 0, of_nothing)
+
+    def _sum(self, numbers: Sequence[Any]) -> Number:
+        if any(isinstance(each, torch.Tensor) for each in numbers):
+            return self._stacked(numbers).sum()
+        return math.fsum(numbers) if all(map(math.isfinite, numbers)) else float(sum(numbers))
+
+    def _stacked(self, numbers: Sequence[Number]) -> torch.Tensor:
+        return torch.stack([_as_tensor(each, self._device) for each in numbers])
+
+
+def _as_tensor(number: Number, device: torch.device) -> torch.Tensor:
+    if isinstance(number, torch.Tensor):
+        return number
+    # A fill, unlike a copy, does not wait for the device. But it refuses what the cast would make infinite.
+    return torch.full((), torch.tensor(number, dtype=torch.float32, device="cpu").item(), device=device)
+
+
+def _filled(results: Any, numbers: torch.Tensor) -> Any:
+    return map_leaves(lambda leaf: numbers[int(leaf)] if type(leaf) is _Slot else leaf, results)

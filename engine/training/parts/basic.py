@@ -1,0 +1,185 @@
+"""The two plain kinds of part, and those for the run's position, its hooks and its data."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+
+from ...checkpoint.format.encoding import decode, encode
+from ...checkpoint.state.parts import CapturedState, Part, Remarks, SavedState
+from ...data.feed import Feeds
+from ...plan import RunPlan
+from ...storage.checksum import Digest, content_mark
+from ...trees import leaves
+from ...wrappers import is_sharded
+from ..hook_runner import HookRunner
+from ..progress import Batch, Progress
+
+# A hook's state of this size is saved for each rank only if it is not rank 0's.
+_PER_RANK_BYTES = 2**20
+
+
+class Stateful(Protocol):
+    """The owner of a plain part."""
+
+    def state_dict(self) -> Any: ...
+    def load_state_dict(self, state: Any, /) -> None: ...
+
+
+@dataclass
+class Shared(Part):
+    """An owner's state that is the same on all ranks. It is stored under `run`."""
+
+    key: str
+    owner: Stateful
+
+    def capture(self, state: CapturedState) -> None:
+        state.shared["run"][self.key] = self.owner.state_dict()
+
+    def restore(self, saved: SavedState, remarks: Remarks) -> None:
+        if self.key in saved.shared["run"]:
+            self.owner.load_state_dict(saved.take(saved.shared["run"][self.key]))
+
+
+@dataclass
+class PerRank(Part):
+    """An owner's state that each rank has for itself."""
+
+    key: str
+    owner: Stateful
+
+    def capture(self, state: CapturedState) -> None:
+        state.own[self.key] = self.owner.state_dict()
+
+    def restore(self, saved: SavedState, remarks: Remarks) -> None:
+        if self.key in saved.own:
+            self.owner.load_state_dict(saved.own[self.key])
+
+
+@dataclass
+class ProgressPart(Part):
+    """The counters and the epoch's phase, with the outputs that an evaluation or an epoch's end has yet to see."""
+
+    progress: Progress
+    batch: Batch
+
+    def capture(self, state: CapturedState) -> None:
+        progress = self.progress
+        state.shared["counters"] = progress.counters()
+        state.shared["run"] = {
+            "in_epoch": progress.in_epoch,
+            "epoch_is_read": progress.epoch_is_read,
+            "groups_at_epoch_start": progress.groups_at_epoch_start,
+            "batches_left": progress.batches_left,
+        }
+        state.own["outputs"] = self.batch.scalar_outputs()
+
+    def restore_counters(self, state: Any) -> None:
+        """Hooks that follow the load hook in `before_run` see these."""
+        for name in self.progress.counters():
+            setattr(self.progress, name, state["counters"][name])
+        self.progress.in_epoch = state["run"]["in_epoch"]
+        self.progress.epoch_is_read = state["run"]["epoch_is_read"]
+
+    def restore(self, saved: SavedState, remarks: Remarks) -> None:
+        self.restore_counters(saved.shared)
+        if "outputs" in saved.own:
+            self.batch.train_outputs = saved.own["outputs"]
+            self.progress.batches_left = saved.shared["run"]["batches_left"]
+            self.progress.groups_at_epoch_start = decode(saved.shared["run"]["groups_at_epoch_start"])
+
+
+@dataclass
+class HooksPart(Part):
+    """Each hook's state, by its name. A rank keeps its own, unless that is large and the same as rank 0's.
+
+    With a global batch the states should be the same, so even a small one is kept only if it is not, and is named.
+    """
+
+    hooks: HookRunner
+    plan: RunPlan
+    logger: logging.Logger
+    _named: set[str] = field(default_factory=set, init=False)
+
+    def capture(self, state: CapturedState) -> None:
+        states = state.shared["hooks"] = {name: hook.state_dict() for name, hook in self.hooks.stateful().items()}
+        state.own["hooks"] = {}
+        if self.plan.world.size > 1 and states:
+            least = 0 if self.plan.is_global else _PER_RANK_BYTES
+            marks = {name: mark_of(encode(each, ("hooks", name)), least) for name, each in states.items()}
+            firsts = self.plan.world.broadcast(marks)
+            own = [name for name, mark in marks.items() if mark is None or mark != firsts.get(name)]
+            state.own["hooks"] = {name: states[name] for name in own if not self.plan.world.is_main}
+            if self.plan.is_global:
+                self._name({name for names in self.plan.world.gather_on_main(own) for name in names})
+
+    def _name(self, differing: set[str]) -> None:
+        for name in sorted(differing - self._named):
+            self.logger.warning(
+                f"The state of the hook {name} differs between ranks, so it depends on their number, and other ranks "
+                "would resume with rank 0's. Update it in an iteration's stages, and not in a micro-batch's."
+            )
+        self._named |= differing
+
+    def restore(self, saved: SavedState, remarks: Remarks) -> None:
+        for name, hook in self.hooks.stateful().items():
+            if name not in saved.shared.get("hooks", {}):
+                remarks.notes.append(f"The checkpoint has no state for the hook {name}, which starts anew.")
+                continue
+            try:
+                hook.load_state_dict(self._state_for(name, saved))
+            except (KeyError, TypeError) as error:
+                if name not in saved.shared.get("guessed_hooks", ()):
+                    raise
+                remarks.notes.append(
+                    f"The file's state for {name} is not of this hook's kind ({error!r}), so it starts anew."
+                )
+
+    def rewind(self, blank: SavedState, saved: SavedState) -> None:
+        """A hook that the checkpoint has no state for goes back to its first."""
+        for name, hook in self.hooks.stateful().items():
+            is_saved = name in saved.shared["hooks"] and name not in saved.shared.get("guessed_hooks", ())
+            if not is_saved and name in blank.shared.get("hooks", {}):
+                hook.load_state_dict(self._state_for(name, blank))
+
+    def _state_for(self, name: str, saved: SavedState) -> Any:
+        own = saved.own.get("hooks", {}) if saved.ranks == self.plan.world.size else {}
+        return own[name] if name in own else saved.take(saved.shared["hooks"][name])
+
+
+@dataclass
+class DataPart(Part):
+    """Each rank's position in the training data. Before the first batch there is none, and perhaps no data."""
+
+    feeds: Feeds
+    progress: Progress
+
+    def capture(self, state: CapturedState) -> None:
+        state.own["data"] = self.feeds.train.state_dict() if self.progress.iter else None
+        if self.progress.iter and self.feeds.train.needs_format_2:
+            state.need_format(2)
+
+    def restore(self, saved: SavedState, remarks: Remarks) -> None:
+        if saved.own["data"] is not None or self.progress.iter or self.feeds.has_built_train:
+            self.feeds.train.load_state_dict(saved.own["data"] or {"epoch": None, "position": 0})
+
+    def rewind(self, blank: SavedState, saved: SavedState) -> None:
+        self.feeds.train.rewind(saved.own["data"])
+
+
+def mark_of(state: Any, least_bytes: int = 0) -> int | None:
+    """A checksum of an encoded state, by which ranks compare theirs without sending them.
+
+    It is None if the tensors have fewer than `least_bytes`, and 0 for a sharded state, which is never sent.
+    """
+    found = [leaf for _, leaf in leaves(state)]
+    tensors = [leaf for leaf in found if isinstance(leaf, torch.Tensor)]
+    if any(map(is_sharded, tensors)):
+        return 0
+    if sum(tensor.numel() * tensor.element_size() for tensor in tensors) < least_bytes:
+        return None
+    marks = [content_mark(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in found]
+    return Digest.of(repr(marks).encode()).crc

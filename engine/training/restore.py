@@ -1,0 +1,376 @@
+"""Puts a checkpoint into the live state: at the start of `train()`, in a rollback, or by hand.
+
+A start and a rollback are the same restore, in two halves::
+
+    load      Read and check the checkpoint, take the folder for it, and set the weights and the counters.
+    resume    Restore all the rest, replay the epoch's start, and open the logs.
+
+The first half is called by the load hook, at its priority, so that a subclass can override it and the hooks after it
+see the weights. The second comes after all hooks' `before_run`, so that none of them can reset what it restores.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from .. import rng
+from ..checkpoint.checkpointer import Name
+from ..checkpoint.history.catalog import CheckpointRef
+from ..checkpoint.history.run_history import Origin
+from ..checkpoint.loading import LoadedCheckpoint
+from ..checkpoint.snapshot import Snapshot
+from ..checkpoint.state.parts import Remarks
+from ..errors import CheckpointError, EngineError, first_few
+from ..hooks import LoadCheckpointHook
+from ..plan import RunPlan
+from ..storage.location import Location
+from .hook_runner import HookRunner
+from .media import Media
+from .reader import CheckpointReader
+from .requests import RollbackRequest
+from .saves import Saves
+from .start import Carryover, Held, History, Source, StartOptions, choose_start
+from .state import TrainState
+
+MAX_RETURNS = 10  # To one iteration, without getting further.
+_ADVICE = (
+    "Use resume (--resume) to continue that run, fresh (--fresh) to start anew and move them to superseded/, "
+    "or another work_dir."
+)
+_SPOILED = {
+    Held.REPLACED: "Another checkpoint's weights were loaded into this unfinished run",
+    Held.TORN: "The last train() stopped in the middle of an iteration or of a rollback",
+}
+
+
+@dataclass
+class _Restore:
+    """One restore under way: what its first half leaves to the second."""
+
+    options: StartOptions | None  # None for a rollback.
+    furthest: LoadedCheckpoint | None = None  # What a start has read already, in order to find it whole.
+    snapshot: Callable[[], Snapshot] | None = None  # Gives the state to restore. None for a run that starts at zero.
+    replays: bool = False  # The state is a checkpoint's, so the hooks have not seen its epoch begin.
+    in_place: bool = False  # The run goes on in the folder of its checkpoint.
+    rows: bytes | None = None  # What it inherits of another folder's `metrics.jsonl`.
+    needs_save: bool = False  # After a rollback, a requeued job would not find its way without a new checkpoint.
+
+
+class Restorer:
+    """Starts a run, rolls it back, and loads checkpoints. Every method that loads is a collective.
+
+    Attributes:
+        carryover: What the trainer's memory holds between calls.
+    """
+
+    def __init__(
+        self, plan: RunPlan, state: TrainState, saves: Saves, hooks: HookRunner, media: Media, logger: logging.Logger
+    ) -> None:
+        self.carryover = Carryover()
+        self._plan = plan
+        self._state = state
+        self._saves = saves
+        self._checkpointer = saves.checkpointer
+        self._reader = CheckpointReader(saves.checkpointer, state, hooks, plan.train.load_from)
+        self._hooks = hooks
+        self._media = media
+        self._logger = logger
+        self._restore: _Restore | None = None  # During its first half.
+        self._returns: dict[int, tuple[int, int]] = {}  # By iteration: the rollbacks to it, and the furthest since.
+
+    def start(self, options: StartOptions) -> None:
+        """Begin `train()`. In `before_run` the load hook calls `choose_and_load`."""
+        state, restore = self._state, _Restore(options)
+        self._returns = {}
+        with self._media.starting():
+            with self._loading(restore), state.modes.starting(self.carryover.is_new), state.optimization.starting():
+                self._hooks.invoke("before_run")
+            state.weights.complete()
+            self._keep_blank()
+            self._resume(restore)
+        resting = state.modes.in_eval_mode()
+        if resting:
+            self._logger.info(f"{len(resting)} modules start in eval mode: {first_few(resting, 2)}.")
+
+    def roll_back(self, request: RollbackRequest) -> None:
+        """Between two runs of the loop, do what a new process would do to resume from the requested checkpoint."""
+        restore, hook = _Restore(None), self._hooks.load_hook
+        with self._media.starting():
+            with self._state.requests.rolling_back():
+                name = self._checkpointer.find(request.checkpoint, bare_is_own=not request.has_passed_hook)
+                with self._loading(restore):
+                    if request.has_passed_hook:
+                        self.load(name, True, request.strict)
+                    else:
+                        self._hooks.load(hook, name, True, hook.strict)
+                if restore.snapshot is None:
+                    raise CheckpointError(f"Can't go back to {name}: {hook.name} did not load it with all its state.")
+                self._resume(restore)
+            self._hooks.invoke("_engine_after_rollback")
+            # A kill must find this point in the folder, and nothing beyond it.
+            recovery = [self._saves.recovery()]
+            self._saves.save(recovery if restore.needs_save else [], unless_saved=recovery)
+            self._checkpointer.settle()
+
+    @contextmanager
+    def _loading(self, restore: _Restore) -> Iterator[None]:
+        self._restore = restore
+        try:
+            yield
+        finally:
+            self._restore = None
+
+    # The two halves
+
+    def load(self, filename: Name, load_all_state: bool, strict: bool | None) -> dict[str, Any]:
+        """What the load hook's `load_checkpoint` does. Returns the checkpoint's metadata.
+
+        Outside a start or a rollback there is no second half. Then all is restored at once, or, while the loop runs,
+        it is a request to roll back.
+        """
+        restore, state, carryover = self._restore, self._state, self.carryover
+        if restore is None and load_all_state and carryover.is_running:
+            return self._request_by_load(filename, strict)
+        name = self._checkpointer.location(filename)
+        self._saves.wait_for_copy()
+        if restore is None:
+            loaded = self._admit_by_hand(name, load_all_state, strict)
+        elif restore.options is None:
+            loaded = self._admit_for_rollback(restore, name, load_all_state, strict)
+        else:
+            loaded = self._admit_for_start(restore, name, load_all_state, strict)
+
+        snapshot = self._reader.snapshot_of(loaded)
+        carryover.has_weights = True
+        if restore is None:
+            carryover.held = Held.PAUSED if load_all_state else Held.NEW if carryover.is_new else Held.REPLACED
+        state.weights.restore(snapshot)
+        if snapshot.trainer_state is None:
+            self._logger.info(f"{'Loaded' if restore is None else 'Starting from'} the weights of {loaded.describe()}.")
+            return snapshot.meta
+
+        state.restore_counters(snapshot.trainer_state)
+        self._logger.info(f"Resuming from {loaded.describe()} {self._position()}.")
+        if restore is None:
+            self._log(state.restore_parts(snapshot.trainer_state))
+            carryover.loaded = loaded.stored, loaded.as_origin(name, True)
+            carryover.keep_streams()
+        else:
+            restore.snapshot = partial(self._reader.snapshot_of, loaded)
+            restore.replays = True
+        return snapshot.meta
+
+    def _resume(self, restore: _Restore) -> None:
+        state, progress = self._state, self._state.progress
+        if restore.snapshot is not None:
+            snapshot = restore.snapshot()
+            # The weights come again if a hook may have initialised them.
+            is_stale = self._hooks.has_users_stage("before_run")
+            self._log(state.restore(snapshot if is_stale else replace(snapshot, model={})))
+            # Inside an epoch, hooks need what they set up at its start. Then all comes again, so nothing counts twice.
+            if restore.replays and progress.in_epoch and self._hooks.has_stage("before_train_epoch"):
+                state.optimization.drop_later_groups(progress.groups_at_epoch_start)
+                progress.replaying = True
+                try:
+                    self._hooks.invoke("before_train_epoch")
+                finally:
+                    progress.replaying = False
+                state.restore(snapshot)
+            if not restore.in_place:
+                state.requests.take_served()  # Those checkpoints belong in the folder where they were asked for.
+
+        state.length.fit_schedules()
+        state.weights.begin()
+        lost = state.unsaved.begin_run()
+        if lost:
+            self._logger.warning(
+                f"No checkpoint holds these, so if they affect training, the bits will differ: {first_few(lost)}. "
+                "Give a hook or a dataset a state_dict, and keep a module's numbers in a buffer."
+            )
+        self._saves.begin_run()
+        state.check_can_be_saved()
+        state.records.open(self._checkpointer.work_dir, restore.rows)
+
+    def _position(self) -> str:
+        return f"at epoch {self._state.progress.epoch + 1}, after iteration {self._state.progress.iter}"
+
+    def _log(self, remarks: Remarks) -> None:
+        for line in remarks.lines():
+            self._logger.warning(line)
+
+    def _keep_blank(self, *without: str) -> None:
+        """Keep the state from before any training, if this is still it. A rollback or a fresh start goes by it."""
+        if self.carryover.blank is None and self.carryover.is_new:
+            with rng.preserved():
+                self.carryover.resume_streams()
+                self.carryover.blank = self._state.blank(without)
+
+    def _admit_by_hand(self, name: Location, load_all_state: bool, strict: bool | None) -> LoadedCheckpoint:
+        loaded = self._checkpointer.read(name, load_all_state)
+        self._reader.check(loaded, load_all_state, strict, has_base=self.carryover.has_weights)
+        if load_all_state:
+            self._keep_blank("hooks")  # A hook may not have its state before `before_run`.
+        return loaded
+
+    # A start
+
+    def choose_and_load(self, hook: LoadCheckpointHook) -> None:
+        """The load hook's `before_run`: decide what the run starts from, and have the hook load that."""
+        restore, carryover = self._restore, self.carryover
+        assert restore is not None
+        assert restore.options is not None
+        options, is_first = restore.options, carryover.is_new
+        if options.checkpoint is None and hook.checkpoint_file is not None and is_first:
+            options = replace(options, checkpoint=hook.checkpoint_file, load_all_state=hook.load_all_state)
+        load = partial(self._hooks.load, hook, strict=hook.strict if options.strict is None else options.strict)
+        source, found_nothing = choose_start(options, carryover.held, carryover.has_weights, self._history(options))
+
+        if source is Source.FURTHEST and options.checkpoint is not None:
+            name = self._checkpointer.location(options.checkpoint)
+            self._logger.info(f"This run was started from {name} and has gone on since, so it continues from there.")
+        if source is Source.FURTHEST or found_nothing:  # Then this raises if checkpoints were lost.
+            is_only_start = source in (Source.FURTHEST, Source.ZERO) and not carryover.has_weights
+            restore.furthest = self._checkpointer.read_furthest(is_only_start=is_only_start)
+        if restore.furthest is not None:
+            load(str(restore.furthest.location), True)
+        elif source is Source.NAMED and options.checkpoint is not None:
+            load(options.checkpoint, options.load_all_state)
+        elif source is Source.LOAD_FROM and options.load_from:
+            load(options.load_from, False)
+        elif source is Source.MEMORY:
+            self._go_on_from_memory(restore)
+        else:
+            self._take_folder(restore, None, None, is_resumed=False)
+            is_blank = carryover.is_new and not carryover.has_weights
+            self._logger.info("Starting from scratch." if is_blank else "Starting from the weights in memory.")
+
+        # A deferred model gets the weights that it still lacks, and the streams that a whole build would have left.
+        weights = self._state.weights
+        if weights.missing.can_be_built:
+            weights.complete()
+            if is_first and (self._plan.world.is_main or self._plan.is_global):
+                rng.restore(weights.missing.streams)
+
+    def _history(self, options: StartOptions) -> History:
+        checkpointer = self._checkpointer
+        if not options.resumes:
+            return History()
+        if options.checkpoint is None:
+            return History(checkpointer.can_resume())
+        name = checkpointer.location(options.checkpoint)
+        return History(checkpointer.can_resume(), checkpointer.was_started_from(name, options.load_all_state))
+
+    def _admit_for_start(
+        self, restore: _Restore, name: Location, load_all_state: bool, strict: bool | None
+    ) -> LoadedCheckpoint:
+        loaded, origin = restore.furthest, None
+        restore.furthest = None
+        if loaded is None or str(loaded.location) != str(name):
+            loaded = self._checkpointer.read(name, load_all_state)
+            origin = loaded.as_origin(name, load_all_state)
+        self._reader.check(loaded, load_all_state, strict, has_base=self.carryover.has_weights)
+        self._take_folder(restore, loaded.stored if load_all_state else None, origin, is_resumed=load_all_state)
+        return loaded
+
+    def _go_on_from_memory(self, restore: _Restore) -> None:
+        carryover = self.carryover
+        if carryover.held in _SPOILED and not (carryover.held is Held.REPLACED and self._state.is_finished):
+            raise CheckpointError(
+                f"{_SPOILED[carryover.held]}, so it can't go on from memory. "
+                "Call train(resume=True) to go on from its last checkpoint, or build a new trainer."
+            )
+        if carryover.loaded is not None:
+            restore.replays = True
+            self._take_folder(restore, *carryover.loaded, is_resumed=True)
+        else:
+            self._checkpointer.keep_going(_ADVICE)
+        carryover.resume_streams()
+        # The hooks that follow may reset their state in `before_run`.
+        restore.snapshot = partial(Snapshot, {}, self._state.private_copy(without=["optimizers"]))
+        self._logger.info(f"Continuing from memory {self._position()}.")
+
+    def _take_folder(
+        self, restore: _Restore, checkpoint: CheckpointRef | None, origin: Origin | None, *, is_resumed: bool
+    ) -> None:
+        """Make the work folder that of a run which starts at `checkpoint`. One that is not resumed starts at zero."""
+        options, carryover = restore.options, self.carryover
+        assert options is not None
+        is_resumed = is_resumed or carryover.loaded is not None
+        refusal = None if options.fresh or options.resumes else _ADVICE
+        joins_own = carryover.is_new and not is_resumed
+        restore.in_place = self._checkpointer.begin(checkpoint, origin, refusal=refusal, joins_own=joins_own)
+        carryover.loaded = None  # From now on the folder knows where the run came from.
+        if not is_resumed and not carryover.is_new and carryover.blank is not None:
+            self._state.restore_parts(carryover.blank)
+            self._state.weights.drop_averages()
+        restore.rows = self._checkpointer.hand_over_records(checkpoint, restore.in_place)
+
+    # A rollback
+
+    def request_rollback(self, request: RollbackRequest, all_ranks: bool) -> None:
+        """Have the loop leave for `roll_back` when the window closes."""
+        if not self.carryover.is_running:
+            raise EngineError(
+                "A rollback can be requested only while the run trains. Else call train(checkpoint, resume=False)."
+            )
+        if not self._state.progress.replaying:  # That stage has had its say, and asks again only as it is replayed.
+            self._state.requests.add_rollback(request, all_ranks)
+
+    def _request_by_load(self, filename: Name, strict: bool | None) -> dict[str, Any]:
+        """All ranks make this call, so it can refuse at once."""
+        name = self._checkpointer.find(filename, bare_is_own=False)
+        loaded, _ = self._reader.read_for_rollback(self._checkpointer.location(name), strict)
+        self.request_rollback(RollbackRequest(name, strict, has_passed_hook=True), all_ranks=True)
+        return loaded.snapshot.meta
+
+    def _admit_for_rollback(
+        self, restore: _Restore, name: Location, load_all_state: bool, strict: bool | None
+    ) -> LoadedCheckpoint:
+        """Abandon what came after the checkpoint. The checks come first, so a refusal leaves a run that can go on."""
+        state, carryover = self._state, self.carryover
+        if not load_all_state:  # A load hook of the user's may fetch other weights too.
+            loaded = self._admit_by_hand(name, False, strict)
+            carryover.held = Held.TORN
+            return loaded
+        loaded, base = self._reader.read_for_rollback(name, strict)
+        saved = self._reader.state_of(loaded)
+        self._count_return(saved["counters"]["iter"], state.progress.iter)
+        self._save_named()
+        self._saves.announce()
+        self._logger.warning(f"Going back to {loaded.location} after iteration {state.progress.iter}.")
+        carryover.held = Held.TORN
+        with state.records.let_go():
+            landing = self._checkpointer.go_back(loaded.stored)
+        restore.in_place, restore.rows, restore.needs_save = landing.in_place, landing.rows, landing.needs_save
+        assert carryover.blank is not None
+        state.rewind(carryover.blank, saved)
+        if base is not None:
+            state.weights.restore(base)
+        return loaded
+
+    def _count_return(self, target: int, reached: int) -> None:
+        """Refuse to go in circles."""
+        count, furthest = self._returns.get(target, (0, -1))
+        count = 1 if reached > furthest else count + 1
+        if count > MAX_RETURNS:
+            raise EngineError(
+                f"The run has gone back to iteration {target} {MAX_RETURNS} times without getting past iteration "
+                f"{furthest}. A rollback restores the hooks' state too, so a hook must remember outside its "
+                "state_dict that it has asked for one, and change something before it asks again."
+            )
+        self._returns[target] = count, max(furthest, reached)
+
+    def _save_named(self) -> None:
+        """The other saves that are due are dropped: they might prune the checkpoint, and would be abandoned at once."""
+        named = [request for request in self._state.requests.take_saves() if request.name is not None]
+        if named:
+            try:
+                self._saves.save(named, is_abandoned=True)
+                self._checkpointer.wait()
+            except CheckpointError as error:  # Such as NaN in the very state that the run is leaving.
+                self._logger.warning(str(error))

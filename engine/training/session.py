@@ -1,0 +1,298 @@
+"""The trainer's long calls from beginning to end: `train`, `evaluate`, `predict`, and a save by hand."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .. import rng
+from ..checkpoint.checkpointer import Name
+from ..checkpoint.history.request import SaveRequest
+from ..errors import CheckpointError, ConfigError, DamagedCheckpointError, DivergedStateError, EngineError, add_note
+from ..plan import RunPlan
+from ..process import monitor
+from ..process.monitor import SignalMonitor
+from ..reporting.incidents import summary
+from .evaluation import Evaluator
+from .healing.healer import Healer
+from .healing.stalls import StallWatch
+from .hook_runner import HookRunner
+from .loop import Loop
+from .progress import Mode
+from .restore import Restorer
+from .saves import Saves
+from .start import Held, StartOptions
+from .state import TrainState
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    """How a run has ended, and which checkpoints it has left."""
+
+    metrics: dict[str, Any]  # Of the last evaluation.
+    best_score: float | None
+    best_checkpoint: str | None
+    last_checkpoint: str | None
+    stop_reason: str  # "max_epochs", "max_iters", "max_updates", "early_stop", or what `request_stop` was given.
+    skipped_iters: list[list[int]] = field(default_factory=list)  # Those that trained nothing, as ranges.
+
+
+class Session:
+    """Takes what a call needs, such as locks, signals and workers, and gives it back however the call ends."""
+
+    def __init__(
+        self,
+        plan: RunPlan,
+        state: TrainState,
+        restorer: Restorer,
+        loop: Loop,
+        healer: Healer,
+        evaluator: Evaluator,
+        saves: Saves,
+        hooks: HookRunner,
+        signals: SignalMonitor,
+    ) -> None:
+        self._plan = plan
+        self._state = state
+        self._restorer = restorer
+        self._carryover = restorer.carryover
+        self._loop = loop
+        self._healer = healer
+        self._evaluator = evaluator
+        self._saves = saves
+        self._checkpointer = saves.checkpointer
+        self._hooks = hooks
+        self._signals = signals
+        self._logger: logging.Logger = state.records.logger
+
+    # Training
+
+    def train(self, options: StartOptions, work_dir: Path, describe: Callable[[], None]) -> TrainResult:
+        """All of `trainer.train()`. `describe` writes the first lines of the run's log."""
+        options = replace(options, resume_by_default=self._plan.train.resume, load_from=self._plan.train.load_from)
+        self._state.records.hold()
+        with (
+            self._training(),
+            self._watching(work_dir, is_fresh=options.fresh),
+            self._naming_last_checkpoint(),
+            self._holding(work_dir),
+            self._reporting_errors(),
+        ):
+            self._carryover.is_running = True
+            try:
+                self._start(options, describe)
+                self._run_loop()
+                self._saves.finish(finished=True)
+            finally:
+                self._carryover.is_running = False
+            self._restore_best()
+            self._hooks.invoke("after_run")
+            return self._conclude()
+
+    def _start(self, options: StartOptions, describe: Callable[[], None]) -> None:
+        state = self._state
+        if options.fresh and options.resume:
+            raise ConfigError("resume and fresh contradict each other. Choose one.")
+        state.requests.begin_run()
+        self._carryover.resume_streams()
+        describe()
+        if self._carryover.is_new:
+            state.scores.metric_values = {}  # A baseline that the user has taken is not the run's result.
+        self._restorer.start(options)
+        state.requests.note_started()
+        self._hooks.refresh()
+        self._healer.begin_run()
+        state.records.stopwatch.restart()
+        state.log_buffer.throughput.restart()
+
+    def _run_loop(self) -> None:
+        """Run the loop, and again after each rollback. After a signal, this raises."""
+        state, requests, carryover = self._state, self._state.requests, self._carryover
+        while True:
+            state.records.incidents.open(self._checkpointer.work_dir)
+            self._healer.begin_loop()
+            # A finished run trains nothing, so weights that were not its own still won't be.
+            stays_replaced = state.is_finished and carryover.held is Held.REPLACED
+            carryover.held = Held.TORN
+            self._loop.run()
+            requests.share_rollback()
+            state.log_buffer.flush()
+            carryover.held = Held.REPLACED if stays_replaced else Held.PAUSED
+            carryover.keep_streams()
+            if requests.rollback is None and self._hooks.has_stage("after_save"):
+                self._saves.finish(finished=False)  # The last `after_save` may still ask.
+                requests.share_rollback()
+            if requests.rollback is None:
+                break
+            self._restorer.roll_back(requests.rollback)
+        if requests.interrupt:
+            cause = monitor.describe(requests.interrupt)
+            self._logger.warning(
+                f"Stopped by {cause} after iteration {state.progress.iter}. A resume goes on from there."
+            )
+            self._checkpointer.upload_rest()
+            raise monitor.as_exception(requests.interrupt)
+
+    def _restore_best(self) -> None:
+        series = self._state.requests.best_at_end
+        if series is None:
+            return
+        try:
+            best = self._checkpointer.best_of(series)
+            if not best:
+                raise DamagedCheckpointError("There is no best checkpoint.")
+            self._hooks.load(self._hooks.load_hook, best, False, True)
+        except DamagedCheckpointError as error:
+            self._logger.warning(f"{error} The best is not restored, and the last weights stay.")
+
+    def _conclude(self) -> TrainResult:
+        """Serve the saves that `after_run` has asked for, and write the last lines."""
+        state, incidents = self._state, self._state.records.incidents
+        self._loop.boundary.collect_last_requests()
+        late = state.requests.take_saves()
+        if late:
+            is_own = self._carryover.held is Held.PAUSED  # After `restore_best`, the state is not these weights'.
+            self._saves.save([replace(each, save_trainer_state=each.save_trainer_state and is_own) for each in late])
+            self._saves.finish(finished=True)
+        metrics, skipped = self._evaluator.final_metrics(), list(map(list, state.skips.done))
+        result = TrainResult(metrics, *self._checkpointer.outcome(), state.stop_reason or "", skipped)
+        incidents.share()
+        trouble = summary(incidents.entries, state.skips.done)
+        if trouble:
+            self._logger.info(trouble)
+        best = f" The best is {result.best_checkpoint}." if result.best_checkpoint else ""
+        self._logger.info(f"Finished after {state.progress.iter} iterations ({result.stop_reason}).{best}")
+        state.requests.end_run()
+        self._checkpointer.upload_rest()
+        status = self._signals.pending()
+        if status is not None and status != monitor.OUT_OF_TIME:  # A signal during the last save still ends the script.
+            raise monitor.as_exception(status)
+        return result
+
+    @contextlib.contextmanager
+    def _training(self) -> Iterator[None]:
+        self._carryover.is_training = True
+        self._hooks.refresh()
+        self._state.optimization.discard()
+        try:
+            with self._state.modules.computing(), torch.enable_grad():
+                yield
+        finally:
+            self._carryover.is_training = False
+            self._state.feeds.close()
+
+    @contextlib.contextmanager
+    def _watching(self, work_dir: Path, *, is_fresh: bool) -> Iterator[None]:
+        """Have the monitor's thread answer signals, and look for a stall if the config asks for that."""
+        if self._plan.train.stall_minutes is None:
+            with self._signals.watching():
+                yield
+            return
+        stalls = StallWatch(self._plan, self._state, work_dir, self._logger)
+        if is_fresh:
+            stalls.forget()
+        with self._signals.watching(stalls):
+            yield
+        stalls.forget()
+
+    @contextlib.contextmanager
+    def _holding(self, work_dir: Path, *, mirrored: bool = True) -> Iterator[None]:
+        """Lock the folders that the run saves to."""
+        save_dirs = [traits.save_dir for traits in self._hooks.traits() if traits.save_dir is not None]
+        self._checkpointer.open(work_dir, save_dirs, mirrored=mirrored)
+        try:
+            yield
+        finally:
+            with contextlib.closing(self._state.records):
+                self._checkpointer.close(wait=not self._signals.is_forced)
+
+    @contextlib.contextmanager
+    def _naming_last_checkpoint(self) -> Iterator[None]:
+        """Add to an error in the middle of a run how much of its work is safe."""
+        self._checkpointer.left_at = None
+        try:
+            yield
+        except Exception as error:
+            has_lost_work = self._carryover.held is Held.TORN and self._state.records.stopwatch.iterations > 0
+            if self._plan.world.is_main and has_lost_work:
+                last, done = self._checkpointer.left_at, self._state.progress.iter
+                note = f"No checkpoint has any of its {done} iterations."
+                if last:
+                    note = f"The last checkpoint is {last}, after iteration {last.summary.iter} of {done}."
+                add_note(error, note, otherwise=self._logger.error)
+            raise
+
+    @contextlib.contextmanager
+    def _reporting_errors(self) -> Iterator[None]:
+        """Tell the hooks and the log. An error that only echoes another rank's is replaced by that cause."""
+        records = self._state.records
+        try:
+            yield
+        except BaseException as error:
+            if isinstance(error, DivergedStateError):
+                error.args = f"{error} {records.incidents.advice(error.args[1])}", error.args[1]
+            earlier = self._plan.world.first_failure(error) if isinstance(error, Exception) else None
+            self._hooks.tell_of_error(error, lambda: self._logger.exception("A hook's on_exception failed too."))
+            if isinstance(error, Exception):
+                records.note_failure(earlier or error)
+            if earlier and not isinstance(error, EngineError):
+                raise EngineError(earlier) from None
+            raise
+
+    # Outside the loop
+
+    def save(self, name: str, work_dir: Path) -> str:
+        """Save now, and return the model file. Weights that are not the run's own are saved without its state."""
+        carryover = self._carryover
+        request = SaveRequest(name=name, save_trainer_state=carryover.held in (Held.NEW, Held.PAUSED))
+        with self._holding(work_dir, mirrored=not carryover.is_new), rng.preserved():
+            carryover.resume_streams()
+            self._state.weights.complete()
+            self._checkpointer.keep_going(None)
+            self._saves.save([request])
+            saved = self._saves.finish(finished=True)
+            self._checkpointer.upload_rest()
+        return self._plan.world.broadcast(saved)[0]
+
+    def evaluate(self, checkpoint: Name | None, strict: bool | None) -> dict[str, Any]:
+        """Score the validation data. The result stays in `metric_values` only while the trainer has no run."""
+        with self._inferring("eval", checkpoint, strict):
+            values = self._evaluator.evaluate(keeps_result=self._carryover.is_new and not self._carryover.is_training)
+        if not values:
+            self._logger.warning(
+                "The evaluation has no result: there are no metrics, and the model has named no loss, as a tuple "
+                "can't. Return {'loss': loss}, or set evaluation.metrics."
+            )
+        return values
+
+    def predict(self, dataset: Any, saving_fn: Callable[[Any, Any], Any], checkpoint: Name | None) -> None:
+        with self._inferring("predict", checkpoint, None):
+            self._evaluator.predict(dataset, saving_fn)
+
+    @contextlib.contextmanager
+    def _inferring(self, mode: Mode, checkpoint: Name | None, strict: bool | None) -> Iterator[None]:
+        """With the weights of `checkpoint`. Without one, a trainer that has none yet takes those in its config."""
+        hook, carryover = self._hooks.load_hook, self._carryover
+        if carryover.is_running and checkpoint is not None:
+            raise CheckpointError(
+                "Loading a checkpoint now would replace the weights that are being trained. "
+                "Use another trainer for it, or do it in after_run."
+            )
+        if checkpoint is None and carryover.is_new and not carryover.has_weights and not carryover.is_running:
+            checkpoint = hook.checkpoint_file or self._plan.train.load_from
+        self._saves.wait_for_copy()
+        try:
+            with self._evaluator.inferring(mode):
+                if checkpoint is not None:
+                    self._hooks.load(hook, checkpoint, False, hook.strict if strict is None else strict)
+                self._state.weights.complete()
+                yield
+        finally:
+            if not carryover.is_training:
+                self._state.feeds.close()

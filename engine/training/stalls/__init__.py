@@ -1,1 +1,0 @@
-"""Ends a run that makes no progress, and says where each rank is."""
