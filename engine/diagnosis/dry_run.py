@@ -54,6 +54,7 @@ class Findings:
 
     @property
     def total_time(self) -> float | None:
+        """An estimate for the whole run, if its length is known."""
         if self.iterations is None:
             return None
         others = self.evaluations * (self.evaluation_time or 0) + self.saves * self.save_pause
@@ -92,6 +93,7 @@ class Pilot(Hook):
             trainer.request_stop("dry run", all_ranks=True)
 
     def _plan(self, trainer: EpochBasedTrainer) -> None:
+        """Count the iterations, updates, evaluations and saves of the whole run."""
         core, found, last = trainer._engine_core, self._findings, trainer.max_iters
         if last is None:
             return
@@ -120,7 +122,11 @@ class Pilot(Hook):
 
 
 def dry_run(arguments: Mapping[str, Any], checkpoint: str | None, load_all_state: bool) -> Findings | None:
-    """`arguments` build the trainer. The run keeps its limits, so schedules are the real ones. None but on rank 0."""
+    """Train a few windows in a scratch folder, evaluate, save, and resume in a new trainer.
+
+    `arguments` build the trainer. The run keeps its limits, so the schedules are the real ones. Returns the findings on
+    rank 0, and None on the others.
+    """
     found = Findings()
     with scratch_folder(arguments) as (folder, work_dir):
 
@@ -157,6 +163,7 @@ def dry_run(arguments: Mapping[str, Any], checkpoint: str | None, load_all_state
 
 
 def _measure(trainer: EpochBasedTrainer, pilot: Pilot, found: Findings) -> None:
+    """Add the sizes and the times of the first trial to `found`. A collective."""
     core = trainer._engine_core
     parameters = [each for each in trainer.model.parameters() if not torch.nn.parameter.is_lazy(each)]
     trainable = [each for each in parameters if each.requires_grad]
@@ -185,6 +192,7 @@ def _size(tensors: Iterable[torch.Tensor]) -> int:
 
 
 def _now(trainer: EpochBasedTrainer) -> float:
+    """The time, once the device has done all that it was given."""
     if trainer.device.type != "cpu":
         getattr(torch, trainer.device.type).synchronize()
     return perf_counter()

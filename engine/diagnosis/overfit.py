@@ -76,7 +76,10 @@ def _ending_on_sigterm() -> Iterator[None]:
 
 
 def overfit(arguments: Mapping[str, Any], count: int, checkpoint: str | None) -> str | None:
-    """Of `checkpoint` it takes the weights. Returns how it went, on rank 0."""
+    """Train on the first `count` batches alone, in a scratch folder, from the weights of `checkpoint` if there is one.
+
+    Returns a sentence on how the loss went, on rank 0.
+    """
 
     def change(cfg: Config) -> None:
         confine_config(cfg)

@@ -45,6 +45,7 @@ def fingerprint(value: Any, depth: int = 0) -> str:
 
 
 def _parts(value: Any) -> list[Any]:
+    """What counts of a value that is no leaf. A module, a hook or a function has nothing."""
     if isinstance(value, Mapping):
         return [part for pair in value.items() for part in pair]
     if isinstance(value, (list, tuple, set, frozenset, deque)):
@@ -56,7 +57,7 @@ def _parts(value: Any) -> list[Any]:
 
 
 class Recorder:
-    """Owns the fingerprints of one trial.
+    """Takes the fingerprints of one trial, which `verdict.py` compares with those of another.
 
     Its two hooks run first and last in each stage. With `stop_at`, it signals its own process there.
     """
@@ -118,6 +119,7 @@ class Recorder:
         return {f"outputs:the output {key}": fingerprint(value) for key, value in outputs.items() if "loss" in key}
 
     def _of_all_micro_batches(self) -> dict[str, str]:
+        """The data and the losses of a global batch's micro-batches, numbered as one process would have them."""
         ranks = self._trainer.world.gather(self._micro_batches)
         return {
             f"{key} of micro-batch {number}": value
@@ -126,6 +128,7 @@ class Recorder:
         }
 
     def before_step(self) -> None:
+        """Note the tensors that have changed outside an update, which `async_save: overlap` does not allow."""
         before, self._stable = self._stable, {}
         if before:
             after = self._stable_tensors()
@@ -167,6 +170,7 @@ class Recorder:
         return {key: fingerprint(value) for key, value in pieces.items()}
 
     def _stable_tensors(self) -> dict[str, str]:
+        """Fingerprints of the tensors that a save may copy late."""
         trainer = self._trainer
         addresses, parameters = self._core.state.stable_tensors(), named_parameters(trainer.model)
         states = {name: encoded_record(each, parameters, name)[0]["state"] for name, each in trainer.optimizers.items()}

@@ -26,7 +26,10 @@ _SERVICES = ("MLflowHook", "WandbHook")
 
 @contextmanager
 def scratch_folder(arguments: Mapping[str, Any]) -> Iterator[tuple[Path, Path]]:
-    """One for all ranks of the trainer that `arguments` would build, on the disk of its `work_dir`. Gives both."""
+    """A temporary folder that all ranks share, on the disk of the real `work_dir`. It gives both.
+
+    `arguments` are those that would build the trainer. This joins the other ranks.
+    """
     given = {"train.work_dir": arguments.get("work_dir")}
     config = load_config(arguments["cfg_file"], None, arguments["cfg_options"], None, given)
     train = config.settings.train
@@ -57,6 +60,7 @@ def section(parent: Config, key: str) -> Config:
 
 
 def confine_config(cfg: Config) -> None:
+    """Take out the mirror, and the clocks that would end a trial."""
     section(cfg, "train").max_minutes = cfg.train.stall_minutes = None
     section(cfg.train, "checkpoint").mirror = None
 

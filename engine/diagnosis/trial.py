@@ -28,7 +28,17 @@ def run_trial(
     stop_at: int | None,
     most_ranks: int = 1,
 ) -> dict[str, Any]:
-    """`most_ranks` is of all trials that this one is compared with."""
+    """Run a shortened form of the job, resuming if `work_dir` has a checkpoint, and return what the recorder has seen.
+
+    Args:
+        config: The config file.
+        options: Changes to it, by dotted keys.
+        device: As the trainer takes it.
+        work_dir: A scratch folder.
+        iterations: How long to make the run. By default a few windows.
+        stop_at: The iteration after which it gets SIGTERM.
+        most_ranks: Of all trials that this one is compared with.
+    """
     found: dict[str, Any] = {}
 
     def shorten(cfg: Config) -> None:

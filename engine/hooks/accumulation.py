@@ -21,7 +21,11 @@ if TYPE_CHECKING:
 @HOOKS.register_module()
 @dataclass
 class GradientAccumulationHook(Hook):
-    """`scheduling` maps a first epoch, from 1, to a factor. Before the first listed epoch the factor is 1."""
+    """Changes how many batches make one update, from epoch to epoch.
+
+    Args:
+        scheduling: Maps a first epoch, from 1, to that number. Before the first listed epoch it is 1.
+    """
 
     PRIORITY = Priority.HIGH
 

@@ -20,7 +20,15 @@ if TYPE_CHECKING:
 @HOOKS.register_module()
 @dataclass
 class EarlyStopHook(MetricWatcher):
-    """Stops at the `patience`-th check in a row that fails to beat the best by more than `min_delta`."""
+    """Stops the run when a metric no longer improves. The stop holds in a resume, until a setting here changes.
+
+    Args:
+        metric_key: The metric to watch. It is checked after each evaluation.
+        rule: Whether less or more is better. `auto` goes by the metric's name.
+        patience: The run stops at this many checks in a row that fail to beat the best.
+        min_delta: By how much a value must beat it.
+        check_finite: Whether to stop at once if the metric is NaN or infinite.
+    """
 
     PRIORITY = Priority.VERY_LOW
 

@@ -22,10 +22,14 @@ if TYPE_CHECKING:
 @HOOKS.register_module()
 @dataclass
 class EMAHook(Hook):
-    """After each update: average = decay * average + (1 - decay) * weights. Buffers are not averaged.
+    """Keeps an exponential moving average of the trained weights. Buffers are not averaged.
 
-    Evaluation and the model file use the average. The raw weights go in the trainer state. With `decay_warmup`,
-    the decay after update n is (1 + n) / (10 + n) at most, so that the average soon forgets the first weights.
+    Evaluations and the model file use the average, and the raw weights go in the trainer state.
+
+    Args:
+        decay: After each update, average = decay * average + (1 - decay) * weights.
+        decay_warmup: Whether to cap the decay after update n at (1 + n) / (10 + n), so that the average soon forgets
+            the first weights.
     """
 
     PRIORITY = Priority.ABOVE_NORMAL

@@ -18,7 +18,13 @@ if TYPE_CHECKING:
 @HOOKS.register_module()
 @dataclass
 class EvaluationHook(Hook):
-    """Asks for an evaluation every `interval` epochs, iterations or updates."""
+    """Asks for an evaluation at intervals, and at the end of a run that would else end unscored.
+
+    Args:
+        interval: In the strategy's unit. By default each epoch, or a tenth of a run with `max_updates`.
+        eval_strategy: `by_epoch`, `by_step` (iterations), `by_update` or `no`.
+        by_epoch: True and False are other spellings of the first two.
+    """
 
     interval: int = Unset(1)
     eval_strategy: Strategy | None = None
@@ -39,6 +45,7 @@ class EvaluationHook(Hook):
         return replace(super()._engine_traits(), evaluates=(self.strategy, self._given_interval()))
 
     def _given_interval(self) -> int | None:
+        """None if the interval was left at its default, which depends on the run."""
         return self.interval if self._has_interval or self.interval != 1 else None
 
     def before_run(self, trainer: EpochBasedTrainer) -> None:

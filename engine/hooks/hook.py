@@ -54,6 +54,7 @@ class Hook:
 
     @property
     def priority(self) -> int:
+        """Hooks with a lower number are called first. It can be set to a number, or to the name of a `Priority`."""
         return as_number(self.PRIORITY)
 
     @priority.setter
@@ -87,6 +88,7 @@ class Hook:
         """For a built-in hook that writes somewhere: the run has gone back, and its records may have moved."""
 
     def state_dict(self) -> dict[str, Any]:
+        """What a checkpoint is to hold of this hook: numbers, text, tensors, arrays, and containers of those."""
         return {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -132,27 +134,35 @@ class Hook:
         """See `before_epoch`."""
 
     def before_train_epoch(self, trainer: EpochBasedTrainer) -> None:
+        """An epoch begins. A resume inside an epoch calls it again, with `trainer.replaying` set."""
         self.before_epoch(trainer)
 
     def after_train_epoch(self, trainer: EpochBasedTrainer) -> None:
+        """The epoch's batches are done, and so is the evaluation that its last has asked for."""
         self.after_epoch(trainer)
 
     def before_train_iter(self, trainer: EpochBasedTrainer) -> None:
+        """An iteration begins. Without a global batch, `trainer.data_batch` has its batch."""
         self.before_iter(trainer)
 
     def after_train_iter(self, trainer: EpochBasedTrainer) -> None:
+        """`trainer.train_outputs` has the outputs. Hooks that come after OptimizerHook find the update made."""
         self.after_iter(trainer)
 
     def before_val_epoch(self, trainer: EpochBasedTrainer) -> None:
+        """The pass over one validation set begins."""
         self.before_epoch(trainer)
 
     def after_val_epoch(self, trainer: EpochBasedTrainer) -> None:
+        """The pass over one validation set is over."""
         self.after_epoch(trainer)
 
     def before_val_iter(self, trainer: EpochBasedTrainer) -> None:
+        """Before each `evaluation_step`, with its `data_batch`."""
         self.before_iter(trainer)
 
     def after_val_iter(self, trainer: EpochBasedTrainer) -> None:
+        """After each `evaluation_step`, with its `eval_outputs`."""
         self.after_iter(trainer)
 
     def after_save(self, trainer: EpochBasedTrainer, path: str) -> None:
@@ -163,14 +173,17 @@ class Hook:
 
     @staticmethod
     def every_n_epochs(trainer: EpochBasedTrainer, n: int) -> bool:
+        """Whether the current epoch is the n-th, the 2n-th and so on."""
         return n > 0 and (trainer.epoch + 1) % n == 0
 
     @staticmethod
     def every_n_iters(trainer: EpochBasedTrainer, n: int) -> bool:
+        """Whether the current batch is the n-th of the run, the 2n-th and so on."""
         return n > 0 and (trainer.iter + 1) % n == 0
 
     @staticmethod
     def every_n_inner_iters(trainer: EpochBasedTrainer, n: int) -> bool:
+        """Whether the current batch is the n-th of its epoch, the 2n-th and so on."""
         return n > 0 and (trainer.inner_iter + 1) % n == 0
 
     @staticmethod
@@ -180,6 +193,7 @@ class Hook:
 
     @staticmethod
     def is_last_epoch(trainer: EpochBasedTrainer) -> bool:
+        """Whether the current epoch is the one that reaches `max_epochs`."""
         return trainer.epoch + 1 == trainer.max_epochs
 
     @staticmethod

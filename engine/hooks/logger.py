@@ -19,10 +19,14 @@ if TYPE_CHECKING:
 
 @dataclass
 class LoggerHook(Hook, ABC):
-    """The base of a logger. Its `write` gets the means of every `interval`, and each evaluation's metrics.
+    """The base of a logger. Its `write` gets the means of every interval, and each evaluation's metrics.
 
-    The interval counts iterations, or updates in a run with `max_updates`. All three `write` methods are called on
-    rank 0 alone, and again for the steps that a resume repeats.
+    All three `write` methods are called on rank 0 alone, and again for the steps that a resume repeats.
+
+    Args:
+        interval: In the strategy's unit. By default 10, or 1 by epochs.
+        log_strategy: `by_step` (iterations), `by_update`, `by_epoch` or `no`. By default the first, or the second in a
+            run with `max_updates`.
     """
 
     PRIORITY = Priority.VERY_LOW
@@ -38,7 +42,14 @@ class LoggerHook(Hook, ABC):
 
     @abstractmethod
     def write(self, trainer: EpochBasedTrainer, mode: str, iteration: int, values: dict[str, Any]) -> None:
-        """`mode` is "train" or "val", and `iteration` counts the batches that are done."""
+        """Record some values.
+
+        Args:
+            trainer: The trainer.
+            mode: `train` or `val`.
+            iteration: The batches that are done.
+            values: The means since the last call with the learning rates, or the metrics.
+        """
 
     def write_image(self, trainer: EpochBasedTrainer, name: str, iteration: int, image: Pixels) -> None:
         """What `trainer.log_image` was given, as an array of bytes: height by width by 3 (RGB) or 4 (RGBA)."""

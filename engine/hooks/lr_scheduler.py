@@ -31,7 +31,16 @@ _UNITS = {"epoch": "epochs", "iter": "iterations", "updates": "updates"}
 @HOOKS.register_module()
 @dataclass
 class LrSchedulerHook(MetricWatcher):
-    """Steps the scheduler of `optimizer`, or of all, and applies the warm-up. A plateau schedule gets `metric_key`."""
+    """Steps the learning rate schedulers, and applies a warm-up.
+
+    Args:
+        lr_strategy: When to step: `by_epoch`, `by_step` (iterations), `by_update` or `no`. By default each epoch, or
+            each update in a run with `max_updates`.
+        warmup: `type`, `warmup_iters` and `warmup_ratio`. It counts in the same unit.
+        metric_key: What `ReduceLROnPlateau` is told. By default `val_loss`.
+        by_epoch: True and False are other spellings of the first two strategies.
+        optimizer: The name of the one whose scheduler it steps. By default all.
+    """
 
     PRIORITY = Priority.LOW
 
@@ -73,6 +82,7 @@ class LrSchedulerHook(MetricWatcher):
             schedule.drive("updates" if by_update else _COUNTERS[self._strategy], self._warmup)
 
     def before_run(self, trainer: EpochBasedTrainer) -> None:
+        """Refuse a schedule that would fail during the run, and warn of one that seems meant for another unit."""
         super().before_run(trainer)
         planned = {str(each.unit): self._planned_steps(trainer, each) for each in self._schedules.values()}
         for schedule in self._schedules.values():
@@ -130,6 +140,7 @@ class LrSchedulerHook(MetricWatcher):
         return None
 
     def _planned_steps(self, trainer: EpochBasedTrainer, schedule: Schedule) -> int | None:
+        """How often this run is going to step the schedule, if that can be known."""
         iterations, length, state = trainer.max_iters, trainer.iters_per_epoch, core_of(trainer).state
         if schedule.unit == "epoch":
             if iterations and length:
@@ -160,6 +171,7 @@ class LrSchedulerHook(MetricWatcher):
         self._advance(trainer, by_step=trainer.updates > 0)
 
     def _advance(self, trainer: EpochBasedTrainer, *, by_step: bool) -> None:
+        """Step the schedules that count iterations, and those whose optimizer has stepped since the last call."""
         window = core_of(trainer).state.optimization.window
         for name, schedule in self._schedules.items():
             has_stepped = name in self._stepped

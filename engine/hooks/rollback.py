@@ -23,10 +23,16 @@ if TYPE_CHECKING:
 @HOOKS.register_module()
 @dataclass
 class RollbackHook(Hook):
-    """Drops a window whose loss or gradient norm is not finite, or `sigma` deviations above the last `history`.
+    """Drops a window whose loss or gradient norm spikes, and rolls the run back after several in a row.
 
-    After `patience` such spikes in a row the run goes `back` iterations and tries again. If they return, it goes back
-    once more and skips those iterations. It stops rather than go back more than `max_rollbacks` times.
+    If the spikes return after that, it rolls back once more and skips those iterations.
+
+    Args:
+        sigma: A value is a spike if it is not finite, or this many deviations above the healthy ones.
+        history: How many healthy values it goes by.
+        patience: How many spikes in a row cause a rollback.
+        back: How many iterations before the first of them the run goes back to.
+        max_rollbacks: The run stops rather than go back more often.
     """
 
     sigma: float = 6

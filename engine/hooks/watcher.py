@@ -25,7 +25,8 @@ class MetricWatcher(Hook, ABC):
         """The metric's key, or None to watch nothing."""
 
     @abstractmethod
-    def check(self, trainer: EpochBasedTrainer, value: float) -> None: ...
+    def check(self, trainer: EpochBasedTrainer, value: float) -> None:
+        """Act on the metric's new value."""
 
     def before_run(self, trainer: EpochBasedTrainer) -> None:
         if self.watched not in (None, TRAIN_LOSS) and not trainer.has_validation:

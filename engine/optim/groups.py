@@ -14,6 +14,7 @@ from ..wrappers import named_parameters
 
 
 def has_conditions(selection: Selection) -> bool:
+    """Whether a selection narrows the parameters at all."""
     return (selection.match, selection.min_ndim, selection.max_ndim) != (None, None, None)
 
 
@@ -37,6 +38,7 @@ def check_matches(selection: Selection, model: nn.Module) -> None:
 
 
 def describe(selection: Selection) -> str:
+    """A selection as a short name, for the log and for errors."""
     parts = ["|".join(_patterns(selection))]
     parts += [
         f"{key}_{getattr(selection, key)}" for key in ("min_ndim", "max_ndim") if getattr(selection, key) is not None
@@ -50,6 +52,7 @@ def first_matches(rules: Sequence[ParamGroup], model: nn.Module) -> dict[nn.Para
 
 
 def check_disjoint(claims: Mapping[str, Collection[nn.Parameter]], model: nn.Module) -> None:
+    """Refuse optimizers that share a parameter. `claims` has each one's, by its name."""
     for (first, ours), (second, theirs) in combinations(claims.items(), 2):
         if both := set(ours).intersection(theirs):
             names = [name for name, parameter in named_parameters(model).items() if parameter in both]
@@ -77,6 +80,7 @@ def _fits_ndim(selection: Selection, name: str, parameter: nn.Parameter) -> bool
 
 
 def _advice(pattern: str, names: list[str]) -> str:
+    """What the user may have meant by a pattern that fits no name."""
     bare = pattern.strip("*.^$")
     for wider in (f"{bare}.*", f"*.{bare}", f"*{bare}*"):
         if any(fnmatchcase(name, wider) for name in names):

@@ -24,11 +24,13 @@ def has_flat_state(optimizer: Any) -> bool:
 
 
 def needs_closure(optimizer: Any) -> bool:
+    """Whether its `step` can't be called without one, as that of LBFGS can't."""
     closure = inspect.signature(type(optimizer).step).parameters.get("closure")
     return closure is not None and closure.default is closure.empty
 
 
 def takes_closure(optimizer: Any) -> bool:
+    """Whether its `step` can be given one."""
     listed = inspect.signature(type(optimizer).step).parameters.values()
     return any(each.name == "closure" or each.kind is each.VAR_KEYWORD for each in listed)
 

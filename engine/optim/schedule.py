@@ -31,7 +31,11 @@ _PLATEAU_PROGRESS = ("best", "num_bad_epochs", "cooldown_counter", "last_epoch")
 
 
 class Schedule:
-    """A scheduler (if any) with its warm-up. `given` records the settings that the run started with."""
+    """An optimizer's scheduler, if it has one, with its warm-up. LrSchedulerHook drives it.
+
+    It keeps the settings that the run was given apart from what the scheduler has made of them. So a resume can tell
+    what the user has changed: then the change stays in force, and the schedule is rebuilt up to the checkpoint's step.
+    """
 
     def __init__(self, optimizer: Optimizer, scheduler: Any, group_names: Sequence[str | None] = ()) -> None:
         self.optimizer = optimizer
@@ -103,6 +107,7 @@ class Schedule:
         return None
 
     def drive(self, unit: str, warmup: Warmup | None) -> None:
+        """Count in `unit` from now on, which is the name of one of the trainer's counters."""
         self._note_changes()
         self._lift_warmup()
         self.unit, self.warmup = unit, warmup
@@ -110,6 +115,7 @@ class Schedule:
         self._last_seen = self._last_seen and self._settings()
 
     def advance(self) -> None:
+        """Take one step. The scheduler sees the rates without the warm-up, which is applied to its result."""
         self._lift_warmup()
         if self.scheduler is not None and not self.is_plateau:
             if self.steps:
@@ -163,6 +169,7 @@ class Schedule:
         return None if self.scheduler is None else _state_of(self.scheduler)
 
     def given(self) -> dict[str, Any]:
+        """The settings that the run has started with, as plain values that can be compared."""
         kind = None if self.scheduler is None else type(self.scheduler).__name__
         given: dict[str, Any] = {"optimizer": type(self.optimizer).__name__, "scheduler": kind, "unit": self.unit}
         given |= {"groups": self._given_groups, "state": self._given_scheduler}
@@ -202,6 +209,7 @@ class Schedule:
         self._by_start |= {key: value for key, value in self._settings().items() if before.get(key, value) != value}
 
     def _settings(self) -> dict[str, Any]:
+        """The groups' settings as they are now, by names that people can read."""
         groups = [
             {key: group[key] for key in group if key not in _NOT_SETTINGS} for group in self.optimizer.param_groups
         ]
@@ -377,6 +385,7 @@ def _copied(value: Any) -> Any:
 
 
 def _comparable(value: Any) -> Any:
+    """A plain value that is equal for equal settings, in any process."""
     if isinstance(value, enum.Enum):
         return value.name
     if hasattr(value, "tolist"):

@@ -60,9 +60,14 @@ class Phases:
 
 @LR_SCHEDULERS.register_module()
 class WarmupStableDecay(LRScheduler):
-    """A linear warm-up from 0, a stable rate, and a decay to `final` times that rate, which ends with the run.
+    """A linear warm-up from 0, a stable rate, and a decay that ends with the run. The trainer tells it the length.
 
-    Whole numbers are updates, and fractions are shares of the run. Without `decay`, all after the warm-up decays.
+    Args:
+        optimizer: Its rates are the stable ones.
+        warmup: A whole number of updates, or a fraction as a share of the run.
+        decay: The same. By default all after the warm-up decays.
+        shape: The decay's.
+        final: The last rate, as a share of the stable one.
     """
 
     def __init__(

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import logging
+import math
 import os
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -18,7 +18,7 @@ from ..distributed.world import World
 from ..errors import EngineError
 from ..logs import make_logger
 from ..storage import disk
-from ..storage.json_lines import json_line
+from ..storage.json_lines import json_line, parse_lines
 from .incidents import IncidentLog
 from .stopwatch import Stopwatch
 
@@ -182,7 +182,6 @@ def _drop_later_rows(path: Path, iteration: int, count: int) -> None:
 
 
 def _iteration_of(line: bytes) -> float:
-    try:
-        return float(json.loads(line)["iter"])
-    except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
-        return float("inf")
+    """A line that is no record counts as later than any."""
+    iteration = next(parse_lines(line, lambda row: float(row["iter"])), None)
+    return math.inf if iteration is None else iteration

@@ -123,6 +123,7 @@ class Datasets:
                 feed.close()
 
     def _datasets(self, split: str) -> dict[str, Any]:
+        """A split's datasets by name: those that were passed, or else the config's."""
         given = self._given[split]
         if given is not None:
             return dict(given) if split == "val" and isinstance(given, Mapping) else {"": given}
@@ -134,6 +135,7 @@ class Datasets:
         return built
 
     def feed(self, data: Any, split: str, sampler: Any = None) -> Feed:
+        """A feed of any data, with the loader settings of `split`. Its sampler is built under the run's seed."""
         settings, place = self._loader_settings(split)
         try:
             with rng.preserved(self._config.settings.seed):
@@ -159,6 +161,7 @@ class Datasets:
         self._records.incidents.note(Incident(kind=kind, iter=self._progress.iter + 1, sample=sample, cause=cause))
 
     def _loader_settings(self, split: str) -> tuple[LoaderSettings, ConfigPath]:
+        """Validation takes the batch size and the collator from training, unless it has its own."""
         train = self._config.settings.train.dataloader
         if split == "train":
             return train, self._config.place / "train" / "dataloader"
@@ -170,6 +173,7 @@ class Datasets:
 
 
 def _by_split(value: Any, name: str, *, shared: bool) -> Mapping[str, Any]:
+    """An argument that may be a mapping by split. A single value is for training, or if `shared` for both."""
     if not isinstance(value, Mapping):
         return dict.fromkeys(SPLITS if shared else ["train"], value)
     for key in value:
@@ -183,6 +187,7 @@ def _function(spec: Any, place: ConfigPath) -> Any:
 
 
 def _sampler(spec: Any, dataset: Any, place: ConfigPath) -> Any:
+    """The config's sampler, which gets the dataset if it takes one."""
     if spec is None:
         return None
     factory, given = split_spec(spec, IMPORTABLE, place)

@@ -25,6 +25,10 @@ class _Entry:
 
 
 def add_configured_hooks(hooks: HookRunner, config: LoadedConfig, *, has_validation: bool, has_scheduler: bool) -> None:
+    """Add the default hooks, and then those of `train.hooks`.
+
+    A listed hook of a default's class takes that one's place, with the shorthand's arguments under its own.
+    """
     defaults = [entry for entry in _defaults(config, has_validation, has_scheduler) if entry.arguments is not False]
     shorthands = [(_build(entry), entry) for entry in defaults]
     for hook, entry in shorthands:
@@ -54,6 +58,7 @@ def _add(
     is_default: bool = False,
     arguments: Mapping[str, Any] | None = None,
 ) -> None:
+    """Register a hook, and give a refusal its place in the config."""
     try:
         hooks.add(hook, is_default=is_default, arguments=arguments)
     except ConfigError as error:
@@ -70,6 +75,7 @@ def _build(entry: _Entry) -> Hook:
 
 
 def options_of(spec: dict[str, Any] | None, place: ConfigPath) -> dict[str, Any]:
+    """The `options` of an optimizer's or a scheduler's section, which are for its hook."""
     options = (spec or {}).get("options") or {}
     if not isinstance(options, dict):
         raise (place / "options").error(f"expected a mapping, found {options!r}.")
@@ -77,6 +83,7 @@ def options_of(spec: dict[str, Any] | None, place: ConfigPath) -> dict[str, Any]
 
 
 def _defaults(config: LoadedConfig, has_validation: bool, has_scheduler: bool) -> Iterator[_Entry]:
+    """The default hooks, each with the section of the config that is its shorthand."""
     train, evaluation, at = config.settings.train, config.settings.evaluation, config.place / "train"
     yield _Entry("LoadCheckpointHook", None, at)
     yield _Entry("NonFiniteHook", None, at)
@@ -102,6 +109,7 @@ def _defaults(config: LoadedConfig, has_validation: bool, has_scheduler: bool) -
 
 
 def _optimizer_entry(config: LoadedConfig) -> _Entry:
+    """OptimizerHook has the single optimizer's options. Of several optimizers, it has the window that they share."""
     train, at = config.settings.train, config.place / "train"
     if not train.optimizers:
         return _Entry("OptimizerHook", options_of(train.optimizer, at / "optimizer"), at / "optimizer" / "options")

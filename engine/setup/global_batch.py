@@ -136,6 +136,7 @@ def causes(plan: RunPlan, state: TrainState) -> Iterator[str]:
 
 
 def _causes_under_fsdp(plan: RunPlan, state: TrainState) -> Iterator[str]:
+    """An update has the same bits on any shards only if it treats each element on its own, in float32."""
     for optimizer in state.optimization.optimizers.values():
         name = type(optimizer).__name__
         if not kinds.is_torchs(optimizer) or type(optimizer).step.__qualname__.partition(".")[0] not in ELEMENTWISE:

@@ -28,6 +28,7 @@ _OWN_RATES = ("max_lr", "base_lr")
 
 @contextlib.contextmanager
 def errors_at(place: ConfigPath) -> Iterator[None]:
+    """Give any `ConfigError` of the block this place in the config."""
     try:
         yield
     except ConfigError as error:
@@ -105,6 +106,7 @@ class Grouping:
         return GroupedOptimizer(optimizer, [*made.values(), *rest])
 
     def _settings(self, index: int, factory: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+        """What a rule sets for its group, checked as the optimizer would check its own arguments."""
         rule, place, known = self.rules[index], self._place / index, parameters(factory)[0]
         settings = dict(rule.model_extra or {})
         if "params" in settings:
@@ -124,6 +126,7 @@ class Grouping:
         return settings
 
     def check_all_used(self) -> None:
+        """Refuse a rule that has made no group, and two that have one name."""
         for index, name in enumerate(self._names):
             if index not in self._used:
                 cause = (
@@ -136,6 +139,7 @@ class Grouping:
                 raise (self._place / index).error(f"two groups are named {name!r}.")
 
     def table(self, built: Mapping[str, GroupedOptimizer]) -> str:
+        """The groups with their sizes and settings, for the log. It is empty if no rule or selection has made any."""
         names = {parameter: name for name, parameter in named_parameters(self._model).items()}
         rows = [["optimizer", "group", "tensors", "values", "settings", "parameters"]]
         for name, each in built.items():
@@ -163,6 +167,7 @@ def _shown(value: Any) -> str:
 
 
 def _scaled(spec: Any, factors: list[float], place: ConfigPath) -> Any:
+    """A scheduler's section, with a list by group in place of each rate that would replace the optimizer's."""
     factory, given = split_spec(spec, LR_SCHEDULERS, place)
     if isinstance(given.get("schedulers"), list):
         parts = enumerate(given["schedulers"])

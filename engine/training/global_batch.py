@@ -85,6 +85,7 @@ class GlobalDealer(Dealer):
     # The iteration
 
     def micro_batches(self) -> Generator[None, None, None]:
+        """Train the rounds, and then make the means over all ranks the iteration's outputs."""
         batch, state = self._batch, self._state
         if batch.data_batch is not HIDDEN:
             raise ConfigError(NO_BATCH)
@@ -111,6 +112,7 @@ class GlobalDealer(Dealer):
         self._seed("after", state.progress.iter)
 
     def _own_micro_batch(self, turn: int) -> Generator[None, None, None]:
+        """It is seeded by its position in the run, and without another weight it counts by its samples."""
         data, device, world = self._data.own[turn].data, self._plan.device, self._world
         if device.type != "cpu":
             data = to_device(data, device, pin=device.type == "cuda" and self._state.feeds.train.source.pin_memory)
@@ -194,6 +196,7 @@ class GlobalDealer(Dealer):
     # A micro-batch's stages, and the filler that has none
 
     def invoke(self, stage: str) -> None:
+        """A filler has no stages. Each rank keeps its batch as one, once the hooks have prepared it."""
         world = self._world
         needs_filler = self._state.modules.placement.is_sharded and self._data.count % world.size > 0
         has_filler_now = needs_filler and (self._turn + 1) * world.size > self._data.count
@@ -239,6 +242,7 @@ class GlobalDealer(Dealer):
         return {name: write_count(each) for name, each in named_parameters(self._state.modules.trained).items()}
 
     def _check_first_iteration(self, writes: dict[str, int]) -> None:
+        """Warn of what no check before the run could have found."""
         now = self._weight_writes()
         changed = [name for name, count in writes.items() if now.get(name) != count]
         if changed:

@@ -226,6 +226,7 @@ class Boundary:
         return is_done
 
     def _save_and_stop(self) -> bool:
+        """Make the saves that are due, also for the run's end or a signal. Returns whether to leave the loop."""
         state, requests, saves = self._state, self._requests, self._saves
         is_finished = state.is_finished
         if self._world.size == 1:  # A signal may have come during the evaluation.

@@ -166,6 +166,7 @@ class Restorer:
         return snapshot.meta
 
     def _resume(self, restore: _Restore) -> None:
+        """The second half. For a run that starts at zero there is nothing to restore, so it only opens the run."""
         state, progress = self._state, self._state.progress
         if restore.snapshot is not None:
             snapshot = restore.snapshot()
@@ -268,6 +269,7 @@ class Restorer:
     def _admit_for_start(
         self, restore: _Restore, name: Location, load_all_state: bool, strict: bool | None
     ) -> LoadedCheckpoint:
+        """Read and check the checkpoint, and then take the folder for it."""
         loaded, origin = restore.furthest, None
         restore.furthest = None
         if loaded is None or str(loaded.location) != str(name):
@@ -278,6 +280,7 @@ class Restorer:
         return loaded
 
     def _go_on_from_memory(self, restore: _Restore) -> None:
+        """Continue the run that this trainer has paused, or whose state was loaded into it by hand."""
         carryover = self.carryover
         if carryover.held in _SPOILED and not (carryover.held is Held.REPLACED and self._state.is_finished):
             raise CheckpointError(

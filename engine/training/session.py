@@ -96,6 +96,7 @@ class Session:
             return self._conclude()
 
     def _start(self, options: StartOptions, describe: Callable[[], None]) -> None:
+        """From the run's first log lines to the moment before its first batch."""
         state = self._state
         if options.fresh and options.resume:
             raise ConfigError("resume and fresh contradict each other. Choose one.")
@@ -140,6 +141,7 @@ class Session:
             raise monitor.as_exception(requests.interrupt)
 
     def _restore_best(self) -> None:
+        """Load the best weights, if a hook has asked for that."""
         series = self._state.requests.best_at_end
         if series is None:
             return

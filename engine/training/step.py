@@ -233,6 +233,7 @@ class Step:
         self._sums.drop_window()
 
     def _forward(self) -> None:
+        """Call `train_step` on the current micro-batch, under autocast."""
         batch = self._batch
         batch.train_outputs = {}
         batch.weight = None
@@ -276,6 +277,7 @@ class Step:
             self._backward(updater, loss, weight)
 
     def _scored_tokens(self) -> Tokens | None:
+        """The weight of a library's own loss, which is a mean over tokens, if they can be counted."""
         outputs, data = self._batch.train_outputs, self._batch.data_batch
         tokens = self._task.scored_tokens(outputs, data)
         if tokens is not None:

@@ -104,6 +104,7 @@ class ModelState:
         return live
 
     def restore(self, snapshot: Snapshot) -> None:
+        """Load the weights and their averages. The model first gets the file's masks and shapes of buffers."""
         state = snapshot.trainer_state or {}
         raw = state.get("raw_weights") or {}
         live = copy.copy(snapshot.model)

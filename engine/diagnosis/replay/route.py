@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -17,6 +15,7 @@ from ...config.schema import TrainSettings
 from ...errors import ConfigError
 from ...ranges import Range
 from ...reporting.incidents import SKIP, SPIKE, Incident, read_incidents
+from ...storage.json_lines import read_lines
 from ...storage.location import Location
 from ...training.healing.decisions import Decisions
 
@@ -25,7 +24,10 @@ Row = dict[str, Any]
 
 @dataclass
 class Route:
-    """The run itself may have gone another way since: a spike's iteration is replayed as it was when the spike came."""
+    """How to get to an iteration again.
+
+    The run itself may have gone another way since: a spike's iteration is replayed as it was when the spike came.
+    """
 
     starts: list[CheckpointRef | None]  # Nearest first. None is the run's own start.
     skips: list[Range]
@@ -36,6 +38,7 @@ class Route:
 
 
 def find_route(folder: Location, target: int, settings: TrainSettings) -> Route:
+    """Read a run's folder, and work out how to train to the iteration `target` as the run has."""
     stored = catalog.scan_run(folder).stored if folder.is_dir() else []
     if not (stored or (folder / LOG).is_file()):
         raise ConfigError(f"{folder} holds no run. Name its folder with --work-dir.")
@@ -68,6 +71,7 @@ def find_route(folder: Location, target: int, settings: TrainSettings) -> Route:
 
 
 def _skipped(given: Sequence[Sequence[int]], incidents: Sequence[Incident]) -> list[Range]:
+    """The ranges that train nothing after these incidents."""
     decided = Decisions.of(incidents)
     return ranges.merged([*given, *decided.skips, *decided.drops, *decided.doubtful])
 
@@ -85,15 +89,12 @@ def _before_spike(incidents: list[Incident], target: int, taken: list[Range]) ->
 
 
 def _first_difference(one: list[Range], other: list[Range]) -> int | None:
+    """The first iteration that is in one list of ranges and not in the other."""
     borders = sorted({border for first, last in (*one, *other) for border in (first, last + 1)})
     return next((at for at in borders if ranges.meets(one, at, at) != ranges.meets(other, at, at)), None)
 
 
 def read_rows(folder: Location) -> list[Row]:
-    rows = []
-    with contextlib.suppress(FileNotFoundError):
-        for line in (folder / METRICS).read().splitlines():
-            with contextlib.suppress(ValueError):  # A crash may have cut it short.
-                if isinstance(row := json.loads(line), dict) and type(row.get("iter")) is int:
-                    rows.append(row)
-    return rows
+    """The run's metric records. A line that a crash has cut short is left out."""
+    rows = read_lines((folder / METRICS).read, lambda row: row if isinstance(row, dict) else None)
+    return [row for row in rows if type(row.get("iter")) is int]

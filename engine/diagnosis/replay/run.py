@@ -58,7 +58,18 @@ class Replayed:
 def replay(
     arguments: Mapping[str, Any], folder: str | None, target: int, *, keep: Callable[[Any], None] | None, stops: bool
 ) -> Replayed | None:
-    """None but on rank 0. `keep` gets the batch and the weights, also if the step fails."""
+    """Train from the nearest checkpoint up to the iteration `target`, and tell what that step has done.
+
+    Args:
+        arguments: They build the trainer.
+        folder: The run's. By default the config's own folder, or its `work_dir`.
+        target: The iteration, from 1.
+        keep: Gets the batch and the weights from before the step, also if that fails.
+        stops: Whether to enter the debugger before `train_step`.
+
+    Returns:
+        The findings on rank 0, and None on the others.
+    """
     settings = load_config(arguments["cfg_file"], None, arguments["cfg_options"]).settings.train
     file = Path(arguments["cfg_file"])
     is_stored = file.name == CONFIG and CONFIG in own_records(file.parent)
@@ -107,7 +118,7 @@ def _is_too_late(row: Row, end: int) -> bool:
 
 
 def _prepare(trainer: EpochBasedTrainer, target: int, route: Route) -> list[str]:
-    """Returns the names of the hooks that it has taken out."""
+    """Keep the trainer from writing outside or healing, and return the names of the hooks that were taken out."""
     core = trainer._engine_core
     trainer.work_dir = trainer.world.broadcast(trainer.work_dir)
     removed = confine_hooks(trainer, checks_extras=False)
@@ -124,7 +135,7 @@ def _prepare(trainer: EpochBasedTrainer, target: int, route: Route) -> list[str]
 
 
 def _train(trainer: EpochBasedTrainer, starts: Sequence[CheckpointRef | None], target: int) -> int:
-    """Returns the iteration that it has started from."""
+    """Train from the first of `starts` that is whole, and return its iteration."""
     for start in starts:
         try:
             trainer.train(None if start is None else str(start.prefix), resume=False)
@@ -142,7 +153,7 @@ def _train(trainer: EpochBasedTrainer, starts: Sequence[CheckpointRef | None], t
 
 
 def _first_difference(expected: list[Row], found: list[Row]) -> str | None:
-    """A hook that was added may log more."""
+    """Where the replay's records first differ from the run's. A hook that was added may log more."""
     waiting: dict[Any, list[Row]] = defaultdict(list)
     for row in found:
         waiting[row.get("mode"), row["iter"]].append(row)

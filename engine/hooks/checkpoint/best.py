@@ -20,7 +20,15 @@ if TYPE_CHECKING:
 @HOOKS.register_module()
 @dataclass
 class BestCkptSaverHook(SaveHook, MetricWatcher):
-    """Keeps the best `max_checkpoint_num` by `metric_key`, checked at every `interval`-th evaluation."""
+    """Keeps the checkpoints that are best by a metric. It also takes the arguments of `SaveHook`.
+
+    Args:
+        metric_key: The metric that ranks them.
+        rule: Whether less or more is better. `auto` goes by the metric's name.
+        max_checkpoint_num: How many to keep.
+        interval: It looks at each so many evaluations.
+        restore_best: Whether `train()` ends with the best weights in the model.
+    """
 
     metric_key: str = "val_loss"
     rule: Literal["auto", "min", "max"] = "auto"

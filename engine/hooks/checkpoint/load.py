@@ -19,7 +19,13 @@ if TYPE_CHECKING:
 @HOOKS.register_module()
 @dataclass
 class LoadCheckpointHook(Hook):
-    """Starts the run from a named checkpoint, a resume, `load_from` or scratch. `train`'s arguments win."""
+    """Starts the run from a named checkpoint, a resume, `load_from` or scratch. The arguments of `train` win.
+
+    Args:
+        checkpoint_file: The checkpoint that a new trainer starts from.
+        load_all_state: Whether to resume from it, or to take its weights alone.
+        strict: Whether its keys must be exactly the model's. By default they must be for a resume.
+    """
 
     PRIORITY = Priority.HIGH
 
@@ -41,8 +47,20 @@ class LoadCheckpointHook(Hook):
         load_all_state: bool = True,
         strict: bool | None = None,
     ) -> dict[str, Any]:
-        """Restore a checkpoint through the trainer's processor, and return its metadata.
+        """Restore a checkpoint through the trainer's processor. Every load goes through here, so it can be overridden.
 
         In the middle of a run, loading all state is a request for a rollback, which acts when the window closes.
+
+        Args:
+            filename: A checkpoint's path or URL.
+            trainer: The trainer to load into.
+            load_all_state: Whether to restore the trainer state too, or the weights alone.
+            strict: Whether its keys must be exactly the model's.
+
+        Returns:
+            The checkpoint's metadata.
+
+        Raises:
+            CheckpointError: It is missing or damaged, or does not fit the model.
         """
         return core_of(trainer).restorer.load(filename, load_all_state, strict)

@@ -24,10 +24,18 @@ _USUAL_MINUTES = 25  # It leaves five for the window to close and the save to be
 @HOOKS.register_module()
 @dataclass
 class CheckpointHook(SaveHook):
-    """Saves every `interval` epochs, iterations or updates, and keeps the most recent and every `keep_every`-th.
+    """Saves at intervals, and adds a recovery save when too much time has passed without a resumable one.
 
-    It adds a recovery save when `minutes` have passed without a resumable one: 25, unless it is to save no state.
-    `interval: auto` saves each epoch, and adds recovery saves as often as `time_share` of the run's time allows.
+    It also takes the arguments of `SaveHook`.
+
+    Args:
+        interval: In the strategy's unit. `auto` saves each epoch, and adds recovery saves up to `time_share`.
+        save_strategy: `by_epoch`, `by_step` (iterations), `by_update` or `no`.
+        by_epoch: True and False are other spellings of the first two.
+        minutes: The longest time without a resumable save. By default 25, unless it is to save no state.
+        save_last: Whether to save at the end of the run too.
+        keep_every: Each so many of its saves are never pruned.
+        time_share: Under `interval: auto`, the share of the run's time that saving may take.
     """
 
     interval: int | Literal["auto"] = Unset(1)
@@ -86,6 +94,7 @@ class CheckpointHook(SaveHook):
             trainer.request_checkpoint(series=RECOVERY, save_dir=self.save_dir, trainable_only=self.trainable_only)
 
     def _is_time(self, trainer: EpochBasedTrainer) -> bool:
+        """Whether the clock asks for a recovery save."""
         if self.interval != "auto" and time.monotonic() - self._asked < self._seconds:
             return False
         saves = core_of(trainer).saves

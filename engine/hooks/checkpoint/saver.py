@@ -19,7 +19,15 @@ if TYPE_CHECKING:
 
 @dataclass(kw_only=True)
 class SaveHook(Hook):
-    """Owns the options of one series of checkpoints. A subclass decides when to ask for one."""
+    """The options of one series of checkpoints. A subclass decides when to ask for one.
+
+    Args:
+        max_checkpoint_num: How many to keep. -1 keeps all.
+        save_dir: Their folder. By default `work_dir`.
+        filename: A template for their names, which may have counters and metrics.
+        save_trainer_state: Whether they can be resumed from, or have the weights alone.
+        trainable_only: Whether they leave out the weights that were never trained.
+    """
 
     PRIORITY = Priority.LOW
 
@@ -40,11 +48,13 @@ class SaveHook(Hook):
         return replace(super()._engine_traits(), needs_own_name=True, saves_state=self.save_trainer_state)
 
     def check_filename(self, trainer: EpochBasedTrainer) -> None:
+        """Refuse a template that names a metric which this run never has."""
         absent = [] if trainer.has_validation else [key for key in metrics_in(self.filename or "") if key != TRAIN_LOSS]
         if absent:
             raise ConfigError(f"filename {self.filename!r}: without validation data, nothing produces {absent[0]!r}.")
 
     def request(self, trainer: EpochBasedTrainer, **decided: Any) -> None:
+        """Ask for a checkpoint of this series. `decided` has the further options of `request_checkpoint`."""
         trainer.request_checkpoint(
             series=self.name,
             keep=self.max_checkpoint_num,

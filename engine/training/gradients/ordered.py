@@ -200,6 +200,7 @@ class ReplicatedSum(OrderedSum):
         return updater.parameters
 
     def _send_round(self, updater: Updater, reached: list[nn.Parameter]) -> None:
+        """Start sending this round's gradients. A parameter joins a slice in the first round that reaches it."""
         slices = self._slices.setdefault(updater, [])
         known = {parameter for each in slices for parameter in each.parameters}
         new = [parameter for parameter in dict.fromkeys(reached) if parameter not in known]
@@ -287,6 +288,7 @@ def _items(holder: Any) -> list[tuple[Any, Any]]:
 
 
 def _through_node(value: Any, loans: list[_Loan], seen: set[int]) -> Any:
+    """`value` with a view in place of each tensor that has a gradient. Containers are changed in place."""
     if isinstance(value, torch.Tensor):
         is_plain = value.layout is torch.strided and not value.is_nested
         return value.view_as(value) if is_plain and value.requires_grad else value

@@ -168,6 +168,7 @@ class ShardedSum(ReplicatedSum):
             self._send_layer(unit, self._pass)
 
     def _send_layer(self, unit: _Unit, current: _Pass) -> None:
+        """Start sending a layer's gradients, unless this pass has. The last layer's exchange is waited for first."""
         if unit in current.sent:
             return
         current.sent.add(unit)
@@ -184,6 +185,7 @@ class ShardedSum(ReplicatedSum):
     # The sum
 
     def _take(self, updater: Updater, parameters: Sequence[nn.Parameter], backward: Callable[[], None]) -> None:
+        """The hooks take the gradients during `backward`. Layers that they have not sent by its end are sent then."""
         wanted = {each for each in parameters if is_sharded(each) and each.requires_grad}
         current = self._pass = _Pass(updater, wanted)
         try:

@@ -82,6 +82,7 @@ class SharedLoss:
             ) from error
 
     def _differentiate(self, updater: Updater, scaled: torch.Tensor, ready: _Ready) -> None:
+        """The guests are the optimizers that may get this loss next. They share the pass if all are known to."""
         guests = [each for each in self._updaters if each not in self._served and self._may_share(updater, each)]
         for guest in guests:
             if updater not in self._tried.setdefault(guest, []):

@@ -87,6 +87,7 @@ class WindowFilter:
         return self._is_skipped
 
     def _drop(self, spike: Spike | None) -> bool:
+        """Take the open window back, and go through its batches again without training. Returns whether it closes."""
         assert self._savepoint is not None
         progress, earlier = self._state.progress, len(self._batches) - 1
         if spike is not None:
