@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -101,26 +100,24 @@ class ScoredWeights:
 
     @contextmanager
     def _switching_optimizers(self) -> Iterator[None]:
+        """Call `eval()` on the optimizers, and afterwards `train()`. Then the weights get their exact values back."""
         self._aside = kept = self._copies() if self.are_trained and self.optimizers else {}
-        switched = []
         named = named_parameters(self._model)
         changed = {name: named[name] for name in kept if name in named}
+        switched = []
         # The values come back as they were, so a graph that has yet to be differentiated may keep them.
         with uncounted_writes(changed.values()):
-            is_users = False
             try:
                 for optimizer in self.optimizers if kept else ():
                     flags = _flags_of(optimizer)
                     optimizer.eval()
                     if not flags or _flags_of(optimizer) != flags:  # Else the user's own hook has switched it already.
                         switched.append(optimizer)
-                with _noting_eval(switched) as calls:
-                    yield
-                is_users = bool(calls)
+                yield
             finally:
-                for optimizer in () if is_users else switched:
+                for optimizer in switched:
                     optimizer.train()
-                for name, parameter in changed.items() if switched and not is_users else ():
+                for name, parameter in changed.items() if switched else ():
                     local(parameter).data.copy_(local(kept[name]))
 
     def _copies(self) -> dict[str, torch.Tensor]:
@@ -147,25 +144,6 @@ class ScoredWeights:
                 kept = live.clone()
                 live.copy_(other)
                 other.copy_(kept)
-
-
-@contextmanager
-def _noting_eval(optimizers: list[Any]) -> Iterator[list[Any]]:
-    """Gives those whose `eval` the block calls. A program that switches them itself also switches them back."""
-    calls: list[Any] = []
-
-    def note(optimizer: Any, original: Callable[[], Any]) -> Any:
-        calls.append(optimizer)
-        return original()
-
-    plain = [optimizer for optimizer in optimizers if "eval" not in vars(optimizer)]
-    for optimizer in plain:
-        vars(optimizer)["eval"] = partial(note, optimizer, optimizer.eval)
-    try:
-        yield calls
-    finally:
-        for optimizer in plain:
-            del vars(optimizer)["eval"]
 
 
 def _flags_of(optimizer: Any) -> list[bool]:

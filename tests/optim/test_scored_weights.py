@@ -129,7 +129,7 @@ def test_an_average_can_teach_inside_a_step_in_mixed_precision():
     assert trainer.updates == 10
 
 
-def test_a_program_that_switches_the_optimizer_itself_keeps_the_bits_of_that(tmp_path):
+def test_a_program_that_switches_the_optimizer_itself_has_the_bits_of_one_that_does_not(tmp_path):
     class Switch(Hook):
         def before_val(self, trainer):
             trainer.optimizer.eval()
@@ -137,14 +137,5 @@ def test_a_program_that_switches_the_optimizer_itself_keeps_the_bits_of_that(tmp
         def after_val(self, trainer):
             trainer.optimizer.train()
 
-    optimizer = Lossy((model := fresh()).parameters(), lr=0.05, warmup_steps=3)
-    optimizer.train()
-    for done, window in enumerate(windows(3), 1):
-        backward(model, window)
-        optimizer.step()
-        optimizer.zero_grad()
-        if done % 10 == 0:
-            optimizer.eval()
-            optimizer.train()
-    assert (model.head.weight - by_hand()[0].head.weight).abs().max() > 1e-3
+    model, _ = by_hand()
     assert_bits_and_resume(tmp_path, model, lambda *given: job(*given, Switch(), optimizer=LOSSY))
