@@ -76,6 +76,8 @@ def with_each_optimizer(folder, parallel):
             optimizer = {"type": name, "lr": 0.01, "weight_decay": 0.01, "foreach": foreach}
             optimizer |= {"SGD": {"momentum": 0.9, "nesterov": True}, "RMSprop": {"centered": True}}.get(name, {})
             options = {"train.optimizer": optimizer, "train.max_iters": 8, "train.checkpoint.period.interval": 8}
+            options["train.dataloader.global_batch_size"] = 9  # One round of micro-batches on three ranks.
+            options["model"] = {"type": "jobs.Net", "width": 67}  # Uneven shards, each of several vectors and a rest.
             life(folder / f"{name}-{foreach}", on(parallel, {**options, "dataset.val": None}))
 
 

@@ -308,6 +308,7 @@ def test_all_ranks_skip_an_update_that_one_micro_batch_has_spoilt(ranks):
     assert manifest("on_3/iter_6")["updates"] == 4
 
 
+@pytest.mark.long
 def test_a_rollback_on_other_ranks_ends_as_a_run_without_one(ranks):
     ranks(1, life, "alone", {"train.max_iters": 8})
     back = {"type": "jobs.GoBack", "at": 5, "target": "iter_2", "rank": 1}
@@ -315,6 +316,7 @@ def test_a_rollback_on_other_ranks_ends_as_a_run_without_one(ranks):
     assert_same_run("run", "alone")
 
 
+@pytest.mark.long
 def test_the_best_an_early_stop_and_a_plateau_decide_alike(ranks):
     options = {
         "train.max_epochs": 12,

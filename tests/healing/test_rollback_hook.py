@@ -51,6 +51,9 @@ JOBS = {
     "updates": {"train.max_updates": 36, "train.lr_scheduler": {"type": "WarmupStableDecay", "warmup": 4}},
     "a closure": {"train.optimizer": {"type": "LBFGS", "max_iter": 2, "lr": 0.01}},
 }
+# Every job meets a lone spike in the quick tests. The faults that cost rollbacks take longer.
+QUICK = ["plain", "accumulation", "a global batch"]
+MOSTLY_LONG = [pytest.param(job, marks=[] if job in QUICK else [pytest.mark.long]) for job in JOBS]
 
 
 @pytest.mark.parametrize(("job", "factor"), [*((job, None) for job in JOBS), ("accumulation", 1e4), ("fp16", 1e4)])
@@ -63,7 +66,7 @@ def test_a_lone_spike_is_dropped_and_leaves_what_a_skip_does(job, factor):
     assert_same_end("run", "calm")
 
 
-@pytest.mark.parametrize("job", JOBS)
+@pytest.mark.parametrize("job", MOSTLY_LONG)
 def test_a_fault_that_comes_once_leaves_no_trace(job, caplog):
     options = BUSY | JOBS[job]
     assert heal("run", [flip(23)], options) == []
@@ -78,7 +81,7 @@ def test_a_fault_that_comes_once_leaves_no_trace(job, caplog):
     assert_same_end("run", "calm")
 
 
-@pytest.mark.parametrize("job", JOBS)
+@pytest.mark.parametrize("job", MOSTLY_LONG)
 def test_a_fault_that_returns_is_skipped_from_back_iterations_before(job):
     options = BUSY | JOBS[job]
     is_accumulating = ACCUMULATING.items() <= options.items()

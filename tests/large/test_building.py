@@ -125,6 +125,7 @@ def test_a_deferred_model_is_whole_once_at_the_start_and_nowhere_at_a_resume(ran
     assert_same_run("run", alone)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("classes", "whole"), [(3, [0, 0]), (5, [1, 0])])
 def test_load_from_spares_the_build_if_it_covers_the_model(ranks, classes, whole):
     torch.save(Custom().state_dict(), "base.pth")

@@ -56,6 +56,7 @@ def test_param_dtype_computes_with_narrow_copies_and_updates_the_wide_weights(de
     assert not any(module._forward_pre_hooks or module._forward_hooks for module in model.modules())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("narrow", "names"),
     [("bf16", ["ema", "norm"]), ("bf16", ["repeated_layer", "loss_weight", "own_step"]), ("fp16", ["checkpointing"])],
@@ -260,7 +261,7 @@ def test_torchscript_takes_param_dtype_and_is_not_computed_again():
 # replicas
 
 
-@pytest.mark.parametrize(("count", "replicas"), [(4, 2), (2, 2)])
+@pytest.mark.parametrize(("count", "replicas"), [pytest.param(4, 2, marks=pytest.mark.long), (2, 2)])
 def test_replicas_give_the_bits_of_one_process_and_each_shard_is_written_once(ranks, count, replicas):
     options = SHORT | job_with(["norm", "ema"])[0] | BF16 | RECOMPUTED
     ranks(1, life, "alone", options)

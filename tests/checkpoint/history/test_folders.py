@@ -213,6 +213,7 @@ for spare in (1, 9, 17):
 """
 
 
+@pytest.mark.long
 def test_with_room_for_the_copy_but_not_the_writer_the_save_is_in_the_foreground(tmp_path):
     done = new_python("-c", CRAMPED)
     assert done.returncode == 0, done.stderr

@@ -304,6 +304,7 @@ def test_a_damaged_local_checkpoint_is_replaced_by_its_copy(unbroken, name):
     assert saved("run") == saved("copy") == ["epoch_1", "epoch_2", "epoch_3"]
 
 
+@pytest.mark.long
 def test_a_mirror_with_another_run_needs_resume_or_fresh_and_fresh_keeps_that_run(remote, unbroken):
     remote.fill_from(unbroken.work_dir)
     remote.put("code.tar.gz", b"the old run's")
@@ -472,6 +473,7 @@ def test_an_upload_that_is_under_way_at_a_rollback_is_abandoned_too(remote, gate
     assert remote.get("epoch_2.manifest.json") == Path("run/epoch_2.manifest.json").read_bytes()
 
 
+@pytest.mark.long
 def test_a_run_goes_back_to_a_checkpoint_that_only_the_mirror_has(remote, unbroken):
     mirrored(remote.url, max_epochs=2).train()
     shutil.rmtree("run")
@@ -489,6 +491,7 @@ def test_a_rollback_leaves_the_mirror_something_to_resume_from(remote):
     assert seen == [["epoch_1"]]
 
 
+@pytest.mark.long
 def test_an_outage_does_not_hold_up_a_rollback(remote, gate, caplog):
     def cut_off():
         wait_for(lambda: "epoch_2" in remote.saved())

@@ -151,6 +151,7 @@ def test_files_in_the_folder_that_would_mislead_from_pretrained_are_named_and_ke
         export(["held"], "adapter/", force=True)
 
 
+@pytest.mark.long
 def test_export_needs_neither_library_nor_the_users_code(base):
     trainer_for(Holder(adapted(base)), "run").train()
     code = "import sys; sys.modules.update(transformers=None, peft=None, hugging_face_jobs=None)\n"
