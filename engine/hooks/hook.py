@@ -12,10 +12,14 @@ from .traits import Traits
 if TYPE_CHECKING:
     from ..trainer import EpochBasedTrainer
 
+# The public stages, in the order in which they come. The groups decide whose state a savepoint holds.
+MICRO_BATCH_STAGES = ("before_micro_batch", "after_micro_batch")
+ITERATION_STAGES = ("before_train_iter", "after_train_iter")
+PASS_STAGES = ("before_val", "before_val_epoch", "before_val_iter", "after_val_iter", "after_val_epoch")
+EVALUATION_STAGES = (*PASS_STAGES, "after_val")
 STAGES = (
-    *("after_init", "before_run", "before_train_epoch", "before_train_iter", "before_micro_batch", "after_micro_batch"),
-    *("before_optimizer_step", "after_optimizer_step", "after_train_iter"),
-    *("before_val", "before_val_epoch", "before_val_iter", "after_val_iter", "after_val_epoch", "after_val"),
+    *("after_init", "before_run", "before_train_epoch", "before_train_iter", *MICRO_BATCH_STAGES),
+    *("before_optimizer_step", "after_optimizer_step", "after_train_iter", *EVALUATION_STAGES),
     *("after_train_epoch", "after_save", "after_run", "on_exception"),
 )
 

@@ -5,14 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 from ..builder import HOOKS
 from ..builder.build import construct
 from ..config.paths import ConfigPath
 from ..errors import ConfigError
 from ..optim.clipping import GradClip
-from ..optim.optimization import DEFAULT
 from .core import core_of
 from .hook import Hook
 from .intervals import check_count
@@ -64,45 +61,4 @@ class OptimizerHook(Hook):
         core_of(trainer).state.optimization.configure(self.cumulative_iters, self.clip, self.closure is True)
 
     def after_train_iter(self, trainer: EpochBasedTrainer) -> None:
-        core = core_of(trainer)
-        if core.state.batch.was_updated:
-            core.step.make_deferred_updates()
-        else:
-            self._engine_add_loss(trainer)
-
-    def _engine_add_loss(self, trainer: EpochBasedTrainer) -> None:
-        """With a global batch, this is a stage of each micro-batch."""
-        state = core_of(trainer).state
-        optimization, outputs = state.optimization, state.batch.train_outputs
-        if state.batch.was_updated:
-            return
-        if optimization.joint is not None and not optimization.is_joint:
-            if self.keys[0] not in outputs:  # A custom step may leave out an update on some iterations.
-                state.batch.was_updated = True
-                return
-            if DEFAULT not in optimization.updaters:
-                raise ConfigError(
-                    "There are several optimizers, and train_step has updated none. Call update(loss, name) for "
-                    f"each of {', '.join(optimization.updaters)}, or update(loss) for all."
-                )
-        loss = self._loss(outputs, self.keys[0])
-        for key in self.keys[1:]:
-            loss = loss + self._loss(outputs, key)
-        trainer.update(loss, weight=outputs.get("loss_weight"))
-
-    @staticmethod
-    def _loss(outputs: Any, key: str) -> torch.Tensor:
-        loss = outputs.get(key)
-        if not isinstance(loss, torch.Tensor):
-            returned = outputs.get("output")
-            if isinstance(returned, (tuple, list)) and len(outputs) == 1:
-                raise ConfigError(
-                    f"The model returned a {type(returned).__name__} of {len(returned)} values, and nothing says "
-                    f"which is the loss. Name it: return {{{key!r}: loss, 'logits': logits}}. A transformers model "
-                    "does that with return_dict=True."
-                )
-            raise ConfigError(
-                f"The model returned no {key!r} tensor; its outputs are: {', '.join(outputs) or 'none'}. Return the "
-                "loss, or a mapping with `loss`, or name a loss function in the config, as in `loss: CrossEntropyLoss`."
-            )
-        return loss
+        core_of(trainer).step.update_by_outputs()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -100,3 +100,29 @@ def as_outputs(output: Any) -> Mapping[str, Any]:
     if output is None:
         return {}
     return {"loss": output} if isinstance(output, torch.Tensor) and output.shape in ((), (1,)) else {"output": output}
+
+
+def loss_in(outputs: Mapping[str, Any], keys: Sequence[str]) -> torch.Tensor:
+    """The sum of the outputs that are trained. Raises a `ConfigError` that shows what there is, if one is missing."""
+    total = None
+    for key in keys:
+        loss = outputs.get(key)
+        if not isinstance(loss, torch.Tensor):
+            raise ConfigError(_why_no_loss(outputs, key))
+        total = loss if total is None else total + loss
+    assert total is not None
+    return total
+
+
+def _why_no_loss(outputs: Mapping[str, Any], key: str) -> str:
+    returned = outputs.get("output")
+    if isinstance(returned, (tuple, list)) and len(outputs) == 1:
+        return (
+            f"The model returned a {type(returned).__name__} of {len(returned)} values, and nothing says which is the "
+            f"loss. Name it: return {{{key!r}: loss, 'logits': logits}}. A transformers model does that with "
+            "return_dict=True."
+        )
+    return (
+        f"The model returned no {key!r} tensor; its outputs are: {', '.join(outputs) or 'none'}. Return the loss, or "
+        "a mapping with `loss`, or name a loss function in the config, as in `loss: CrossEntropyLoss`."
+    )

@@ -290,7 +290,7 @@ class Optimization:
         for updater in self.updaters.values():
             updater.has_closure = updater.needs_closure or closure
 
-    def add_batch(self, iters: int, updates: int, left: int | None) -> Window:
+    def add_batch(self, iters: int, updates: int, left: int | None) -> None:
         """Count a batch in the window, or open one for it. At most `left` batches follow before the epoch's end."""
         window = self.window
         if not window.filled:
@@ -298,7 +298,6 @@ class Optimization:
             window = self.window = Window(iters, updates, length)
         window.filled += 1
         window.closes = window.filled >= window.length or left == 0
-        return window
 
     def discard(self) -> None:
         """Close the window without an update."""

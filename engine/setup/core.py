@@ -120,7 +120,8 @@ class Core:
 
         # The step. Whether it needs closures is known only once the hooks have started, so both kinds are built.
         sums = self.sums = choose_sum(plan, state.modules, state.optimization)
-        if isinstance(sums, OrderedSum):
+        if plan.is_global:
+            assert isinstance(sums, OrderedSum)
             dealer: Dealer = GlobalDealer(plan, state, sums, hooks, task, logger)
         else:
             dealer = Dealer(plan, state, sums, hooks, task)

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
-from contextlib import closing
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import torch
 
 from .. import rng
 from ..errors import ConfigError
+from ..model.forward import loss_in
 from ..optim.optimization import DEFAULT, Updater
-from ..state.savepoint import Savepoint, Undo
+from ..state.savepoint import Savepoint
 from ..storage.checksum import content_mark
 from ..trees import map_tensors
 from .step import Step
@@ -29,7 +28,7 @@ class ClosureStep(Step):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._kept: list[tuple[Any, Savepoint]] = []
-        self._changed_loss: Callable[[], str | None] = _nothing
+        self._changed_loss: Callable[[], str | None] | None = None  # None until `train_step` has returned.
         self._repeating: Updater | None = None  # The one whose closure is running.
         self._has_warned_of_hook = False
 
@@ -42,7 +41,7 @@ class ClosureStep(Step):
         """The batch is copied, since `train_step` may change it."""
         savepoint = Savepoint(self._state.modules.by_role, [rng.remember()])
         self._kept.append((_copy_of(self._batch.data_batch), savepoint))
-        self._changed_loss = _nothing
+        self._changed_loss = None
         super()._forward()
         self._changed_loss = self._batch.watch_outputs(self._hooks.loss_keys)
 
@@ -51,7 +50,7 @@ class ClosureStep(Step):
         if updater is self._repeating:
             self._sums.add(updater, loss, weight, may_share=False)
         elif self._repeating is None:
-            key = self._changed_loss() if updater.has_closure else None
+            key = self._changed_loss() if updater.has_closure and self._changed_loss else None
             if key is not None:
                 raise ConfigError(
                     f"A hook has changed {key!r}, but the optimizer's closure runs train_step alone. Change it there."
@@ -77,37 +76,28 @@ class ClosureStep(Step):
 
     def _closure(self, updater: Updater) -> Any:
         """Compute the window's gradients at the weights that the model has now, and return its mean loss."""
-        batch = self._batch
-        others: list[Undo] = [self._state.log_buffer.remember(), partial(vars(batch).update, dict(vars(batch)))]
+        now = self._state.before_repeat()
         self._repeating = updater
         updater.discard()
         torch.clear_autocast_cache()  # Its casts are of the weights as they were.
         try:
-            with Savepoint(self._state.modules.by_role, others).restoring(), rng.preserved(), torch.enable_grad():
-                self._train_again(updater)
+            with now.restoring(), rng.preserved(), torch.enable_grad():
+                self._dealer.repeat_window(updater, self._repeat_micro_batch)
         finally:
             self._repeating = None
         self._sums.finish(updater)
         updater.clip_gradients()
         return updater.mean_loss
 
-    def _train_again(self, updater: Updater) -> None:
+    def _repeat_micro_batch(self, index: int) -> None:
         batch, keys = self._batch, self._hooks.loss_keys
-        with closing(self._dealer.again(updater, len(self._kept))) as indices:
-            for index in indices:
-                data, savepoint = self._kept[index]
-                savepoint.restore()
-                batch.data_batch = _copy_of(data)
-                batch.was_updated = False
-                super()._forward()
-                outputs = batch.train_outputs
-                if not batch.was_updated and keys[0] in outputs:
-                    loss = reduce(operator.add, (outputs[key] for key in keys))
-                    self.add_loss(loss, DEFAULT, outputs.get("loss_weight"))
-
-
-def _nothing() -> None:
-    """No output can have changed before `train_step` has returned."""
+        data, savepoint = self._kept[index]
+        savepoint.restore()
+        batch.data_batch = _copy_of(data)
+        batch.is_loss_added = False
+        super()._forward()
+        if not batch.is_loss_added and keys[0] in batch.train_outputs:
+            self.add_loss(loss_in(batch.train_outputs, keys), DEFAULT, batch.train_outputs.get("loss_weight"))
 
 
 def _gradient_marks(updater: Updater) -> list[int | None]:

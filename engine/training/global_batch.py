@@ -9,8 +9,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -44,6 +43,7 @@ class GlobalDealer(Dealer):
     which gets no stages and counts for nothing.
     """
 
+    has_rounds = True
     _sums: OrderedSum
 
     def __init__(
@@ -57,7 +57,6 @@ class GlobalDealer(Dealer):
         self._filler: Any = None
         self._turn = 0  # The current round.
         self._result = MicroBatchResult()  # The current micro-batch's.
-        self._results: MicroBatchResults | None = None
         self._changed_mean: Callable[[], str | None] | None = None  # Set while the updates are still to be made.
         self._has_checked = False
 
@@ -72,7 +71,7 @@ class GlobalDealer(Dealer):
 
     def release(self) -> None:
         self._data = GlobalBatch(0, [])
-        self._batch.data_batch = self._filler = self._results = self._changed_mean = None
+        self._batch.data_batch = self._filler = self._changed_mean = None
         self._seed("between", self._state.progress.iter)
 
     def batches_in_update(self) -> int:
@@ -84,102 +83,79 @@ class GlobalDealer(Dealer):
 
     # The iteration
 
-    def micro_batches(self) -> Generator[None, None, None]:
+    def for_each(self, train: Callable[[], None]) -> None:
         """Train the rounds, and then make the means over all ranks the iteration's outputs."""
         batch, state = self._batch, self._state
         if batch.data_batch is not HIDDEN:
             raise ConfigError(NO_BATCH)
         writes = {} if self._has_checked else self._weight_writes()
-        with closing(self._rounds()) as rounds:
-            for turn in rounds:
-                yield from self._own_micro_batch(turn) if turn < len(self._data.own) else self._filler_batch()
-                self._hooks.invoke("_engine_add_loss")
+        results = self._rounds(lambda turn: self._train_own(train) if self._has_own else self._train_filler(train))
         if not self._has_checked:
             self._check_first_iteration(writes)
             self._has_checked = True
 
-        assert self._results is not None
         for updater in state.optimization.all_updaters:
-            self._set_mean(updater)
-        for result in self._results.all:
+            self._set_mean(updater, results)
+        for result in results.all:
             for row in result.logged:
                 state.log_buffer.add(*row)
-        batch.train_outputs = self._results.outputs()
-        state.log_buffer.add_outputs(batch.train_outputs, self._results.weight())
+        batch.train_outputs = results.outputs()
+        state.log_buffer.add_outputs(batch.train_outputs, results.weight())
         self._changed_mean = batch.watch_outputs(self._hooks.loss_keys)
-        batch.was_updated = True
+        batch.is_loss_added = True
         batch.data_batch = HIDDEN
         self._seed("after", state.progress.iter)
 
-    def _own_micro_batch(self, turn: int) -> Generator[None, None, None]:
-        """It is seeded by its position in the run, and without another weight it counts by its samples."""
-        data, device, world = self._data.own[turn].data, self._plan.device, self._world
-        if device.type != "cpu":
-            data = to_device(data, device, pin=device.type == "cuda" and self._state.feeds.train.source.pin_memory)
-        self._batch.data_batch = data
-        assert self._plan.global_batch_size is not None
-        position = self._state.progress.iter * self._plan.global_batch_size + turn * world.size + world.rank
-        self._seed("micro-batch", position)
-        yield
-        weight = self._weight()
-        result = self._result
-        result.note_outputs(self._batch.train_outputs)
-        if weight is None:
-            loss = result.outputs.get("loss", 0.0)
-            may_be_void = isinstance(loss, torch.Tensor) or math.isnan(loss)
-            weight = self._samples[turn] * (self._zero_if_void() if may_be_void else 1)
-        result.weight = as_number(weight)
+    def repeat_window(self, updater: Updater, train: Callable[[int], None]) -> None:
+        self._set_mean(updater, self._rounds(train))
 
-    def _rounds(self) -> Generator[int, None, None]:
-        """Pauses in each round in which this rank trains. At the end, it has the results of all ranks."""
+    def _rounds(self, train: Callable[[int], None]) -> MicroBatchResults:
+        """Call `train` with the index of each round in which this rank trains. Returns the results of all ranks."""
         world, count, batch = self._world, self._data.count, self._batch
         roots = self._state.modules.by_role if count * world.size > 1 else {}
         start = Savepoint(roots)
         after_first: Savepoint | None = None
         own: list[MicroBatchResult] = []
-        for self._turn, first in enumerate(range(0, count, world.size)):
-            if self._turn == 1 and world.is_main:
+        for turn, first in enumerate(range(0, count, world.size)):
+            if turn == 1 and world.is_main:
                 after_first = Savepoint(roots)
-            if self._turn:
+            if turn:
                 start.restore()
-            is_own = self._turn < len(self._data.own)
-            self._sums.begin_round(min(world.size, count - first), self._samples[self._turn] if is_own else 1)
-            self._result = MicroBatchResult()
-            batch.was_updated = False
+            self._turn = turn
+            self._result = result = MicroBatchResult()
+            self._sums.begin_round(min(world.size, count - first), self._samples[turn] if self._has_own else 1)
+            batch.is_loss_added = False
             with self._state.log_buffer.diverted() as logged:
-                if is_own or self._state.modules.placement.is_sharded:
-                    yield self._turn
+                if self._has_own or self._state.modules.placement.is_sharded:
+                    train(turn)
             batch.train_outputs = {}
-            self._result.logged = [(key, as_number(value), times) for key, value, times in logged]
-            self._result.terms = self._sums.end_round()
-            own += [self._result] if is_own else []
+            result.logged = [(key, as_number(value), times) for key, value, times in logged]
+            result.terms = self._sums.end_round()
+            if self._has_own:
+                own.append(result)
         if after_first is not None:
             after_first.restore()
-        self._share(own, start)
+        return self._exchange(own, start)
 
-    def _share(self, own: list[MicroBatchResult], start: Savepoint) -> None:
+    def _exchange(self, own: list[MicroBatchResult], start: Savepoint) -> MicroBatchResults:
         """Give every rank all results, and the modules' state of rank 0, in one exchange."""
         world, roots, device = self._world, self._state.modules.by_role, self._plan.device
         changes = changes_since(start, roots) if world.is_main and world.size > 1 else None
-        self._results = MicroBatchResults(own, (changes, self._sums.note()), world, device)
+        results = MicroBatchResults(own, (changes, self._sums.layers_run()), world, device)
         if world.size > 1:
-            changes = self._results.notes[0][0]
+            changes = results.notes[0][0]
             if not world.is_main:
                 apply_changes(changes, start, device)
             share_tensors(changes, roots, device)
-        self._sums.hear([note for _, note in self._results.notes])
+        self._sums.compare_layers([layers for _, layers in results.notes])
+        return results
 
-    def _set_mean(self, updater: Updater) -> None:
-        assert self._results is not None
-        mean = self._results.mean_loss(self._state.optimization.all_updaters.index(updater))
+    def _set_mean(self, updater: Updater, results: MicroBatchResults) -> None:
+        mean = results.mean_loss(self._state.optimization.all_updaters.index(updater))
         if mean is None:
             updater.losses = []
         else:
             self._sums.set_mean(updater, *mean)
-
-    def again(self, updater: Updater, count: int) -> Generator[int, None, None]:
-        yield from self._rounds()
-        self._set_mean(updater)
 
     def deferred_updates(self) -> Sequence[Updater]:
         if self._changed_mean is None:
@@ -193,48 +169,76 @@ class GlobalDealer(Dealer):
             )
         return [updater for updater in self._state.optimization.all_updaters if updater.losses]
 
-    # A micro-batch's stages, and the filler that has none
+    # One round
 
-    def invoke(self, stage: str) -> None:
-        """A filler has no stages. Each rank keeps its batch as one, once the hooks have prepared it."""
-        world = self._world
-        needs_filler = self._state.modules.placement.is_sharded and self._data.count % world.size > 0
-        has_filler_now = needs_filler and (self._turn + 1) * world.size > self._data.count
-        if stage == "after_micro_batch" and has_filler_now and self._hooks.has_stage(stage):
-            self._after_round_with_filler(stage)
-        elif self._turn < len(self._data.own):
-            with self._sums.outside_train_step(stage):
-                self._hooks.invoke(stage)
-            if stage == "before_micro_batch" and needs_filler:
-                self._keep_as_filler(self._batch.data_batch)
+    @property
+    def _has_own(self) -> bool:
+        """Whether this rank has a micro-batch in the current round."""
+        return self._turn < len(self._data.own)
+
+    @property
+    def _needs_fillers(self) -> bool:
+        """Whether any rank trains a filler in the last round."""
+        return self._state.modules.placement.is_sharded and self._data.count % self._world.size > 0
+
+    def _train_own(self, train: Callable[[], None]) -> None:
+        """The micro-batch is seeded by its position in the run."""
+        data, device, world = self._data.own[self._turn].data, self._plan.device, self._world
+        if device.type != "cpu":
+            data = to_device(data, device, pin=device.type == "cuda" and self._state.feeds.train.source.pin_memory)
+        self._batch.data_batch = data
+        assert self._plan.global_batch_size is not None
+        first = self._state.progress.iter * self._plan.global_batch_size
+        self._seed("micro-batch", first + self._turn * world.size + world.rank)
+        train()
+
+    def _train_filler(self, train: Callable[[], None]) -> None:
+        if not self._data.own:
+            self._keep_as_filler(None)
+        self._batch.data_batch = self._filler
+        with self._state.before_repeat().restoring():
+            train()
 
     def _keep_as_filler(self, data: Any) -> None:
         """In new containers, since `train_step` may empty them. In a short batch, some ranks have none of their own."""
         filler = map_tensors(lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad), data)
         self._filler = self._world.broadcast(filler) if self._data.count < self._world.size else filler
 
-    def _filler_batch(self) -> Generator[None, None, None]:
-        if not self._data.own:
-            self._keep_as_filler(None)
-        self._batch.data_batch = self._filler
-        with Savepoint({}, [self._state.log_buffer.remember()]).restoring():
-            yield
+    def before_micro_batch(self) -> None:
+        if self._has_own:
+            with self._sums.outside_train_step("before_micro_batch"):
+                super().before_micro_batch()
+            if self._needs_fillers:
+                self._keep_as_filler(self._batch.data_batch)
 
-    def _after_round_with_filler(self, stage: str) -> None:
-        """A hook may make the loss of other outputs, and all ranks must go back through the same layers.
+    def after_micro_batch(self) -> None:
+        """A hook may make the loss of other outputs, and under FSDP all ranks must go back through the same layers.
 
-        So rank 0 tells which outputs its loss has come from, and a filler's loss is the sum of those.
+        So in a round with fillers, rank 0 tells which outputs its loss has come from. A filler's is the sum of those.
         """
         batch, keys = self._batch, self._hooks.loss_keys
-        outputs = {path: leaf for path, leaf in leaves(batch.train_outputs) if getattr(leaf, "requires_grad", False)}
-        if self._turn < len(self._data.own):
-            with self._sums.outside_train_step(stage):
-                self._hooks.invoke(stage)
-            self._world.broadcast(_sources(map(batch.train_outputs.get, keys), outputs))
-            return
-        used = [outputs[path].sum() for path in self._world.broadcast(list[KeyPath]()) if path in outputs]
-        if used:
-            batch.train_outputs = dict.fromkeys(keys, sum(used))
+        is_last = (self._turn + 1) * self._world.size > self._data.count
+        tells = is_last and self._needs_fillers and self._hooks.has_stage("after_micro_batch")
+        outputs = _with_gradients(batch.train_outputs) if tells else {}
+        if self._has_own:
+            with self._sums.outside_train_step("after_micro_batch"):
+                super().after_micro_batch()
+            self._note_outputs()
+        if tells:
+            paths = self._world.broadcast(_sources(map(batch.train_outputs.get, keys), outputs))
+            used = [] if self._has_own else [outputs[path].sum() for path in paths if path in outputs]
+            if used:
+                batch.train_outputs = dict.fromkeys(keys, sum(used))
+
+    def _note_outputs(self) -> None:
+        """Without another weight, a micro-batch counts by its samples."""
+        result, weight = self._result, self._weight()
+        result.note_outputs(self._batch.train_outputs)
+        if weight is None:
+            loss = result.outputs.get("loss", 0.0)
+            may_be_void = isinstance(loss, torch.Tensor) or math.isnan(loss)
+            weight = self._samples[self._turn] * (self._zero_if_void() if may_be_void else 1)
+        result.weight = as_number(weight)
 
     # What only a first iteration shows
 
@@ -260,6 +264,10 @@ class GlobalDealer(Dealer):
                     f"The first micro-batches have {found} samples each, and not the {expected} that "
                     f"global_batch_size was divided by. So an update has {found * count}."
                 )
+
+
+def _with_gradients(outputs: Mapping[str, Any]) -> dict[KeyPath, torch.Tensor]:
+    return {path: leaf for path, leaf in leaves(outputs) if isinstance(leaf, torch.Tensor) and leaf.requires_grad}
 
 
 def _sources(losses: Iterable[Any], outputs: Mapping[KeyPath, torch.Tensor]) -> list[KeyPath]:

@@ -2,7 +2,13 @@
 
 A stage is a method name. `invoke` calls it on the hooks that have it, so a new stage takes only that call, at the place
 where it happens. Those that are public are also declared on `Hook`, which documents them. Those whose names begin with
-`_engine_` are for built-in hooks alone.
+`_engine_` are for built-in hooks alone::
+
+    _engine_attach                              The hook has been registered
+    _engine_before_batch, _engine_after_batch   Around all of an iteration's micro-batches
+    _engine_before_clip, _engine_after_clip     An update's gradients are summed, and then clipped
+    _engine_on_non_finite                       The log has come upon a loss that is not finite
+    _engine_after_rollback                      The run has gone back, and its records may have moved
 """
 
 from __future__ import annotations
@@ -12,6 +18,7 @@ from contextlib import AbstractContextManager, suppress
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, cast
 
+import torch
 from torch import nn
 
 from ..checkpoint.checkpointer import Name
@@ -192,6 +199,9 @@ class HookRunner:
 
     def evaluation_step(self, batch: Any) -> Any:
         return self._trainer.evaluation_step(batch)
+
+    def update(self, loss: torch.Tensor, weight: Any) -> None:
+        self._trainer.update(loss, weight=weight)
 
     def autocast(self) -> AbstractContextManager[Any]:
         return self._trainer.autocast()

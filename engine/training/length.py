@@ -74,7 +74,7 @@ class RunLength:
         if not window.closes:
             return done, done
         waiting = sum(bool(each.losses) for each in self._optimization.all_updaters)
-        after = done + (waiting or int(not self._batch.was_updated))
+        after = done + (waiting or int(not self._batch.is_loss_added))
         before = window.updates_before
         return before, after if self._progress.max_updates is None else min(after, before + 1)
 

@@ -81,7 +81,8 @@ class Loop:
         """Train the rest of the epoch. Returns True if a boundary in it has said to leave the loop."""
         progress, stopwatch, serve = self._state.progress, self._stopwatch, self.boundary.serve
         with contextlib.closing(self._batches()) as batches:
-            for batch, progress.batches_left in batches:
+            for batch, left in batches:
+                progress.batches_left = left
                 started = perf_counter()
                 has_closed_window = run_step(batch)
                 progress.iter += 1
@@ -129,12 +130,17 @@ class Loop:
                 yield batch, left
                 started = perf_counter()
         if not progress.inner_iter:
-            hint = " An iterator can be read only once: pass something that can be read again." * (progress.epoch > 0)
-            raise ConfigError(f"The training data gave no batch in epoch {progress.epoch + 1}: it is empty.{hint}")
+            message = f"The training data gave no batch in epoch {progress.epoch + 1}: it is empty."
+            hint = " An iterator can be read only once: pass something that can be read again."
+            raise ConfigError(message + hint if progress.epoch else message)
 
 
 class Boundary:
-    """Serves what is due between two windows. The order is: a rollback, an evaluation, the saves, a stop."""
+    """Serves what is due between two windows: an evaluation, and then the saves.
+
+    For a rollback or a stop it tells the loop to leave, and `Session` takes over. Each of its steps returns True if the
+    loop must leave at once.
+    """
 
     def __init__(
         self,
@@ -166,7 +172,7 @@ class Boundary:
         has_work = self._is_due() or requests.stop or progress.limit_reached()
         if (has_work or self._saves.checkpointer.has_finished_save) and self._serve_requests():
             return True
-        if self._world.size > 1 and not (requests.is_prompt or progress.epoch_is_read):
+        if self._world.size > 1 and not (requests.acts_at_once or progress.epoch_is_read):
             requests.post(self._monitor.pending())  # The next boundary collects it.
         return False
 
@@ -175,10 +181,7 @@ class Boundary:
         if self._must_roll_back():
             return True
         if requests.evaluation:
-            if self._healer.finds_harm():
-                return True
-            if not self._evaluate():
-                self._saves.save_for_resume()
+            if self._healer.finds_harm() or self._evaluate():
                 return True
             self.collect_last_requests()
             if self._must_roll_back():
@@ -190,11 +193,13 @@ class Boundary:
     def _is_due(self) -> bool:
         """Whether all ranks know of something to do."""
         requests = self._requests
-        return bool(requests.evaluation or requests.saves or requests.served or requests.interrupt or requests.rollback)
+        return bool(
+            requests.evaluation or requests.saves or requests.unconfirmed or requests.interrupt or requests.rollback
+        )
 
     def collect_last_requests(self) -> None:
-        """At the end of a run, no later window will bring what one rank has asked for. Nor with a global batch."""
-        if self._requests.is_prompt or (self._world.size > 1 and self._state.is_finished):
+        """Exchange the ranks' requests now, where the next boundary is too late: with a global batch, or at the end."""
+        if self._requests.acts_at_once or (self._world.size > 1 and self._state.is_finished):
             self._requests.post(self._monitor.pending())
             self._requests.collect()
 
@@ -206,10 +211,11 @@ class Boundary:
         return requests.rollback is not None and not self._saves.is_about_to_make(requests.rollback.checkpoint)
 
     def _evaluate(self) -> bool:
-        """Returns False if a signal has cut it short. Then the request stays, and the resume serves it."""
+        """If a signal comes first or cuts it short, the run is saved with the request, and the resume serves it."""
         requests, started = self._requests, perf_counter()
         if requests.interrupt:
-            return False
+            self._saves.save_for_resume()
+            return True
         self._saves.wait_for_copy()  # An evaluation swaps in the averaged weights.
         savepoint = self._state.before_evaluation()
         requests.evaluation = False
@@ -223,7 +229,8 @@ class Boundary:
         if not is_done:
             savepoint.restore()
             requests.interrupt = next(filter(None, self._world.gather(self._monitor.pending())))
-        return is_done
+            self._saves.save_for_resume()
+        return not is_done
 
     def _save_and_stop(self) -> bool:
         """Make the saves that are due, also for the run's end or a signal. Returns whether to leave the loop."""
@@ -237,8 +244,8 @@ class Boundary:
         if self._healer.rolls_back(is_finished=is_finished, is_final=is_final):
             return True
 
-        if requests.saves or requests.served or requests.interrupt or is_finished:
-            unless_saved = requests.take_served()
+        if requests.saves or requests.unconfirmed or requests.interrupt or is_finished:
+            unless_saved = requests.take_unconfirmed()
             unless_saved += requests.at_end.values() if is_finished and not state.progress.is_past_end() else []
             unless_saved += [saves.recovery()] if requests.interrupt else []
             saves.save(requests.take_saves(), unless_saved)

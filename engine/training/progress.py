@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -66,8 +67,8 @@ class Batch:
 
     data_batch: Any = None
     train_outputs: Mapping[str, Any] = field(default_factory=dict)
-    was_updated: bool = False  # Whether `update` has been called for it.
-    weight: Any = None  # What that call was given.
+    is_loss_added: bool = False  # Whether its loss has been dealt with, so that the one in its outputs is not trained.
+    weight: Any = None  # What `trainer.update` was given for it.
 
     def scalar_outputs(self) -> dict[str, Any]:
         """What is kept of the outputs once their iteration is over."""
@@ -75,7 +76,7 @@ class Batch:
 
     def watch_outputs(self, keys: Sequence[str]) -> Callable[[], str | None]:
         """Returns a function that names the first of these outputs that has been replaced or written to since."""
-        found = {key: self.train_outputs.get(key) for key in keys}
+        found: dict[str, Any] = {key: self.train_outputs.get(key) for key in keys}
         writes = {key: write_count(value) for key, value in found.items() if isinstance(value, torch.Tensor)}
 
         def has_changed(key: str) -> bool:
@@ -99,6 +100,10 @@ class Scores:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.metric_values = state
+
+    def remember(self) -> Callable[[], None]:
+        """An evaluation replaces the values, and does not change them in place."""
+        return partial(self.load_state_dict, self.metric_values)
 
 
 class SkippedError(KeyError):

@@ -12,6 +12,7 @@ from ..checkpoint.state.weights import Purpose
 from ..errors import CheckpointError
 from ..storage.location import Location
 from .hook_runner import HookRunner
+from .start import Carryover
 from .state import TrainState
 
 
@@ -30,19 +31,25 @@ class CheckpointReader:
         is_path = load_from and "://" not in load_from  # A rollback may need it after a hook's `os.chdir`.
         self._load_from = os.path.abspath(os.path.expanduser(load_from)) if load_from and is_path else load_from
 
-    def check(self, loaded: LoadedCheckpoint, load_all_state: bool, strict: bool | None, *, has_base: bool) -> None:
-        """Refuse a checkpoint that the trainer can't take. Unless it `has_base`, the model first gets that."""
+    def check(self, loaded: LoadedCheckpoint, load_all_state: bool, strict: bool | None, carryover: Carryover) -> None:
+        """Refuse a checkpoint that the trainer can't take, and give the model the frozen base that it leaves out.
+
+        Weights that were loaded before are taken for that base. Those of a run are replaced only once all fits.
+        """
         if load_all_state and loaded.snapshot.trainer_state is None:
             raise CheckpointError(
                 f"{loaded.location} has weights alone, and no trainer state with a manifest to resume from. "
                 "To start a new run from these weights, pass load_all_state=False (--weights-only)."
             )
-        base = None if has_base else self._base_of(loaded)
-        if base is not None:
-            self._weights.restore(base)
         is_training = self._state.scores.mode == "train"
         purpose: Purpose = "resume" if load_all_state else "finetune" if is_training else "evaluate"
-        self._weights.check(loaded.snapshot, str(loaded.location), purpose, strict)
+        base = None if carryover.has_loaded_weights else self._base_of(loaded)
+        if base is not None and carryover.is_new:  # The model may have no values yet that could be compared.
+            self._weights.restore(base)
+            base = None
+        self._weights.check(loaded.snapshot, str(loaded.location), purpose, strict, base)
+        if base is not None:
+            self._weights.restore(base)
 
     def read_for_rollback(self, name: Location, strict: bool | None) -> tuple[LoadedCheckpoint, Snapshot | None]:
         """A checkpoint that the run can go back to, and the frozen base that must be restored first, if any."""

@@ -30,11 +30,11 @@ class Requests(Part):
 
     A request from one rank is posted when its window ends, and acts on all when the next one does. In between it
     travels by an asynchronous all-reduce, so no step waits for it. When it acts would then depend on the number of
-    ranks, so with a global batch `is_prompt`: it is posted and collected at one boundary, on one process too.
+    ranks, so with a global batch it `acts_at_once`: it is posted and collected at one boundary.
     """
 
     def __init__(self, plan: RunPlan, can_evaluate: bool, stop_holds: Callable[[Mapping[str, Any]], bool]) -> None:
-        self.is_prompt = plan.is_global
+        self.acts_at_once = plan.is_global
         self._are_posted = plan.is_global or plan.world.size > 1
         self._world = plan.world
         self._can_evaluate = can_evaluate
@@ -42,7 +42,7 @@ class Requests(Part):
         self.evaluation = False
         self.saves: list[SaveRequest] = []
         # Asked for at the checkpoint that the run resumed from. A crash may have come between their commits.
-        self.served: list[SaveRequest] = []
+        self.unconfirmed: list[SaveRequest] = []
         self.at_end: dict[str, SaveRequest] = {}
         self._at_end_from_start: dict[str, SaveRequest] = {}
         self.best_at_end: str | None = None  # The series whose best weights the run ends with.
@@ -122,9 +122,9 @@ class Requests(Part):
         saves, self.saves = self.saves, []
         return saves
 
-    def take_served(self) -> list[SaveRequest]:
-        served, self.served = self.served, []
-        return served
+    def take_unconfirmed(self) -> list[SaveRequest]:
+        saves, self.unconfirmed = self.unconfirmed, []
+        return saves
 
     @contextmanager
     def serving(self, saves: list[SaveRequest]) -> Iterator[None]:
@@ -157,7 +157,7 @@ class Requests(Part):
         if answer is not None and answer():
             heard: list[Message] = []
             for messages in self._world.gather(self._posted):
-                heard += [each for each in messages if not (self.is_prompt and each in heard)]
+                heard += [each for each in messages if not (self.acts_at_once and each in heard)]
             for kind, content in heard:
                 self.add(kind, content, all_ranks=True)
             self.share_rollback()
@@ -188,7 +188,7 @@ class Requests(Part):
         state = saved.take(saved.shared["run"]["requests"])
         self.evaluation = state["evaluation"] and self._can_evaluate
         self.saves = [SaveRequest(**fields) for fields in state["saves"]]
-        self.served = [SaveRequest(**fields) for fields in state["served"]]
+        self.unconfirmed = [SaveRequest(**fields) for fields in state["served"]]
         self.stop = state["stop"] if state["stop"] and self._stop_holds(state["stop"]) else None
         self.outbox = [] if saved.is_new_rank else list(saved.own["outbox"])
 

@@ -3,7 +3,7 @@
 A start and a rollback are the same restore, in two halves::
 
     load      Read and check the checkpoint, take the folder for it, and set the weights and the counters.
-    resume    Restore all the rest, replay the epoch's start, and open the logs.
+    resume    Restore all the rest, and replay the epoch's start.
 
 The first half is called by the load hook, at its priority, so that a subclass can override it and the hooks after it
 see the weights. The second comes after all hooks' `before_run`, so that none of them can reset what it restores.
@@ -34,7 +34,7 @@ from .media import Media
 from .reader import CheckpointReader
 from .requests import RollbackRequest
 from .saves import Saves
-from .start import Carryover, Held, History, Source, StartOptions, choose_start
+from .start import Carryover, FolderContents, Held, Source, StartOptions, choose_start
 from .state import TrainState
 
 MAX_RETURNS = 10  # To one iteration, without getting further.
@@ -44,7 +44,7 @@ _ADVICE = (
 )
 _SPOILED = {
     Held.REPLACED: "Another checkpoint's weights were loaded into this unfinished run",
-    Held.TORN: "The last train() stopped in the middle of an iteration or of a rollback",
+    Held.IN_PROGRESS: "The last train() stopped in the middle of an iteration or of a rollback",
 }
 
 
@@ -93,6 +93,7 @@ class Restorer:
             state.weights.complete()
             self._keep_blank()
             self._resume(restore)
+            self._open_run(restore)
         resting = state.modes.in_eval_mode()
         if resting:
             self._logger.info(f"{len(resting)} modules start in eval mode: {first_few(resting, 2)}.")
@@ -111,6 +112,7 @@ class Restorer:
                 if restore.snapshot is None:
                     raise CheckpointError(f"Can't go back to {name}: {hook.name} did not load it with all its state.")
                 self._resume(restore)
+                self._open_run(restore)
             self._hooks.invoke("_engine_after_rollback")
             # A kill must find this point in the folder, and nothing beyond it.
             recovery = [self._saves.recovery()]
@@ -130,61 +132,56 @@ class Restorer:
     def load(self, filename: Name, load_all_state: bool, strict: bool | None) -> dict[str, Any]:
         """What the load hook's `load_checkpoint` does. Returns the checkpoint's metadata.
 
-        Outside a start or a rollback there is no second half. Then all is restored at once, or, while the loop runs,
-        it is a request to roll back.
+        Outside a start or a rollback there is no second half, so `_load_by_hand` restores everything at once.
         """
-        restore, state, carryover = self._restore, self._state, self.carryover
-        if restore is None and load_all_state and carryover.is_running:
-            return self._request_by_load(filename, strict)
+        restore = self._restore
+        if restore is None:
+            return self._load_by_hand(filename, load_all_state, strict)
         name = self._checkpointer.location(filename)
         self._saves.wait_for_copy()
-        if restore is None:
-            loaded = self._admit_by_hand(name, load_all_state, strict)
-        elif restore.options is None:
-            loaded = self._admit_for_rollback(restore, name, load_all_state, strict)
-        else:
-            loaded = self._admit_for_start(restore, name, load_all_state, strict)
-
-        snapshot = self._reader.snapshot_of(loaded)
-        carryover.has_weights = True
-        if restore is None:
-            carryover.held = Held.PAUSED if load_all_state else Held.NEW if carryover.is_new else Held.REPLACED
-        state.weights.restore(snapshot)
-        if snapshot.trainer_state is None:
-            self._logger.info(f"{'Loaded' if restore is None else 'Starting from'} the weights of {loaded.describe()}.")
-            return snapshot.meta
-
-        state.restore_counters(snapshot.trainer_state)
-        self._logger.info(f"Resuming from {loaded.describe()} {self._position()}.")
-        if restore is None:
-            self._log(state.restore_parts(snapshot.trainer_state))
-            carryover.loaded = loaded.stored, loaded.as_origin(name, True)
-            carryover.keep_streams()
-        else:
+        admit = self._admit_for_rollback if restore.options is None else self._admit_for_start
+        loaded = admit(restore, name, load_all_state, strict)
+        snapshot = self._set_weights_and_counters(loaded, "Starting from")
+        if snapshot.trainer_state is not None:
             restore.snapshot = partial(self._reader.snapshot_of, loaded)
             restore.replays = True
         return snapshot.meta
 
-    def _resume(self, restore: _Restore) -> None:
-        """The second half. For a run that starts at zero there is nothing to restore, so it only opens the run."""
-        state, progress = self._state, self._state.progress
-        if restore.snapshot is not None:
-            snapshot = restore.snapshot()
-            # The weights come again if a hook may have initialised them.
-            is_stale = self._hooks.has_users_stage("before_run")
-            self._log(state.restore(snapshot if is_stale else replace(snapshot, model={})))
-            # Inside an epoch, hooks need what they set up at its start. Then all comes again, so nothing counts twice.
-            if restore.replays and progress.in_epoch and self._hooks.has_stage("before_train_epoch"):
-                state.optimization.drop_later_groups(progress.groups_at_epoch_start)
-                progress.replaying = True
-                try:
-                    self._hooks.invoke("before_train_epoch")
-                finally:
-                    progress.replaying = False
-                state.restore(snapshot)
-            if not restore.in_place:
-                state.requests.take_served()  # Those checkpoints belong in the folder where they were asked for.
+    def _set_weights_and_counters(self, loaded: LoadedCheckpoint, verb: str) -> Snapshot:
+        snapshot = self._reader.snapshot_of(loaded)
+        self.carryover.has_loaded_weights = True
+        self._state.weights.restore(snapshot)
+        if snapshot.trainer_state is None:
+            self._logger.info(f"{verb} the weights of {loaded.describe()}.")
+        else:
+            self._state.restore_counters(snapshot.trainer_state)
+            self._logger.info(f"Resuming from {loaded.describe()} {self._position()}.")
+        return snapshot
 
+    def _resume(self, restore: _Restore) -> None:
+        """The second half. A run that starts at zero has nothing to restore."""
+        state, progress = self._state, self._state.progress
+        if restore.snapshot is None:
+            return
+        snapshot = restore.snapshot()
+        # The weights come again if a hook may have initialised them.
+        is_stale = self._hooks.has_users_stage("before_run")
+        self._log(state.restore(snapshot if is_stale else replace(snapshot, model={})))
+        # Inside an epoch, hooks need what they set up at its start. Then all comes again, so nothing counts twice.
+        if restore.replays and progress.in_epoch and self._hooks.has_stage("before_train_epoch"):
+            state.optimization.drop_later_groups(progress.groups_at_epoch_start)
+            progress.replaying = True
+            try:
+                self._hooks.invoke("before_train_epoch")
+            finally:
+                progress.replaying = False
+            state.restore(snapshot)
+        if not restore.in_place:
+            state.requests.take_unconfirmed()  # Those checkpoints belong in the folder where they were asked for.
+
+    def _open_run(self, restore: _Restore) -> None:
+        """Have the schedules, the saves and the logs go on from the state as it is now."""
+        state = self._state
         state.length.fit_schedules()
         state.weights.begin()
         lost = state.unsaved.begin_run()
@@ -211,12 +208,28 @@ class Restorer:
                 self.carryover.resume_streams()
                 self.carryover.blank = self._state.blank(without)
 
-    def _admit_by_hand(self, name: Location, load_all_state: bool, strict: bool | None) -> LoadedCheckpoint:
+    # By hand
+
+    def _load_by_hand(self, filename: Name, load_all_state: bool, strict: bool | None) -> dict[str, Any]:
+        """While the loop runs, all state can be loaded only at a boundary. So then this asks for a rollback."""
+        carryover = self.carryover
+        if load_all_state and carryover.is_running:
+            return self._request_by_load(filename, strict)
+        name = self._checkpointer.location(filename)
+        self._saves.wait_for_copy()
         loaded = self._checkpointer.read(name, load_all_state)
-        self._reader.check(loaded, load_all_state, strict, has_base=self.carryover.has_weights)
+        self._reader.check(loaded, load_all_state, strict, carryover)
         if load_all_state:
             self._keep_blank("hooks")  # A hook may not have its state before `before_run`.
-        return loaded
+            carryover.held = Held.PAUSED
+        elif not carryover.is_new:
+            carryover.held = Held.REPLACED
+        snapshot = self._set_weights_and_counters(loaded, "Loaded")
+        if snapshot.trainer_state is not None:
+            self._log(self._state.restore_parts(snapshot.trainer_state))
+            carryover.loaded = loaded.stored, loaded.as_origin(name, True)
+            carryover.keep_streams()
+        return snapshot.meta
 
     # A start
 
@@ -229,25 +242,27 @@ class Restorer:
         if options.checkpoint is None and hook.checkpoint_file is not None and is_first:
             options = replace(options, checkpoint=hook.checkpoint_file, load_all_state=hook.load_all_state)
         load = partial(self._hooks.load, hook, strict=hook.strict if options.strict is None else options.strict)
-        source, found_nothing = choose_start(options, carryover.held, carryover.has_weights, self._history(options))
+        source, found_nothing = choose_start(
+            options, carryover.held, carryover.has_loaded_weights, self._history(options)
+        )
 
         if source is Source.FURTHEST and options.checkpoint is not None:
             name = self._checkpointer.location(options.checkpoint)
             self._logger.info(f"This run was started from {name} and has gone on since, so it continues from there.")
         if source is Source.FURTHEST or found_nothing:  # Then this raises if checkpoints were lost.
-            is_only_start = source in (Source.FURTHEST, Source.ZERO) and not carryover.has_weights
+            is_only_start = source in (Source.FURTHEST, Source.ZERO) and not carryover.has_loaded_weights
             restore.furthest = self._checkpointer.read_furthest(is_only_start=is_only_start)
         if restore.furthest is not None:
-            load(str(restore.furthest.location), True)
+            load(str(restore.furthest.location), load_all_state=True)
         elif source is Source.NAMED and options.checkpoint is not None:
             load(options.checkpoint, options.load_all_state)
         elif source is Source.LOAD_FROM and options.load_from:
-            load(options.load_from, False)
+            load(options.load_from, load_all_state=False)
         elif source is Source.MEMORY:
             self._go_on_from_memory(restore)
         else:
             self._take_folder(restore, None, None, is_resumed=False)
-            is_blank = carryover.is_new and not carryover.has_weights
+            is_blank = carryover.is_new and not carryover.has_loaded_weights
             self._logger.info("Starting from scratch." if is_blank else "Starting from the weights in memory.")
 
         # A deferred model gets the weights that it still lacks, and the streams that a whole build would have left.
@@ -257,14 +272,14 @@ class Restorer:
             if is_first and (self._plan.world.is_main or self._plan.is_global):
                 rng.restore(weights.missing.streams)
 
-    def _history(self, options: StartOptions) -> History:
+    def _history(self, options: StartOptions) -> FolderContents:
         checkpointer = self._checkpointer
         if not options.resumes:
-            return History()
+            return FolderContents()
         if options.checkpoint is None:
-            return History(checkpointer.can_resume())
+            return FolderContents(checkpointer.can_resume())
         name = checkpointer.location(options.checkpoint)
-        return History(checkpointer.can_resume(), checkpointer.was_started_from(name, options.load_all_state))
+        return FolderContents(checkpointer.can_resume(), checkpointer.was_started_from(name, options.load_all_state))
 
     def _admit_for_start(
         self, restore: _Restore, name: Location, load_all_state: bool, strict: bool | None
@@ -275,7 +290,7 @@ class Restorer:
         if loaded is None or str(loaded.location) != str(name):
             loaded = self._checkpointer.read(name, load_all_state)
             origin = loaded.as_origin(name, load_all_state)
-        self._reader.check(loaded, load_all_state, strict, has_base=self.carryover.has_weights)
+        self._reader.check(loaded, load_all_state, strict, self.carryover)
         self._take_folder(restore, loaded.stored if load_all_state else None, origin, is_resumed=load_all_state)
         return loaded
 
@@ -321,7 +336,7 @@ class Restorer:
             raise EngineError(
                 "A rollback can be requested only while the run trains. Else call train(checkpoint, resume=False)."
             )
-        if not self._state.progress.replaying:  # That stage has had its say, and asks again only as it is replayed.
+        if not self._state.progress.replaying:  # Else it repeats a request that has been served already.
             self._state.requests.add_rollback(request, all_ranks)
 
     def _request_by_load(self, filename: Name, strict: bool | None) -> dict[str, Any]:
@@ -337,8 +352,9 @@ class Restorer:
         """Abandon what came after the checkpoint. The checks come first, so a refusal leaves a run that can go on."""
         state, carryover = self._state, self.carryover
         if not load_all_state:  # A load hook of the user's may fetch other weights too.
-            loaded = self._admit_by_hand(name, False, strict)
-            carryover.held = Held.TORN
+            loaded = self._checkpointer.read(name, False)
+            self._reader.check(loaded, False, strict, carryover)
+            carryover.held = Held.IN_PROGRESS
             return loaded
         loaded, base = self._reader.read_for_rollback(name, strict)
         saved = self._reader.state_of(loaded)
@@ -346,7 +362,7 @@ class Restorer:
         self._save_named()
         self._saves.announce()
         self._logger.warning(f"Going back to {loaded.location} after iteration {state.progress.iter}.")
-        carryover.held = Held.TORN
+        carryover.held = Held.IN_PROGRESS
         with state.records.let_go():
             landing = self._checkpointer.go_back(loaded.stored)
         restore.in_place, restore.rows, restore.needs_save = landing.in_place, landing.rows, landing.needs_save

@@ -120,7 +120,7 @@ class Session:
             self._healer.begin_loop()
             # A finished run trains nothing, so weights that were not its own still won't be.
             stays_replaced = state.is_finished and carryover.held is Held.REPLACED
-            carryover.held = Held.TORN
+            carryover.held = Held.IN_PROGRESS
             self._loop.run()
             requests.share_rollback()
             state.log_buffer.flush()
@@ -221,7 +221,7 @@ class Session:
         try:
             yield
         except Exception as error:
-            has_lost_work = self._carryover.held is Held.TORN and self._state.records.stopwatch.iterations > 0
+            has_lost_work = self._carryover.held is Held.IN_PROGRESS and self._state.records.stopwatch.iterations > 0
             if self._plan.world.is_main and has_lost_work:
                 last, done = self._checkpointer.left_at, self._state.progress.iter
                 note = f"No checkpoint has any of its {done} iterations."
@@ -286,7 +286,7 @@ class Session:
                 "Loading a checkpoint now would replace the weights that are being trained. "
                 "Use another trainer for it, or do it in after_run."
             )
-        if checkpoint is None and carryover.is_new and not carryover.has_weights and not carryover.is_running:
+        if checkpoint is None and carryover.is_new and not carryover.has_loaded_weights and not carryover.is_running:
             checkpoint = hook.checkpoint_file or self._plan.train.load_from
         self._saves.wait_for_copy()
         try:

@@ -35,7 +35,7 @@ class Held(Enum):
     NEW = auto()  # No run yet, though perhaps loaded weights.
     PAUSED = auto()  # A run, at a boundary.
     REPLACED = auto()  # A run, but with the weights of another checkpoint.
-    TORN = auto()  # A run in the middle of an iteration or of a restore.
+    IN_PROGRESS = auto()  # A run whose loop or rollback has not ended in order. After an error, it is no boundary's.
 
 
 @dataclass
@@ -43,7 +43,7 @@ class Carryover:
     """What a trainer carries from one of its calls to the next, by which `train()` knows whether it can go on."""
 
     held: Held = Held.NEW
-    has_weights: bool = False  # Whether any were loaded from a checkpoint.
+    has_loaded_weights: bool = False  # From any checkpoint.
     is_training: bool = False  # For all of `train()`, `after_run` included.
     is_running: bool = False  # From `before_run` to the last save.
     # The trainer state from before any training, which is what a new process would have.
@@ -64,7 +64,7 @@ class Carryover:
         rng.restore(self._streams)
 
 
-class History(NamedTuple):
+class FolderContents(NamedTuple):
     """What the folder and the mirror hold, as far as a resume needs to know."""
 
     can_resume: bool = False
@@ -82,25 +82,25 @@ class Source(Enum):
 
 
 class Start(NamedTuple):
-    """The choice. With `found_nothing` a resume was wanted, which is harmless only if none was ever saved."""
+    """Where to start. `found_nothing` says that a resume was wanted, but the folder has no checkpoint."""
 
     source: Source
     found_nothing: bool = False
 
 
-def choose_start(options: StartOptions, held: Held, has_weights: bool, history: History) -> Start:
+def choose_start(options: StartOptions, held: Held, has_loaded_weights: bool, history: FolderContents) -> Start:
     """A named checkpoint comes first, then the run in memory, then the folder's, and else the run starts at zero."""
     has_run = held is not Held.NEW and not options.fresh
     if options.checkpoint is not None:
         # So that a job that is requeued with the same command keeps its progress.
         return Start(Source.FURTHEST if options.resumes and history.grew_from_checkpoint else Source.NAMED)
-    # The config's `resume` is for a new process. Memory is further than the folder, unless it is torn.
-    if has_run and not options.resume and not (options.resumes and held is Held.TORN):
+    # The config's `resume` is for a new process. Memory is further than the folder, unless a run failed.
+    if has_run and not options.resume and not (options.resumes and held is Held.IN_PROGRESS):
         return Start(Source.MEMORY)
     if options.resumes and history.can_resume:
         return Start(Source.FURTHEST)
     if has_run:
         return Start(Source.MEMORY, options.resumes)
-    if options.load_from and not (has_weights and held is Held.NEW):
+    if options.load_from and not (has_loaded_weights and held is Held.NEW):
         return Start(Source.LOAD_FROM, options.resumes)
     return Start(Source.ZERO, options.resumes)

@@ -1,8 +1,11 @@
 """A run's whole state: the list of its parts, which a checkpoint holds, and the savepoints that can put it back.
 
 To add a kind of state, give its owner `state_dict` and `load_state_dict`, and list it in `TrainState.__init__` as
-`Shared` or `PerRank`. It is then saved, resumed and rolled back. If a batch or a hook's stage can change it, list it in
-`_remember` too. State that needs more than two methods is a `Part` of its own, as those in `parts/` are.
+`Shared` or `PerRank`. It is then saved, resumed and rolled back, and every savepoint has it. State that needs more than
+those two methods is a `Part` of its own, as those in `parts/` are.
+
+`Checkpointable`, the base class, captures and restores the parts in their order. It adds the weights, and the parts
+that belong to any model: changed buffers and pruning masks.
 """
 
 from __future__ import annotations
@@ -22,7 +25,7 @@ from ..checkpoint.state.checkpointable import Checkpointable
 from ..checkpoint.state.model_state import ModelState
 from ..checkpoint.state.parts import RngPart, SavedState
 from ..data.feed import Feeds
-from ..hooks.hook import STAGES
+from ..hooks.hook import EVALUATION_STAGES, ITERATION_STAGES, MICRO_BATCH_STAGES, PASS_STAGES
 from ..model.modules import Modules
 from ..optim.optimization import Optimization
 from ..optim.scored import ScoredWeights
@@ -44,17 +47,14 @@ from .parts.unsaved import UnsavedNumbers
 from .progress import Batch, Progress, Scores
 from .requests import Requests
 
-# With a global batch, rank 0's stand for all.
-_FIRST_RANKS = ("rng", "log_buffer", FORMS)
-_ITERATION = ("before_train_iter", "after_train_iter")
-_MICRO_BATCH = ("before_micro_batch", "after_micro_batch")
-_EVALUATION = [stage for stage in STAGES if "_val" in stage]
+# With a global batch, a checkpoint has rank 0's own state alone if all ranks agree on it. These keys need not agree.
+_NOT_COMPARED = ("rng", "log_buffer", FORMS)
 
 
 class TrainState(Checkpointable):
     """The weights and all that goes with them, as one thing that can be captured and restored at any boundary.
 
-    Its attributes are the owners of that state. It creates those that are nothing else, and is given the rest.
+    Each attribute owns a piece of that state. The ones that hold objects of the user's are built first, and passed in.
     """
 
     def __init__(
@@ -88,7 +88,8 @@ class TrainState(Checkpointable):
         self.unsaved = UnsavedNumbers(modules, hooks, feeds, progress)
         self._position = ProgressPart(progress, self.batch)
 
-        # In the order in which they are restored. The others go by the counters, and restoring them may draw numbers.
+        # In the order in which they are restored. The progress is first, as others read the counters.
+        # The random streams are last, as restoring another part may draw from them.
         parts = {
             "progress": self._position,
             "requests": self.requests,
@@ -123,14 +124,13 @@ class TrainState(Checkpointable):
     # Savepoints
 
     def _remember(self) -> list[Undo]:
-        """What any stage can change beside the modules and the hooks."""
-        return [
-            self.optimization.remember(),
-            self.requests.remember(),
-            self.log_buffer.remember(),
-            self.records.remember(),
-            partial(self.scores.load_state_dict, self.scores.state_dict()),
-        ]
+        """What puts back each part that a batch or a stage can change. The modules and the hooks are apart."""
+        return [undo for part in self._parts.values() if (undo := part.remember()) is not None]
+
+    def before_repeat(self) -> Savepoint:
+        """For a `train_step` that is to leave no trace: one in a closure, or on a filler batch."""
+        restore_batch = partial(vars(self.batch).update, dict(vars(self.batch)))
+        return Savepoint(self.modules.by_role, [*self._remember(), restore_batch])
 
     def before_window(self) -> Savepoint:
         """All that a window can change before its update. Making it does not wait for a device.
@@ -139,12 +139,13 @@ class TrainState(Checkpointable):
         those go back with the modules', or a hook would not repeat what it remembers having done.
         """
         hooks = self._hooks
-        own = {f"{index}": vars(hook) for index, hook in enumerate(hooks.of_user(_ITERATION))}
+        own = {f"{index}": vars(hook) for index, hook in enumerate(hooks.of_user(ITERATION_STAGES))}
+        stateful = hooks.stateful(ITERATION_STAGES + MICRO_BATCH_STAGES)
         others: list[Undo] = [
             *self._remember(),
             partial(setattr, self.batch, "train_outputs", self.batch.scalar_outputs()),
             Savepoint(own, largest_copy=SMALL_TENSOR).restore,
-            *(_remember_hook(name, hook, math.inf) for name, hook in hooks.stateful(_ITERATION + _MICRO_BATCH).items()),
+            *(_remember_hook(name, hook, math.inf) for name, hook in stateful.items()),
             hooks.tell_loggers_of_rollback,
             rng.remember(),
         ]
@@ -152,14 +153,14 @@ class TrainState(Checkpointable):
 
     def before_evaluation(self) -> StageSavepoint:
         """The state of a hook that gathers something from the batches is copied however large it is."""
-        return self._before_stages(_EVALUATION, gathering=[stage for stage in _EVALUATION if stage != "after_val"])
+        return self._before_stages(EVALUATION_STAGES, gathering=PASS_STAGES)
 
     def before_epoch_end(self) -> StageSavepoint:
         return self._before_stages(["after_train_epoch"], gathering=[])
 
     def _before_stages(self, stages: Sequence[str], gathering: Sequence[str]) -> StageSavepoint:
         uncopied: list[torch.Tensor] = []
-        others: list[Undo] = [*self._remember(), partial(self.modes.load_state_dict, self.modes.state_dict())]
+        others = self._remember()
         for name, hook in self._hooks.stateful(stages).items():
             largest = math.inf if name in self._hooks.stateful(gathering) else SMALL_TENSOR
             others.append(_remember_hook(name, hook, largest, uncopied))
@@ -180,7 +181,7 @@ class TrainState(Checkpointable):
     # Checkpoints
 
     def restore_counters(self, state: Mapping[str, Any]) -> None:
-        """Restore the first of a trainer state that hooks get to see."""
+        """Restore the counters alone, which the hooks that follow the load hook in `before_run` may read."""
         self._position.restore_counters(state)
 
     def check(self, state: Mapping[str, Any]) -> None:
@@ -217,7 +218,7 @@ class TrainState(Checkpointable):
     def _of_all_ranks(self, own: dict[str, Any]) -> list[dict[str, Any]]:
         """With a global batch the ranks have the same, unless the user's code has made them differ."""
         if self._is_global and self._world.size > 1:
-            mark = mark_of({key: value for key, value in own.items() if key not in _FIRST_RANKS})
+            mark = mark_of({key: value for key, value in own.items() if key not in _NOT_COMPARED})
             if len(set(self._world.gather(mark))) == 1:
                 return [own]
         return super()._of_all_ranks(own)

@@ -7,16 +7,19 @@ An iteration is the same in every run::
         before_micro_batch, train_step, after_micro_batch
     after_train_iter                # OptimizerHook: the update, if the window closes
 
-What differs is two objects that set-up chooses. A `Dealer` makes micro-batches of the iteration's data, and a
-`GradientSum` adds up their gradients, over the window and over the ranks. `ClosureStep` and `WindowFilter` wrap the
-step, for optimizers that compute the loss again and for windows that train nothing.
+The backward pass starts at `trainer.update(loss)`, which comes to `Step.add_loss`. A custom `train_step` may call it.
+Else OptimizerHook does, through `Step.update_by_outputs`, so that the hooks before it can still change the loss.
+
+What differs between runs is two objects that set-up chooses. A `Dealer` makes micro-batches of the iteration's data,
+and a `GradientSum` adds up their gradients, over the window and over the ranks. The subclass `ClosureStep` serves
+optimizers that compute the loss again, and `WindowFilter` wraps the step for windows that train nothing.
 """
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -25,8 +28,8 @@ import torch
 from ..errors import ConfigError, EngineError
 from ..metrics.task import Task
 from ..model import precision
-from ..model.forward import as_outputs
-from ..optim.optimization import Updater
+from ..model.forward import as_outputs, loss_in
+from ..optim.optimization import DEFAULT, Updater
 from ..plan import RunPlan
 from ..trees import map_tensors
 from .gradients.sums import GradientSum
@@ -41,9 +44,11 @@ _MAX_IDLE_WINDOWS = 1000
 class Dealer:
     """Makes micro-batches of an iteration's data, and logs their outputs. This one has the batch as its only one.
 
-    The step calls `hold`, goes through `micro_batches` or calls `skip`, and ends with `release`.
-    `GlobalDealer` is the other kind.
+    The step calls `hold`, then `for_each` or `skip`, and ends with `release`. `GlobalDealer` is the other kind.
     """
+
+    # Whether several micro-batches come before `after_train_iter`, so that each must be differentiated at once.
+    has_rounds = False
 
     def __init__(self, plan: RunPlan, state: TrainState, sums: GradientSum, hooks: HookRunner, task: Task) -> None:
         self._plan = plan
@@ -57,23 +62,26 @@ class Dealer:
         """Take the iteration's data, before `before_train_iter`."""
         self._batch.data_batch = data
 
-    def micro_batches(self) -> Generator[None, None, None]:
-        """Pauses at each of this rank's micro-batches, with `data_batch` set to it."""
+    def for_each(self, train: Callable[[], None]) -> None:
+        """Call `train` for each of this rank's micro-batches, with `data_batch` set to it."""
         window = self._state.optimization.window
         self._sums.begin_batch(opens=window.filled == 1, closes=window.closes)
-        yield
+        train()
         weight = self._weight()
         self._state.log_buffer.add_outputs(self._batch.train_outputs, self._zero_if_void if weight is None else weight)
 
-    def invoke(self, stage: str) -> None:
-        """Call a stage of the current micro-batch."""
-        self._hooks.invoke(stage)
+    def before_micro_batch(self) -> None:
+        self._hooks.invoke("before_micro_batch")
 
-    def again(self, updater: Updater, count: int) -> Generator[int, None, None]:
-        """For a closure: goes through the window's `count` micro-batches once more, and gives the index of each."""
+    def after_micro_batch(self) -> None:
+        self._hooks.invoke("after_micro_batch")
+
+    def repeat_window(self, updater: Updater, train: Callable[[int], None]) -> None:
+        """For the closure of `updater`: call `train` with the index of each micro-batch that the window has had."""
+        count = self._state.optimization.window.filled
         for index in range(count):
             self._sums.begin_batch(opens=index == 0, closes=index == count - 1)
-            yield index
+            train(index)
 
     def deferred_updates(self) -> Sequence[Updater]:
         """The updaters that have all their gradients, and wait for OptimizerHook's `after_train_iter`."""
@@ -84,7 +92,7 @@ class Dealer:
         return self._state.optimization.window.length * self._plan.world.size
 
     def skip(self) -> None:
-        """In place of `micro_batches`, in an iteration that trains nothing."""
+        """In place of `for_each`, in an iteration that trains nothing."""
 
     def release(self) -> None:
         """The iteration is over, or has been given up."""
@@ -103,9 +111,6 @@ class Dealer:
 
 class Step:
     """Runs an iteration: its stages, its forward and backward passes, and the update that closes a window.
-
-    `run` is the whole of it. In between, `trainer.update` comes to `add_loss`: from OptimizerHook, or from a
-    `train_step` of the user's.
 
     Args:
         before_update: Called before the weights change, for a save that needs them to hold still until then.
@@ -176,20 +181,23 @@ class Step:
         if progress.max_iters is not None and (left is None or left >= progress.max_iters - progress.iter):
             left = progress.max_iters - progress.iter - 1
         self._optimization.add_batch(progress.iter, progress.updates, left)
-        self._batch.was_updated = False
+        self._batch.is_loss_added = False
 
     def train(self) -> None:
         """The micro-batches, and then `after_train_iter`."""
-        dealer, hooks = self._dealer, self._hooks
+        hooks = self._hooks
         self._state.log_buffer.throughput.batches += 1
         hooks.invoke("_engine_before_batch")
-        with closing(dealer.micro_batches()) as micro_batches:
-            for _ in micro_batches:
-                dealer.invoke("before_micro_batch")
-                self._forward()
-                dealer.invoke("after_micro_batch")
+        self._dealer.for_each(self._micro_batch)
         hooks.invoke("_engine_after_batch")
         hooks.invoke("after_train_iter")
+
+    def _micro_batch(self) -> None:
+        self._dealer.before_micro_batch()
+        self._forward()
+        self._dealer.after_micro_batch()
+        if self._dealer.has_rounds and not self._batch.is_loss_added:
+            self._add_loss_of_outputs()
 
     def skip(self) -> None:
         """In place of `train`. The counters and the schedules advance as if each optimizer had stepped."""
@@ -200,7 +208,7 @@ class Step:
             self._progress.updates += 1 if counts_once else len(optimization.updaters)
         last_outputs = batch.scalar_outputs()
         batch.train_outputs = NoOutputs()
-        batch.was_updated = window.is_skipped = True
+        batch.is_loss_added = window.is_skipped = True
         try:
             self._hooks.invoke_without_outputs("after_train_iter")
         finally:
@@ -255,6 +263,28 @@ class Step:
 
     # From a loss to an update
 
+    def update_by_outputs(self) -> None:
+        """OptimizerHook's `after_train_iter`: train the loss in the outputs, or make the updates that were deferred."""
+        if not self._batch.is_loss_added:
+            self._add_loss_of_outputs()
+            return
+        for updater in self._dealer.deferred_updates():
+            self._update(updater)
+
+    def _add_loss_of_outputs(self) -> None:
+        """Call `trainer.update`, which a subclass may override, with the sum of the outputs that `loss_keys` names."""
+        optimization, outputs, keys = self._optimization, self._batch.train_outputs, self._hooks.loss_keys
+        if optimization.joint is not None and not optimization.is_joint:
+            if keys[0] not in outputs:  # A custom step may leave out an update on some iterations.
+                self._batch.is_loss_added = True
+                return
+            if DEFAULT not in optimization.updaters:
+                raise ConfigError(
+                    "There are several optimizers, and train_step has updated none. Call update(loss, name) for "
+                    f"each of {', '.join(optimization.updaters)}, or update(loss) for all."
+                )
+        self._hooks.update(loss_in(outputs, keys), outputs.get("loss_weight"))
+
     def add_loss(self, loss: torch.Tensor, name: str, weight: Any) -> None:
         """Add the gradients of `loss` to the window of the optimizer `name`, and update if they are the last."""
         batch, optimization = self._batch, self._optimization
@@ -269,7 +299,7 @@ class Step:
             )
         if optimization.joint is not None:
             optimization.check_use(updater)
-        batch.was_updated = True
+        batch.is_loss_added = True
         batch.weight = weight
         if weight is None and self._task.counts_tokens and loss is batch.train_outputs.get("loss"):
             weight = self._scored_tokens()
@@ -294,11 +324,6 @@ class Step:
     def _backward(self, updater: Updater, loss: torch.Tensor, weight: Any) -> None:
         is_complete = self._sums.add(updater, loss, weight)
         if is_complete:
-            self._update(updater)
-
-    def make_deferred_updates(self) -> None:
-        """For OptimizerHook, in an iteration whose losses have been added already."""
-        for updater in self._dealer.deferred_updates():
             self._update(updater)
 
     def _update(self, updater: Updater) -> None:

@@ -11,7 +11,7 @@ from jobs import Probe, config, make
 from engine import ConfigError, EpochBasedTrainer
 from engine.hooks import EarlyStopHook
 from engine.training.hook_runner import HookRunner
-from engine.training.start import Held, History, Source, Start, StartOptions, choose_start
+from engine.training.start import FolderContents, Held, Source, Start, StartOptions, choose_start
 
 
 def test_of_all_that_a_trainer_holds_only_the_hook_runner_refers_back_to_it(tmp_path):
@@ -80,7 +80,11 @@ def test_a_new_field_on_a_hook_is_a_changed_setting_only_if_it_is_not_the_defaul
 
 
 NAMED, RESUME, USUALLY = {"checkpoint": "a"}, {"resume": True}, {"resume_by_default": True}
-EMPTY, FULL, GROWN = History(), History(can_resume=True), History(can_resume=True, grew_from_checkpoint=True)
+EMPTY, FULL, GROWN = (
+    FolderContents(),
+    FolderContents(can_resume=True),
+    FolderContents(can_resume=True, grew_from_checkpoint=True),
+)
 
 
 @pytest.mark.parametrize(
@@ -98,8 +102,8 @@ EMPTY, FULL, GROWN = History(), History(can_resume=True), History(can_resume=Tru
         (USUALLY, Held.PAUSED, FULL, Start(Source.MEMORY)),
         (RESUME, Held.PAUSED, FULL, Start(Source.FURTHEST)),
         (RESUME, Held.PAUSED, EMPTY, Start(Source.MEMORY, found_nothing=True)),
-        (USUALLY, Held.TORN, FULL, Start(Source.FURTHEST)),
-        ({}, Held.TORN, FULL, Start(Source.MEMORY)),
+        (USUALLY, Held.IN_PROGRESS, FULL, Start(Source.FURTHEST)),
+        ({}, Held.IN_PROGRESS, FULL, Start(Source.MEMORY)),
     ],
 )
 def test_where_a_run_starts(options, held, history, expected):

@@ -95,6 +95,10 @@ class Part(ABC):
     def restore(self, saved: SavedState, remarks: Remarks) -> None:
         """Take back what `saved` has of this part, and leave the rest as it is."""
 
+    def remember(self) -> Callable[[], object] | None:
+        """For a savepoint: what puts this part back as it is now. None if no batch and no stage can change it."""
+        return None
+
     def check(self, saved: SavedState) -> None:  # noqa: B027
         """Before a rollback changes anything: refuse a state that `restore` is known to refuse."""
 

@@ -96,5 +96,5 @@ def _first_difference(one: list[Range], other: list[Range]) -> int | None:
 
 def read_rows(folder: Location) -> list[Row]:
     """The run's metric records. A line that a crash has cut short is left out."""
-    rows = read_lines((folder / METRICS).read, lambda row: row if isinstance(row, dict) else None)
-    return [row for row in rows if type(row.get("iter")) is int]
+    rows: list[Any] = read_lines((folder / METRICS).read, lambda row: row)
+    return [row for row in rows if isinstance(row, dict) and type(row.get("iter")) is int]

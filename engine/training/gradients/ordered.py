@@ -50,8 +50,9 @@ class Term(NamedTuple):
 class OrderedSum(GradientSum):
     """The ordered sum on one process, and the interface that `GlobalDealer` drives.
 
-    The dealer calls `begin_round` and `end_round` around each micro-batch. After the last, it exchanges each rank's
-    `note` for `hear`, and gives each optimizer's mean loss to `set_mean`. No optimizer steps until then.
+    The dealer calls `begin_round` and `end_round` around each micro-batch. After the last, it hands every rank's
+    `layers_run` to `compare_layers`, and each optimizer's mean loss to `set_mean`. No optimizer steps until then, so
+    `add` always returns False.
 
     A micro-batch's gradient is whole before it is added, even if several backward passes have made it.
     """
@@ -73,7 +74,7 @@ class OrderedSum(GradientSum):
             yield
 
     def aligned(self) -> AbstractContextManager[Any]:
-        return _layer_boundaries(self._layers)
+        return _layer_edges(self._layers)
 
     def outside_train_step(self, stage: str) -> AbstractContextManager[Any]:
         """Around a micro-batch's stage, which a rank without a micro-batch does not have."""
@@ -137,11 +138,11 @@ class OrderedSum(GradientSum):
         self._terms = None
         return terms
 
-    def note(self) -> Any:
-        """After the last round: what this rank has to tell the others."""
+    def layers_run(self) -> Any:
+        """After the last round: which layers this rank has run and reached, where the ranks must agree on that."""
 
-    def hear(self, notes: list[Any]) -> None:
-        """What `note` has returned on each rank."""
+    def compare_layers(self, notes: list[Any]) -> None:
+        """Take what `layers_run` has returned on each rank, and refuse ranks that have gone different ways."""
 
     def set_mean(self, updater: Updater, loss: torch.Tensor, weight: Number) -> None:
         """The mean of the losses that `updater` has had on all ranks, and the sum of their weights."""
@@ -230,7 +231,7 @@ def _taken_from(parameters: Sequence[nn.Parameter]) -> Gradients:
     return taken
 
 
-# Layer boundaries
+# The edges of layers
 #
 # Within one backward pass, autograd must add in one order too. FSDP passes a layer's inputs through a node of its own.
 # A tensor that is used inside and outside the layer, such as an encoder's output, then gets (a + b) + (c + d) where it
@@ -248,20 +249,20 @@ def _layers_to_align(model: nn.Module, plan: RunPlan) -> list[nn.Module]:
 
 
 @contextmanager
-def _layer_boundaries(layers: Sequence[nn.Module]) -> Iterator[None]:
+def _layer_edges(layers: Sequence[nn.Module]) -> Iterator[None]:
     """Give `layers` such a node for the length of the block. A model that kept the hooks could not be scripted."""
     with ExitStack() as stack:
         if layers:  # In eval mode, torch's transformer layers have other kernels unless they are sharded.
             stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
             torch.backends.mha.set_fastpath_enabled(False)
         for layer in layers:
-            boundary = _Boundary()
-            stack.enter_context(layer.register_forward_pre_hook(boundary.before, prepend=True, with_kwargs=True))
-            stack.enter_context(layer.register_forward_hook(boundary.after, always_call=True))
+            edge = _LayerEdge()
+            stack.enter_context(layer.register_forward_pre_hook(edge.before, prepend=True, with_kwargs=True))
+            stack.enter_context(layer.register_forward_hook(edge.after, always_call=True))
         yield
 
 
-class _Boundary:
+class _LayerEdge:
     """The hooks of one layer, which hand it views of its inputs.
 
     A list, a dict or a dataclass among them stays the caller's own, as the layer may add to it. It is lent the views.

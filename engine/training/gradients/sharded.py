@@ -222,12 +222,12 @@ class ShardedSum(ReplicatedSum):
             for parameter in each.parameters
         ]
 
-    def note(self) -> Any:
+    def layers_run(self) -> Any:
         courses = self._courses
         self._courses = []
         return courses, bytes(place in self._reached for place in self._places())
 
-    def hear(self, notes: list[Any]) -> None:
+    def compare_layers(self, notes: list[Any]) -> None:
         if any(courses != notes[0][0] for courses, _ in notes):
             raise ConfigError(_UNLIKE.format("run the same layers"))
         anywhere = map(any, zip(*(flags for _, flags in notes), strict=True))

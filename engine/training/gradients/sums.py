@@ -1,6 +1,7 @@
 """How gradients are added up: the interface, the ways of a run without a global batch, and the choice among all.
 
-To add a way, subclass `GradientSum`, and have `choose_sum` return it.
+To add a way, subclass `GradientSum`, and have `choose_sum` return it. One for a global batch subclasses `OrderedSum`
+in `ordered.py`, whose further methods `GlobalDealer` calls.
 """
 
 from __future__ import annotations

@@ -99,7 +99,8 @@ class WindowFilter:
         progress.inner_iter -= earlier
         self._savepoint.restore()
         self._is_skipped = True
-        for index, (data, progress.batches_left) in enumerate(self._batches):
+        for index, (data, left) in enumerate(self._batches):
+            progress.batches_left = left
             if index:
                 progress.iter += 1
                 progress.inner_iter += 1

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -30,11 +32,22 @@ class Stateful(Protocol):
 
 
 @dataclass
-class Shared(Part):
-    """An owner's state that is the same on all ranks. It is stored under `run`."""
+class _Plain(Part):
+    """The `state_dict` of an owner, under a key that is stored and so never changes."""
 
     key: str
     owner: Stateful
+
+    def remember(self) -> Callable[[], object]:
+        """An owner that has a `remember` of its own knows a cheaper way than a copy of its state."""
+        if hasattr(self.owner, "remember"):
+            return self.owner.remember()  # type: ignore[no-any-return]
+        state = copy.deepcopy(self.owner.state_dict())
+        return lambda: self.owner.load_state_dict(copy.deepcopy(state))
+
+
+class Shared(_Plain):
+    """State that is the same on all ranks. A checkpoint has rank 0's, under `run`."""
 
     def capture(self, state: CapturedState) -> None:
         state.shared["run"][self.key] = self.owner.state_dict()
@@ -44,12 +57,8 @@ class Shared(Part):
             self.owner.load_state_dict(saved.take(saved.shared["run"][self.key]))
 
 
-@dataclass
-class PerRank(Part):
-    """An owner's state that each rank has for itself."""
-
-    key: str
-    owner: Stateful
+class PerRank(_Plain):
+    """State that each rank has for itself. After a resume on more ranks, a new one gets a copy of another's."""
 
     def capture(self, state: CapturedState) -> None:
         state.own[self.key] = self.owner.state_dict()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 from torch import nn
@@ -47,6 +47,16 @@ class ModelModes:
             module.training = training.get(prefix[:-1], module.training)
         for name, parameter in named_parameters(self._model).items():
             parameter.requires_grad = trainable.get(name, parameter.requires_grad)  # A lazy one refuses the method.
+
+    def remember(self) -> Callable[[], None]:
+        """Returns what freezes and unfreezes the parameters as they are now. A savepoint has the modules' modes."""
+        flags = [(parameter, parameter.requires_grad) for parameter in self._model.parameters()]
+
+        def undo() -> None:
+            for parameter, flag in flags:
+                parameter.requires_grad = flag
+
+        return undo
 
     def in_eval_mode(self) -> list[str]:
         """The names of the modules that are in eval mode."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import zip_longest
 from typing import Any
 
@@ -72,6 +72,10 @@ class OptimizersPart(Part):
         if self.loss is not None and "loss" in state.get("objects", {}):
             self.loss.load_state_dict(saved.own.get("loss") or saved.take(state["objects"]["loss"]), strict=False)
         self.optimization.discard()
+
+    def remember(self) -> Callable[[], None]:
+        """The groups, their settings and the schedules. The optimizers' own state changes only with the weights."""
+        return self.optimization.remember()
 
     def check(self, saved: SavedState) -> None:
         for name, key in self._saved_names(saved.shared).items():
