@@ -11,7 +11,7 @@ GPU_PYTHON_VERSION ?= 3.12
 GPU_ARCH ?= x86_64
 GPU_PACKAGES ?= addict filelock greenlet pydantic zlib-ng
 
-.PHONY: demo test test-long coverage lint check-install property ranks chaos kills optimizers gpu-wheels test-gpu test-newest test-oldest test-seaweedfs bench
+.PHONY: demo test test-long lint check-install property ranks chaos kills optimizers gpu-wheels test-gpu test-newest test-oldest test-seaweedfs bench
 
 demo: $(VENV)/.examples
 	$(BIN)/python -m engine train configs/digits.yaml --work-dir runs/digits
@@ -22,10 +22,6 @@ test: $(VENV)/.dev
 
 test-long: $(VENV)/.dev
 	$(PYTEST) -q -n 2 --dist worksteal -m long $(TEST_FLAGS)
-
-# Both of the above in one run, which collects and starts its servers once.
-coverage: $(VENV)/.dev
-	$(PYTEST) -q -n 2 --dist worksteal --cov $(TEST_FLAGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

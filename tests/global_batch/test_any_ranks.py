@@ -40,8 +40,6 @@ def test_a_job_that_moves_between_ranks_ends_as_one_unbroken_process(ranks, tmp_
     for stop in [*stops, None]:
         count = chance.choice([each for each in (1, 2, 3, 4) if each != count])
         parallel, how = WAYS[parallel == "ddp"], chance.choice(["stop", "SIGTERM", "SIGKILL"])
-        if how == "stop" and "healing" in names:
-            how = "SIGTERM"  # A known fault: see the expected failure at the end of test_rollback_hook.py.
         print(names, count, parallel, stop, how)
         outcomes = ranks.outcomes(count, life, run, on(parallel, options), stop, how, kind)
         assert not any(print(each["traceback"]) or True for each in outcomes if "error" in each)

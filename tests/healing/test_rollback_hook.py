@@ -374,7 +374,6 @@ def test_data_that_cant_be_read_again_is_refused():
         make("run", RollbackHook(), arguments={"train_dataset": iter([])}).train()
 
 
-@pytest.mark.xfail(strict=True, reason="A stop withdraws the hook's save that is due, and the resume does not make it")
 def test_a_run_that_is_asked_to_stop_where_the_hook_saves_has_that_checkpoint_after_its_resume():
     job = {"hooks": [{"type": "RollbackHook", "back": 4}], "max_iters": 11, "resume": True}
     make("run", Probe(8, "stop"), **job).train()

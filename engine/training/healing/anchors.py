@@ -45,9 +45,11 @@ class Anchors:
         return any(request.series == ANCHORS for request in self._state.requests.saves)
 
     def withdraw(self) -> None:
-        """Take back the request for one."""
+        """Take back the request for one, if there is any. A run that goes on from here then asks for it again."""
         requests = self._state.requests
-        requests.saves = [request for request in requests.saves if request.series != ANCHORS]
+        if self.is_due:
+            requests.saves = [request for request in requests.saves if request.series != ANCHORS]
+            self._state.health.anchor = None
 
     def find(self, to: int, now: int, *, takes_any: bool) -> tuple[str, int]:
         """A whole checkpoint at `to` or before, and its iteration; else the oldest before `now`. A collective.
