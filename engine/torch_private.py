@@ -17,8 +17,8 @@ from torch.nn.utils import prune
 
 # What torch keeps in the `__dict__` of every module, as opposed to what a subclass adds.
 MODULE_INTERNALS = frozenset(vars(nn.Module())) | {"_compiled_call_impl"}
-# A recurrent layer lists its weights again under these names, and renews the lists by itself.
-RNN_WEIGHT_LISTS = frozenset({"_flat_weights", "_flat_weight_refs"})
+# A recurrent layer lists its weights again under this name, and renews the list by itself.
+RNN_WEIGHT_LISTS = frozenset({"_flat_weights"})
 # The attribute in which the result of `torch.compile` keeps the plain module.
 COMPILED_MODULE = "_orig_mod"
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
@@ -37,6 +37,11 @@ own_buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
 own_children: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
 # The names of those buffers that `state_dict` leaves out.
 non_persistent_buffers: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
+
+# All tables in which a module keeps its forward and backward hooks, and notes about them.
+hook_tables: Callable[[nn.Module], tuple[dict[int, Any], ...]] = attrgetter(
+    *_HOOK_TABLES, "_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs", "_forward_hooks_always_called"
+)
 
 
 def hooks_of(module: nn.Module) -> dict[str, list[Any]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
@@ -39,6 +40,8 @@ class NonFiniteHook(Hook):
         if self.action not in ("raise", "skip"):
             raise ConfigError(f"action must be raise or skip, found {self.action!r}.")
         self._savepoints: list[Savepoint] = []  # From before each batch of the open window.
+        self._is_in_batch = False
+        self._has_skipped = False  # Whether an update was left out, whose batches have yet to be taken back.
 
     def before_run(self, trainer: EpochBasedTrainer) -> None:
         self._idle_stages = _SKIPPING_STAGES if self.action == "raise" and type(self) is NonFiniteHook else ()
@@ -55,14 +58,26 @@ class NonFiniteHook(Hook):
 
     def _engine_before_batch(self, trainer: EpochBasedTrainer) -> None:
         state = core_of(trainer).state
-        if self.action == "skip":
-            earlier = self._savepoints if state.optimization.window.filled > 1 else []
-            self._savepoints = [*earlier, Savepoint(state.modules.by_role)]
+        if self.action != "skip":
+            return
+        if state.optimization.window.filled == 1:
+            self._savepoints = []
+        # The window's first has the values that the buffers go back to.
+        self._savepoints.append(Savepoint(state.modules.by_role, largest_buffer=0 if self._savepoints else math.inf))
+        self._is_in_batch = True
+        self._has_skipped = False
 
     def _engine_after_batch(self, trainer: EpochBasedTrainer) -> None:
         """What hooks set on the modules between the batches is to stay, as their own state does."""
-        if self.action == "skip":
+        self._is_in_batch = False
+        if self._has_skipped:
+            self._restore_attributes()
+        elif self._savepoints:
             self._savepoints[-1].limit_to_changes()
+
+    def _restore_attributes(self) -> None:
+        for savepoint in reversed(self._savepoints):
+            savepoint.restore_attributes()
 
     def before_optimizer_step(self, trainer: EpochBasedTrainer) -> None:
         if self.action != "skip":
@@ -77,5 +92,14 @@ class NonFiniteHook(Hook):
                 f"Skipped the update at iteration {trainer.iter + 1}: its loss or gradients are not finite."
             )
             updater.is_vetoed = True
-            for savepoint in reversed(self._savepoints):
-                savepoint.restore()
+            self._take_back()
+
+    def _take_back(self) -> None:
+        """A `train_step` that updates by itself is still running, and may need its attributes until it returns."""
+        if self._is_in_batch:
+            self._savepoints[-1].limit_to_changes()
+            self._has_skipped = True
+        else:
+            self._restore_attributes()
+        for savepoint in self._savepoints[:1]:
+            savepoint.restore_buffers()

@@ -22,8 +22,8 @@ from .. import rng
 from ..config.schema import TrainSettings
 from ..distributed import fsdp
 from ..errors import ConfigError
-from ..state.attributes import attributes_of, copy_state
-from ..state.savepoint import SMALL_TENSOR, Savepoint, refill
+from ..state.attributes import SMALL_TENSOR, attributes_of, copy_state
+from ..state.savepoint import Savepoint, refill
 from ..torch_private import RNN_WEIGHT_LISTS, own_buffers
 from ..wrappers import class_of
 from .casts import Casts, write_marks
@@ -78,10 +78,12 @@ class _RecomputedForward:
     def _checkpointed(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         """Run the layer, and leave autograd all that it needs to run it again."""
         inputs: list[torch.Tensor] = []
-        given = copy_state((arguments, keywords), partial(_shared_or_copied, -math.inf, inputs))
+        given = copy_state((arguments, keywords), partial(_shared_or_copied, -math.inf, inputs), objects=True)
         uncopied = [*inputs, *(each for each in self._layer.parameters() if not nn.parameter.is_lazy(each))]
         modules = list(self._layer.modules())
-        found = copy_state(list(map(_state_of, modules)), partial(_shared_or_copied, SMALL_TENSOR, uncopied))
+        found = copy_state(
+            list(map(_state_of, modules)), partial(_shared_or_copied, SMALL_TENSOR, uncopied), objects=False
+        )
         restore_streams = rng.remember()
         marks = write_marks(uncopied, by_content=self._is_first_batch)
         first_run = [(arguments, keywords)]
@@ -91,7 +93,8 @@ class _RecomputedForward:
                 return self._call(self.__wrapped__, *first_run.pop())
             with self._as_found(modules, found):
                 restore_streams()
-                return self._call(self.__wrapped__, *copy_state(given, partial(_shared_or_copied, -math.inf, [])))
+                again = copy_state(given, partial(_shared_or_copied, -math.inf, []), objects=True)
+                return self._call(self.__wrapped__, *again)
 
         outputs = checkpoint(run, *inputs, use_reentrant=False, preserve_rng_state=False)
         if marks != write_marks(uncopied, by_content=self._is_first_batch):
@@ -110,8 +113,8 @@ class _RecomputedForward:
         The live containers are not written to. If they were held until now, one that collects activations would
         close a cycle through the autograd graph, which Python can't collect.
         """
-        with rng.preserved(), Savepoint({"layer": self._layer}, largest_copy=0).restoring(), ExitStack() as stack:
-            copies = copy_state(found, partial(_shared_or_copied, SMALL_TENSOR, []))
+        with rng.preserved(), Savepoint({"layer": self._layer}, largest_buffer=0).restoring(), ExitStack() as stack:
+            copies = copy_state(found, partial(_shared_or_copied, SMALL_TENSOR, []), objects=False)
             for module, (attributes, buffers, is_training) in zip(modules, copies, strict=True):
                 for name in attributes_of(module).keys() - attributes.keys() - RNN_WEIGHT_LISTS:
                     del vars(module)[name]

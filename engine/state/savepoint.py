@@ -17,72 +17,84 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..torch_private import non_persistent_buffers, own_buffers, own_parameters
+from ..torch_private import hook_tables, non_persistent_buffers, own_buffers, own_children, own_parameters, write_count
 from ..trees import KeyPath
 from ..wrappers import local
-from .attributes import Kind, find_state, generator_state, set_generator_state
+from .attributes import MOST_ITEMS, SMALL_TENSOR, Kind, find_state, generator_state, set_generator_state
 
 # Puts one thing back as it was. An object with state of its own returns one from a method named `remember`.
 Undo = Callable[[], Any]
-SMALL_TENSOR = 2**20  # In bytes. Where a copy would be made very often, it is made up to this size only.
 
 
 class Savepoint:
     """A copy of the state in some objects, which `restore` writes back in place, as often as it is called.
 
-    It has buffers, extra state, attributes, containers, arrays and generators, as `find_state` finds them. It does not
-    have parameters, or tensors that are part of an autograd graph. Neither making nor restoring it waits for a device.
+    It has buffers, extra state, forward hooks, attributes, containers, arrays and generators, as `find_state` finds
+    them. It does not have parameters, tensors that are part of an autograd graph, or the values of a large tensor that
+    is no buffer. Neither making nor restoring it waits for a device.
 
     Args:
-        roots: The objects by name, such as the model and the loss.
+        roots: The modules by name, such as the model and the loss. A dict stands for an object with those attributes.
         others: What puts back the state of other owners, such as the random streams. They are called last.
-        largest_copy: A tensor or an array of more bytes keeps its place, but its values are not copied.
+        largest_buffer: A buffer of more bytes keeps its place, but its values are not copied.
     """
 
-    def __init__(self, roots: dict[str, Any], others: Iterable[Undo] = (), largest_copy: float = math.inf) -> None:
-        self.containers: dict[KeyPath, ContainerCopy] = {}
-        self.values: dict[KeyPath, ValueCopy] = {}
+    def __init__(self, roots: dict[str, Any], others: Iterable[Undo] = (), largest_buffer: float = math.inf) -> None:
         self.modules: dict[KeyPath, ModuleCopy] = {}
+        self.containers: dict[KeyPath, ContainerCopy] = {}
+        self.buffers: dict[KeyPath, ValueCopy] = {}
+        self.values: dict[KeyPath, ValueCopy] = {}  # The other tensors, the arrays and the generators.
+        self._long_lists: list[TailCopy] = []
         self._others = list(others)
         for path, kind, value in find_state(roots):
             if kind is Kind.MODULE:
                 self.modules[path] = ModuleCopy(value)
+            elif kind is Kind.BUFFER:
+                if _size_to_copy(value) <= largest_buffer:
+                    self.buffers[path] = ValueCopy(value)
             elif kind in (Kind.DICT, Kind.COLLECTION, Kind.OBJECT):
                 self.containers[path] = ContainerCopy(vars(value) if kind is Kind.OBJECT else value)
-            elif kind is Kind.GENERATOR or (kind is not Kind.TUPLE and _size_to_copy(value) <= largest_copy):
+            elif kind is Kind.LONG_LIST:
+                self._long_lists.append(TailCopy(value))
+            elif kind is Kind.GENERATOR or (kind is not Kind.TUPLE and _size_to_copy(value) <= SMALL_TENSOR):
                 self.values[path] = ValueCopy(value)
         if any(isinstance(each.live, torch.Tensor) for each in self.values.values()):
-            self._leave_out_views_of_weights()
+            # An attribute may share a parameter's memory, and putting it back would then undo an update.
+            weights = set(map(_memory_of, self.parameters())) - {None}
+            self.values = {path: each for path, each in self.values.items() if _memory_of(each.live) not in weights}
 
-    def _leave_out_views_of_weights(self) -> None:
-        """An attribute may share a parameter's memory, and putting it back would then undo an update."""
-        buffers = {id(buffer) for each in self.modules.values() for buffer in each.buffers.kept.values()}
-        paths = [path for path, each in self.values.items() if id(each.live) not in buffers]
-        if paths:
-            weights = {_memory_of(weight) for each in self.modules.values() for weight in each.parameters()} - {None}
-            for path in paths:
-                if _memory_of(self.values[path].live) in weights:
-                    del self.values[path]
+    def parameters(self) -> Iterator[nn.Parameter]:
+        """Those of the modules, which it does not copy."""
+        tables = (own_parameters(each.module) for each in self.modules.values())
+        return (parameter for table in tables for parameter in table.values() if parameter is not None)
 
     def restore(self) -> None:
         """Put everything back. The objects stay the same ones, so whoever refers to them sees the old state."""
+        self.restore_attributes()
+        for buffer in self.buffers.values():
+            buffer.restore()
+        for undo in self._others:
+            undo()
+
+    def restore_attributes(self) -> None:
+        """Put back all of the roots but the values in their buffers."""
         for module in self.modules.values():
             module.restore()
         for container in self.containers.values():
             container.restore()
+        for tail in self._long_lists:
+            tail.restore()
         for value in self.values.values():
             value.restore()
-        for undo in self._others:
-            undo()
 
     def restore_buffers(self) -> None:
         """Put back the buffers alone. Where one was replaced, as a cache is, its module's attributes go back too."""
+        resized = {path[:-1] for path, each in self.buffers.items() if each.live.shape != each.kept.shape}
         for path, module in self.modules.items():
-            copies = [self.values[(*path, name)] for name in module.buffers.kept if (*path, name) in self.values]
-            if module.buffers.has_changed() or any(each.live.shape != each.kept.shape for each in copies):
+            if path in resized or module.table("buffers").has_changed():
                 module.restore()
-            for each in copies:
-                each.restore()
+        for buffer in self.buffers.values():
+            buffer.restore()
 
     @contextmanager
     def restoring(self) -> Iterator[None]:
@@ -94,28 +106,22 @@ class Savepoint:
 
     def limit_to_changes(self) -> None:
         """From now on, put back only the attributes and items that have changed so far, and leave later changes."""
-        for container in self.all_containers().values():
+        for module in self.modules.values():
+            module.limit_to_changes()
+        for container in self.containers.values():
             container.limit_to_changes()
-
-    def all_containers(self) -> dict[KeyPath, ContainerCopy]:
-        """The containers, with the tables in which the modules keep their attributes and buffers."""
-        tables = {
-            (*path, (name,)): table for path, module in self.modules.items() for name, table in module.tables.items()
-        }
-        return tables | self.containers
-
-    def has_same_parameters(self) -> bool:
-        """Whether no module has gained, lost or renamed a parameter, which `restore` could not take back."""
-        return all(module.has_same_parameters() for module in self.modules.values())
+        self._long_lists = [tail for tail in self._long_lists if tail.has_grown()]
+        self.values = {path: each for path, each in self.values.items() if each.has_changed()}
 
 
 class ContainerCopy:
     """Which items a dict, a list, a deque or a set had. What is inside those items has copies of its own."""
 
-    def __init__(self, live: Any) -> None:
+    def __init__(self, live: Any, *, was_empty: bool = False) -> None:
         self.live = live
         self._is_mapping = hasattr(live, "keys")
-        self.kept: Any = dict(live.items()) if self._is_mapping else list(live)
+        items = () if was_empty else live if type(live) is dict or not self._is_mapping else live.items()
+        self.kept: Any = dict(items) if self._is_mapping else list(items)
         self._only: list[Any] | None = None  # After `limit_to_changes`, the keys to put back.
 
     def has_changed(self) -> bool:
@@ -144,6 +150,23 @@ class ContainerCopy:
             refill(self.live, self.kept)
 
 
+class TailCopy:
+    """The last items of a long list, by which appending can be taken back. Any other change to it stays."""
+
+    def __init__(self, live: list[Any]) -> None:
+        self._live = live
+        self._first = live[0]
+        self._start = max(len(live) - MOST_ITEMS, 0)
+        self._tail = live[self._start :]
+
+    def has_grown(self) -> bool:
+        return len(self._live) > self._start + len(self._tail)
+
+    def restore(self) -> None:
+        if len(self._live) > self._start and self._live[0] is self._first:
+            self._live[self._start :] = self._tail
+
+
 def set_items(live: Any, keys: Iterable[Any], values: dict[Any, Any]) -> None:
     """Give each of `keys` its value from `values`, and remove it from the mapping `live` if it has none there."""
     for key in keys:
@@ -166,36 +189,53 @@ def refill(live: Any, content: Any) -> None:
 
 
 class ModuleCopy:
-    """A module's attributes and mode, which tensors its buffers were, and its extra state."""
+    """The tables in which a module keeps its attributes, its buffers and its hooks, and its extra state.
+
+    The hooks go with the attributes because a module may add one in its first call, and note that in a flag.
+    """
+
+    SHARED_TABLES = ("attributes", "buffers", "non-persistent")  # The hooks' follow these, and have no names.
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
-        self._names = list(own_parameters(module).keys())
-        self._class = type(module)
-        self.buffers = ContainerCopy(own_buffers(module))
-        self.tables = {
-            "attributes": ContainerCopy(vars(module)),
-            "buffers": self.buffers,
-            "non-persistent": ContainerCopy(non_persistent_buffers(module)),
-        }
-        self.has_extra_state = self._class.set_extra_state is not nn.Module.set_extra_state
+        self._structure = _structure_of(module)
+        self._tables = (vars(module), own_buffers(module), non_persistent_buffers(module), *hook_tables(module))
+        # Most tables of most modules are empty, and a large model has thousands.
+        self._copies = {index: ContainerCopy(table) for index, table in enumerate(self._tables) if len(table)}
+        self._is_limited = False
+        self.has_extra_state = type(module).set_extra_state is not nn.Module.set_extra_state
         self._extra_state = copy.deepcopy(module.get_extra_state()) if self.has_extra_state else None
 
-    def parameters(self) -> Iterable[Any]:
-        return own_parameters(self.module).values()
+    def table(self, name: str) -> ContainerCopy:
+        """The copy of one of the `SHARED_TABLES`."""
+        index = self.SHARED_TABLES.index(name)
+        return self._copies.get(index) or ContainerCopy(self._tables[index], was_empty=True)
 
-    def has_same_parameters(self) -> bool:
-        """A lazy layer changes its class when it gets its weights, and pruning renames a parameter."""
-        return type(self.module) is self._class and list(own_parameters(self.module).keys()) == self._names
+    def _all_copies(self) -> Iterable[ContainerCopy]:
+        """With those of the tables that were empty and no longer are."""
+        for index, table in () if self._is_limited else enumerate(self._tables):
+            if len(table) and index not in self._copies:
+                self._copies[index] = ContainerCopy(table, was_empty=True)
+        return self._copies.values()
+
+    def limit_to_changes(self) -> None:
+        for table in self._all_copies():
+            table.limit_to_changes()
+        self._is_limited = True
 
     def restore(self) -> None:
-        """A module with other parameters is left alone, since its old attributes would not fit them."""
-        if not self.has_same_parameters():
+        """A module that has other parameters or children by now is left alone, as its old attributes would not fit."""
+        if _structure_of(self.module) != self._structure:
             return
         if self.has_extra_state:
             self.module.set_extra_state(copy.deepcopy(self._extra_state))
-        for table in self.tables.values():
+        for table in self._all_copies():
             table.restore()
+
+
+def _structure_of(module: nn.Module) -> tuple[Any, ...]:
+    """A lazy layer changes its class when it gets its weights, and pruning renames a parameter."""
+    return type(module), *own_parameters(module).keys(), *own_children(module).keys()
 
 
 class ValueCopy:
@@ -206,8 +246,17 @@ class ValueCopy:
         self.kept: Any
         if isinstance(live, torch.Tensor):
             self.kept = live.detach().clone()
+            self._writes = write_count(live)
         else:
             self.kept = live.copy() if isinstance(live, np.ndarray) else generator_state(live)
+
+    def has_changed(self) -> bool:
+        """On a GPU it goes by torch's count of writes, so as not to wait. A generator counts as changed."""
+        live, kept = self.live, self.kept
+        if not isinstance(live, torch.Tensor):
+            return not np.array_equal(live, kept) if isinstance(live, np.ndarray) else True
+        can_compare = live.is_cpu and type(live) is torch.Tensor and live.layout is torch.strided
+        return not torch.equal(live, kept) if can_compare else write_count(live) != self._writes
 
     def restore(self) -> None:
         if isinstance(self.live, torch.Tensor):

@@ -1,24 +1,27 @@
 """Gives all ranks the changes that rank 0 has made to some modules since a savepoint.
 
 Rank 0 calls `changes_since`, and the result travels with whatever else the ranks exchange. It describes tensors by
-their form alone. Their values follow in `apply_changes`, from device to device, so that no rank waits for its GPU.
+their form alone. The others call `apply_changes`. Both return the tensors in one order, and a broadcast of those then
+brings their values from device to device, so that no rank waits for its GPU.
+
+Only plain data travels. An object, a function or an activation is made by each rank's own forward pass, and stays.
 """
 
 from __future__ import annotations
 
+from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from ..distributed.tensors import broadcast_in_place
-from ..trees import KeyPath, leaves, map_leaves
+from ..trees import KeyPath, map_leaves
 from ..wrappers import is_sharded
-from .attributes import Kind, find_state, kind_of
-from .savepoint import ContainerCopy, Savepoint, ValueCopy, refill, set_items
+from .attributes import Kind, kind_of
+from .savepoint import ContainerCopy, ModuleCopy, Savepoint, ValueCopy, refill, set_items
 
-_SENT_AS_IS = (type(None), bool, int, float, complex, str, bytes, np.generic, np.ndarray, torch.Size, torch.dtype, set)
+_ATOMS = (type(None), bool, int, float, complex, str, bytes, np.generic, torch.Size, torch.dtype, torch.device)
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,6 @@ class _Edit(NamedTuple):
 
     keys: list[Any] | None  # Those of a mapping that have changed. None for a list, a deque or a set.
     content: Any  # The new values of these keys, or else all items.
-    unsent: list[Any]  # Those of the keys whose values can't travel. A rank keeps its own.
 
 
 @dataclass
@@ -52,86 +54,113 @@ class Changes:
     edits: dict[KeyPath, _Edit] = field(default_factory=dict)
     values: dict[KeyPath, Any] = field(default_factory=dict)  # Of arrays and generators.
     extra_states: dict[KeyPath, Any] = field(default_factory=dict)
-    tensors: dict[KeyPath, _Form] = field(default_factory=dict)
+    written: dict[KeyPath, _Form] = field(default_factory=dict)  # The tensors that may have changed in place.
 
 
-def changes_since(start: Savepoint, roots: dict[str, Any]) -> Changes:
-    """On rank 0: describe what is different in `roots` from the time of `start`."""
+def changes_since(start: Savepoint) -> tuple[Changes, list[torch.Tensor]]:
+    """On rank 0: what is different from the time of `start`, and the tensors to broadcast."""
     changes = Changes()
-    for path, container in start.all_containers().items():
-        if container.has_changed():
-            changes.edits[path] = _edit_of(container)
-    for path, value in start.values.items():
-        if not isinstance(value.live, torch.Tensor):
-            changes.values[path] = ValueCopy(value.live).kept
+    tensors: list[torch.Tensor] = []
+
+    def describe(leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        tensors.append(leaf)
+        return _Form.of(leaf)
+
+    for path, container in _containers_of(start).items():
+        edit = _edit_of(container)
+        if edit is not None:
+            changes.edits[path] = _Edit(edit.keys, map_leaves(describe, edit.content))
     for path, module in start.modules.items():
         if module.has_extra_state:
             changes.extra_states[path] = module.module.get_extra_state()
-    changes.tensors = {path: _Form.of(tensor) for path, tensor in _tensors_in(roots).items()}
-    return changes
+    for path, value in (start.buffers | start.values).items():
+        if not isinstance(value.live, torch.Tensor):
+            changes.values[path] = ValueCopy(value.live).kept
+        # Another rank may have its own data under that path, so an attribute is sent only if it may have changed.
+        elif _is_shared(value.live) and (path in start.buffers or not value.live.is_cpu or value.has_changed()):
+            changes.written[path] = describe(value.live)
+    return changes, tensors
 
 
-def apply_changes(changes: Changes, start: Savepoint, device: torch.device) -> None:
-    """On the other ranks: undo their own changes since `start`, and make rank 0's. `share_tensors` must follow."""
-    containers = start.all_containers()
-    edits = {path: edit for path, edit in changes.edits.items() if path in containers}
-    own = {path: ContainerCopy(containers[path].live).kept for path in edits}
-    start.restore()
+def apply_changes(changes: Changes, start: Savepoint, device: torch.device) -> list[torch.Tensor]:
+    """On the other ranks: undo their own changes since `start`, and make rank 0's. Returns the tensors to receive."""
+    tensors: list[torch.Tensor] = []
+
+    def make(leaf: Any) -> Any:
+        if type(leaf) is not _Form:
+            return leaf
+        tensors.append(leaf.empty(device))
+        return tensors[-1]
+
+    containers = _containers_of(start)
+    for container in containers.values():
+        own = _edit_of(container)
+        if own is not None:
+            _apply(container.live, own.keys, container.kept)
+    for value in start.values.values():
+        value.restore()
     for path, state in changes.extra_states.items():
         start.modules[path].module.set_extra_state(state)
-    for path, edit in edits.items():
-        live = containers[path].live
-        content = map_leaves(lambda leaf: leaf.empty(device) if type(leaf) is _Form else leaf, edit.content)
-        if edit.keys is None:
-            refill(live, own[path] if edit.unsent else content)
-        else:
-            set_items(live, edit.keys, content)
-            set_items(live, edit.unsent, own[path])
+    for path, edit in changes.edits.items():
+        content = map_leaves(make, edit.content)
+        if path in containers:
+            _apply(containers[path].live, edit.keys, content)
     for path in changes.values.keys() & start.values.keys():
         received = ValueCopy(start.values[path].live)
         received.kept = changes.values[path]
         received.restore()
-
-
-def share_tensors(changes: Changes, roots: dict[str, Any], device: torch.device) -> None:
-    """On all ranks: give each tensor that `changes` lists the values that it has on rank 0. A collective."""
-    own = _tensors_in(roots) if changes.tensors else {}
-    tensors = []
-    for path, form in changes.tensors.items():
-        tensor = own.get(path)
-        if tensor is None:
-            tensor = form.empty(device)
-        elif _Form.of(tensor) != form or 0 in tensor.stride():
-            tensor.data = tensor.contiguous() if _Form.of(tensor) == form else form.empty(device)
+    for path, form in changes.written.items():
+        kept = start.buffers.get(path) or start.values.get(path)
+        tensor = form.empty(device) if kept is None else kept.live
+        if _Form.of(tensor) != form or 0 in tensor.stride():
+            tensor.data = form.empty(device)
         tensors.append(tensor)
-    broadcast_in_place(tensors)
+    return tensors
 
 
-def _edit_of(container: ContainerCopy) -> _Edit:
+def _containers_of(start: Savepoint) -> dict[KeyPath, ContainerCopy]:
+    """Its containers, with the tables in which the modules keep their attributes and buffers."""
+    names = ModuleCopy.SHARED_TABLES
+    tables = {(*path, (name,)): module.table(name) for path, module in start.modules.items() for name in names}
+    return tables | start.containers
+
+
+def _edit_of(container: ContainerCopy) -> _Edit | None:
+    """The changes to a container, as far as they can travel."""
+    if not container.has_changed():
+        return None
+    live = container.live
     if not isinstance(container.kept, dict):
-        items = list(container.live)
-        return _Edit(None, _described(items), []) if _can_travel(items) else _Edit(None, [], [None])
-    keys = container.changed_keys()
-    now = {key: container.live[key] for key in keys if key in container.live}
-    unsent = [key for key, value in now.items() if not _can_travel(value)]
-    return _Edit(keys, {key: _described(value) for key, value in now.items() if key not in unsent}, unsent)
+        return _Edit(None, list(live)) if _can_travel(list(live)) else None
+    now = dict(live.items())
+    keys = [key for key in container.changed_keys() if _is_key(key) and _can_travel(now.get(key))]
+    return _Edit(keys, {key: now[key] for key in keys if key in now})
+
+
+def _apply(live: Any, keys: list[Any] | None, content: Any) -> None:
+    if keys is None:
+        refill(live, content)
+    else:
+        set_items(live, keys, content)
+
+
+def _is_key(key: Any) -> bool:
+    return all(map(_is_key, key)) if type(key) is tuple else isinstance(key, _ATOMS)
 
 
 def _can_travel(value: Any) -> bool:
-    """Plain data can. An object or an activation is made anew by each rank's own forward pass."""
-    return all(isinstance(leaf, _SENT_AS_IS) or _is_shared(leaf) for _, leaf in leaves(value))
-
-
-def _described(value: Any) -> Any:
-    return map_leaves(lambda leaf: _Form.of(leaf) if isinstance(leaf, torch.Tensor) else leaf, value)
+    if type(value) in (dict, OrderedDict):
+        return all(map(_is_key, value)) and all(map(_can_travel, value.values()))
+    if type(value) in (list, tuple):
+        return all(map(_can_travel, value))
+    if type(value) in (set, frozenset, deque):
+        return all(map(_is_key, value))
+    return isinstance(value, _ATOMS) or (type(value) is np.ndarray and not value.dtype.hasobject) or _is_shared(value)
 
 
 def _is_shared(value: Any) -> bool:
     if kind_of(type(value)) is not Kind.TENSOR or is_sharded(value):
         return False
     return value.layout is torch.strided and not (value.requires_grad or value.is_meta or value.is_nested)
-
-
-def _tensors_in(roots: dict[str, Any]) -> dict[KeyPath, torch.Tensor]:
-    """Two paths may lead to one tensor on some ranks alone, so each is listed."""
-    return {path: value for path, _, value in find_state(roots) if _is_shared(value)}

@@ -76,7 +76,7 @@ class ClosureStep(Step):
 
     def _closure(self, updater: Updater) -> Any:
         """Compute the window's gradients at the weights that the model has now, and return its mean loss."""
-        now = self._state.before_repeat()
+        now = self._state.before_repeat(self._state.modules.by_role)
         self._repeating = updater
         updater.discard()
         torch.clear_autocast_cache()  # Its casts are of the weights as they were.

@@ -18,6 +18,7 @@ import torch.distributed as dist
 
 from .. import rng
 from ..data.micro_batches import GlobalBatch
+from ..distributed.tensors import broadcast_in_place
 from ..distributed.world import World, in_turn
 from ..errors import ConfigError, first_few
 from ..metrics.task import Task
@@ -25,7 +26,7 @@ from ..optim.optimization import Updater
 from ..plan import RunPlan
 from ..reporting.log_buffer import is_scalar, mean_of, size_of
 from ..state.savepoint import Savepoint
-from ..state.sharing import apply_changes, changes_since, share_tensors
+from ..state.sharing import apply_changes, changes_since
 from ..torch_private import write_count
 from ..trees import KeyPath, leaves, map_leaves, map_tensors, to_device
 from ..wrappers import named_parameters
@@ -40,7 +41,8 @@ class GlobalDealer(Dealer):
     """Trains this rank's share of a global batch between the iteration's two stages, which see the same on all ranks.
 
     Under FSDP every rank must gather each layer. So a rank that has no micro-batch in the last round trains a filler,
-    which gets no stages and counts for nothing.
+    which gets no stages and counts for nothing. So does one that has none in the first iteration of its process, since
+    a model may set itself up in its first call, and rank 0 can send it only the part of that which is plain data.
     """
 
     has_rounds = True
@@ -58,7 +60,7 @@ class GlobalDealer(Dealer):
         self._turn = 0  # The current round.
         self._result = MicroBatchResult()  # The current micro-batch's.
         self._changed_mean: Callable[[], str | None] | None = None  # Set while the updates are still to be made.
-        self._has_checked = False
+        self._is_first = True
 
     def hold(self, data: GlobalBatch) -> None:
         self._data = data
@@ -88,11 +90,11 @@ class GlobalDealer(Dealer):
         batch, state = self._batch, self._state
         if batch.data_batch is not HIDDEN:
             raise ConfigError(NO_BATCH)
-        writes = {} if self._has_checked else self._weight_writes()
+        writes = self._weight_writes() if self._is_first else {}
         results = self._rounds(lambda turn: self._train_own(train) if self._has_own else self._train_filler(train))
-        if not self._has_checked:
+        if self._is_first:
             self._check_first_iteration(writes)
-            self._has_checked = True
+            self._is_first = False
 
         for updater in state.optimization.all_updaters:
             self._set_mean(updater, results)
@@ -117,16 +119,16 @@ class GlobalDealer(Dealer):
         after_first: Savepoint | None = None
         own: list[MicroBatchResult] = []
         for turn, first in enumerate(range(0, count, world.size)):
-            if turn == 1 and world.is_main:
+            if turn == 1 and self._trains_in(turn):
                 after_first = Savepoint(roots)
-            if turn:
+            if turn and self._trains_in(turn):
                 start.restore()
             self._turn = turn
             self._result = result = MicroBatchResult()
             self._sums.begin_round(min(world.size, count - first), self._samples[turn] if self._has_own else 1)
             batch.is_loss_added = False
             with self._state.log_buffer.diverted() as logged:
-                if self._has_own or self._state.modules.placement.is_sharded:
+                if self._trains_in(turn):
                     train(turn)
             batch.train_outputs = {}
             result.logged = [(key, as_number(value), times) for key, value, times in logged]
@@ -139,14 +141,11 @@ class GlobalDealer(Dealer):
 
     def _exchange(self, own: list[MicroBatchResult], start: Savepoint) -> MicroBatchResults:
         """Give every rank all results, and the modules' state of rank 0, in one exchange."""
-        world, roots, device = self._world, self._state.modules.by_role, self._plan.device
-        changes = changes_since(start, roots) if world.is_main and world.size > 1 else None
+        world, device = self._world, self._plan.device
+        changes, tensors = changes_since(start) if world.is_main and world.size > 1 else (None, [])
         results = MicroBatchResults(own, (changes, self._sums.layers_run()), world, device)
         if world.size > 1:
-            changes = results.notes[0][0]
-            if not world.is_main:
-                apply_changes(changes, start, device)
-            share_tensors(changes, roots, device)
+            broadcast_in_place(tensors if world.is_main else apply_changes(results.notes[0][0], start, device))
         self._sums.compare_layers([layers for _, layers in results.notes])
         return results
 
@@ -178,8 +177,12 @@ class GlobalDealer(Dealer):
 
     @property
     def _needs_fillers(self) -> bool:
-        """Whether any rank trains a filler in the last round."""
-        return self._state.modules.placement.is_sharded and self._data.count % self._world.size > 0
+        """Whether a rank that has no micro-batch in the last round trains a filler."""
+        count, ranks = self._data.count, self._world.size
+        return count % ranks > 0 and (self._state.modules.placement.is_sharded or (count < ranks and self._is_first))
+
+    def _trains_in(self, turn: int) -> bool:
+        return turn < len(self._data.own) or self._needs_fillers
 
     def _train_own(self, train: Callable[[], None]) -> None:
         """The micro-batch is seeded by its position in the run."""
@@ -196,7 +199,7 @@ class GlobalDealer(Dealer):
         if not self._data.own:
             self._keep_as_filler(None)
         self._batch.data_batch = self._filler
-        with self._state.before_repeat().restoring():
+        with self._state.before_repeat(roots={}).restoring():  # `_rounds` sees to the modules.
             train()
 
     def _keep_as_filler(self, data: Any) -> None:

@@ -32,7 +32,8 @@ from ..optim.scored import ScoredWeights
 from ..plan import RunPlan
 from ..reporting.log_buffer import LogBuffer
 from ..reporting.records import RunRecords
-from ..state.savepoint import SMALL_TENSOR, Savepoint, Undo
+from ..state.attributes import SMALL_TENSOR
+from ..state.savepoint import Savepoint, Undo
 from ..storage.checksum import content_mark
 from ..trees import map_tensors
 from ..wrappers import local
@@ -127,10 +128,10 @@ class TrainState(Checkpointable):
         """What puts back each part that a batch or a stage can change. The modules and the hooks are apart."""
         return [undo for part in self._parts.values() if (undo := part.remember()) is not None]
 
-    def before_repeat(self) -> Savepoint:
+    def before_repeat(self, roots: dict[str, Any]) -> Savepoint:
         """For a `train_step` that is to leave no trace: one in a closure, or on a filler batch."""
         restore_batch = partial(vars(self.batch).update, dict(vars(self.batch)))
-        return Savepoint(self.modules.by_role, [*self._remember(), restore_batch])
+        return Savepoint(roots, [*self._remember(), restore_batch])
 
     def before_window(self) -> Savepoint:
         """All that a window can change before its update. Making it does not wait for a device.
@@ -139,17 +140,16 @@ class TrainState(Checkpointable):
         those go back with the modules', or a hook would not repeat what it remembers having done.
         """
         hooks = self._hooks
-        own = {f"{index}": vars(hook) for index, hook in enumerate(hooks.of_user(ITERATION_STAGES))}
+        own = {f"hook {index}": vars(hook) for index, hook in enumerate(hooks.of_user(ITERATION_STAGES))}
         stateful = hooks.stateful(ITERATION_STAGES + MICRO_BATCH_STAGES)
         others: list[Undo] = [
             *self._remember(),
             partial(setattr, self.batch, "train_outputs", self.batch.scalar_outputs()),
-            Savepoint(own, largest_copy=SMALL_TENSOR).restore,
             *(_remember_hook(name, hook, math.inf) for name, hook in stateful.items()),
             hooks.tell_loggers_of_rollback,
             rng.remember(),
         ]
-        return Savepoint(self.modules.by_role, others)
+        return Savepoint(self.modules.by_role | own, others)
 
     def before_evaluation(self) -> StageSavepoint:
         """The state of a hook that gathers something from the batches is copied however large it is."""
@@ -237,7 +237,7 @@ class StageSavepoint(Savepoint):
     """
 
     def __init__(self, roots: dict[str, Any], others: list[Undo], watched: Callable[[], list[torch.Tensor]]) -> None:
-        super().__init__(roots, others, largest_copy=SMALL_TENSOR)
+        super().__init__(roots, others, largest_buffer=SMALL_TENSOR)
         self._watched = watched
         self._found = self._checksums()
 

@@ -1,5 +1,8 @@
 """Whatever takes a batch back takes all of it back: buffers, extra state and attributes, in the model and the loss."""
 
+import collections
+import copy
+import functools
 import gc
 import math
 import random
@@ -11,6 +14,7 @@ import torch
 from torch import nn
 
 from engine import EpochBasedTrainer, Hook
+from engine.state.savepoint import Savepoint
 
 
 class Counting(nn.Module):
@@ -165,3 +169,162 @@ def test_no_output_of_a_finished_step_waits_for_the_garbage_collector(tmp_path, 
     finally:
         gc.enable()
     assert counter.alive == [0] * 8
+
+
+class Lazy(nn.Module):
+    """Adds a forward hook in its first call and notes that in a flag, as transformers' models do."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 1, bias=False)
+        self.is_hooked = False
+
+    def forward(self, x):
+        if not self.is_hooked:
+            self.layer.register_forward_hook(lambda layer, inputs, output: output / 2)
+            self.is_hooked = True
+        return self.layer(x)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_hook_that_a_model_adds_in_its_first_call_is_there_once(tmp_path, way):
+    _, poisoned, settings = WAYS[way]
+    trained(tmp_path, model := Lazy(), eight_batches(poisoned and 0), **settings)
+    assert torch.equal(model(torch.ones(4)), model.layer.weight @ torch.ones(4) / 2)
+
+
+class Monitor:
+    def __init__(self, layer, file):
+        self.layer, self.file = layer, file
+
+
+class Node:
+    def __init__(self, following):
+        self.following = following
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_no_attribute_hides_a_layer_or_stops_the_walk(tmp_path, way):
+    expected, poisoned, settings = WAYS[way]
+    model = nn.Sequential(Counting())
+    model.chain = functools.reduce(lambda node, _: Node(node), range(2000), None)
+    with (tmp_path / "log").open("w") as file:
+        model.monitor = Monitor(model[0], file)
+        trained(tmp_path / "run", model, eight_batches(poisoned), **settings)
+    assert model[0].counts() == {expected}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_long_list_loses_what_was_appended(tmp_path, way):
+    expected, poisoned, settings = WAYS[way]
+    model = Counting()
+    model.in_list = [None] * 5000
+    trained(tmp_path, model, eight_batches(poisoned), **settings)
+    fresh = random.Random(0)
+    assert model.in_list == [None] * 5000 + [fresh.random() for _ in range(expected)]
+
+
+def test_data_on_a_model_is_not_copied():
+    model = nn.BatchNorm1d(2**19)
+    model.table = torch.zeros(2**19)
+    model.vocabulary = {str(index): index for index in range(5000)}
+    model.edges = {row: [[row, column] for column in range(100)] for row in range(100)}
+    savepoint = Savepoint({"model": model})
+    assert (savepoint.values, savepoint.containers) == ({}, {})
+    assert [path[-1] for path in savepoint.buffers] == ["running_mean", "running_var", "num_batches_tracked"]
+
+
+def test_a_step_of_the_users_keeps_its_attributes_until_it_returns(tmp_path):
+    class TwoUpdates(EpochBasedTrainer):
+        def train_step(self, model, inputs):
+            model.hidden = model["first"](inputs[0])
+            self.update((model["second"](model.hidden.detach()) - inputs[1]).square().mean(), "second")
+            self.update(model.hidden.square().mean(), "first")
+
+    model = nn.ModuleDict({"first": nn.Linear(4, 4), "second": Counting()})
+    train = {"max_epochs": 1, "hooks": [SKIP], "dataloader": {"batch_size_per_gpu": 2, "shuffle": False}}
+    train["optimizers"] = {name: {"optimizer": {"type": "SGD", "lr": 0.01}} for name in model}
+    trainer = TwoUpdates(model, cfg={"train": train}, train_dataset=eight_batches(3), work_dir=tmp_path, device="cpu")
+    trainer.train()
+    assert (trainer.updates, model["second"].counts()) == (15, {7})
+
+
+def test_a_skip_leaves_what_a_hook_has_written_between_the_batches(tmp_path):
+    class Halves(Hook):
+        def before_train_iter(self, trainer):
+            if trainer.iter == 5:
+                trainer.model.scale.fill_(0.5)
+
+    model = Counting()
+    model.scale = torch.ones(())
+    trained(tmp_path, model, eight_batches(4), Halves(), hooks=[SKIP], options={"cumulative_iters": 2})
+    assert (model.scale.item(), model.counts()) == (0.5, {6})
+
+
+class Remembering(nn.Module):
+    """Keeps things that can't be sent to another rank, one of them with its input."""
+
+    def __init__(self):
+        super().__init__()
+        self.counting, self.lazy = Counting(), Lazy()
+
+    def forward(self, x):
+        hidden = self.counting(x) + self.lazy(x)
+        self.last = {"x": x, "hidden": hidden}
+        self.by_layer = {self.lazy: 1}
+        self.sums = collections.defaultdict(lambda: 0.0)
+        return hidden
+
+
+def remembering(folder, count, global_batch_size):
+    """Trains on `count` batches that come ready, and so are the very tensors that the model keeps."""
+    torch.manual_seed(0)
+    batches = [(torch.randn(2, 4), torch.randn(2, 1)) for _ in range(count)]
+    found = copy.deepcopy(batches)
+    loader = torch.utils.data.DataLoader(batches, batch_size=None)
+    dataloader = {"global_batch_size": global_batch_size, "shuffle": None}
+    trained(folder, model := Remembering(), loader, dataloader=dataloader)
+    torch.testing.assert_close(batches, found, rtol=0, atol=0)
+    return model.counting.counts(), model.counting.in_list, model.eval()(torch.ones(4)).tolist()
+
+
+@pytest.mark.parametrize(("count", "size"), [(8, 8), (8, 4), (1, 4)], ids=["two rounds", "one round", "an idle rank"])
+def test_every_rank_ends_with_the_state_of_one_process_and_its_own_data(ranks, count, size):
+    assert ranks(2, remembering, "two", count, size) == [remembering("one", count, size)] * 2
+
+
+class Cached(nn.Module):
+    def __init__(self, helper):
+        super().__init__()
+        self.layer, self.helper = nn.Linear(4, 4), helper
+
+    def forward(self, x, cache):
+        cache["total"] = x + cache["total"]
+        return self.layer(cache["total"]).tanh()
+
+
+class WithCache(nn.Module):
+    def __init__(self, kind, helper):
+        super().__init__()
+        self.blocks, self.kind = nn.ModuleList([Cached(helper), Cached(helper)]), kind
+
+    def forward(self, x):
+        cache = self.kind({"total": torch.zeros(())})
+        for block in self.blocks:
+            x = block(x, cache)
+        return x.sum(1, keepdim=True)
+
+
+@pytest.mark.parametrize("kind", [dict, collections.UserDict, collections.ChainMap])
+def test_recomputing_finds_a_cache_as_it_was_and_copies_no_object_of_the_layers(tmp_path, kind):
+    class Helper:
+        def __copy__(self):
+            raise AssertionError("It may own a folder, or a connection.")
+
+    def weights(name, recomputes):
+        torch.manual_seed(0)
+        model = WithCache(kind, Helper())
+        trained(tmp_path / name, model, eight_batches(), activation_checkpointing=recomputes)
+        return [each.tolist() for each in model.parameters()]
+
+    assert weights("twice", True) == weights("once", False)

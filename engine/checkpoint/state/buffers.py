@@ -12,8 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...state.attributes import attributes_of
-from ...state.savepoint import SMALL_TENSOR
+from ...state.attributes import SMALL_TENSOR, attributes_of
 from ...storage.checksum import content_mark
 from ...torch_private import metadata_of, non_persistent_buffers, own_buffers, own_parameters
 from ...wrappers import device_of, is_sharded, named_modules

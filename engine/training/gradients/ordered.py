@@ -186,7 +186,8 @@ class ReplicatedSum(OrderedSum):
         for each in self._slices.get(updater, ()):
             each.message = None  # The new gradients take its room.
         backward()
-        self._held[updater] = _taken_from(parameters)
+        gradients = _taken_from(parameters)
+        self._held[updater] = gradients if self._world.rank < self._live else {}  # A filler's count for nothing.
 
     def end_round(self) -> dict[int, Term]:
         """The ranks first agree on the parameters that any of them has reached, so that their messages match."""

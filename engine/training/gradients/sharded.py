@@ -198,8 +198,6 @@ class ShardedSum(ReplicatedSum):
                 "The loss uses a sharded parameter outside the forward pass of its layer, as a penalty on "
                 "model.parameters() does. With a global batch, FSDP can't add that in order. Use DDP, or weight_decay."
             )
-        if self._world.rank >= self._live:
-            self._held.clear()
         for unit in reversed(self._units):
             if unit.calls:
                 self._send_layer(unit, current)

@@ -63,7 +63,7 @@ class WindowFilter:
         # A stream may end inside a window, which then can't know whether it reaches a skipped range.
         if watch is not None or (state.progress.batches_left is None and state.skips.has_any_ahead):
             self._savepoint = state.before_window()
-            weights = (each for module in self._savepoint.modules.values() for each in module.parameters())
+            weights = self._savepoint.parameters()
             self._writes = [(each, write_count(each)) for each in weights if not nn.parameter.is_lazy(each)]
 
     def _run_step(self, data: Any) -> bool:
