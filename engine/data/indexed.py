@@ -15,7 +15,7 @@ from itertools import chain, tee
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset, default_collate
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset, default_collate, get_worker_info
 
 from .. import rng
 from ..distributed.world import WHOLE
@@ -345,6 +345,7 @@ class Fetcher:
         # That is 2 to 10 times as fast as reading and collating its samples.
         is_plain = self._is_collated and source.collate is default_collate
         self._is_tensor_dataset = is_plain and type(source.dataset) is TensorDataset
+        self._collate = _collate_columns if source.collate is default_collate else source.collate
         self._fetch_many = getattr(source.dataset, "__getitems__", None) if self._is_collated else None
         self._epoch: int | None = -1  # The epoch for which `_generators` were found.
         self._generators: list[Any] = []
@@ -381,7 +382,7 @@ class Fetcher:
                 return self._find_bad_sample(error, indices)
             return Failure(error, [indices[len(samples)]])
         try:
-            return self._source.collate(samples if self._is_collated else samples[0])
+            return self._collate(samples if self._is_collated else samples[0])
         except Exception as error:
             return Failure(error, indices, is_of_sample=False)
 
@@ -431,3 +432,18 @@ class Fetcher:
             size = len(dataset.datasets[index.source])
             return [Pick(index.source, generator.randrange(size)) for _ in range(_SPARES)]
         return [generator.randrange(len(dataset)) for _ in range(_SPARES)]
+
+
+def _collate_columns(samples: Any) -> Any:
+    """`default_collate`, but quicker for samples that are tuples, such as an image with its label.
+
+    torch's search through the types takes 3% of a small model's step. A worker needs it, to stack into shared memory.
+    """
+    if type(samples[0]) is not tuple or get_worker_info() is not None:
+        return default_collate(samples)
+    columns = zip(*samples, strict=True)
+    return [torch.stack(each) if _is_dense(each[0]) else default_collate(each) for each in columns]  # type: ignore[arg-type]
+
+
+def _is_dense(value: Any) -> bool:
+    return type(value) is torch.Tensor and value.layout is torch.strided and not value.is_nested

@@ -19,8 +19,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from functools import partial
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -138,9 +137,7 @@ class Step:
         self._task = task
         self._logger = logger
         self._before_update = before_update
-        is_mixed = plan.autocast_type is not None
-        self._autocast = hooks.autocast if is_mixed else nullcontext
-        self._without_autocast = partial(precision.without_autocast, plan) if is_mixed else nullcontext
+        self._is_mixed = plan.autocast_type is not None
         self._is_on_gpu = plan.device.type == "cuda"
         self._has_warned_of_tokens = False
         self._idle_windows = 0  # In a row, without an update.
@@ -248,7 +245,10 @@ class Step:
         self._state.log_buffer.throughput.add(batch.data_batch)
         if self._is_on_gpu:
             self._state.modules.prepare_gpu_step()
-        with self._autocast():
+        if self._is_mixed:
+            with self._hooks.autocast():
+                outputs = self._hooks.train_step(self._sums.model, batch.data_batch)
+        else:
             outputs = self._hooks.train_step(self._sums.model, batch.data_batch)
         batch.train_outputs = as_outputs(batch.train_outputs if outputs is None else outputs)
 
@@ -303,7 +303,10 @@ class Step:
         batch.weight = weight
         if weight is None and self._task.counts_tokens and loss is batch.train_outputs.get("loss"):
             weight = self._scored_tokens()
-        with self._without_autocast():
+        if self._is_mixed:
+            with precision.without_autocast(self._plan):
+                self._backward(updater, loss, weight)
+        else:
             self._backward(updater, loss, weight)
 
     def _scored_tokens(self) -> Tokens | None:

@@ -124,7 +124,7 @@ class GradientSum:
         if not updater.losses:
             is_only_batch = length == 1 and self._world.size == 1
             self._weightings[updater] = None if is_only_batch else Weighting(self._world, length)
-        updater.losses.append((loss.detach() if length == 1 else loss.detach().clone(), count))
+        updater.losses.append((loss if length == 1 else loss.detach().clone(), count))
         if weight is not None and type(weight) is not Tokens:
             silence_if_void(loss, weight)
         weighting = self._weightings[updater]
