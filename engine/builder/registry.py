@@ -117,8 +117,7 @@ class Registry:
         return iter(sorted({*self._ours(), *self._plugins(), *self._entries}))
 
     def _plugins(self) -> dict[str, metadata.EntryPoint]:
-        installed = _installed_entry_points(tuple(sys.path))
-        return {each.name: each for each in installed.select(group=f"engine.{self.name}")}
+        return _installed_entry_points(tuple(sys.path)).get(f"engine.{self.name}", {})
 
     def _ours(self) -> dict[str, Factory]:
         """The built-in entries: the engine's own, and torch's."""
@@ -137,13 +136,15 @@ class Registry:
 
 
 @functools.lru_cache(maxsize=1)
-def _installed_entry_points(search_path: tuple[str, ...]) -> Any:
-    """The entry points of all installed packages.
+def _installed_entry_points(search_path: tuple[str, ...]) -> dict[str, dict[str, metadata.EntryPoint]]:
+    """The entry points that installed packages have for the engine, by group and name.
 
     A scan reads a file of each package, and every look-up of a built-in name needs its result. So the registries
     share one scan for as long as `search_path`, which is `sys.path`, stays the same.
     """
-    return metadata.entry_points()
+    installed = metadata.entry_points()
+    groups = [group for group in installed.groups if group.startswith("engine.")]
+    return {group: {each.name: each for each in installed.select(group=group)} for group in groups}
 
 
 HOOKS = Registry("hooks", home="..hooks")

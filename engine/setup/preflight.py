@@ -31,7 +31,7 @@ def check_can_train(core: Core) -> None:
         raise plan.place.error("the run has no end. Set train.max_epochs or train.max_iters, or train.max_updates.")
     if plan.is_global:
         global_batch.check_hooks(plan, state, hooks)
-    if hooks.spike_rules() and not state.feeds.train.can_rewind:
+    if hooks.spike_rules and not state.feeds.train.can_rewind:
         raise plan.place.error(
             "RollbackHook must be able to go back, but the training data is an iterator, which can't be read "
             "again. Pass an IterableDataset whose __iter__ makes a new one."

@@ -60,12 +60,14 @@ class HookRunner:
     Attributes:
         hooks: In the order in which they are called.
         loss_keys: The outputs whose sum is trained.
+        spike_rules: Those of the RollbackHook, if the run has one.
         replay: What `engine replay` asks for, if the run is one.
     """
 
     def __init__(self, trainer: EpochBasedTrainer | None, stopwatch: Stopwatch) -> None:
         self.hooks: list[Hook] = []
         self.loss_keys: tuple[str, ...] = ("loss",)
+        self.spike_rules: SpikeRules | None = None
         self.replay: Replay | None = None
         self._stopwatch = stopwatch
         self._trainer = cast("EpochBasedTrainer", trainer)
@@ -104,6 +106,7 @@ class HookRunner:
         self._calls = _Calls(self.hooks, self._stopwatch)
         traits = self.traits()
         self.loss_keys = next((each.loss_keys for each in traits if each.loss_keys), ("loss",))
+        self.spike_rules = next((each.heals for each in traits if each.heals), None)
         self.replay = next((each.replay for each in traits if each.replay), None)
 
     def describe(self) -> str:
@@ -142,10 +145,6 @@ class HookRunner:
 
     def traits(self) -> list[Traits]:
         return [hook._engine_traits() for hook in self.hooks]
-
-    def spike_rules(self) -> SpikeRules | None:
-        """Those of the RollbackHook, if the run has one."""
-        return next((traits.heals for traits in self.traits() if traits.heals), None)
 
     @property
     def load_hook(self) -> LoadCheckpointHook:

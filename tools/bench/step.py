@@ -160,4 +160,4 @@ def measure(setting: Setting) -> Iterator[Row]:
         "Hugging Face Trainer, logging off": _hugging_face,
     }
     passes = compare(setting, loops | others if setting.others else loops, seldom=others)
-    return ratios(passes, baseline, {default: 1.15, silent: 1.05})
+    return ratios(passes, baseline, {default: 1.10, silent: 1.05})

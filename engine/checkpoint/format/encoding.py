@@ -71,9 +71,13 @@ def encode(value: Any, path: KeyPath = (), other: Encoder = refuse) -> Any:
 def _encode_mapping(value: Mapping[Any, Any], path: KeyPath, other: Encoder) -> Any:
     """A common kind of dict with text or integer keys stays one. Any other mapping becomes a tagged list of pairs."""
     kind = type(value)
-    if kind in (dict, OrderedDict, Counter) and all(type(key) in (str, int) for key in value):
-        items = {key: encode(item, (*path, key), other) for key, item in value.items()}
-        return mapping_like(value, items, encode)
+    if kind in (dict, OrderedDict, Counter) and set(map(type, value)) <= {str, int}:
+        # Training waits for this, and most items need no call.
+        items = {
+            key: item if type(item) in _AS_THEY_ARE else encode(item, (*path, key), other)
+            for key, item in value.items()
+        }
+        return items if kind is dict else mapping_like(value, items, encode)
     pairs = [[encode(key, path, other), encode(item, (*path, key), other)] for key, item in value.items()]
     factory = getattr(value, "default_factory", None) if kind is defaultdict else None
     if factory is not None and factory not in _FACTORIES.values():

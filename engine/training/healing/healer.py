@@ -69,7 +69,7 @@ class Healer:
 
     def begin_run(self) -> None:
         """Once the hooks have been started."""
-        rules = self._hooks.spike_rules()
+        rules = self._hooks.spike_rules
         self._going_to = None
         self.watch = None if rules is None else SpikeWatch(rules, self._state, self._world)
         if rules is None:

@@ -73,7 +73,7 @@ class Health(Part):
         self.largest: float | None = None  # The largest weight at the last look.
 
     def capture(self, state: CapturedState) -> None:
-        if self._hooks.spike_rules() is not None:
+        if self._hooks.spike_rules is not None:
             found = {"healthy": self.healthy, "streak": self.streak, "anchor": self.anchor, "largest": self.largest}
             state.shared["run"]["healer"] = found
 
