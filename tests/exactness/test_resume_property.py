@@ -68,6 +68,20 @@ class Meddler(Hook):
         self.total = state["total"]
 
 
+def stop_once(at, how):
+    """Healing repeats iterations and puts back a hook's attributes, and a second Ctrl-C would leave no save."""
+    has_stopped = False
+
+    class Once(Probe):
+        def after_train_iter(self, trainer):
+            nonlocal has_stopped
+            self.at = None if has_stopped else at
+            has_stopped = has_stopped or trainer.iter + 1 == at
+            super().after_train_iter(trainer)
+
+    return Once(at, how)
+
+
 class SignalInEvaluation(Hook):
     def __init__(self, at):
         self.at = at
@@ -278,7 +292,7 @@ def test_a_run_that_is_stopped_and_resumed_ends_as_the_unbroken_one(draw, tmp_pa
     folder, goes_on_at = tmp_path / "stopped", 0
     for at in sorted(dice.sample(range(1, unbroken.iter + 1), min(dice.randint(1, 3), unbroken.iter))):
         how = dice.choice(["crash", "SIGTERM", "SIGINT", "evaluation"])
-        probe = Probe() if how == "evaluation" else Probe(at, how)
+        probe = Probe() if how == "evaluation" else stop_once(at, how)
         trainer = build(folder, probe, SignalInEvaluation(at if how == "evaluation" else None))
         with contextlib.suppress(Crash, SystemExit, KeyboardInterrupt):
             trainer.train()
