@@ -121,6 +121,12 @@ def restore_unsaved_buffers(model: nn.Module, build_empty: Callable[[Callable[[]
         library.restore_unsaved_buffers(model, build_empty)
 
 
+def is_stateless(cls: type) -> bool:
+    """Whether the instances of `cls` are a library's settings or tokenizers, which are large and hold no state."""
+    library = _integration("transformers")
+    return bool(library and library.is_stateless(cls))
+
+
 # Datasets
 
 

@@ -29,6 +29,13 @@ def serves(module: nn.Module) -> bool:
     return isinstance(module, sys.modules["transformers.modeling_utils"].PreTrainedModel)
 
 
+def is_stateless(cls: type) -> bool:
+    """Every layer refers to the config, which may list thousands of labels. A tokenizer changes only its caches."""
+    bases = {"configuration_utils": "PretrainedConfig", "tokenization_utils_base": "PreTrainedTokenizerBase"}
+    modules = {name: sys.modules.get(f"transformers.{module}") for module, name in bases.items()}
+    return any(issubclass(cls, getattr(module, name)) for name, module in modules.items() if module)
+
+
 def scoring_of(model: nn.Module) -> Scoring | None:
     """The scoring of the transformers models in `model`, which may lie inside an adapter or a module of the user's."""
     found = []

@@ -136,9 +136,9 @@ def _state_of(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], bool]:
 
 
 def _shared_or_copied(largest: float, shared: list[torch.Tensor], value: Any) -> Any:
-    """A copy of a tensor or an array of up to `largest` bytes. Other tensors go to `shared`, to be watched."""
+    """A copy of an array, or of a tensor of up to `largest` bytes. Other tensors go to `shared`, to be watched."""
     if isinstance(value, np.ndarray):
-        return value.copy() if value.nbytes <= largest else value
+        return value.copy()
     if nn.parameter.is_lazy(value):
         return value
     if not value.requires_grad and value.numel() * value.element_size() <= largest:

@@ -3,8 +3,8 @@
 State is whatever code can change in place: a module's buffers and attributes, containers, tensors, arrays, random
 generators, and the plain objects among them. Weights are not, since optimizers and checkpoints see to those.
 
-Nor is data. The walker runs for every batch in some jobs, so it leaves alone what is too large to be a counter, a
-running mean or a cache of a few entries: a vocabulary, say, or a table of precomputed features.
+An object leaves attributes out by naming them in `_not_saved`. That is for data which training never changes, such as
+a table of precomputed features: size alone can't tell that from a large queue or cache.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ import socket
 import sys
 import threading
 from collections import ChainMap, UserDict, UserList, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from types import SimpleNamespace
 from typing import Any
 
@@ -27,14 +27,14 @@ import numpy as np
 import torch
 from torch import nn
 
+from .. import libraries
 from ..torch_private import MODULE_INTERNALS, own_buffers, own_children
 from ..trees import KeyPath
 from ..wrappers import unwrap
 
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _RESOURCES = (io.IOBase, socket.socket, threading.Thread, type(threading.Lock()), type(threading.RLock()))
-# An attribute that has more items than this, at all depths together, is data. So is a tensor or an array of more bytes.
-MOST_ITEMS = 1024
+# A tensor of more bytes is too large to copy just in case. Where it must not change, it is watched instead.
 SMALL_TENSOR = 2**20
 
 
@@ -48,7 +48,6 @@ class Kind(enum.Enum):
     GENERATOR = enum.auto()
     DICT = enum.auto()
     COLLECTION = enum.auto()  # A list, a deque or a set.
-    LONG_LIST = enum.auto()  # One with more than `MOST_ITEMS`, such as a log. Only its end counts.
     TUPLE = enum.auto()  # It can't change, but its items can.
     OBJECT = enum.auto()  # An instance whose state is in its `__dict__`.
     RESOURCE = enum.auto()  # A file, a socket, a lock, a thread, or an object that cleans up in `__del__`.
@@ -75,7 +74,7 @@ def _kind_of(cls: type) -> Kind | None:
     """What the instances of a class are. None if they have no state of the user's.
 
     That goes for numbers and text, and for the objects of Python, torch and the engine, such as a logger, an optimizer,
-    a dataset or the trainer.
+    a dataset or the trainer. It also goes for a library's settings and tokenizers.
     """
     for classes, kind in _KINDS:
         if issubclass(cls, classes):
@@ -84,26 +83,33 @@ def _kind_of(cls: type) -> Kind | None:
         return Kind.RESOURCE
     packages = [str(base.__module__).partition(".")[0] for base in cls.__mro__]
     is_foreign = packages[0] in sys.stdlib_module_names or not {"torch", "engine"}.isdisjoint(packages)
-    return Kind.OBJECT if cls.__dictoffset__ and not is_foreign else None
+    return Kind.OBJECT if cls.__dictoffset__ and not is_foreign and not libraries.is_stateless(cls) else None
 
 
 kind_of: Callable[[type], Kind | None] = functools.lru_cache(maxsize=4096)(_kind_of)
 
 
+def left_out(owner: Any) -> Collection[str]:
+    """The attributes that an object, or its class, has declared to be no state."""
+    names = getattr(owner, "__dict__", {}).get("_not_saved", getattr(type(owner), "_not_saved", ()))
+    return (names,) if isinstance(names, str) else names
+
+
 def attributes_of(owner: Any) -> dict[str, Any]:
-    """An object's attributes. Those of a module leave out what torch keeps there, such as its tables and its mode."""
-    attributes = getattr(owner, "__dict__", {})
-    if not isinstance(owner, nn.Module):
-        return dict(attributes)
+    """An object's attributes, but for those that it leaves out and those that torch keeps in a module."""
     if isinstance(owner, torch.jit.ScriptModule):  # Its attributes are in C++.
         return {}
-    return {name: value for name, value in attributes.items() if name not in MODULE_INTERNALS}
+    internals = MODULE_INTERNALS if isinstance(owner, nn.Module) else ()
+    attributes = {name: value for name, value in getattr(owner, "__dict__", {}).items() if name not in internals}
+    for name in left_out(owner):
+        attributes.pop(name, None)
+    return attributes
 
 
 def find_state(roots: dict[str, Any]) -> list[Found]:
     """All that can change inside `roots`, with paths that begin with their names. A holder comes before its parts.
 
-    A root is a module, or a dict of an object's attributes. A tensor is listed under each of its paths, and anything
+    A root is a module or any other object. A tensor is listed under each of its paths, and anything
     else under its first. The registered submodules come first, so no attribute that refers to one can hide it.
     """
     found: list[Found] = []
@@ -112,13 +118,13 @@ def find_state(roots: dict[str, Any]) -> list[Found]:
         if isinstance(root, nn.Module):
             _add_modules((name,), root, found, seen)
         else:
-            found.append(((name,), Kind.DICT, root))
+            found.append(((name,), Kind.OBJECT, root))
     holders = list(found)
     for path, kind, holder in holders:  # The list grows by the modules that are held in plain attributes.
         if kind is Kind.MODULE:
             buffers = own_buffers(holder).items()
             found += [((*path, name), Kind.BUFFER, buffer) for name, buffer in buffers if buffer is not None]
-        for name, value in (attributes_of(holder) if kind is Kind.MODULE else holder).items():
+        for name, value in attributes_of(holder).items():
             if kind_of(type(value)) is None or id(value) in seen:
                 continue
             for entry in _state_in((*path, name), value, seen):
@@ -144,41 +150,37 @@ def _add_modules(path: KeyPath, root: nn.Module, found: list[Found], seen: set[i
 def _state_in(path: KeyPath, attribute: Any, seen: set[int]) -> list[Found]:
     """The state in one attribute, down to any modules.
 
-    There is none if the attribute is data, or if it leads to a resource: it then stands for something outside, which
-    can't be taken back and may change on another thread.
+    There is none if the attribute leads to a resource: it then stands for something outside, which can't be taken
+    back and may change on another thread.
     """
     found: list[Found] = []
     inside: set[int] = set()
-    items = 0
     waiting = [(path, attribute)]
-    for at, value in waiting:  # By breadth, so that data shows its size before much of it has been looked at.
+    for at, value in waiting:
         kind = kind_of(type(value))
         if kind is None or id(value) in seen or id(value) in inside:
             continue
-        found.append((at, kind, value))
-        if kind in (Kind.MODULE, Kind.TENSOR):
-            continue
-        inside.add(id(value))
-        content = _content_of(value, kind)
-        items += len(content)
-        if kind is Kind.RESOURCE or items > MOST_ITEMS:
+        if kind is Kind.RESOURCE:
             seen.add(id(attribute))
-            return [(path, Kind.LONG_LIST, attribute)] if isinstance(attribute, list) and items > MOST_ITEMS else []
-        waiting += [((*at, key), part) for key, part in _items_of(content) if kind_of(type(part)) is not None]
+            return []
+        found.append((at, kind, value))
+        if kind not in (Kind.MODULE, Kind.TENSOR):
+            inside.add(id(value))
+            waiting += [((*at, key), part) for key, part in _changeable_parts(value, kind)]
     seen |= inside
     return found
 
 
-def _content_of(value: Any, kind: Kind | None) -> Any:
-    """The container in which a value has its parts."""
-    if kind is Kind.OBJECT:
-        return vars(value)
-    return value if kind in (Kind.DICT, Kind.COLLECTION, Kind.TUPLE) else ()
-
-
-def _items_of(content: Any) -> Iterable[tuple[Any, Any]]:
-    """Each part with its key or index. Those of a set have neither, and can't change."""
-    return dict.items(content) if isinstance(content, dict) else () if isinstance(content, set) else enumerate(content)
+def _changeable_parts(value: Any, kind: Kind | None) -> list[tuple[Any, Any]]:
+    """The parts of a value that have state of their own, each with its name, key or index."""
+    if kind not in (Kind.OBJECT, Kind.DICT, Kind.COLLECTION, Kind.TUPLE) or isinstance(value, set):
+        return []
+    content = attributes_of(value) if kind is Kind.OBJECT else value
+    is_dict = isinstance(content, dict)
+    # A vocabulary has many items and few types, so the types are asked first.
+    changeable = {cls for cls in set(map(type, dict.values(content) if is_dict else content)) if kind_of(cls)}
+    items = (dict.items(content) if is_dict else enumerate(content)) if changeable else ()
+    return [(key, part) for key, part in items if type(part) in changeable]
 
 
 def copy_state(value: Any, copy_tensor: Callable[[Any], Any], *, objects: bool, copies: Any = None) -> Any:
@@ -201,9 +203,8 @@ def copy_state(value: Any, copy_tensor: Callable[[Any], Any], *, objects: bool, 
         is_plain = type(value) is tuple or hasattr(value, "_make")  # A `torch.Size` is not.
         return getattr(value, "_make", tuple)(list(map(copy_part, value))) if is_plain else value
     twin = copies[id(value)] = copy.deepcopy(value) if kind is Kind.GENERATOR else copy.copy(value)
-    for key, part in list(_items_of(_content_of(value, kind))) if twin is not value else ():
-        if kind_of(type(part)) is not None:
-            _content_of(twin, kind)[key] = copy_part(part)
+    for key, part in _changeable_parts(value, kind) if twin is not value else ():
+        (vars(twin) if kind is Kind.OBJECT else twin)[key] = copy_part(part)
     return twin
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,7 +20,7 @@ from torch import nn
 from ..torch_private import hook_tables, non_persistent_buffers, own_buffers, own_children, own_parameters, write_count
 from ..trees import KeyPath
 from ..wrappers import local
-from .attributes import MOST_ITEMS, SMALL_TENSOR, Kind, find_state, generator_state, set_generator_state
+from .attributes import Kind, find_state, generator_state, left_out, set_generator_state
 
 # Puts one thing back as it was. An object with state of its own returns one from a method named `remember`.
 Undo = Callable[[], Any]
@@ -30,11 +30,11 @@ class Savepoint:
     """A copy of the state in some objects, which `restore` writes back in place, as often as it is called.
 
     It has buffers, extra state, forward hooks, attributes, containers, arrays and generators, as `find_state` finds
-    them. It does not have parameters, tensors that are part of an autograd graph, or the values of a large tensor that
-    is no buffer. Neither making nor restoring it waits for a device.
+    them. It does not have parameters, or tensors that are part of an autograd graph. Neither making nor restoring it
+    waits for a device.
 
     Args:
-        roots: The modules by name, such as the model and the loss. A dict stands for an object with those attributes.
+        roots: The objects by name, such as the model, the loss or a hook.
         others: What puts back the state of other owners, such as the random streams. They are called last.
         largest_buffer: A buffer of more bytes keeps its place, but its values are not copied.
     """
@@ -44,7 +44,6 @@ class Savepoint:
         self.containers: dict[KeyPath, ContainerCopy] = {}
         self.buffers: dict[KeyPath, ValueCopy] = {}
         self.values: dict[KeyPath, ValueCopy] = {}  # The other tensors, the arrays and the generators.
-        self._long_lists: list[TailCopy] = []
         self._others = list(others)
         for path, kind, value in find_state(roots):
             if kind is Kind.MODULE:
@@ -52,11 +51,11 @@ class Savepoint:
             elif kind is Kind.BUFFER:
                 if _size_to_copy(value) <= largest_buffer:
                     self.buffers[path] = ValueCopy(value)
-            elif kind in (Kind.DICT, Kind.COLLECTION, Kind.OBJECT):
-                self.containers[path] = ContainerCopy(vars(value) if kind is Kind.OBJECT else value)
-            elif kind is Kind.LONG_LIST:
-                self._long_lists.append(TailCopy(value))
-            elif kind is Kind.GENERATOR or (kind is not Kind.TUPLE and _size_to_copy(value) <= SMALL_TENSOR):
+            elif kind is Kind.OBJECT:
+                self.containers[path] = ContainerCopy(vars(value), spared=left_out(value))
+            elif kind in (Kind.DICT, Kind.COLLECTION):
+                self.containers[path] = ContainerCopy(value)
+            elif kind is Kind.GENERATOR or (kind is not Kind.TUPLE and _size_to_copy(value) < math.inf):
                 self.values[path] = ValueCopy(value)
         if any(isinstance(each.live, torch.Tensor) for each in self.values.values()):
             # An attribute may share a parameter's memory, and putting it back would then undo an update.
@@ -82,8 +81,6 @@ class Savepoint:
             module.restore()
         for container in self.containers.values():
             container.restore()
-        for tail in self._long_lists:
-            tail.restore()
         for value in self.values.values():
             value.restore()
 
@@ -110,15 +107,18 @@ class Savepoint:
             module.limit_to_changes()
         for container in self.containers.values():
             container.limit_to_changes()
-        self._long_lists = [tail for tail in self._long_lists if tail.has_grown()]
         self.values = {path: each for path, each in self.values.items() if each.has_changed()}
 
 
 class ContainerCopy:
-    """Which items a dict, a list, a deque or a set had. What is inside those items has copies of its own."""
+    """Which items a dict, a list, a deque or a set had. What is inside those items has copies of its own.
 
-    def __init__(self, live: Any, *, was_empty: bool = False) -> None:
+    Whatever happens to the `spared` keys counts as no change, and stays.
+    """
+
+    def __init__(self, live: Any, *, was_empty: bool = False, spared: Collection[str] = ()) -> None:
         self.live = live
+        self._spared = spared
         self._is_mapping = hasattr(live, "keys")
         items = () if was_empty else live if type(live) is dict or not self._is_mapping else live.items()
         self.kept: Any = dict(items) if self._is_mapping else list(items)
@@ -126,6 +126,7 @@ class ContainerCopy:
 
     def has_changed(self) -> bool:
         """Whether it has other items by now, or has them in another order."""
+        set_items(self.kept, self._spared, self.live)
         if len(self.live) != len(self.kept):
             return True
         if self._is_mapping and not all(map(operator.is_, self.live.values(), self.kept.values())):
@@ -148,23 +149,6 @@ class ContainerCopy:
             set_items(self.live, self._only, self.kept)
         elif self.has_changed():
             refill(self.live, self.kept)
-
-
-class TailCopy:
-    """The last items of a long list, by which appending can be taken back. Any other change to it stays."""
-
-    def __init__(self, live: list[Any]) -> None:
-        self._live = live
-        self._first = live[0]
-        self._start = max(len(live) - MOST_ITEMS, 0)
-        self._tail = live[self._start :]
-
-    def has_grown(self) -> bool:
-        return len(self._live) > self._start + len(self._tail)
-
-    def restore(self) -> None:
-        if len(self._live) > self._start and self._live[0] is self._first:
-            self._live[self._start :] = self._tail
 
 
 def set_items(live: Any, keys: Iterable[Any], values: dict[Any, Any]) -> None:
@@ -201,7 +185,8 @@ class ModuleCopy:
         self._structure = _structure_of(module)
         self._tables = (vars(module), own_buffers(module), non_persistent_buffers(module), *hook_tables(module))
         # Most tables of most modules are empty, and a large model has thousands.
-        self._copies = {index: ContainerCopy(table) for index, table in enumerate(self._tables) if len(table)}
+        self._copies = {index: ContainerCopy(table) for index, table in enumerate(self._tables) if index and len(table)}
+        self._copies[0] = ContainerCopy(vars(module), spared=left_out(module))
         self._is_limited = False
         self.has_extra_state = type(module).set_extra_state is not nn.Module.set_extra_state
         self._extra_state = copy.deepcopy(module.get_extra_state()) if self.has_extra_state else None

@@ -9,6 +9,7 @@ Only plain data travels. An object, a function or an activation is made by each 
 
 from __future__ import annotations
 
+import operator
 from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -44,7 +45,8 @@ class _Edit(NamedTuple):
     """What has become of a container."""
 
     keys: list[Any] | None  # Those of a mapping that have changed. None for a list, a deque or a set.
-    content: Any  # The new values of these keys, or else all items.
+    content: Any  # The new values of these keys, or else all items after the first `same`.
+    same: int = 0  # A log that has only grown sends only its end.
 
 
 @dataclass
@@ -71,7 +73,7 @@ def changes_since(start: Savepoint) -> tuple[Changes, list[torch.Tensor]]:
     for path, container in _containers_of(start).items():
         edit = _edit_of(container)
         if edit is not None:
-            changes.edits[path] = _Edit(edit.keys, map_leaves(describe, edit.content))
+            changes.edits[path] = edit._replace(content=map_leaves(describe, edit.content))
     for path, module in start.modules.items():
         if module.has_extra_state:
             changes.extra_states[path] = module.module.get_extra_state()
@@ -106,7 +108,8 @@ def apply_changes(changes: Changes, start: Savepoint, device: torch.device) -> l
     for path, edit in changes.edits.items():
         content = map_leaves(make, edit.content)
         if path in containers:
-            _apply(containers[path].live, edit.keys, content)
+            container = containers[path]
+            _apply(container.live, edit.keys, [*container.kept[: edit.same], *content] if edit.same else content)
     for path in changes.values.keys() & start.values.keys():
         received = ValueCopy(start.values[path].live)
         received.kept = changes.values[path]
@@ -131,9 +134,12 @@ def _edit_of(container: ContainerCopy) -> _Edit | None:
     """The changes to a container, as far as they can travel."""
     if not container.has_changed():
         return None
-    live = container.live
-    if not isinstance(container.kept, dict):
-        return _Edit(None, list(live)) if _can_travel(list(live)) else None
+    live, kept = container.live, container.kept
+    if not isinstance(kept, dict):
+        has_grown = type(live) is list and len(live) > len(kept) and all(map(operator.is_, live, kept))
+        same = len(kept) if has_grown else 0
+        items = list(live)[same:]
+        return _Edit(None, items, same) if _can_travel(items) else None
     now = dict(live.items())
     keys = [key for key in container.changed_keys() if _is_key(key) and _can_travel(now.get(key))]
     return _Edit(keys, {key: now[key] for key in keys if key in now})

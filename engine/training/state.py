@@ -140,7 +140,7 @@ class TrainState(Checkpointable):
         those go back with the modules', or a hook would not repeat what it remembers having done.
         """
         hooks = self._hooks
-        own = {f"hook {index}": vars(hook) for index, hook in enumerate(hooks.of_user(ITERATION_STAGES))}
+        own = {f"hook {index}": hook for index, hook in enumerate(hooks.of_user(ITERATION_STAGES))}
         stateful = hooks.stateful(ITERATION_STAGES + MICRO_BATCH_STAGES)
         others: list[Undo] = [
             *self._remember(),

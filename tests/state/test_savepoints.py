@@ -224,14 +224,46 @@ def test_a_long_list_loses_what_was_appended(tmp_path, way):
     assert model.in_list == [None] * 5000 + [fresh.random() for _ in range(expected)]
 
 
-def test_data_on_a_model_is_not_copied():
-    model = nn.BatchNorm1d(2**19)
-    model.table = torch.zeros(2**19)
-    model.vocabulary = {str(index): index for index in range(5000)}
-    model.edges = {row: [[row, column] for column in range(100)] for row in range(100)}
+class CountingInLargePlaces(Counting):
+    def __init__(self):
+        super().__init__()
+        self.in_tensor, self.in_array = torch.zeros(2**19), np.zeros(2**18)
+        self.by_word = dict.fromkeys(range(5000), 0)
+        self.rows = [[0] for _ in range(2000)]
+
+    def forward(self, x):
+        self.by_word[17] += 1
+        self.rows[3][0] += 1
+        return super().forward(x)
+
+    def counts(self):
+        return {self.in_tensor[-1].item(), self.in_array[-1], self.by_word[17], self.rows[3][0]}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_state_of_any_size_is_taken_back(tmp_path, way):
+    expected, poisoned, settings = WAYS[way]
+    trained(tmp_path, model := CountingInLargePlaces(), eight_batches(poisoned), **settings)
+    assert model.counts() == {expected}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_attributes_that_are_declared_no_state_are_left_alone(tmp_path, way):
+    expected, poisoned, settings = WAYS[way]
+    model = Counting()
+    model._not_saved = ("in_attribute", "in_tensor")
+    trained(tmp_path, model, eight_batches(poisoned), **settings)
+    assert model.in_buffer == expected
+    assert model.in_attribute == model.in_tensor > expected
+
+
+def test_data_that_is_declared_and_a_librarys_config_are_not_copied():
+    transformers = pytest.importorskip("transformers")
+    model = transformers.ViTModel(transformers.ViTConfig(hidden_size=12, num_hidden_layers=1, num_labels=5000))
+    model.table, model._not_saved = torch.zeros(2**19), ("table",)
     savepoint = Savepoint({"model": model})
-    assert (savepoint.values, savepoint.containers) == ({}, {})
-    assert [path[-1] for path in savepoint.buffers] == ["running_mean", "running_var", "num_batches_tracked"]
+    assert savepoint.values == {}
+    assert max(len(each.kept) for each in savepoint.containers.values()) < 100
 
 
 def test_a_step_of_the_users_keeps_its_attributes_until_it_returns(tmp_path):
