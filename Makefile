@@ -11,7 +11,7 @@ GPU_PYTHON_VERSION ?= 3.12
 GPU_ARCH ?= x86_64
 GPU_PACKAGES ?= addict filelock greenlet pydantic zlib-ng
 
-.PHONY: demo test test-long lint check-install property ranks chaos kills optimizers gpu-wheels test-gpu test-newest test-oldest test-seaweedfs bench
+.PHONY: demo test test-long lint check-install property ranks chaos kills optimizers sweeps gpu-wheels test-gpu test-newest test-oldest test-seaweedfs bench
 
 demo: $(VENV)/.examples
 	$(BIN)/python -m engine train configs/digits.yaml --work-dir runs/digits
@@ -20,7 +20,7 @@ demo: $(VENV)/.examples
 test: $(VENV)/.dev
 	$(PYTEST) -q -n 2 --dist worksteal -m 'not long' $(TEST_FLAGS)
 
-test-long: $(VENV)/.dev
+test-long: $(VENV)/.dev $(VENV)/timm
 	$(PYTEST) -q -n 2 --dist worksteal -m long $(TEST_FLAGS)
 
 lint: $(VENV)/.dev
@@ -46,6 +46,9 @@ kills: $(VENV)/.dev
 
 optimizers: $(VENV)/.dev
 	$(PYTEST) -q -s tests/exactness/test_optimizer_sweep.py --all-optimizers
+
+sweeps: $(VENV)/.dev $(VENV)/timm
+	$(PYTEST) -q -n 2 --dist worksteal -rP tests/sweeps --whole-sweeps $(TEST_FLAGS)
 
 # Run it where there is a network. It gathers what a GPU machine with the usual PyTorch stack lacks, and their needs.
 gpu-wheels:
@@ -87,6 +90,10 @@ bench: $(VENV)/.bench
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+# For its schedulers alone. It stays off the import path, since the rest of it needs torchvision.
+$(VENV)/timm: | $(BIN)/python
+	$(BIN)/python -m pip install -q -c constraints.txt --no-deps --target $@ timm
 
 # The stem is the name of an extra.
 $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python

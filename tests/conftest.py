@@ -81,6 +81,7 @@ def pytest_addoption(parser):
     parser.addoption("--rank-draws", type=int, default=6, help="How many jobs the property test of ranks draws.")
     parser.addoption("--draws", type=int, default=40, help="How many jobs the property test of exact resume draws.")
     parser.addoption("--all-optimizers", action="store_true", help="Sweep every optimizer, and not a sample.")
+    parser.addoption("--whole-sweeps", action="store_true", help="The sweeps try every member, and not a sample.")
     parser.addoption("--stride", type=int, default=5, help="Long runs are killed before every n-th operation.")
     parser.addoption("--before-fsync", action="store_true", help="Runs are killed before each fsync too.")
     parser.addoption("--kills", type=int, default=12, help="How many SIGKILLs each kill test sends.")

@@ -80,7 +80,7 @@ class Passed:
 
 
 class Core:
-    """Holds the objects for the trainer and the built-in hooks. None of them is given the core, or the trainer.
+    """Holds the objects for the trainer and the built-in hooks. None is given the core. `hooks` has the trainer.
 
     Building it is a collective. The attributes that the trainer shows to hooks are those of `state`.
     """

@@ -211,7 +211,8 @@ def implements(hook: Hook, stage: str) -> bool:
     if not hasattr(Hook, stage):
         return hasattr(hook, stage)
     generic = stage.replace("_train_", "_").replace("_val_", "_")
-    return any(name in vars(hook) or getattr(type(hook), name) is not getattr(Hook, name) for name in {stage, generic})
+    names = {stage, generic} if hasattr(Hook, generic) else {stage}
+    return any(name in vars(hook) or getattr(type(hook), name) is not getattr(Hook, name) for name in names)
 
 
 def is_built_in(value: object) -> bool:

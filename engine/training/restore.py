@@ -2,8 +2,8 @@
 
 A start and a rollback are the same restore, in two halves::
 
-    load      Read and check the checkpoint, take the folder for it, and set the weights and the counters.
-    resume    Restore all the rest, and replay the epoch's start.
+    load             Read and check the checkpoint, begin the run in its folder, and set the weights and the counters.
+    _restore_rest    Restore all other parts, and replay the epoch's start.
 
 The first half is called by the load hook, at its priority, so that a subclass can override it and the hooks after it
 see the weights. The second comes after all hooks' `before_run`, so that none of them can reset what it restores.
@@ -92,7 +92,7 @@ class Restorer:
                 self._hooks.invoke("before_run")
             state.weights.complete()
             self._keep_blank()
-            self._resume(restore)
+            self._restore_rest(restore)
             self._open_run(restore)
         resting = state.modes.in_eval_mode()
         if resting:
@@ -111,7 +111,7 @@ class Restorer:
                         self._hooks.load(hook, name, True, hook.strict)
                 if restore.snapshot is None:
                     raise CheckpointError(f"Can't go back to {name}: {hook.name} did not load it with all its state.")
-                self._resume(restore)
+                self._restore_rest(restore)
                 self._open_run(restore)
             self._hooks.invoke("_engine_after_rollback")
             # A kill must find this point in the folder, and nothing beyond it.
@@ -158,7 +158,7 @@ class Restorer:
             self._logger.info(f"Resuming from {loaded.describe()} {self._position()}.")
         return snapshot
 
-    def _resume(self, restore: _Restore) -> None:
+    def _restore_rest(self, restore: _Restore) -> None:
         """The second half. A run that starts at zero has nothing to restore."""
         state, progress = self._state, self._state.progress
         if restore.snapshot is None:
@@ -243,7 +243,7 @@ class Restorer:
             options = replace(options, checkpoint=hook.checkpoint_file, load_all_state=hook.load_all_state)
         load = partial(self._hooks.load, hook, strict=hook.strict if options.strict is None else options.strict)
         source, found_nothing = choose_start(
-            options, carryover.held, carryover.has_loaded_weights, self._history(options)
+            options, carryover.held, carryover.has_loaded_weights, self._folder_contents(options)
         )
 
         if source is Source.FURTHEST and options.checkpoint is not None:
@@ -261,7 +261,7 @@ class Restorer:
         elif source is Source.MEMORY:
             self._go_on_from_memory(restore)
         else:
-            self._take_folder(restore, None, None, is_resumed=False)
+            self._begin_in_folder(restore, None, None, is_resumed=False)
             is_blank = carryover.is_new and not carryover.has_loaded_weights
             self._logger.info("Starting from scratch." if is_blank else "Starting from the weights in memory.")
 
@@ -272,7 +272,7 @@ class Restorer:
             if is_first and (self._plan.world.is_main or self._plan.is_global):
                 rng.restore(weights.missing.streams)
 
-    def _history(self, options: StartOptions) -> FolderContents:
+    def _folder_contents(self, options: StartOptions) -> FolderContents:
         checkpointer = self._checkpointer
         if not options.resumes:
             return FolderContents()
@@ -284,14 +284,14 @@ class Restorer:
     def _admit_for_start(
         self, restore: _Restore, name: Location, load_all_state: bool, strict: bool | None
     ) -> LoadedCheckpoint:
-        """Read and check the checkpoint, and then take the folder for it."""
+        """Read and check the checkpoint, and then make the work folder that of its run."""
         loaded, origin = restore.furthest, None
         restore.furthest = None
         if loaded is None or str(loaded.location) != str(name):
             loaded = self._checkpointer.read(name, load_all_state)
             origin = loaded.as_origin(name, load_all_state)
         self._reader.check(loaded, load_all_state, strict, self.carryover)
-        self._take_folder(restore, loaded.stored if load_all_state else None, origin, is_resumed=load_all_state)
+        self._begin_in_folder(restore, loaded.stored if load_all_state else None, origin, is_resumed=load_all_state)
         return loaded
 
     def _go_on_from_memory(self, restore: _Restore) -> None:
@@ -304,7 +304,7 @@ class Restorer:
             )
         if carryover.loaded is not None:
             restore.replays = True
-            self._take_folder(restore, *carryover.loaded, is_resumed=True)
+            self._begin_in_folder(restore, *carryover.loaded, is_resumed=True)
         else:
             self._checkpointer.keep_going(_ADVICE)
         carryover.resume_streams()
@@ -312,10 +312,10 @@ class Restorer:
         restore.snapshot = partial(Snapshot, {}, self._state.private_copy(without=["optimizers"]))
         self._logger.info(f"Continuing from memory {self._position()}.")
 
-    def _take_folder(
+    def _begin_in_folder(
         self, restore: _Restore, checkpoint: CheckpointRef | None, origin: Origin | None, *, is_resumed: bool
     ) -> None:
-        """Make the work folder that of a run which starts at `checkpoint`. One that is not resumed starts at zero."""
+        """Make the work folder that of a run which starts at `checkpoint`. If not resumed, its parts are reset."""
         options, carryover = restore.options, self.carryover
         assert options is not None
         is_resumed = is_resumed or carryover.loaded is not None

@@ -125,7 +125,7 @@ class TrainState(Checkpointable):
     # Savepoints
 
     def _remember(self) -> list[Undo]:
-        """What puts back each part that a batch or a stage can change. The modules and the hooks are apart."""
+        """The parts' undo functions. The callers add the modules, the hooks and the random streams."""
         return [undo for part in self._parts.values() if (undo := part.remember()) is not None]
 
     def before_repeat(self, roots: dict[str, Any]) -> Savepoint:
