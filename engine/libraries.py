@@ -15,7 +15,6 @@ import sys
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, Protocol, runtime_checkable
 
-import torch
 from torch import nn
 
 from .wrappers import named_modules
@@ -43,12 +42,6 @@ class Scoring(Protocol):
 
     def is_shifted(self, outputs: Any, batch: Any) -> bool:
         """Whether each position was scored against the next label, as in a causal language model."""
-
-    def scored_tokens(self, outputs: Any, batch: Any) -> torch.Tensor | None:
-        """How many labels the loss in `outputs` is the mean of. None unless they are known to be one per token."""
-
-    def may_score_tokens(self, outputs: Any, batch: Any) -> bool:
-        """Whether the labels are tokens, but a module of the user's has made the outputs and so hides their count."""
 
 
 class Pretrained(Protocol):

@@ -6,13 +6,16 @@ refuses such names everywhere else. Each function says what the public interface
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
-from operator import attrgetter
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from operator import attrgetter, methodcaller
 from typing import Any
 
 import torch
 from torch import nn
+from torch._subclasses.fake_tensor import is_fake
 from torch.nn.utils import prune
 
 # What torch keeps in the `__dict__` of every module, as opposed to what a subclass adds.
@@ -95,6 +98,67 @@ def negated_view(tensor: torch.Tensor) -> torch.Tensor:
 def has_gradient_hooks(parameter: nn.Parameter) -> bool:
     """Whether `register_hook` or `register_post_accumulate_grad_hook` has been called on it."""
     return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+
+
+# Autograd and compiling
+
+
+# Autograd numbers its nodes in the order in which a thread makes them.
+sequence_number: Callable[[Any], int] = methodcaller("_sequence_nr")
+
+
+def is_traced(tensor: torch.Tensor) -> bool:
+    """Whether it is one of the stand-ins without values, on which `torch.compile` runs the code that it compiles."""
+    return type(tensor) is not torch.Tensor and bool(is_fake(tensor))
+
+
+def has_compiled_parts(root: Any) -> bool:
+    """Whether `torch.compile` has been applied to a function, or to a module or anything that a module holds."""
+    modules = list(root.modules()) if isinstance(root, nn.Module) else []
+    if any(COMPILED_MODULE in each._modules or each._compiled_call_impl is not None for each in modules):
+        return True
+    held = [root, *(value for each in modules for value in (type(each).forward, *vars(each).values()))]
+    return any(callable(each) and "_torchdynamo_orig_callable" in getattr(each, "__dict__", ()) for each in held)
+
+
+# Cross entropies
+
+Observer = Callable[[Callable[..., Any], torch.Tensor, tuple[Any, ...]], None]
+_CROSS_ENTROPIES = {name: getattr(torch._C._nn, name) for name in ("cross_entropy_loss", "nll_loss_nd")}
+_observers: dict[int, list[Observer]] = {}  # By thread, the innermost last.
+_observers_lock = threading.Lock()
+
+
+@contextmanager
+def observing_cross_entropy(observer: Observer) -> Iterator[None]:
+    """Tell `observer` of each `cross_entropy` and `nll_loss` of this thread, however the caller has imported them.
+
+    It gets the function that they end in, the result, and the arguments: input, target, weight, reduction (1 is the
+    mean), ignore_index and perhaps label_smoothing. Those two functions are wrapped for the length of the block. The
+    public way, a `TorchFunctionMode`, makes every operation slower and turns off some fused kernels.
+    """
+    thread = threading.get_ident()
+    with _observers_lock:
+        _observers.setdefault(thread, []).append(observer)
+        for name, function in _CROSS_ENTROPIES.items():
+            setattr(torch._C._nn, name, partial(_observed, function))
+    try:
+        yield
+    finally:
+        with _observers_lock:
+            _observers[thread].pop()
+            if not _observers[thread]:
+                del _observers[thread]
+            for name, function in () if _observers else _CROSS_ENTROPIES.items():
+                setattr(torch._C._nn, name, function)
+
+
+def _observed(function: Callable[..., torch.Tensor], *arguments: Any, **keywords: Any) -> torch.Tensor:
+    result = function(*arguments, **keywords)
+    observers = _observers.get(threading.get_ident())
+    if observers and len(arguments) >= 5:  # As `torch.nn.functional` calls it.
+        observers[-1](function, result, arguments)
+    return result
 
 
 # Schedulers

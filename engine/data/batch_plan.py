@@ -177,6 +177,27 @@ def is_split(sampler: Any) -> bool:
     return False
 
 
+def without_padding(shares: list[list[PlannedBatch]]) -> list[list[PlannedBatch]]:
+    """Each rank's batches, without the repeats by which a sampler that splits itself makes all shares equally long.
+
+    Padding is less than one step of all ranks. More repeats are the sampler's purpose, and stay. So do shares that are
+    all alike, which index data that each rank has for itself.
+    """
+    seen: set[str] = set()
+    kept: list[list[PlannedBatch]] = [[] for _ in shares]
+    repeats = largest = 0
+    for step in range(max(map(len, shares))):
+        for rank, share in enumerate(shares):
+            for indices, key, end in share[step : step + 1]:
+                new = {repr(index): index for index in indices if repr(index) not in seen}
+                seen.update(new)
+                repeats += len(indices) - len(new)
+                largest = max(largest, len(indices))
+                kept[rank] += [(list(new.values()), key, end)] if new else []
+    are_alike = len(seen) > 1 and len({repr([indices for indices, _, _ in share]) for share in shares}) == 1
+    return shares if are_alike or repeats >= largest * len(shares) else kept
+
+
 def count_steps(items: int, size: int, drop_last: bool) -> int:
     return items // size if drop_last else -(-items // size)
 

@@ -52,6 +52,7 @@ class Feed(ABC):
         # The cheap bookmark, `rng.leave`, advances the streams. A fetch that failed has done so for the next batch
         # already, which must therefore take `rng.capture` as its bookmark.
         self.has_advanced_streams = False
+        self.latest_samples: int | None = None  # In this rank's latest batch, unless the data came batched.
         self.is_catching_up = False  # Whether a stream is being read up to a saved position.
         self._supervisor = Supervisor(self.report)
 

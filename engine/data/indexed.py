@@ -22,7 +22,7 @@ from ..distributed.world import WHOLE
 from ..errors import ConfigError, first_few
 from . import workers
 from .bad_samples import BadSamples, FailedFetch, Failure, label_of
-from .batch_plan import BatchPlan, GlobalPlan, PlannedBatch, is_split, length_of, steps_per_epoch
+from .batch_plan import BatchPlan, GlobalPlan, PlannedBatch, is_split, length_of, steps_per_epoch, without_padding
 from .epochs import DatasetEpoch
 from .feed import Feed, Item
 from .generators import find_generators, seed_generators
@@ -121,6 +121,7 @@ class IndexedFeed(Feed):
                     batch = GlobalBatch(count, own)
                 else:
                     batch = next(fetched)
+                    self.latest_samples = len(planned) if is_collated else None
                 if source.max_bad_samples:
                     self._bad.count(source.max_bad_samples, self.report)
             except Exception:
@@ -177,6 +178,10 @@ class IndexedFeed(Feed):
         # The ranks take turns at the batches that one process would make, so all score the same.
         base = rng.derive(self.seed, "evaluation")
         steps = list(BatchPlan(source, self.seed, 0, WHOLE, 0, limit))[turn::among]
+        if is_split(source.own_sampler) and self.world.size > 1:
+            shares = self.world.gather((length_of(source.dataset), steps))
+            is_one_dataset = len({size for size, _ in shares}) == 1
+            steps = without_padding([share for _, share in shares])[self.world.rank] if is_one_dataset else steps
         requests: list[Request] = [(None, rng.offset(base, key), indices, None) for indices, key, _ in steps]
         fetched = self._fetch(iter(requests), None)
         for indices, _, _ in steps:

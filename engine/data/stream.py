@@ -167,7 +167,9 @@ class StreamFeed(Feed):
         """This rank's part of a step. In a short last step a batch is repeated, unless there is a global batch."""
         turn, among = self._share
         if not self.source.micro_batches:
-            return step[turn % len(step)].batch
+            read = step[turn % len(step)]
+            self.latest_samples = read.size if self.source.is_collated else None
+            return read.batch
         own = [MicroBatch(read.batch, read.size if self.source.is_collated else None) for read in step[turn::among]]
         return GlobalBatch(len(step), own)
 

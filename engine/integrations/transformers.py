@@ -51,9 +51,8 @@ def scoring_of(model: nn.Module) -> Scoring | None:
 
 @dataclass
 class Scoring(libraries.Scoring):
-    """Tells from a model's outputs and the batch which labels its loss is the mean of.
+    """Tells from a model's outputs and the batch how its logits go with the labels.
 
-    transformers returns the mean alone, and the count is needed to weigh batches with different numbers of tokens.
     `models` are the outermost transformers models, the trained ones first. The first is taken to make the outputs.
     """
 
@@ -77,27 +76,6 @@ class Scoring(libraries.Scoring):
         inputs = batch.get("input_ids")
         is_input = inputs is not None and bool(((labels == inputs) | (labels == IGNORED)).all())
         return is_input and model.can_generate() and not model.config.is_encoder_decoder
-
-    def scored_tokens(self, outputs: Any, batch: Any) -> torch.Tensor | None:
-        # Given `num_items_in_batch`, the model divides by that and not by its own count.
-        if not _is_model_output(outputs) or not isinstance(batch, Mapping) or "num_items_in_batch" in batch:
-            return None
-        labels = batch.get("labels")
-        if not isinstance(labels, torch.Tensor) or labels.is_floating_point():
-            return None
-        logits = outputs.get("logits")
-        if self.is_shifted(outputs, batch):
-            if batch.get("shift_labels") is not None:
-                labels = batch["shift_labels"]
-            elif logits is None or logits.shape[-2] <= labels.shape[-1]:  # Else a learned prompt predicts the first.
-                labels = labels[..., 1:]
-        elif logits is None or logits.shape[:-1] != labels.shape:
-            return None
-        is_text = _has_text(batch) or "Seq2SeqLM" in type(outputs).__name__
-        return (labels != IGNORED).sum() if is_text else None
-
-    def may_score_tokens(self, outputs: Any, batch: Any) -> bool:
-        return not _is_model_output(outputs) and _has_text(batch)
 
 
 def _is_model_output(outputs: Any) -> bool:

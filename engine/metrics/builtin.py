@@ -123,11 +123,12 @@ class Accuracy:
 @METRICS.register_module("perplexity")
 @dataclass
 class Perplexity:
-    """e to the mean loss per token.
+    """e to the mean negative log-likelihood of a token.
 
-    A batch has `loss_weight` tokens, or else as many as its labels other than -100. With `input_ids` of
-    the same shape in the batch, the first label of each row does not count if `shifted`, as in a causal
-    Hugging Face model.
+    That is the batch's mean cross entropy, without label smoothing, class weights or any term that was added to it.
+    Where the batch has no such mean, it is the `loss`, over `loss_weight` tokens or else over the labels other than
+    -100. A fused kernel hides even those. Then, with `shifted`, each row's first label does not count if the batch has
+    `input_ids` of the labels' shape, as in a causal language model.
     """
 
     shifted: bool = True
@@ -136,20 +137,39 @@ class Perplexity:
         # An entry for each batch. They are summed exactly at the end, so their order does not matter.
         self.losses: list[float] = []
         self.tokens: list[float] = []
+        self._task = Task()
+
+    def use_task(self, task: Task) -> None:
+        """Called at set-up with the run's task, which observes each batch's cross entropies."""
+        self._task = task
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_task": Task()}  # It goes to the other ranks, which need the sums alone.
 
     def add(self, outputs: Any, inputs: Any) -> None:
-        """Count one batch's loss, weighted by its tokens. Raises ConfigError if the outputs have no loss."""
+        """Count one batch's tokens. Raises ConfigError if the outputs have no loss."""
         if "loss" not in outputs:
             raise ConfigError("perplexity needs a loss in the model's outputs.")
-        if "loss_weight" in outputs:
-            tokens = float(outputs["loss_weight"])
+        calls = self._task.counter.calls or []
+        means = [call for call in calls if call.plain is not None]
+        loss: Any
+        if len(means) == 1:
+            loss, tokens = means[0].plain, means[0].labels()
+        elif "loss_weight" in outputs:
+            loss, tokens = outputs["loss"], outputs["loss_weight"]
         else:
-            labels = targets_of(inputs)
-            is_causal = self.shifted and isinstance(inputs, Mapping) and "input_ids" in inputs and labels.ndim > 1
-            tokens = float(((labels[..., 1:] if is_causal else labels) != IGNORED).sum())
-        if tokens:
-            self.losses.append(float(outputs["loss"]) * tokens)
-            self.tokens.append(tokens)
+            counts = {float(call.labels()) for call in calls}
+            is_one_count = len(calls) == 1 or (len(counts) == 1 and len(means) == len(calls))
+            loss, tokens = outputs["loss"], counts.pop() if is_one_count else self._labels_in(inputs)
+        if float(tokens):
+            self.losses.append(float(loss) * float(tokens))
+            self.tokens.append(float(tokens))
+
+    def _labels_in(self, inputs: Any) -> Any:
+        labels = targets_of(inputs)
+        ids = inputs.get("input_ids") if isinstance(inputs, Mapping) else None
+        is_causal = self.shifted and labels.ndim > 1 and getattr(ids, "shape", None) == labels.shape
+        return ((labels[..., 1:] if is_causal else labels) != IGNORED).sum()
 
     def merge(self, other: Perplexity) -> None:
         self.losses += other.losses

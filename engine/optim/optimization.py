@@ -55,7 +55,7 @@ class Updater:
     An update is `unscale`, `clip_gradients`, `step` and `close_window`, in this order.
 
     Attributes:
-        losses: The loss and the weight of each batch that it has had in this window.
+        losses: For each batch that it has had in this window, the loss, and what gives its weight if it may be 0.
         mean_loss: With a closure, the loss whose gradients the parameters have.
         share: With a global batch, the iteration's weight over that of a full one. Else None.
         is_vetoed: A hook sets it in `before_optimizer_step` to drop the window.
@@ -72,7 +72,7 @@ class Updater:
         self.exact_among = plan.world if plan.is_global else None
         self.clip = entry.clip
         self.needs_closure = self.has_closure = entry.has_closure or kinds.needs_closure(entry.optimizer)
-        self.losses: list[tuple[torch.Tensor, Any]] = []
+        self.losses: list[tuple[torch.Tensor, Callable[[], Any] | None]] = []
         self.mean_loss: Any = 0
         self.share: Any = None
         self.is_vetoed = False
@@ -103,7 +103,7 @@ class Updater:
 
     def loss_sum(self) -> Any:
         """The sum of the window's losses on this rank."""
-        return sum(value_of(loss, weight) for loss, weight in self.losses)
+        return sum(value_of(loss, count and count()) for loss, count in self.losses)
 
     def copy_gradients(self) -> None:
         """Move the gradients out of memory that a CUDA graph will write to again."""

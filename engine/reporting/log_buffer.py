@@ -57,17 +57,18 @@ class LogBuffer:
         else:
             self._diverted.append((key, value.detach().clone() if isinstance(value, torch.Tensor) else value, count))
 
-    def add_outputs(self, outputs: Mapping[str, Any], weight: Any = 1.0) -> None:
-        """Log each scalar whose key contains "loss", and `log_vars`. In a batch of `weight` 0, NaN is no value at all.
+    def add_outputs(self, outputs: Mapping[str, Any], weight: Any, samples: Callable[[], int]) -> None:
+        """Log each scalar whose key contains "loss", and `log_vars`, which count by the batch's `samples`.
 
-        `weight` may be a function, which is called once at most, and only for a value that could be NaN.
+        `weight` gives the batch's weight. Where that is 0, NaN is no value at all. It is called once at most, and only
+        for a value that could be NaN.
         """
         for key, value in outputs.items():
             if key == "loss" and type(value) is torch.Tensor and not value.ndim:
                 weight = self._add(key, value, 1, weight)
             elif key == "log_vars":
                 for name, each in value.items():
-                    weight = self._add(name, mean_of(each), 1, weight)
+                    weight = self._add(name, mean_of(each), samples(), weight)
             elif _is_loss(key, value):
                 weight = self._add(key, value, 1, weight)
 
@@ -163,12 +164,12 @@ class LogBuffer:
         self.output = state["output"]
 
 
-def logged_in(outputs: Mapping[str, Any]) -> dict[str, Any]:
-    """The numbers that `add_outputs` takes."""
+def logged_in(outputs: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The numbers that `add_outputs` takes: the losses, and the `log_vars`."""
     listed = outputs.get("log_vars")
     means = {name: mean_of(each) for name, each in listed.items()} if isinstance(listed, Mapping) else {}
     losses = {key: value for key, value in outputs.items() if isinstance(key, str) and _is_loss(key, value)}
-    return losses | {name: mean for name, mean in means.items() if is_scalar(mean)}
+    return losses, {name: mean for name, mean in means.items() if is_scalar(mean)}
 
 
 def _is_loss(key: str, value: Any) -> bool:

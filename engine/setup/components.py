@@ -16,7 +16,7 @@ from ..checkpoint.processor import CheckpointProcessor
 from ..config.loading import LoadedConfig
 from ..config.paths import ConfigPath
 from ..errors import suggest
-from ..metrics.builtin import Accuracy
+from ..metrics.builtin import Accuracy, Perplexity
 from ..metrics.task import Task
 from ..metrics.torchmetrics import TorchMetric
 from ..plan import RunPlan
@@ -104,7 +104,7 @@ def build_metrics(plan: RunPlan, task: Task) -> list[Any]:
             raise place.error(
                 f"{type(metric).__name__} has no method {lacking[0]}. A metric needs {', '.join(needed)}."
             )
-        if isinstance(metric, Accuracy):
+        if isinstance(metric, (Accuracy, Perplexity)):
             metric.use_task(task)
         metrics.append(metric)
     return metrics

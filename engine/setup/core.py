@@ -101,7 +101,7 @@ class Core:
         with precision.threads(plan):
             state = self.state = _build_state(plan, passed, pairs, hooks, records)
         self.forward = Forward(state.modules.trained, state.modules.loss)
-        task = Task(state.modules.trained, state.modules.loss)
+        task = Task(state.modules.trained, state.modules.loss, is_compiled=plan.compile_options is not None)
 
         # Saving and restoring.
         self.checkpointer = Checkpointer(
@@ -126,8 +126,8 @@ class Core:
         else:
             dealer = Dealer(plan, state, sums, hooks, task)
         before_update = saves.wait_for_copy if plan.train.checkpoint.async_save == "overlap" else None
-        self.step = self._plain_step = Step(plan, state, dealer, sums, hooks, task, logger, before_update)
-        self._closure_step = ClosureStep(plan, state, dealer, sums, hooks, task, logger, before_update)
+        self.step = self._plain_step = Step(plan, state, dealer, sums, hooks, task, before_update)
+        self._closure_step = ClosureStep(plan, state, dealer, sums, hooks, task, before_update)
 
         # Evaluation.
         build_metrics = partial(components.build_metrics, plan, task)

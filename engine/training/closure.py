@@ -10,6 +10,7 @@ import torch
 
 from .. import rng
 from ..errors import ConfigError
+from ..metrics.counting import Weight
 from ..model.forward import loss_in
 from ..optim.optimization import DEFAULT, Updater
 from ..state.savepoint import Savepoint
@@ -27,10 +28,9 @@ class ClosureStep(Step):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._kept: list[tuple[Any, Savepoint]] = []
+        self._kept: list[tuple[Any, int | None, Savepoint]] = []
         self._changed_loss: Callable[[], str | None] | None = None  # None until `train_step` has returned.
         self._repeating: Updater | None = None  # The one whose closure is running.
-        self._has_warned_of_hook = False
 
     def train(self) -> None:
         if self._optimization.window.filled == 1:
@@ -40,12 +40,12 @@ class ClosureStep(Step):
     def _forward(self) -> None:
         """The batch is copied, since `train_step` may change it."""
         savepoint = Savepoint(self._state.modules.by_role, [rng.remember()])
-        self._kept.append((_copy_of(self._batch.data_batch), savepoint))
+        self._kept.append((_copy_of(self._batch.data_batch), self._batch.samples, savepoint))
         self._changed_loss = None
         super()._forward()
         self._changed_loss = self._batch.watch_outputs(self._hooks.loss_keys)
 
-    def _backward(self, updater: Updater, loss: torch.Tensor, weight: Any) -> None:
+    def _backward(self, updater: Updater, loss: torch.Tensor, weight: Weight) -> None:
         """Inside a closure, the losses of other optimizers are ignored."""
         if updater is self._repeating:
             self._sums.add(updater, loss, weight, may_share=False)
@@ -60,14 +60,13 @@ class ClosureStep(Step):
     def _step_optimizer(self, updater: Updater) -> bool:
         if not updater.has_closure:
             return super()._step_optimizer(updater)
-        is_watched = not self._has_warned_of_hook and self._hooks.has_users_stage("before_optimizer_step")
+        is_watched = self._hooks.has_users_stage("before_optimizer_step")
         before = _gradient_marks(updater) if is_watched else None
         self._hooks.invoke("before_optimizer_step")
         if is_watched and _gradient_marks(updater) != before:
-            self._has_warned_of_hook = True
-            self._logger.warning(
+            raise ConfigError(
                 "A hook has changed the gradients in before_optimizer_step, but the optimizer's closure computes them "
-                "anew without it. Use grad_clip, or register a hook on the parameter."
+                "anew without it. Use grad_clip, or change them in a function given to the parameter's register_hook."
             )
         if updater.is_vetoed:
             return False
@@ -77,6 +76,7 @@ class ClosureStep(Step):
     def _closure(self, updater: Updater) -> Any:
         """Compute the window's gradients at the weights that the model has now, and return its mean loss."""
         now = self._state.before_repeat(self._state.modules.by_role)
+        calls = self._counter.calls
         self._repeating = updater
         updater.discard()
         torch.clear_autocast_cache()  # Its casts are of the weights as they were.
@@ -85,13 +85,14 @@ class ClosureStep(Step):
                 self._dealer.repeat_window(updater, self._repeat_micro_batch)
         finally:
             self._repeating = None
+            self._counter.calls = calls
         self._sums.finish(updater)
         updater.clip_gradients()
         return updater.mean_loss
 
     def _repeat_micro_batch(self, index: int) -> None:
         batch, keys = self._batch, self._hooks.loss_keys
-        data, savepoint = self._kept[index]
+        data, batch.samples, savepoint = self._kept[index]
         savepoint.restore()
         batch.data_batch = _copy_of(data)
         batch.is_loss_added = False

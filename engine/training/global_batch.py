@@ -30,7 +30,8 @@ from ..state.sharing import apply_changes, changes_since
 from ..torch_private import write_count
 from ..trees import KeyPath, leaves, map_leaves, map_tensors, to_device
 from ..wrappers import named_parameters
-from .gradients.ordered import Number, OrderedSum, Term, as_number
+from .gradients.ordered import OrderedSum, Term
+from .gradients.weighting import Number, as_number
 from .hook_runner import HookRunner
 from .progress import HIDDEN, NO_BATCH
 from .state import TrainState
@@ -102,7 +103,7 @@ class GlobalDealer(Dealer):
             for row in result.logged:
                 state.log_buffer.add(*row)
         batch.train_outputs = results.outputs()
-        state.log_buffer.add_outputs(batch.train_outputs, results.weight())
+        state.log_buffer.add_outputs(batch.train_outputs, results.weight, results.samples)
         self._changed_mean = batch.watch_outputs(self._hooks.loss_keys)
         batch.is_loss_added = True
         batch.data_batch = HIDDEN
@@ -125,7 +126,8 @@ class GlobalDealer(Dealer):
                 start.restore()
             self._turn = turn
             self._result = result = MicroBatchResult()
-            self._sums.begin_round(min(world.size, count - first), self._samples[turn] if self._has_own else 1)
+            self._sums.begin_round(min(world.size, count - first))
+            batch.samples = self._samples[turn] if self._has_own else 1
             batch.is_loss_added = False
             with self._state.log_buffer.diverted() as logged:
                 if self._trains_in(turn):
@@ -234,14 +236,9 @@ class GlobalDealer(Dealer):
                 batch.train_outputs = dict.fromkeys(keys, sum(used))
 
     def _note_outputs(self) -> None:
-        """Without another weight, a micro-batch counts by its samples."""
-        result, weight = self._result, self._weight()
-        result.note_outputs(self._batch.train_outputs)
-        if weight is None:
-            loss = result.outputs.get("loss", 0.0)
-            may_be_void = isinstance(loss, torch.Tensor) or math.isnan(loss)
-            weight = self._samples[self._turn] * (self._zero_if_void() if may_be_void else 1)
-        result.weight = as_number(weight)
+        self._result.note_outputs(self._batch.train_outputs)
+        self._result.weight = as_number(self._count_of_outputs())
+        self._result.samples = self._samples[self._turn]
 
     # What only a first iteration shows
 
@@ -290,6 +287,7 @@ class MicroBatchResult:
     """One micro-batch's numbers."""
 
     weight: Number = 0.0
+    samples: int = 0
     outputs: dict[Any, Number] = field(default_factory=dict)
     log_vars: dict[str, Number] = field(default_factory=dict)
     tensors: list[Any] = field(default_factory=list)  # The keys of the outputs that were tensors.
@@ -355,14 +353,24 @@ class MicroBatchResults:
         """The sum of the micro-batches' weights."""
         return self._sum([result.weight for result in self.all])
 
+    def samples(self) -> int:
+        return sum(result.samples for result in self.all)
+
     def outputs(self) -> MeanOutputs:
-        """Each scalar's mean over the micro-batches that have it, by their weights. `loss_weight` is their sum."""
+        """Each scalar's mean over the micro-batches that have it, by their weights. `loss_weight` is their sum.
+
+        `log_vars` are means over samples. As in a plain run, one that is NaN for lack of labels is left out.
+        """
         means = MeanOutputs(self._means((result.outputs, result.weight) for result in self.all))
         if "loss_weight" in means:
             means["loss_weight"] = self.weight()
         for key in {key for result in self.all for key in result.tensors}:
             means[key] = _as_tensor(means[key], torch.device("cpu"))
-        log_vars = self._means((result.log_vars, result.weight) for result in self.all)
+        log_vars = self._means(
+            ({key: value}, _unless_void(result.samples, value, result.weight))
+            for result in self.all
+            for key, value in result.log_vars.items()
+        )
         if log_vars:
             means["log_vars"] = log_vars
         return means
@@ -372,7 +380,7 @@ class MicroBatchResults:
         terms = [result.terms[index] for result in self.all if index in result.terms]
         if not terms:
             return None
-        if len({term.is_by_samples for term in terms}) > 1:
+        if len({term.is_given for term in terms}) > 1:
             raise ConfigError("Either every micro-batch of an iteration has a loss_weight, or none.")
         weights = [term.weight for term in terms]
         mean = self._mean([term.loss for term in terms], weights, of_nothing=0.0)
@@ -403,6 +411,12 @@ class MicroBatchResults:
 
     def _stacked(self, numbers: Sequence[Number]) -> torch.Tensor:
         return torch.stack([_as_tensor(each, self._device) for each in numbers])
+
+
+def _unless_void(samples: int, value: Number, weight: Number) -> Number:
+    """`samples`, or 0 for a value that is NaN in a micro-batch of weight 0."""
+    is_kept = (value == value) | (weight != 0)
+    return is_kept * float(samples)
 
 
 def _as_tensor(number: Number, device: torch.device) -> torch.Tensor:

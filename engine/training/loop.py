@@ -126,6 +126,7 @@ class Loop:
                         self.boundary.save_before_raising(error, "fetch", None)
                     raise
                 batch = to_device(batch, device, pin=pins) if moves else batch
+                state.batch.samples = feed.latest_samples
                 self._stopwatch.data += perf_counter() - started
                 yield batch, left
                 started = perf_counter()

@@ -10,7 +10,8 @@ from typing import Any, Literal
 import torch
 
 from ..checkpoint.format.manifest import COUNTERS
-from ..reporting.log_buffer import is_scalar
+from ..metrics.counting import Weight
+from ..reporting.log_buffer import is_scalar, size_of
 from ..torch_private import write_count
 
 Mode = Literal["train", "eval", "predict"]
@@ -68,7 +69,11 @@ class Batch:
     data_batch: Any = None
     train_outputs: Mapping[str, Any] = field(default_factory=dict)
     is_loss_added: bool = False  # Whether its loss has been dealt with, so that the one in its outputs is not trained.
-    weight: Any = None  # What `trainer.update` was given for it.
+    samples: int | None = None  # As the loader has counted them. None if the data came in batches.
+    weights: list[Weight] = field(default_factory=list)  # Of the losses that `trainer.update` has had for it.
+
+    def count_samples(self) -> int:
+        return self.samples or size_of(self.data_batch)
 
     def scalar_outputs(self) -> dict[str, Any]:
         """What is kept of the outputs once their iteration is over."""

@@ -17,14 +17,15 @@ optimizers that compute the loss again, and `WindowFilter` wraps the step for wi
 
 from __future__ import annotations
 
-import logging
+import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 
 from ..errors import ConfigError, EngineError
+from ..metrics.counting import Weight
 from ..metrics.task import Task
 from ..model import precision
 from ..model.forward import as_outputs, loss_in
@@ -32,7 +33,6 @@ from ..optim.optimization import DEFAULT, Updater
 from ..plan import RunPlan
 from ..trees import map_tensors
 from .gradients.sums import GradientSum
-from .gradients.weighting import Tokens
 from .hook_runner import HookRunner
 from .progress import NoOutputs, SkippedError
 from .state import TrainState
@@ -55,7 +55,7 @@ class Dealer:
         self._batch = state.batch
         self._sums = sums
         self._hooks = hooks
-        self._task = task
+        self._counter = task.counter
 
     def hold(self, data: Any) -> None:
         """Take the iteration's data, before `before_train_iter`."""
@@ -66,8 +66,7 @@ class Dealer:
         window = self._state.optimization.window
         self._sums.begin_batch(opens=window.filled == 1, closes=window.closes)
         train()
-        weight = self._weight()
-        self._state.log_buffer.add_outputs(self._batch.train_outputs, self._zero_if_void if weight is None else weight)
+        self._state.log_buffer.add_outputs(self._batch.train_outputs, self._count_of_outputs, self._batch.count_samples)
 
     def before_micro_batch(self) -> None:
         self._hooks.invoke("before_micro_batch")
@@ -96,16 +95,13 @@ class Dealer:
     def release(self) -> None:
         """The iteration is over, or has been given up."""
 
-    def _weight(self) -> Any:
-        """The count behind the mean in the current outputs, if the user or the model tells it."""
-        batch = self._batch
-        weight = batch.train_outputs.get("loss_weight", batch.weight)
-        if weight is None and self._task.counts_tokens:
-            return self._task.scored_tokens(batch.train_outputs, batch.data_batch)
-        return weight
-
-    def _zero_if_void(self) -> Any:
-        return self._task.zero_if_void(self._batch.train_outputs.get("loss"), self._batch.data_batch)
+    def _count_of_outputs(self) -> Any:
+        """The count behind the mean loss in the current outputs."""
+        batch, outputs = self._batch, self._batch.train_outputs
+        if "loss_weight" not in outputs and batch.weights:
+            return batch.weights[-1].count()
+        loss = outputs.get(self._hooks.loss_keys[0])
+        return self._counter.weight(outputs.get("loss_weight"), loss, batch.count_samples).count()
 
 
 class Step:
@@ -123,7 +119,6 @@ class Step:
         sums: GradientSum,
         hooks: HookRunner,
         task: Task,
-        logger: logging.Logger,
         before_update: Callable[[], None] | None,
     ) -> None:
         self._plan = plan
@@ -134,22 +129,21 @@ class Step:
         self._dealer = dealer
         self._sums = sums
         self._hooks = hooks
-        self._task = task
-        self._logger = logger
+        self._counter = task.counter
         self._before_update = before_update
         self._is_mixed = plan.autocast_type is not None
         self._is_on_gpu = plan.device.type == "cuda"
-        self._has_warned_of_tokens = False
+        self._late_weights = 0  # How often `train_step` has returned a `loss_weight` after its update.
         self._idle_windows = 0  # In a row, without an update.
 
     @contextmanager
     def attached(self) -> Iterator[None]:
         """Around the loop."""
-        with self._sums.attached():
+        with self._sums.attached(), self._counter.attached():
             try:
                 yield
             except BaseException:
-                self._dealer.release()
+                self._release()
                 raise
 
     # The iteration
@@ -227,30 +221,54 @@ class Step:
             window.filled = 0
             if self._progress.max_updates is not None:
                 self._check_advances()
-        self._dealer.release()
+        self._release()
         return window.closes
 
     def drop_window(self) -> None:
         """In place of `end`: forget the open window's gradients, and the updates that it has counted."""
-        self._dealer.release()
+        self._release()
         self._progress.updates = self._optimization.window.updates_before
         self._optimization.discard()
         self._sums.drop_window()
 
+    def _release(self) -> None:
+        """Let go of all that refers to the iteration's graph."""
+        self._counter.end()
+        self._batch.weights = []
+        self._dealer.release()
+
     def _forward(self) -> None:
         """Call `train_step` on the current micro-batch, under autocast."""
-        batch = self._batch
+        batch, counter = self._batch, self._counter
         batch.train_outputs = {}
-        batch.weight = None
+        batch.weights = []
+        counter.begin()
         self._state.log_buffer.throughput.add(batch.data_batch)
         if self._is_on_gpu:
             self._state.modules.prepare_gpu_step()
-        if self._is_mixed:
-            with self._hooks.autocast():
+        if self._is_mixed or counter.has_compiled_code:
+            with self._hooks.autocast() if self._is_mixed else nullcontext(), counter.tracing():
                 outputs = self._hooks.train_step(self._sums.model, batch.data_batch)
         else:
             outputs = self._hooks.train_step(self._sums.model, batch.data_batch)
         batch.train_outputs = as_outputs(batch.train_outputs if outputs is None else outputs)
+        if batch.weights and "loss_weight" in batch.train_outputs:
+            self._check_late_weight(batch.train_outputs["loss_weight"])
+
+    def _check_late_weight(self, returned: Any) -> None:
+        """`update` may have stepped already, so a `loss_weight` that comes after it must be what it has gone by."""
+        weights = self._batch.weights
+        if self._dealer.batches_in_update() == 1 or any(weight.is_given for weight in weights):
+            return
+        self._late_weights += 1
+        if self._is_on_gpu and self._late_weights.bit_count() > 1:  # Comparing waits for the device.
+            return
+        counts = [float(weight.count()) for weight in weights]
+        if not any(math.isclose(count, float(returned), rel_tol=1e-4) for count in counts):
+            raise ConfigError(
+                f"train_step has returned a loss_weight of {float(returned):g}, after its update had weighed the batch "
+                f"by {counts[-1]:g}. Pass it in that call: self.update(loss, weight=loss_weight)."
+            )
 
     def _check_advances(self) -> None:
         has_updated = self._progress.updates > self._optimization.window.updates_before
@@ -285,8 +303,11 @@ class Step:
                 )
         self._hooks.update(loss_in(outputs, keys), outputs.get("loss_weight"))
 
-    def add_loss(self, loss: torch.Tensor, name: str, weight: Any) -> None:
-        """Add the gradients of `loss` to the window of the optimizer `name`, and update if they are the last."""
+    def add_loss(self, loss: torch.Tensor, name: str, given: Any) -> None:
+        """Add the gradients of `loss` to the window of the optimizer `name`, and update if they are the last.
+
+        `given` is the user's weight for it, or None.
+        """
         batch, optimization = self._batch, self._optimization
         if optimization.window.is_skipped:
             raise SkippedError
@@ -299,32 +320,23 @@ class Step:
             )
         if optimization.joint is not None:
             optimization.check_use(updater)
+        if given is None:
+            given = batch.train_outputs.get("loss_weight")
+        if given is None and self._counter.has_missed and self._dealer.batches_in_update() > 1:
+            raise ConfigError(
+                "A function under torch.compile hides how many labels its cross entropy scores, by which the batches "
+                "of an update are weighed. Return that count as loss_weight, or compile by train.compile instead."
+            )
         batch.is_loss_added = True
-        batch.weight = weight
-        if weight is None and self._task.counts_tokens and loss is batch.train_outputs.get("loss"):
-            weight = self._scored_tokens()
+        weight = self._counter.weight(given, loss, batch.count_samples)
+        batch.weights.append(weight)
         if self._is_mixed:
             with precision.without_autocast(self._plan):
                 self._backward(updater, loss, weight)
         else:
             self._backward(updater, loss, weight)
 
-    def _scored_tokens(self) -> Tokens | None:
-        """The weight of a library's own loss, which is a mean over tokens, if they can be counted."""
-        outputs, data = self._batch.train_outputs, self._batch.data_batch
-        tokens = self._task.scored_tokens(outputs, data)
-        if tokens is not None:
-            return Tokens(tokens)
-        is_news = not self._has_warned_of_tokens and self._dealer.batches_in_update() > 1
-        if is_news and self._task.may_score_tokens(outputs, data):
-            self._has_warned_of_tokens = True
-            self._logger.warning(
-                "Each batch of an update counts the same, however many tokens it scores, since the loss is not in a "
-                "transformers model's own outputs. Return those, or add the count of scored tokens as loss_weight."
-            )
-        return None
-
-    def _backward(self, updater: Updater, loss: torch.Tensor, weight: Any) -> None:
+    def _backward(self, updater: Updater, loss: torch.Tensor, weight: Weight) -> None:
         is_complete = self._sums.add(updater, loss, weight)
         if is_complete:
             self._update(updater)

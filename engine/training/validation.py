@@ -14,6 +14,7 @@ from .. import rng
 from ..data.feed import Feed
 from ..distributed.world import in_turn
 from ..errors import ConfigError, first_few
+from ..metrics.builtin import Perplexity
 from ..metrics.task import Task
 from ..metrics.torchmetrics import TorchMetric
 from ..model.forward import as_outputs
@@ -24,7 +25,7 @@ from ..storage.checksum import content_mark
 from ..torch_private import own_buffers
 from ..trees import map_leaves, map_tensors, to_device
 from ..wrappers import local, named_modules
-from .gradients.ordered import as_number
+from .gradients.weighting import as_number
 from .hook_runner import HookRunner
 from .state import TrainState
 
@@ -51,7 +52,7 @@ class Validation:
         self._state = state
         self._batch = state.batch
         self._hooks = hooks
-        self._task = task
+        self._counter = task.counter
 
     def predict(self, feed: Feed, saving_fn: Callable[[Any, Any], Any]) -> None:
         """Hand each of this rank's batches to `saving_fn`, with its outputs."""
@@ -65,17 +66,18 @@ class Validation:
         count = 0
         terms: dict[str, list[tuple[Any, Any]]] = {}  # For each logged value, the batches' with their weights.
         limit = self._plan.config.settings.evaluation.val_iters_per_epoch
-        with contextlib.closing(self._batches(feed, limit, should_stop)) as batches:
+        observing = self._counter.attached(wants_likelihood=any(isinstance(each, Perplexity) for each in metrics))
+        with observing, contextlib.closing(self._batches(feed, limit, should_stop)) as batches:
             for batch, size in batches:
                 count += 1
                 self._batch.data_batch = batch
                 self._hooks.invoke("before_val_iter")
-                self._state.scores.eval_outputs = outputs = as_outputs(self._step(self._batch.data_batch))
-                logged, weight = self._logged(outputs, size or size_of(batch))
-                for key, value in logged.items():
-                    terms.setdefault(f"val_{key}", []).append((value, weight))
+                self._state.scores.eval_outputs = outputs = self._counted_step(self._batch.data_batch)
+                for key, term in self._logged(outputs, size or size_of(batch)).items():
+                    terms.setdefault(f"val_{key}", []).append(term)
                 for metric in metrics:
                     metric.add(outputs, self._batch.data_batch)
+                self._counter.end()
                 self._hooks.invoke("after_val_iter")
         ours = [metric.states() if isinstance(metric, TorchMetric) else metric for metric in metrics]
         numbers = {key: [(float(value), float(weight)) for value, weight in pairs] for key, pairs in terms.items()}
@@ -97,18 +99,25 @@ class Validation:
             values.update(map_leaves(_plain, dict(result)))
         return values | {key: mean for key, mean in means.items() if key not in values}
 
-    def _logged(self, outputs: Mapping[str, Any], size: int) -> tuple[dict[str, Any], Any]:
-        """What training would log of a batch, with the trained sum as `loss`, and the batch's weight."""
-        trained, batch = self._hooks.loss_keys, self._batch.data_batch
+    def _counted_step(self, batch: Any) -> Mapping[str, Any]:
+        """The batch's outputs. If a compiled function has hidden a cross entropy, it is computed again in the open."""
+        self._counter.begin()
+        with self._counter.tracing():
+            outputs = as_outputs(self._step(batch))
+        return self._counted_step(batch) if self._counter.has_missed else outputs
+
+    def _logged(self, outputs: Mapping[str, Any], samples: int) -> dict[str, tuple[Any, Any]]:
+        """What training would log of a batch, with the trained sum as `loss`. Each value comes with its weight."""
+        trained = self._hooks.loss_keys
         keys = trained if all(key in outputs for key in trained) else ("loss",)
         # A model may give one of its buffers, which the next batch changes.
-        logged = map_tensors(torch.Tensor.clone, logged_in(outputs))
+        losses, log_vars = map_tensors(torch.Tensor.clone, logged_in(outputs))
         if outputs.get(keys[0]) is not None:
-            logged["loss"] = sum(torch.as_tensor(outputs[key]).mean() for key in keys)
-        weight = outputs.get("loss_weight")
-        if weight is None and keys == ("loss",) and "loss" in outputs:
-            weight = self._task.scored_tokens(outputs, batch)
-        return logged, size * self._task.zero_if_void(logged.get("loss"), batch) if weight is None else weight
+            losses["loss"] = sum(torch.as_tensor(outputs[key]).mean() for key in keys)
+        weight = self._counter.weight(outputs.get("loss_weight"), None, lambda: samples).count()
+        terms = {key: (value, weight) for key, value in losses.items()}
+        by_samples = {key: (value, samples * ((value == value) | (weight != 0))) for key, value in log_vars.items()}
+        return terms | by_samples | {key: terms[key] for key in terms.keys() & {"loss"}}
 
     def _merged_result(self, metric: Any, busy: dict[int, Any]) -> Any:
         """A metric's result over all ranks. `busy` has what the ranks that had a batch made of it."""

@@ -305,7 +305,7 @@ def test_all_ranks_skip_an_update_that_one_micro_batch_has_spoilt(ranks):
     for count in (1, 3):
         ranks(count, life, f"on_{count}", {**options, **FSDP})
     assert_same_run("on_3", "on_1")
-    assert manifest("on_3/iter_6")["updates"] == 4
+    assert manifest("on_3/iter_6")["updates"] == 5  # A micro-batch without labels spoils nothing.
 
 
 @pytest.mark.long

@@ -1,5 +1,7 @@
 """Optimizers that compute the loss again, against loops written by hand."""
 
+import contextlib
+
 import pytest
 import torch
 from by_hand import assert_bits_and_resume, backward, fresh, job, windows
@@ -103,10 +105,12 @@ def test_a_closure_cannot_share_its_loss():
 
 
 @pytest.mark.parametrize("factor", [1, 0])
-def test_a_hook_that_changes_the_gradients_is_warned_that_the_closure_does_not(factor, caplog):
+def test_a_hook_that_changes_the_gradients_is_refused_since_the_closure_does_not(factor):
     class Mask(Hook):
         def before_optimizer_step(self, trainer):
             trainer.model.head.weight.grad.data.mul_(factor)
 
-    job("run", Mask(), optimizer=LBFGS, max_epochs=1).train()
-    assert caplog.text.count("closure computes them anew") == 1 - factor
+    trainer = job("run", Mask(), optimizer=LBFGS, max_epochs=1)
+    with contextlib.nullcontext() if factor else pytest.raises(ConfigError, match="closure computes them anew"):
+        trainer.train()
+    assert bool(trainer.updates) == bool(factor)

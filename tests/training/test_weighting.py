@@ -17,12 +17,19 @@ BERT = {**SIZES, "hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
 
 
 class WithTeacher(nn.Module):
-    def __init__(self):
+    def __init__(self, teacher=None):
         super().__init__()
-        self.teacher, self.student = MODELS["causal without a shift"]().requires_grad_(False), MODELS["causal"]()
+        self.teacher = (teacher or MODELS["causal without a shift"])().requires_grad_(False)
+        self.student = MODELS["causal"]()
 
     def forward(self, **batch):
         return self.student(**batch)
+
+
+class Repacking(WithTeacher):
+    def forward(self, **batch):
+        self.teacher(**batch)  # It computes a loss too.
+        return {"loss": self.student(**batch).loss}
 
 
 def prompted():
@@ -38,6 +45,7 @@ def with_two_heads():
 
 MODELS = {
     "with a teacher": WithTeacher,
+    "in a module with outputs of its own": lambda: Repacking(MODELS["causal"]),
     "with a learned prompt": prompted,
     "with two heads": with_two_heads,
     "causal": lambda: transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES)),
@@ -69,16 +77,6 @@ def trained(folder, model, data, batch, window, *hooks, device="cpu", **train):
 def test_a_transformers_model_is_weighted_by_its_scored_tokens(tmp_path, kind, lengths):
     whole = trained(tmp_path / "a", MODELS[kind], texts(lengths), 2, 1)
     torch.testing.assert_close(trained(tmp_path / "b", MODELS[kind], texts(lengths), 1, 2), whole, atol=1e-5, rtol=0)
-
-
-@pytest.mark.parametrize("window", [1, 2])
-def test_a_module_that_makes_outputs_of_its_own_is_told_of_loss_weight(tmp_path, caplog, window):
-    class Repacking(WithTeacher):
-        def forward(self, **batch):
-            return {"loss": self.student(**batch).loss}
-
-    trained(tmp_path, Repacking, texts((8, 2, 3, 7)), 1, window)
-    assert caplog.text.count("add the count of scored tokens as loss_weight") == window - 1
 
 
 def test_equal_counts_of_tokens_give_the_bits_of_a_plain_loop(tmp_path):

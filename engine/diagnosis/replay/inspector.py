@@ -134,7 +134,8 @@ class After(Hook):
 
 def _loss_in(trainer: EpochBasedTrainer) -> float:
     """The sum that is trained; of a custom step, that of all its losses."""
-    logged = logged_in(trainer.train_outputs)
+    losses, log_vars = logged_in(trainer.train_outputs)
+    logged = losses | log_vars
     keys = [key for key in trainer._engine_core.hooks.loss_keys if key in logged]
     return sum(torch.as_tensor(logged[key]).item() for key in keys or [key for key in logged if "loss" in key])
 

@@ -20,23 +20,16 @@ from ...distributed import fsdp
 from ...distributed.gradient_slices import Exchanges, Gradients, WholeSlice
 from ...distributed.tensors import buckets
 from ...errors import ConfigError
+from ...metrics.counting import Weight
 from ...model.modules import Modules
 from ...optim.optimization import Optimization, Updater
 from ...plan import RunPlan
 from ...wrappers import unwrap, with_copied_views
 from .sums import GradientSum, divide_gradients
-from .weighting import Tokens, count_of, silence_if_void
+from .weighting import Number, as_number, silence_if_void
 
-Number = float | torch.Tensor  # A tensor is on a device, where it stays so that the step waits for nothing.
 _LEAST_BUCKET = 2**20
 _MOST_BUCKET = 2**25
-
-
-def as_number(value: Any) -> Number:
-    """A copy of a scalar, as a float unless reading it would wait for a device."""
-    if isinstance(value, torch.Tensor) and not value.is_cpu:
-        return value.detach().reshape(()).to(torch.float32, copy=True)
-    return float(value.item() if isinstance(value, torch.Tensor) else value)
 
 
 class Term(NamedTuple):
@@ -44,7 +37,7 @@ class Term(NamedTuple):
 
     loss: Number
     weight: Number
-    is_by_samples: bool
+    is_given: bool
 
 
 class OrderedSum(GradientSum):
@@ -62,7 +55,6 @@ class OrderedSum(GradientSum):
         assert plan.global_batch_size is not None
         self._size = plan.global_batch_size
         self._layers = _layers_to_align(modules.trained, plan)
-        self._samples = 0  # In the current micro-batch.
         self._live = 0  # The first so many ranks have a micro-batch in the current round.
         self._terms: dict[int, Term] | None = None  # The current round's, by the index of their updater.
         self._totals: dict[Updater, Gradients] = {}
@@ -84,14 +76,12 @@ class OrderedSum(GradientSum):
         self._terms = None
         self._totals = {}
 
-    def begin_round(self, live: int, samples: int) -> None:
-        """The first `live` ranks have a micro-batch in this round, and this rank's has `samples`."""
+    def begin_round(self, live: int) -> None:
+        """The first `live` ranks have a micro-batch in this round."""
         self._live = live
-        self._samples = samples
         self._terms = {}
 
-    def add(self, updater: Updater, loss: torch.Tensor, weight: Any, *, may_share: bool = True) -> bool:
-        """Without a weight, a micro-batch counts by its samples."""
+    def add(self, updater: Updater, loss: torch.Tensor, weight: Weight, *, may_share: bool = True) -> bool:
         optimization, terms = self._optimization, self._terms
         index = optimization.all_updaters.index(updater)
         if terms is None:
@@ -101,12 +91,12 @@ class OrderedSum(GradientSum):
                 f"update was called twice for {updater.name!r} in one micro-batch, but with a global batch an "
                 "optimizer steps once in an iteration. Add the losses."
             )
-        if weight is not None and type(weight) is not Tokens:
-            silence_if_void(loss, weight)
-        count = as_number(self._samples if weight is None else count_of(weight))
+        count = as_number(weight.count())
+        if weight.may_divide_by_zero:
+            silence_if_void(loss, count)
         if isinstance(count, float) and count < 0:
             raise ConfigError(f"loss_weight must be 0 or more, found {count:g}.")
-        terms[index] = Term(as_number(loss), count, weight is None)
+        terms[index] = Term(as_number(loss), count, weight.is_given)
         updater.losses = [(loss.detach(), None)]  # Until `set_mean`, it only shows that the updater is in use.
         weighted = loss * (count / self._size)
         scaled = weighted if updater.scaler is None else updater.scaler.scale(weighted)
@@ -158,7 +148,7 @@ class OrderedSum(GradientSum):
             parameter.grad = gradient.to_sparse(1) if parameter in kept_sparse else gradient
         if updater.scaler is not None:  # It starts with its first loss, and this rank may have had none yet.
             updater.scaler.scale(torch.zeros((), device=self._plan.device))
-        if updater.losses and (isinstance(updater.share, torch.Tensor) or updater.share != 1):
+        if updater.losses:
             divide_gradients(updater, updater.share)
 
     def _totals_of(self, updater: Updater) -> Gradients:

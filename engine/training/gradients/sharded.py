@@ -118,8 +118,8 @@ class ShardedSum(ReplicatedSum):
                 "global batch some may have no micro-batch. Call it in train_step."
             )
 
-    def begin_round(self, live: int, samples: int) -> None:
-        super().begin_round(live, samples)
+    def begin_round(self, live: int) -> None:
+        super().begin_round(live)
         self._courses.append(0)
         for unit in self._units:
             unit.calls = 0

@@ -21,7 +21,6 @@ from ...errors import ConfigError
 from ...model.modules import Modules
 from ...optim.optimization import Updater, weight_beside
 from ...state.savepoint import Savepoint
-from .weighting import Tokens, count_of
 
 
 @dataclass
@@ -29,7 +28,7 @@ class _Ready:
     """What an optimizer's gradients would be if `loss` were added to its window."""
 
     loss: torch.Tensor
-    weight: Any
+    terms: tuple[Any, ...]  # The numbers that the loss's factor in a window follows from.
     gradients: list[torch.Tensor | None]
 
 
@@ -60,19 +59,19 @@ class SharedLoss:
         self._served = {}
         self._ready = {}
 
-    def backward(self, updater: Updater, loss: torch.Tensor, weight: Any, scaled: torch.Tensor) -> None:
+    def backward(self, updater: Updater, loss: torch.Tensor, terms: tuple[Any, ...], scaled: torch.Tensor) -> None:
         """Give `updater` the gradients of `scaled`, which is `loss` as it counts in the window."""
         for first in self._tried.pop(updater, ()):
             self._shares[first, updater] = self._served.get(first) is loss
         is_again = any(earlier is loss for earlier in self._served.values())
         self._served[updater] = loss
         for ready in self._ready.pop(updater, ()):
-            if ready.loss is loss and _is_same(ready.weight, weight, loss):
+            if ready.loss is loss and all(_is_same(*pair, loss) for pair in zip(ready.terms, terms, strict=True)):
                 for parameter, gradient in zip(updater.parameters, ready.gradients, strict=True):
                     parameter.grad = gradient
                 return
         try:
-            self._differentiate(updater, scaled, _Ready(loss, weight, []))
+            self._differentiate(updater, scaled, _Ready(loss, terms, []))
         except RuntimeError as error:
             if not is_again:
                 raise
@@ -122,8 +121,7 @@ class SharedLoss:
                 taken = [parameter.grad for parameter in guest.parameters]
                 if guest.scaler is not None:
                     taken = [None if each is None else each / ratios[guest] for each in taken]
-                if not isinstance(ready.weight, Tokens) or len(guest.losses) + 1 == len(updater.losses):
-                    self._ready.setdefault(guest, []).append(_Ready(ready.loss, ready.weight, taken))
+                self._ready.setdefault(guest, []).append(_Ready(ready.loss, ready.terms, taken))
 
 
 @contextlib.contextmanager
@@ -143,8 +141,8 @@ def _scale_of(updater: Updater, loss: torch.Tensor) -> Any:
     return 1 if updater.scaler is None else updater.scaler.scale(torch.ones((), device=loss.device))
 
 
-def _is_same(weight: Any, other: Any, loss: torch.Tensor) -> bool:
-    if weight is other or weight is None or other is None:
-        return weight is other
-    is_same_kind = isinstance(weight, Tokens) == isinstance(other, Tokens)
-    return is_same_kind and bool(weight_beside(loss, count_of(weight)) == weight_beside(loss, count_of(other)))
+def _is_same(number: Any, other: Any, loss: torch.Tensor) -> bool:
+    if isinstance(number, torch.Tensor) or isinstance(other, torch.Tensor):
+        are_both_given = number is not None and other is not None
+        return number is other or (are_both_given and bool(weight_beside(loss, number) == weight_beside(loss, other)))
+    return bool(number == other)

@@ -6,7 +6,6 @@ in `ordered.py`, whose further methods `GlobalDealer` calls.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -16,12 +15,13 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ...distributed.tensors import average_in_place
+from ...metrics.counting import Weight
 from ...model.modules import Modules
 from ...optim.optimization import Optimization, Updater, value_of
 from ...plan import RunPlan
 from ...wrappers import users_ddp
 from .shared_loss import SharedLoss, gradients_kept
-from .weighting import Tokens, Weighting, count_of, silence_if_void
+from .weighting import Number, Weighting, is_one, silence_if_void
 
 _DIVISIBLE = (torch.strided, torch.sparse_coo)
 
@@ -60,6 +60,8 @@ class GradientSum:
 
     # Whether hooks of torch's reduce the gradients, and so need a backward pass through the whole model.
     is_hooked = False
+    # Whether each rank's gradients stay its own until `finish` has divided them.
+    is_local = False
 
     def __init__(self, plan: RunPlan, modules: Modules, optimization: Optimization) -> None:
         self.model = self.evaluation_model = modules.compiled
@@ -94,13 +96,13 @@ class GradientSum:
         if opens and self._world.size > 1:
             self._modules.share_buffers()
 
-    def add(self, updater: Updater, loss: torch.Tensor, weight: Any, *, may_share: bool = True) -> bool:
+    def add(self, updater: Updater, loss: torch.Tensor, weight: Weight, *, may_share: bool = True) -> bool:
         """Add the gradients of a batch's loss to the window of `updater`.
 
         Args:
             updater: The optimizer that gets them. The parameters of others are left as they are.
             loss: A mean over the batch.
-            weight: The batch's share in the window's mean. None counts as much as any other batch.
+            weight: The batch's share in the window's mean.
             may_share: Whether the loss may be given to another optimizer next.
 
         Returns:
@@ -110,27 +112,29 @@ class GradientSum:
         weighted = self._weigh(updater, loss, weight)
         scaled = weighted if updater.scaler is None else updater.scaler.scale(weighted)
         if self._shared_loss is not None and may_share and updater is not self._optimization.joint:
-            self._shared_loss.backward(updater, loss, weight, scaled)
+            weighting = self._weightings[updater]
+            terms = () if weighting is None else (weight.count(), weighting.first)
+            self._shared_loss.backward(updater, loss, terms, scaled)
         else:
             self._backward(updater, scaled)
         if self._plan.has_cuda_graphs and len(updater.losses) == 1 and (updater.has_closure or not closes):
             updater.copy_gradients()
         return closes
 
-    def _weigh(self, updater: Updater, loss: torch.Tensor, weight: Any) -> torch.Tensor:
+    def _weigh(self, updater: Updater, loss: torch.Tensor, weight: Weight) -> torch.Tensor:
         """Count a batch in the window, and return its part of the window's mean."""
-        length = self._optimization.window.length
-        count = None if weight is None else count_of(weight)
+        length, world = self._optimization.window.length, self._world
         if not updater.losses:
-            is_only_batch = length == 1 and self._world.size == 1
-            self._weightings[updater] = None if is_only_batch else Weighting(self._world, length)
-        updater.losses.append((loss if length == 1 else loss.detach().clone(), count))
-        if weight is not None and type(weight) is not Tokens:
-            silence_if_void(loss, weight)
+            is_only_batch = length == 1 and world.size == 1
+            weighting = None if is_only_batch else Weighting(world, self._plan.device, length, is_local=self.is_local)
+            self._weightings[updater] = weighting
+        updater.losses.append((loss if length == 1 else loss.detach().clone(), weight.count))
         weighting = self._weightings[updater]
         weighted = loss if weighting is None else weighting.scale(loss, weight)
+        if weight.may_divide_by_zero:
+            silence_if_void(loss, weight.count())
         if updater.has_closure:
-            updater.mean_loss = updater.mean_loss + value_of(weighted, count)
+            updater.mean_loss = updater.mean_loss + value_of(weighted, weight.count())
         return weighted
 
     def _backward(
@@ -159,20 +163,19 @@ class GradientSum:
         weighting = self._weightings.pop(updater, None)
         if weighting is None:
             return
-        divisors = weighting.divisors()
+        divisor = weighting.divisor()
         if updater.has_closure:
-            updater.mean_loss = functools.reduce(torch.div, divisors, self._world.mean(updater.mean_loss))
-        for divisor in divisors:
-            divide_gradients(updater, divisor)
+            updater.mean_loss = self._world.mean(updater.mean_loss / divisor)
+        divide_gradients(updater, divisor)
 
     def drop_window(self) -> None:
         """Be as between two windows, although the last has not closed."""
         self.end_batch()
 
 
-def divide_gradients(updater: Updater, divisor: Any) -> None:
+def divide_gradients(updater: Updater, divisor: Number) -> None:
     """In place, also those that are sparse."""
-    for parameter in updater.parameters:
+    for parameter in () if is_one(divisor) else updater.parameters:
         gradient = parameter.grad
         if gradient is not None:
             (gradient if gradient.layout in _DIVISIBLE else gradient.values()).div_(divisor)
@@ -185,10 +188,12 @@ class AllReduceSum(GradientSum):
     does not allow.
     """
 
+    is_local = True
+
     def finish(self, updater: Updater) -> None:
+        super().finish(updater)
         for member in updater.members:
             self._average(member.parameters, keeps_sparse=isinstance(member.optimizer, torch.optim.SparseAdam))
-        super().finish(updater)
 
     def _average(self, parameters: list[nn.Parameter], *, keeps_sparse: bool) -> None:
         """A parameter that only some ranks have reached gets zeros on the others."""

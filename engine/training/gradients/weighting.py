@@ -2,77 +2,100 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from ...distributed.world import World
 from ...errors import ConfigError
+from ...metrics.counting import Weight
 from ...optim.optimization import weight_beside
 
-_SHARES = ("MulBackward", "DivBackward")
+Number = float | torch.Tensor  # A tensor is on a device, where it stays so that the step waits for nothing.
+
+_SHARES = ("MulBackward", "DivBackward", "NllLoss")
 _ARITHMETIC = (*_SHARES, "AddBackward", "SubBackward", "NegBackward", "ToCopyBackward", "CloneBackward")
 _WRAPPERS = ("_DDPSinkBackward",)
 
 
-class Tokens(NamedTuple):
-    """A batch's weight that the trainer has counted, as opposed to one that the user has given."""
+def as_number(value: Any) -> Number:
+    """A copy of a scalar, as a float unless reading it would wait for a device."""
+    if isinstance(value, torch.Tensor) and not value.is_cpu:
+        return value.detach().reshape(()).to(torch.float32, copy=True)
+    return float(value.item() if isinstance(value, torch.Tensor) else value)
 
-    scored: torch.Tensor
 
-
-def count_of(weight: Any) -> Any:
-    """The number or the tensor in a weight of either kind."""
-    return weight.scored if type(weight) is Tokens else weight
+def is_one(number: Number) -> bool:
+    """Whether it is known to be 1 without waiting for a device."""
+    return not isinstance(number, torch.Tensor) and number == 1
 
 
 class Weighting:
     """Weighs the batches of one optimizer's window, which is expected to have `length` of them.
 
     The whole weight is known only after the last batch. So `scale` gives each loss a first factor, and the sum of the
-    gradients is then divided by each of `divisors`.
+    gradients is then divided by `divisor`. A count is taken relative to that of the window's first batch. Batches with
+    equal counts are thus scaled by exactly `1 / length`, as in a plain loop.
+
+    Args:
+        is_local: Whether this rank's gradients stay its own until they have been divided. Else the first batch is a
+            collective, since the ranks must agree on the count that it stands for.
+
+    Attributes:
+        first: This rank's count in the first batch.
     """
 
-    def __init__(self, world: World, length: int) -> None:
+    def __init__(self, world: World, device: torch.device, length: int, *, is_local: bool) -> None:
+        self.first: Any = None
         self._world = world
+        self._device = device
         self._length = length
-        self._batches = 0
-        self._given: torch.Tensor | None = None  # The sum of the user's weights.
-        self._unit: torch.Tensor | None = None  # All ranks' tokens in the first batch that has a count.
-        self._tokens: Any = 0
-        self._counted = 0  # The batches that have had such a count.
+        self._is_local = is_local
+        self._is_given: bool | None = None
+        self._unit: Number = 1.0  # The count that stands for a batch on each rank.
+        self._sum: Number = 0.0
 
-    def scale(self, loss: torch.Tensor, weight: Any) -> torch.Tensor:
+    def scale(self, loss: torch.Tensor, weight: Weight) -> torch.Tensor:
         """The loss to differentiate for the next batch."""
-        is_given = weight is not None and type(weight) is not Tokens
-        if self._batches and is_given != (self._given is not None):
+        if self._is_given not in (None, weight.is_given):
             raise ConfigError("Either every batch of a window has a loss_weight, or none.")
-        self._batches += 1
-        if is_given:
-            given = weight_beside(loss, weight)
-            self._given = given.clone() if self._given is None else self._given + given
+        is_first, self._is_given = self._is_given is None, weight.is_given
+        if weight.is_given:
+            given = weight_beside(loss, weight.count())
+            self._sum = self._sum + given
             return loss * given
-        if weight is not None:
-            loss = loss * self._relative(weight.scored.to(loss.device, non_blocking=loss.is_cuda))
+        count, ranks = as_number(weight.count()), self._world.size
+        self._sum = self._sum + count
+        if is_first:
+            self.first = weight.count()
+            self._unit = _or_one(count * ranks if self._is_local else self._of_all_ranks(count))
+        factor = count * ranks / self._unit
+        loss = loss if is_one(factor) else loss * factor
         return loss if self._length == 1 else loss / self._length
 
-    def _relative(self, tokens: torch.Tensor) -> torch.Tensor:
-        """A count, over the mean of the first batch's. So batches with equal counts are scaled by exactly 1."""
-        if self._unit is None:
-            self._unit = self._world.sum(tokens).clamp(min=1)
-        self._tokens = self._tokens + tokens
-        self._counted += 1
-        return (tokens * self._world.size).float() / self._unit.float()
+    def divisor(self) -> Number:
+        """What to divide the summed gradients by. On several ranks this is a collective."""
+        if self._is_given:
+            assert isinstance(self._sum, torch.Tensor)
+            return self._world.mean(self._sum).clamp(min=1e-30)
+        if self._length == 1 and not self._is_local:
+            return 1.0
+        return _or_one(self._of_all_ranks(self._sum)) / (self._unit * self._length)
 
-    def divisors(self) -> list[Any]:
-        """What to divide the summed gradients by, in turn. On several ranks this is a collective."""
-        if self._given is not None:
-            return [self._world.mean(self._given).clamp(min=1e-30)]
-        divisors: list[Any] = [] if self._batches == self._length else [self._batches / self._length]
-        if self._unit is not None:
-            total = self._world.sum(self._tokens) + self._unit * (self._batches - self._counted)
-            divisors.append(total.clamp(min=1).float() / (self._unit * self._batches).float())
-        return divisors
+    def _of_all_ranks(self, count: Number) -> Number:
+        if self._world.size == 1:
+            return count
+        own = (
+            count
+            if isinstance(count, torch.Tensor)
+            else torch.full((), count, dtype=torch.float32, device=self._device)
+        )
+        return as_number(self._world.sum(own))
+
+
+def _or_one(count: Number) -> Number:
+    """For dividing by a count that may be 0."""
+    return count.masked_fill(count == 0, 1) if isinstance(count, torch.Tensor) else count or 1.0
 
 
 def silence_if_void(loss: torch.Tensor, weight: Any) -> None:

@@ -1,0 +1,202 @@
+"""The one rule for a batch's weight: it is the count behind its loss's mean.
+
+That is `loss_weight` if the user gives one. Else, if the loss is made of one mean cross entropy, it is that one's
+denominator: the scored labels, or their class weights. Else it is the batch's samples. Accumulation, the ranks, the
+global batch, `val_loss` and `perplexity` all go by it.
+
+A cross entropy is observed where it is computed, so it may lie anywhere: in the config's loss, in a step, or deep in a
+library's model, which has shifted and flattened the labels in its own way.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from ..torch_private import is_traced, observing_cross_entropy, sequence_number
+
+
+class CrossEntropy:
+    """One call of `cross_entropy` or `nll_loss`, with what is needed to count its labels later.
+
+    Attributes:
+        is_mean: Whether its reduction was `mean`.
+        has_gradient: Whether its input had one.
+        node: Its node in the autograd graph. None without a gradient, and in compiled code.
+        plain: Its mean without smoothing and class weights, if that was asked for.
+    """
+
+    def __init__(self, scores: torch.Tensor, target: torch.Tensor, weights: Any, ignored: int, is_mean: bool) -> None:
+        self.target = target
+        self.weights = weights
+        self.ignored = ignored
+        self.is_mean = is_mean
+        self.has_gradient = scores.requires_grad
+        self.node: Any = None
+        self.plain: torch.Tensor | None = None
+        self._count: Any = None
+
+    def labels(self) -> Any:
+        """How many labels it has scored. Probabilities count by their rows, whatever the class weights are."""
+        if self.target.is_floating_point():
+            return self.target.numel() // self.target.shape[min(self.target.ndim - 1, 1)]
+        return (self.target != self.ignored).sum()
+
+    def count(self) -> Any:
+        """The denominator of its mean."""
+        if self._count is None and (self.weights is None or self.target.is_floating_point()):
+            self._count = self.labels()
+        elif self._count is None:
+            is_scored = self.target != self.ignored
+            self._count = (self.weights.detach().float()[self.target.long() * is_scored] * is_scored).sum()
+        return self._count
+
+    def identity(self) -> tuple[Any, ...]:
+        """Equal for calls that score the very same labels, as an auxiliary head does. They share their count."""
+        place = self.target.data_ptr() if type(self.target) is torch.Tensor else id(self.target)
+        return place, self.target.numel(), self.ignored, id(self.weights)
+
+
+class Weight:
+    """A batch's share in a mean over several. Most steps never need the number, so it is worked out when asked for.
+
+    Args:
+        given: The user's `loss_weight`, or None.
+        loss: What is weighed. If it has a graph, a cross entropy counts only if it is part of that.
+        calls: The cross entropies that the batch has computed.
+        samples: Gives the batch's samples.
+    """
+
+    __slots__ = ("_calls", "_count", "_loss", "_samples", "is_given", "may_divide_by_zero")
+
+    def __init__(self, given: Any, loss: Any, calls: Sequence[CrossEntropy], samples: Callable[[], int]) -> None:
+        self.is_given = self.may_divide_by_zero = given is not None
+        self._count = given
+        self._loss = loss
+        self._calls = calls
+        self._samples = samples
+
+    def count(self) -> Any:
+        """A number, or a tensor that may be on a device."""
+        if self._count is None:
+            call = self._cross_entropy()
+            self._count = self._samples() if call is None else call.count()
+            # An ignored label gets no gradient. One whose class has the weight 0 gets 0/0.
+            self.may_divide_by_zero = call is not None and call.weights is not None
+            self._loss, self._calls = None, ()
+        return self._count
+
+    def _cross_entropy(self) -> CrossEntropy | None:
+        """The one whose count stands for all means in the loss."""
+        means = [call for call in self._calls if call.is_mean]
+        root = getattr(self._loss, "grad_fn", None)
+        if root is None:  # An evaluation can't tell which of them it has used, but it may wait for their counts.
+            is_one = len(means) == 1 or (not torch.is_grad_enabled() and len({float(e.count()) for e in means}) == 1)
+            return means[0] if is_one else None
+        used = [call for call in means if call.has_gradient and (call.node is None or _leads_to(root, call.node))]
+        return used[0] if len(used) == 1 or len({call.identity() for call in used}) == 1 else None
+
+
+def _leads_to(root: Any, node: Any) -> bool:
+    """Whether `node` is in the graph below `root`. Only what was computed after it needs to be searched."""
+    first = sequence_number(node)
+    waiting, seen = [root], set()
+    while waiting:
+        each = waiting.pop()
+        if each is node:
+            return True
+        if each is not None and each not in seen and sequence_number(each) >= first:
+            seen.add(each)
+            waiting += [following for following, _ in each.next_functions]
+    return False
+
+
+class LossCounter:
+    """Notes the cross entropies of the current batch, between `begin` and `end`, while it is `attached`.
+
+    In eager code it is told of each call, which costs the other operations nothing. Compiled code makes no calls, so a
+    step that has any must run inside `tracing()`.
+
+    Attributes:
+        calls: Those of the current batch. None between batches.
+        has_compiled_code: Whether steps need `tracing()`.
+        has_missed: Whether the current batch has compiled a cross entropy outside of that.
+    """
+
+    def __init__(self, has_compiled_code: bool) -> None:
+        self.calls: list[CrossEntropy] | None = None
+        self.has_compiled_code = has_compiled_code
+        self.has_missed = False
+        self._wants_likelihood = False
+        self._mode = _Tracing(self)
+
+    @contextlib.contextmanager
+    def attached(self, *, wants_likelihood: bool = False) -> Iterator[None]:
+        """Around training, or a pass over validation data, which may come in the middle of a training batch."""
+        found = self.calls, self._wants_likelihood
+        self.calls, self._wants_likelihood = None, wants_likelihood
+        try:
+            with observing_cross_entropy(self._observe):
+                yield
+        finally:
+            self.calls, self._wants_likelihood = found
+
+    def begin(self) -> None:
+        self.calls = []
+        self.has_missed = False
+
+    def end(self) -> None:
+        self.calls = None
+
+    def tracing(self) -> contextlib.AbstractContextManager[Any]:
+        return self._mode if self.has_compiled_code else contextlib.nullcontext()
+
+    def weight(self, given: Any, loss: Any, samples: Callable[[], int]) -> Weight:
+        """The weight of `loss`, which the current batch has computed."""
+        return Weight(given, loss, self.calls or (), samples)
+
+    def _observe(self, function: Callable[..., Any], result: torch.Tensor, arguments: tuple[Any, ...]) -> None:
+        scores, target, weights, reduction, ignored, *smoothing = arguments
+        if self.calls is None:
+            return
+        if is_traced(scores):
+            self.has_missed = self.has_missed or not self.has_compiled_code
+            self.has_compiled_code = True
+            return
+        call = CrossEntropy(scores, target, weights, ignored, reduction == 1)
+        call.node = result.grad_fn
+        self.calls.append(call)
+        if self._wants_likelihood and call.is_mean:
+            is_plain = weights is None and not any(smoothing)
+            call.plain = result.clone() if is_plain else function(scores, target, None, 1, ignored)
+
+    def note_traced(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
+        """While a call is being compiled. What this does becomes part of the compiled code."""
+        if self.calls is None:
+            return
+        scores, target, ignored = options["input"], options["target"], options.get("ignore_index", -100)
+        is_mean = options.get("reduction", "mean") == "mean"
+        call = CrossEntropy(scores, target, options.get("weight"), ignored, is_mean)
+        if self._wants_likelihood and is_mean:
+            call.plain = function(scores, target, ignore_index=ignored)
+        self.calls.append(call)
+
+
+class _Tracing(TorchFunctionMode):
+    """`torch.compile` traces through a mode, and repeats what it does to a list each time that the code runs."""
+
+    def __init__(self, counter: LossCounter) -> None:
+        super().__init__()
+        self._counter = counter
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        keywords = keywords or {}
+        if (function is functional.cross_entropy or function is functional.nll_loss) and torch.compiler.is_compiling():
+            names = ("input", "target", "weight", "size_average", "ignore_index", "reduce", "reduction")
+            self._counter.note_traced(function, {**dict(zip(names, arguments, strict=False)), **keywords})
+        return function(*arguments, **keywords)

@@ -1,0 +1,229 @@
+"""However an update's samples are split, it is the update of one batch in a plain loop. So are the scores."""
+
+import copy
+import math
+import threading
+
+import pytest
+import torch
+from jobs import rows
+from torch import nn
+from torch.nn.functional import cross_entropy, mse_loss
+from torch.utils.data import DistributedSampler, default_collate
+
+from engine import ConfigError, EpochBasedTrainer, Hook
+
+LENGTHS = (6, 1, 2, 6, 1, 1, 2, 1, 5)
+SPLITS = {
+    "accumulated": {"batch": 4, "window": 3},
+    "a short last batch": {"batch": 8, "window": 2},
+    "a global batch": {"batch": 4, "global_batch_size": 12},
+}
+
+
+def padded_rows(lengths=LENGTHS):
+    generator = torch.Generator().manual_seed(0)
+    x, y = (
+        torch.randn(len(lengths), 4, 6, generator=generator),
+        torch.randint(3, (len(lengths), 6), generator=generator),
+    )
+    return [(x[row], y[row].masked_fill(torch.arange(6) >= length, -100)) for row, length in enumerate(lengths)]
+
+
+class Tagger(nn.Module):
+    """Returns what `finish` makes of its logits and the labels."""
+
+    def __init__(self, finish):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layer, self.finish = nn.Conv1d(4, 3, 1), finish
+
+    def forward(self, x, y):
+        return self.finish(self.layer(x), y)
+
+
+def by_hand_over_tokens(logits, y):
+    return cross_entropy(logits, y, reduction="sum") / (y != -100).sum()
+
+
+def over_rows(logits, y):
+    """As DPO's: the model has computed a mean over tokens, which the loss does not use."""
+    cross_entropy(logits, y)
+    return cross_entropy(logits, y, reduction="none").sum(1).sqrt().mean()
+
+
+LOSSES = {
+    "padded": cross_entropy,
+    "class weights": lambda logits, y: cross_entropy(logits, y, torch.tensor([1.0, 5, 10]).to(y.device)),
+    "a class of weight 0": lambda logits, y: cross_entropy(logits, y, torch.tensor([0.0, 1, 0]).to(y.device)),
+    "smoothed and scaled": lambda logits, y: 2 * cross_entropy(logits, y, label_smoothing=0.2),
+    "nll": lambda logits, y: nn.functional.nll_loss(logits.log_softmax(1), y),
+    "an auxiliary head": lambda logits, y: cross_entropy(logits, y) + cross_entropy(logits.tanh(), y.view(y.shape)),
+    "no cross entropy": lambda logits, y: mse_loss(logits, logits.detach().sign()),
+}
+
+
+def trainer_for(folder, model, batch, window=1, kind=EpochBasedTrainer, hooks=(), cfg=None, device="cpu", **loader):
+    train = {"max_epochs": 1, "logging": {"interval": 1}, "dataloader": {"batch_size_per_gpu": batch, "shuffle": False}}
+    train["optimizer"] = {"type": "SGD", "lr": 1.0, "options": {"cumulative_iters": window}}
+    train["dataloader"] |= loader
+    data = {"train_dataset": padded_rows(), "eval_dataset": padded_rows()}
+    return kind(model, cfg={"train": train}, cfg_options=cfg, callbacks=hooks, work_dir=folder, device=device, **data)
+
+
+def plain_update(model, loss_of):
+    """The weights after one step on all rows, and their loss."""
+    model, (x, y) = copy.deepcopy(model), default_collate(padded_rows())
+    loss_of(model.layer(x), y).backward()
+    torch.optim.SGD(model.parameters(), lr=1.0).step()
+    return model.state_dict(), loss_of(model.layer(x), y).item()
+
+
+def update_by_trainer(folder, name, **settings):
+    trainer = trainer_for(folder, model := Tagger(LOSSES[name]), **settings)
+    loss = trainer.train().metrics["val_loss"]
+    return {key: getattr(value, "full_tensor", value.cpu)() for key, value in model.state_dict().items()}, loss
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.parametrize("name", LOSSES)
+def test_an_update_and_its_score_are_those_of_one_batch(tmp_path, name, split, device):
+    expected = plain_update(Tagger(None), LOSSES[name])
+    actual = update_by_trainer(tmp_path, name, **SPLITS[split], device=device)
+    torch.testing.assert_close(actual, expected, atol=1e-5, rtol=1e-5)
+
+
+class UpdatesItself(EpochBasedTrainer):
+    def train_step(self, model, inputs):
+        loss = model(*inputs)
+        self.update(loss)
+        return {"loss": loss, "loss_weight": (inputs[1] != -100).sum()}
+
+
+def on_three_ranks(folder, kind, parallel):
+    return update_by_trainer(folder, "padded", batch=2, window=2, kind=kind, cfg={"train.parallel": parallel})
+
+
+@pytest.mark.parametrize(
+    ("kind", "parallel"), [(EpochBasedTrainer, "ddp"), (UpdatesItself, "ddp"), (UpdatesItself, "fsdp")]
+)
+def test_so_they_are_across_ranks(ranks, kind, parallel):
+    actual = ranks(3, on_three_ranks, "run", kind, parallel)[0]
+    torch.testing.assert_close(actual, plain_update(Tagger(None), cross_entropy), atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("split", SPLITS)
+def test_a_step_that_updates_by_itself_is_weighed_alike(tmp_path, split):
+    actual = update_by_trainer(tmp_path, "padded", kind=UpdatesItself, **SPLITS[split])
+    torch.testing.assert_close(actual, plain_update(Tagger(None), cross_entropy), atol=1e-5, rtol=1e-5)
+
+
+def test_a_loss_weight_that_comes_too_late_for_its_update_is_refused(tmp_path):
+    trainer = trainer_for(tmp_path, Tagger(by_hand_over_tokens), 4, 3, UpdatesItself)
+    with pytest.raises(ConfigError, match=r"loss_weight of 15, .* by 4. .*update\(loss, weight=loss_weight\)"):
+        trainer.train()
+    assert trainer.updates == 0
+
+
+@pytest.mark.parametrize("split", SPLITS)
+def test_a_cross_entropy_that_the_loss_does_not_use_does_not_count(tmp_path, split):
+    trainer_for(tmp_path, model := Tagger(over_rows), **SPLITS[split]).train()
+    torch.testing.assert_close(model.state_dict(), plain_update(Tagger(None), over_rows)[0])
+
+
+def test_samples_are_counted_by_the_loader_whatever_axis_they_are_on(tmp_path):
+    def time_first(samples):
+        return [each.movedim(0, -1) for each in default_collate(samples)]
+
+    class TimeFirst(Tagger):
+        def forward(self, x, y):
+            return super().forward(x.movedim(-1, 0), y.movedim(-1, 0))
+
+    loss = LOSSES["no cross entropy"]
+    trainer_for(tmp_path, model := TimeFirst(loss), 8, 2, collate_fn=time_first).train()
+    torch.testing.assert_close(model.state_dict(), plain_update(Tagger(None), loss)[0])
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("how", ["by the config", "by the user"])
+def test_compiled_code_is_weighed_alike(tmp_path, how):
+    torch.compiler.reset()
+    model, options = Tagger(LOSSES["class weights"]), {"backend": "aot_eager", "fullgraph": True}
+    cfg = {"train.compile": options if how == "by the config" else False}
+    given = model if how == "by the config" else torch.compile(model, **options)
+    loss = trainer_for(tmp_path, given, 4, 3, cfg=cfg).train().metrics["val_loss"]
+    expected = plain_update(Tagger(None), LOSSES["class weights"])
+    torch.testing.assert_close((model.state_dict(), loss), expected, atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.long
+def test_a_compiled_function_that_hides_the_count_is_scored_right_and_not_accumulated(tmp_path):
+    def hidden():
+        torch.compiler.reset()
+        compiled = torch.compile(lambda logits, y: cross_entropy(logits, y), backend="aot_eager")
+        return Tagger(lambda logits, y: compiled(logits, y))
+
+    expected = Tagger(cross_entropy)(*default_collate(padded_rows())).item()
+    assert trainer_for(tmp_path, hidden(), 4).evaluate()["val_loss"] == pytest.approx(expected)
+    with pytest.raises(ConfigError, match="Return that count as loss_weight"):
+        trainer_for(tmp_path, hidden(), 4, 3).train()
+
+
+def test_torch_is_left_as_it_was_and_other_threads_are_not_counted(tmp_path):
+    class Elsewhere(Hook):
+        def after_micro_batch(self, trainer):
+            thread = threading.Thread(target=cross_entropy, args=(torch.ones(2, 3), torch.ones(2).long()))
+            thread.start(), thread.join()
+
+        after_val_iter = after_micro_batch
+
+    found = torch._C._nn.cross_entropy_loss
+    actual = update_by_trainer(tmp_path, "padded", batch=4, window=3, hooks=[Elsewhere()])
+    torch.testing.assert_close(actual, plain_update(Tagger(None), cross_entropy), atol=1e-5, rtol=1e-5)
+    assert torch._C._nn.cross_entropy_loss is found
+
+
+@pytest.mark.parametrize("batch", [1, 4])
+@pytest.mark.parametrize(
+    "finish",
+    [
+        LOSSES["class weights"],
+        LOSSES["smoothed and scaled"],
+        lambda logits, y: cross_entropy(logits, y) + logits.square().mean(),
+        by_hand_over_tokens,
+    ],
+)
+def test_perplexity_is_of_the_plain_likelihood(tmp_path, finish, batch):
+    trainer = trainer_for(tmp_path, Tagger(finish), batch, cfg={"evaluation.metrics": ["perplexity"]})
+    expected = math.exp(Tagger(cross_entropy)(*default_collate(padded_rows())).item())
+    assert trainer.evaluate()["perplexity"] == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("split", ["accumulated", "a global batch"])
+def test_log_vars_are_means_over_samples(tmp_path, split):
+    def finish(logits, y):
+        whole = (y != -100).all(1).float()
+        return {"loss": cross_entropy(logits, y), "loss_weight": whole.sum() + 1, "log_vars": {"whole": whole}}
+
+    interval = {"train.logging": {"log_strategy": "by_epoch"}}
+    result = trainer_for(tmp_path, Tagger(finish), cfg=interval, **SPLITS[split]).train()
+    assert rows(tmp_path)[0]["whole"] == result.metrics["val_whole"] == pytest.approx(2 / 9)
+
+
+class Padding(DistributedSampler):
+    """Any subclass may pad in its own way."""
+
+
+def scored_by_padding_sampler(batched):
+    data = padded_rows()
+    sampler = Padding(data, shuffle=True)
+    batches = {"batch_sampler": torch.utils.data.BatchSampler(sampler, 2, False)} if batched else {"sampler": sampler}
+    loader = torch.utils.data.DataLoader(data, **batches)
+    return EpochBasedTrainer(Tagger(cross_entropy), eval_dataset=loader, device="cpu").evaluate()["val_loss"]
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_the_repeats_with_which_a_sampler_pads_the_ranks_are_not_scored(ranks, batched):
+    expected = Tagger(cross_entropy)(*default_collate(padded_rows())).item()
+    assert ranks(2, scored_by_padding_sampler, batched) == pytest.approx([expected] * 2)
