@@ -13,6 +13,7 @@ from __future__ import annotations
 import importlib
 import sys
 from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol, runtime_checkable
 
 from torch import nn
@@ -112,6 +113,18 @@ def restore_unsaved_buffers(model: nn.Module, build_empty: Callable[[Callable[[]
     """
     if library := _integration("transformers"):
         library.restore_unsaved_buffers(model, build_empty)
+
+
+def left_in_eval_mode(model: nn.Module) -> dict[str, nn.Module]:
+    """By name, the pretrained models in `model` that their library has loaded in eval mode, outermost first."""
+    library = _integration("transformers")
+    return library.left_in_eval_mode(model) if library else {}
+
+
+def without_cache(model: nn.Module) -> AbstractContextManager[Any]:
+    """A context, which can be used again and again, in which the library's models keep no cache for generating."""
+    library = _integration("transformers")
+    return library.WithoutCache(model) if library else nullcontext()
 
 
 def is_stateless(cls: type) -> bool:

@@ -100,6 +100,11 @@ def has_gradient_hooks(parameter: nn.Parameter) -> bool:
     return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
 
 
+def has_tensor_hooks(parameter: nn.Parameter) -> bool:
+    """Whether `register_hook` has been called on it."""
+    return bool(parameter._backward_hooks)
+
+
 # Autograd and compiling
 
 

@@ -55,6 +55,22 @@ def _view(path: str, doc: str, *, can_be_set: bool = False) -> Any:
     return property(attrgetter(f"{owner}.{name}"), set_value, doc=doc)
 
 
+def _argument(name: str) -> Any:
+    """A property for an argument that is used as the trainer is built. A subclass may keep it, but not replace it."""
+
+    def get_value(trainer: EpochBasedTrainer) -> Any:
+        return vars(trainer)[name] if name in vars(trainer) else getattr(trainer._engine_core.passed, name)
+
+    def set_value(trainer: EpochBasedTrainer, value: Any) -> None:
+        if "_engine_core" in vars(trainer) and value is not getattr(trainer._engine_core.passed, name):
+            raise AttributeError(
+                f"Setting trainer.{name} would have no effect. Build a trainer with {name}=... instead."
+            )
+        vars(trainer)[name] = value
+
+    return property(get_value, set_value, doc="The argument of that name.")
+
+
 @TRAINERS.register_module("trainer")
 @TRAINERS.register_module()
 class EpochBasedTrainer:
@@ -101,6 +117,11 @@ class EpochBasedTrainer:
     has_validation: bool = _view("feeds.has_validation", "Whether there is validation data.")
     iters_per_epoch: int | None = _view("feeds.epoch_length", "None for a stream without `train_iters_per_epoch`.")
     optimizers: dict[str, torch.optim.Optimizer] = _view("optimization.optimizers", "The optimizers by name.")
+    train_dataset: Any = _argument("train_dataset")
+    eval_dataset: Any = _argument("eval_dataset")
+    data_collator: Any = _argument("data_collator")
+    samplers: Any = _argument("samplers")
+    callbacks: Any = _argument("callbacks")
 
     def __init_subclass__(cls, **options: Any) -> None:
         """The core goes by its own values, so a subclass that hid one would be ignored in silence."""
@@ -142,15 +163,16 @@ class EpochBasedTrainer:
         passed = Passed(
             model, train_dataset, eval_dataset, data_collator, samplers, optimizers, callbacks, has_own_step
         )
-        # The one private attribute, under a name that no subclass has.
-        core = self._engine_core = Core(self, config, passed, device)
-        self.device = core.plan.device
-        self.world = core.plan.world
-        self.log_buffer = core.state.log_buffer
-        core.hooks.invoke("_engine_attach")
-        with precision.threads(core.plan):
-            core.hooks.invoke("after_init")
-        core.restorer.carryover.keep_streams()
+        with rng.preserved():  # The run has streams of its own, and the caller's stay the caller's.
+            # The one private attribute, under a name that no subclass has.
+            core = self._engine_core = Core(self, config, passed, device)
+            self.device = core.plan.device
+            self.world = core.plan.world
+            self.log_buffer = core.state.log_buffer
+            core.hooks.invoke("_engine_attach")
+            with precision.threads(core.plan):
+                core.hooks.invoke("after_init")
+            core.restorer.carryover.keep_streams()
 
     # Training
 
@@ -181,6 +203,7 @@ class EpochBasedTrainer:
             SystemExit: SIGTERM, SIGUSR1 or `max_minutes` has stopped the run. Ctrl-C gives `KeyboardInterrupt`.
         """
         core = self._engine_core
+        preflight.check_config_is_unchanged(core, self.cfg)
         preflight.check_can_train(core)
         options = StartOptions(checkpoint_path, load_all_state, strict, resume, fresh)
         describe = functools.partial(preflight.describe, core)

@@ -206,7 +206,8 @@ class TrainSettings(Section):
     """Continue `work_dir` if it has a checkpoint."""
     load_from: PathText | None = None
     """Pretrained weights, used when nothing is resumed."""
-    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    precision: Literal["fp32", "bf16", "fp16", "bf16-true"] = "fp32"
+    """`bf16` and `fp16` are mixed precision, with trained weights in fp32. `bf16-true` leaves those in 16 bits."""
     tf32: bool | None = None
     """Whether float32 matmuls and convolutions on a GPU may use TF32. By default, torch's settings stay."""
     activation_checkpointing: bool | list[str] = False

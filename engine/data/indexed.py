@@ -195,16 +195,12 @@ class IndexedFeed(Feed):
         return {f"used/{name}": passes for name, passes in used.items()}
 
     def _enter_epoch(self, epoch: int) -> None:
-        """Call the dataset's `set_epoch`, and warn of other changes to it, which persistent workers would miss."""
+        """Call the dataset's `set_epoch`. Persistent workers would miss other changes to it, and so are replaced."""
         dataset = self.source.dataset
         is_copied = self._loader is not None and self._loader.persistent_workers
         numbers = numbers_of(dataset) if is_copied else {}
-        changed = [key for key, value in self._numbers.items() if repr(numbers.get(key, value)) != repr(value)]
-        if changed:
-            self.logger.warning(
-                f"The dataset's {first_few(changed)} changed, but persistent workers keep the copy that they started "
-                "with, and a resume would not be exact. Change it in set_epoch, or turn persistent_workers off."
-            )
+        if any(repr(numbers.get(key, value)) != repr(value) for key, value in self._numbers.items()):
+            self.close()
         self._dataset_epoch.enter(epoch)
         self._numbers = numbers_of(dataset)
 
@@ -330,9 +326,7 @@ class IndexedFeed(Feed):
             return
         changed = first_few(order.load_state_dict(state, self._position))
         if changed:
-            self.logger.warning(
-                f"The resume is not exact: the source {changed} has another length, and so another order."
-            )
+            self.logger.info(f"The resume is not exact: the source {changed} has another length, and so another order.")
 
 
 class Fetcher:

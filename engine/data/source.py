@@ -56,6 +56,13 @@ class DataSource:
         return self.batch_size is None or self.batch_sampler is not None
 
     @property
+    def stated_batch_size(self) -> int | None:
+        """The `batch_size` of the user's loader or batch sampler that makes ready batches, if it has one."""
+        maker = self.dataset if self.own_sampler is None else self.own_sampler
+        sizes = (getattr(each, "batch_size", None) for each in (maker, getattr(maker, "batch_sampler", None)))
+        return next(filter(None, sizes), None)
+
+    @property
     def is_collated(self) -> bool:
         """Whether a batch is made of several items of the dataset, and not of one that is a batch already."""
         return self.batch_size is not None or self.batch_sampler is not None

@@ -12,6 +12,7 @@ from typing import Any
 from ..builder import build_trainer
 from ..config.tree import Config
 from ..errors import EngineError
+from ..hooks import LrSchedulerHook
 from ..setup.global_batch import causes
 from .recorder import Recorder
 from .scratch import confine_config, confine_hooks, section
@@ -66,6 +67,8 @@ def run_trial(
     arguments = {"cfg_file": config, "cfg_options": options, "cfg_modify_fn": shorten, "work_dir": work_dir}
     trainer = build_trainer(None, arguments | ({"device": device} if device else {}))
     confine_hooks(trainer, checks_extras=False)
+    for hook in trainer.get_hook(LrSchedulerHook):
+        hook._engine_is_shortened = True
     core = trainer._engine_core
     recorder = Recorder(trainer, stop_at)
     try:

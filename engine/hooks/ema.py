@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 @HOOKS.register_module()
 @dataclass
 class EMAHook(Hook):
-    """Keeps an exponential moving average of the trained weights. Buffers are not averaged.
+    """Keeps an exponential moving average of the trained weights, in fp32 at least. Buffers are not averaged.
 
     Evaluations and the model file use the average, and the raw weights go in the trainer state.
 
@@ -35,7 +35,7 @@ class EMAHook(Hook):
     PRIORITY = Priority.ABOVE_NORMAL
 
     decay: float = 0.999
-    decay_warmup: bool = field(default=False, kw_only=True)
+    decay_warmup: bool = field(default=True, kw_only=True)
 
     def __post_init__(self) -> None:
         if not 0 <= self.decay < 1:
@@ -55,17 +55,22 @@ class EMAHook(Hook):
         assert averages is not None
         for parameter, names in self._stepping(trainer).items():
             if parameter.grad is not None and names[0] not in averages:
-                averages.update(dict.fromkeys(names, parameter.detach().clone()))
+                averages.update(dict.fromkeys(names, _wide(parameter.detach()).clone()))
 
     def after_optimizer_step(self, trainer: EpochBasedTrainer) -> None:
         averages = core_of(trainer).state.scored.averages or {}
         pairs = {each: averages[names[0]] for each, names in self._stepping(trainer).items() if names[0] in averages}
         if pairs:
             decay = min(self.decay, (1 + trainer.updates) / (10 + trainer.updates)) if self.decay_warmup else self.decay
-            get_ema_multi_avg_fn(decay)(list(map(local, pairs.values())), list(map(local, pairs)), None)
+            get_ema_multi_avg_fn(decay)(list(map(local, pairs.values())), [_wide(local(each)) for each in pairs], None)
 
     def _stepping(self, trainer: EpochBasedTrainer) -> dict[torch.nn.Parameter, list[str]]:
         """The model's parameters that the current update moves, with their names."""
         state = core_of(trainer).state
         names = state.scored.names
         return {each: names[each] for each in state.optimization.stepping.parameters if each in names}
+
+
+def _wide(tensor: torch.Tensor) -> torch.Tensor:
+    """In 16 bits, a step of a thousandth would be rounded away."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

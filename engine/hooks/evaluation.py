@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 @HOOKS.register_module()
 @dataclass
 class EvaluationHook(Hook):
-    """Asks for an evaluation at intervals, and at the end of a run that would else end unscored.
+    """Asks for an evaluation at intervals, and at the end of the run.
 
     Args:
         interval: In the strategy's unit. By default each epoch, or a tenth of a run with `max_updates`.
@@ -53,11 +53,6 @@ class EvaluationHook(Hook):
             raise ConfigError("EvaluationHook has no data. Set dataset.val, or pass eval_dataset.")
 
     def after_train_iter(self, trainer: EpochBasedTrainer) -> None:
-        if occasion(trainer, self.strategy, self._given_interval()) or (
-            self.is_last_iter(trainer) and self._ends_unscored(trainer)
-        ):
+        is_due = occasion(trainer, self.strategy, self._given_interval())
+        if is_due or (self.strategy != "no" and self.is_last_iter(trainer)):
             trainer.request_evaluation(all_ranks=True)
-
-    def _ends_unscored(self, trainer: EpochBasedTrainer) -> bool:
-        is_cut_short = self.strategy == "by_update" or (self.strategy == "by_epoch" and not self.end_of_epoch(trainer))
-        return self.strategy != "no" and (is_cut_short or not trainer.metric_values)

@@ -92,6 +92,10 @@ class LoggerHook(Hook, ABC):
                 trainer, "val", trainer.iter, self._counted(trainer, "val", trainer.updates, trainer.metric_values)
             )
 
+    def _engine_write(self, trainer: EpochBasedTrainer, mode: str, values: dict[str, Any]) -> None:
+        if trainer.world.is_main and (mode == "val" or self._strategy != "no"):
+            self.write(trainer, mode, trainer.iter, self._counted(trainer, mode, trainer.updates, values))
+
     def _counted(self, trainer: EpochBasedTrainer, mode: str, updates: int, values: dict[str, Any]) -> dict[str, Any]:
         """A copy of `values`, with the count of updates if the run or this logger goes by them."""
         if self._strategy != "by_update" and not counts_updates(trainer):

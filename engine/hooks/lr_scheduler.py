@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Literal
 
 from ..builder import HOOKS
 from ..builder.build import construct
 from ..config.paths import ConfigPath
 from ..errors import ConfigError, suggest
 from ..metrics.ranking import direction
+from ..optim import units
 from ..optim.schedule import Schedule
 from ..optim.warmup import Warmup
 from .accumulation import GradientAccumulationHook
@@ -26,6 +27,10 @@ if TYPE_CHECKING:
 # The trainer's counter that each strategy follows, and each counter's name for people.
 _COUNTERS = {"by_epoch": "epoch", "by_step": "iter", "by_update": "updates"}
 _UNITS = {"epoch": "epochs", "iter": "iterations", "updates": "updates"}
+_NAME_THE_UNIT = (
+    "Name its unit: `options: {lr_strategy: by_update}` or `by_epoch` in train.lr_scheduler. For a scheduler that you "
+    "pass, list `{type: LrSchedulerHook, lr_strategy: by_update}` in train.hooks."
+)
 
 
 @HOOKS.register_module()
@@ -34,12 +39,13 @@ class LrSchedulerHook(MetricWatcher):
     """Steps the learning rate schedulers, and applies a warm-up.
 
     Args:
-        lr_strategy: When to step: `by_epoch`, `by_step` (iterations), `by_update` or `no`. By default each epoch, or
-            each update in a run with `max_updates`.
+        lr_strategy: When to step: `by_epoch`, `by_step` (iterations), `by_update` or `no`. By default in the
+            scheduler's own unit or the run's. Where that leaves a doubt, it must be given.
         warmup: `type`, `warmup_iters` and `warmup_ratio`. It counts in the same unit.
         metric_key: What `ReduceLROnPlateau` is told. By default `val_loss`.
         by_epoch: True and False are other spellings of the first two strategies.
         optimizer: The name of the one whose scheduler it steps. By default all.
+        rule: Whether less or more of that metric is better. `auto` goes by its name, or else the scheduler's `mode`.
     """
 
     PRIORITY = Priority.LOW
@@ -49,6 +55,9 @@ class LrSchedulerHook(MetricWatcher):
     metric_key: str | None = None
     by_epoch: bool | None = None
     optimizer: str | None = None
+    rule: Literal["auto", "min", "max"] = field(default="auto", kw_only=True)
+
+    _engine_is_shortened = False  # A trial's epochs are not the run's, so they say nothing about a scheduler's unit.
 
     def __post_init__(self) -> None:
         self._strategy = strategy_of(self.lr_strategy, self.by_epoch)
@@ -76,70 +85,79 @@ class LrSchedulerHook(MetricWatcher):
             self._schedules = {}
         elif self.metric_key and self._schedules and self.watched is None:
             raise ConfigError("LrSchedulerHook: metric_key is for ReduceLROnPlateau, which the scheduler is not.")
-        is_unset = self.lr_strategy is None and self.by_epoch is None
+        self._drive(trainer)
         for schedule in self._schedules.values():
-            by_update = is_unset and (counts_updates(trainer) or schedule.reads_length)
-            schedule.drive("updates" if by_update else _COUNTERS[self._strategy], self._warmup)
+            if schedule.is_plateau:
+                schedule.set_mode(self._mode_for(schedule.scheduler))
+
+    @property
+    def _names_unit(self) -> bool:
+        return self.lr_strategy is not None or self.by_epoch is not None
+
+    def _drive(self, trainer: EpochBasedTrainer) -> None:
+        """Give each schedule its unit. The limits may change between building the trainer and a start."""
+        for schedule in self._schedules.values():
+            # A plateau schedule steps by its metric, so the unit is only that of its warm-up.
+            has_epochs = trainer.max_epochs is not None or schedule.is_plateau
+            default = units.default_unit(
+                schedule.scheduler, has_max_epochs=has_epochs, has_max_updates=counts_updates(trainer)
+            )
+            schedule.drive(_COUNTERS[self._strategy] if self._names_unit else default, self._warmup)
+
+    def _mode_for(self, plateau: Any) -> str:
+        """torch's default is `min`, so only `max` shows that the user has thought about it."""
+        assert self.watched is not None
+        if self.rule != "auto":
+            return direction(self.watched, self.rule)
+        with contextlib.suppress(ConfigError):
+            return "max" if plateau.mode == "max" else direction(self.watched, "auto")
+        return str(plateau.mode)
 
     def before_run(self, trainer: EpochBasedTrainer) -> None:
-        """Refuse a schedule that would fail during the run, and warn of one that seems meant for another unit."""
+        """Refuse a schedule whose unit is in doubt, or that would fail during the run. Log the unit of the others."""
         super().before_run(trainer)
-        planned = {str(each.unit): self._planned_steps(trainer, each) for each in self._schedules.values()}
+        self._drive(trainer)
         for schedule in self._schedules.values():
-            steps, unit = planned[str(schedule.unit)], _UNITS[str(schedule.unit)]
-            self._check_settings(trainer, schedule)
-            if steps is not None and (total := getattr(schedule.scheduler, "total_steps", steps)) < steps:
-                raise ConfigError(
-                    f"{type(schedule.scheduler).__name__} has total_steps={total}, and would fail before the end "
-                    f"of this run, which steps it {steps} times ({unit})."
-                )
-            if doubt := self._doubt(trainer, schedule, steps):
-                trainer.logger.warning(
-                    f"{doubt} The schedule counts {unit}. For another unit, set "
-                    "train.lr_scheduler.options.lr_strategy to by_epoch, by_step or by_update."
-                )
-        for counter, steps in planned.items():
+            steps, unit = self.planned_steps(trainer, schedule), _UNITS[str(schedule.unit)]
+            self._check_settings(schedule, steps)
+            if not self._names_unit and schedule.unit == "epoch" and not self._engine_is_shortened:
+                self._check_counts_epochs(trainer, schedule)
+            of_run = "" if steps is None else f", of which the run has {steps}"
+            if schedule.scheduler is not None and not schedule.is_plateau:
+                trainer.logger.info(f"{type(schedule.scheduler).__name__} counts {unit}{of_run}.")
             if self._warmup is not None:
-                trainer.logger.info(f"{self._warmup.type} lasts {self._warmup.warmup_iters} {_UNITS[counter]}.")
-                if steps is not None and self._warmup.warmup_iters > steps:
-                    trainer.logger.warning(f"The warm-up is longer than the run, which has {steps} {_UNITS[counter]}.")
+                trainer.logger.info(f"{self._warmup.type} lasts {self._warmup.warmup_iters} {unit}{of_run}.")
 
-    def _check_settings(self, trainer: EpochBasedTrainer, schedule: Schedule) -> None:
-        scheduler = schedule.scheduler
-        if fault := schedule.fault:
-            raise ConfigError(fault)
-        for name in ("step_size", "T_max"):
-            if getattr(scheduler, name, 1) == 0:
-                raise ConfigError(f"{type(scheduler).__name__} has {name}=0, and would fail at its first step.")
-        if schedule.is_plateau and self.watched is not None:
-            with contextlib.suppress(ConfigError):
-                if (rule := direction(self.watched, "auto")) != scheduler.mode:
-                    trainer.logger.warning(
-                        f"ReduceLROnPlateau has mode {scheduler.mode}, but {self.watched} calls for {rule}."
-                    )
+    def _check_settings(self, schedule: Schedule, steps: int | None) -> None:
+        scheduler, name = schedule.scheduler, type(schedule.scheduler).__name__
+        if schedule.fault:
+            raise ConfigError(schedule.fault)
+        for argument in ("step_size", "T_max"):
+            if getattr(scheduler, argument, 1) == 0:
+                raise ConfigError(f"{name} has {argument}=0, and would fail at its first step.")
+        if steps is not None and getattr(scheduler, "total_steps", steps) < steps:
+            raise ConfigError(
+                f"{name} has total_steps={scheduler.total_steps}, and would fail before the end of this run, which "
+                f"steps it {steps} times ({_UNITS[str(schedule.unit)]}). Raise that, or set another lr_strategy."
+            )
 
-    def _doubt(self, trainer: EpochBasedTrainer, schedule: Schedule, steps: int | None) -> str | None:
-        """What suggests that the schedule was written for another unit than it is stepped in."""
-        scheduler, kind = schedule.scheduler, type(schedule.scheduler).__name__
-        if (scheduler is None and self._warmup is None) or schedule.is_plateau:
-            return None
-        if steps and (total := getattr(scheduler, "total_steps", 0)) >= 2 * steps:
-            return f"{kind} has total_steps={total}, but this run steps it only {steps} times."
-        if self.lr_strategy is not None or self.by_epoch is not None or schedule.reads_length:
-            return None
-        if schedule.unit != "epoch":
-            return f"The run has both max_epochs and max_updates, and {kind} no unit." if trainer.max_epochs else None
-        if not schedule.steps and not any(schedule.rates):
-            return "The rate is 0 for the whole first epoch."
-        if steps == 0:
-            return "The run ends inside its first epoch, so the rate never changes."
-        if steps is None:
-            return "The data has no length, and the rate does not change before it ends."
-        if (total := getattr(scheduler, "T_max", 0)) >= 10 * steps:
-            return f"{kind} has T_max={total}, but this run steps it only {steps} times."
-        return None
+    def _check_counts_epochs(self, trainer: EpochBasedTrainer, schedule: Schedule) -> None:
+        epochs, length = trainer.max_epochs, trainer.iters_per_epoch
+        if epochs is None:  # The scheduler's own unit, or that of a plateau schedule's warm-up.
+            return
+        updates = length and -(-length // core_of(trainer).state.optimization.cumulative_iters)
+        doubt = units.doubt(schedule.scheduler, epochs, updates)
+        if (
+            doubt is None
+            and self._warmup
+            and self._warmup.warmup_iters > epochs
+            and not units.own_unit(schedule.scheduler)
+        ):
+            doubt = f"The warm-up of {self._warmup.warmup_iters} would count epochs, and the run has {epochs}."
+        if doubt is not None:
+            raise ConfigError(f"{doubt} {_NAME_THE_UNIT}")
 
-    def _planned_steps(self, trainer: EpochBasedTrainer, schedule: Schedule) -> int | None:
+    def planned_steps(self, trainer: EpochBasedTrainer, schedule: Schedule) -> int | None:
         """How often this run is going to step the schedule, if that can be known."""
         iterations, length, state = trainer.max_iters, trainer.iters_per_epoch, core_of(trainer).state
         if schedule.unit == "epoch":

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from ..errors import ConfigError
 from ..metrics.ranking import look_up
-from .evaluation import EvaluationHook
-from .hook import Hook
+from .core import core_of
+from .hook import STAGES, Hook
 
 if TYPE_CHECKING:
     from ..trainer import EpochBasedTrainer
@@ -34,9 +34,12 @@ class MetricWatcher(Hook, ABC):
                 f"{type(self).__name__}: nothing produces the metric {self.watched!r}, since there is no "
                 f"validation data. There is: {TRAIN_LOSS}."
             )
-        evaluates = any(hook.strategy != "no" for hook in trainer.get_hook(EvaluationHook))
-        if self.watched is not None and trainer.has_validation and not evaluates:
-            trainer.logger.warning(f"Evaluation is off, so {self.name} acts only if a hook requests one.")
+        hooks = core_of(trainer).hooks
+        may_be_requested = hooks.of_user(STAGES) or hooks.is_overridden("train_step")
+        if self.watched is not None and trainer.has_validation and not (hooks.evaluates() or may_be_requested):
+            raise ConfigError(
+                f"{self.name} watches {self.watched!r}, but evaluation is off. Set evaluation.period, or take it out."
+            )
 
     def after_val(self, trainer: EpochBasedTrainer) -> None:
         if trainer.evaluation_counts:

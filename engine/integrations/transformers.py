@@ -1,4 +1,4 @@
-"""transformers' models: how they score labels, and their unsaved buffers."""
+"""transformers' models: their modes and caches, how they score labels, and their unsaved buffers."""
 
 from __future__ import annotations
 
@@ -33,6 +33,36 @@ def is_stateless(cls: type) -> bool:
     bases = {"configuration_utils": "PretrainedConfig", "tokenization_utils_base": "PreTrainedTokenizerBase"}
     modules = {name: sys.modules.get(f"transformers.{module}") for module, name in bases.items()}
     return any(issubclass(cls, getattr(module, name)) for name, module in modules.items() if module)
+
+
+def left_in_eval_mode(model: nn.Module) -> dict[str, nn.Module]:
+    """`from_pretrained` leaves its path in the model, and all of it in eval mode. The models inside it count too."""
+    found: dict[str, nn.Module] = {}
+    for prefix, module in named_modules(model):
+        if serves(module) and not module.training and (module.name_or_path or prefix.startswith(tuple(found))):
+            found[prefix] = module
+    return found
+
+
+class WithoutCache:
+    """Turns `use_cache` off in the models' configs for a block. With a cache, packed documents attend to each other.
+
+    `generate` goes by a config of its own, and so keeps its cache.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        configs = {id(each.config): each.config for _, each in named_modules(model) if serves(each)}
+        self._settings = [vars(config) for config in configs.values()]
+        self._turned_off: list[list[dict[str, Any]]] = []  # For each block that is open.
+
+    def __enter__(self) -> None:
+        self._turned_off.append([each for each in self._settings if each.get("use_cache")])
+        for settings in self._turned_off[-1]:
+            settings["use_cache"] = False
+
+    def __exit__(self, *error: object) -> None:
+        for settings in self._turned_off.pop():
+            settings["use_cache"] = True
 
 
 def scoring_of(model: nn.Module) -> Scoring | None:

@@ -53,7 +53,7 @@ class ModelBuilder:
             if model is not None and cause is None:
                 self.is_deferred = True
                 return model
-            self._logger.warning(f"train.parallel.build: the model can't be deferred, and is built now: {cause}.")
+            self._logger.info(f"train.parallel.build: the model can't be deferred, and is built now: {cause}.")
         is_sharded = plan.world.size > 1 and plan.train.parallel.type == "fsdp"
         return self._build_on_first_rank() if is_sharded else self.build_whole()
 
@@ -91,7 +91,7 @@ class ModelBuilder:
         cause = cause or _difference(expected, own)
         causes = list(filter(None, world.gather(cause)))
         if causes:
-            self._logger.warning(f"{len(causes)} more rank(s) build the whole model: {causes[0]}.")
+            self._logger.info(f"{len(causes)} more rank(s) build the whole model: {causes[0]}.")
         if model is None or cause:
             model = self.build_whole()
         rng.restore({**streams, "cuda": []})
@@ -128,7 +128,10 @@ def _checked(model: Any) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise ConfigError(f"The model must be a torch.nn.Module, found a {type(model).__name__}.")
     if not model.training:
+        pretrained = libraries.left_in_eval_mode(model)
         model.train()
+        for module in pretrained.values():  # `ModelModes` decides on these, by whether they are trained.
+            module.eval()
     return model
 
 

@@ -24,6 +24,14 @@ from ..errors import ConfigError, first_few
 from ..torch_private import has_gradient_hooks, own_buffers, own_parameters, write_count
 from ..wrappers import is_sharded, local, named_modules
 
+# Any arithmetic turns such a NaN into a quiet one. So it shows a change through `.data`, which torch does not count.
+_SIGNALLING_NANS = {
+    torch.float64: (torch.int64, 0x7FF0000000000001),
+    torch.float32: (torch.int32, 0x7F800001),
+    torch.bfloat16: (torch.int16, 0x7F81),
+    torch.float16: (torch.int16, 0x7C01),
+}
+
 
 class _Empty(nn.Parameter):
     """A parameter on the meta device, while the constructor runs. That may choose kernels or make buffers by it."""
@@ -112,6 +120,22 @@ def tensors_of(model: nn.Module) -> dict[str, torch.Tensor]:
     }
 
 
+def _make_blank(tensor: torch.Tensor) -> None:
+    if tensor.dtype in _SIGNALLING_NANS:
+        kind, bits = _SIGNALLING_NANS[tensor.dtype]
+        tensor.view(kind).fill_(bits)
+    else:
+        tensor.fill_(torch.nan if tensor.is_floating_point() else 0)
+
+
+def _is_blank(tensor: torch.Tensor) -> bool:
+    """Whether nothing has been written to it since `_make_blank`."""
+    if tensor.dtype not in _SIGNALLING_NANS:
+        return bool(tensor.isnan().all())
+    kind, bits = _SIGNALLING_NANS[tensor.dtype]
+    return bool((tensor.detach().view(kind) == bits).all())
+
+
 class MissingWeights:
     """The tensors of a model that have memory but no values yet: after `build: deferred`, or from the meta device.
 
@@ -129,7 +153,7 @@ class MissingWeights:
         self.streams: dict[str, Any] = {}  # As `build` has left them.
         waiting = self._waiting(())
         for tensor in waiting.values():
-            local(tensor).detach().fill_(torch.nan if tensor.is_floating_point() else 0)
+            _make_blank(local(tensor).detach())
         parameters = ((name, each) for name, each in waiting.items() if isinstance(each, nn.Parameter))
         self._versions = {name: write_count(each) for name, each in parameters if each.is_floating_point()}
 
@@ -168,7 +192,7 @@ class MissingWeights:
             )
         watched = {name: waiting[name] for name in blank if name in self._versions}
         flags = [
-            write_count(each) != self._versions[name] or not local(each).isnan().all() for name, each in watched.items()
+            write_count(each) != self._versions[name] or not _is_blank(local(each)) for name, each in watched.items()
         ]
         written = list(itertools.compress(watched, self._world.any_each(flags) if flags else ()))
         if written:

@@ -11,7 +11,7 @@ from torch import nn
 
 from ..errors import ConfigError
 from ..metrics.builtin import predictions_of
-from ..metrics.task import TARGET_KEYS
+from ..metrics.task import IGNORED, TARGET_KEYS
 from ..wrappers import unwrap
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -71,6 +71,8 @@ class Forward:
         key = None if self.loss is None else next((key for key in TARGET_KEYS if key in batch), None)
         if key:
             target = batch[key]
+            if self._is_torchs_loss and key not in self._checked:
+                self._check_is_shifted(key, batch.get("input_ids"), target)
             if not self._takes_whole:
                 batch = {name: value for name, value in batch.items() if name != key}
         if self._takes_whole:
@@ -81,6 +83,20 @@ class Forward:
         if keys not in self._checked:
             self._check(keys, f"a batch with the keys {', '.join(map(str, keys))}", (), batch)
         return model(**batch), target
+
+    def _check_is_shifted(self, key: str, ids: Any, labels: Any) -> None:
+        """A language model's labels are its input, and it shifts them itself. torch's losses don't."""
+        self._checked.add(key)
+        if not (isinstance(ids, torch.Tensor) and isinstance(labels, torch.Tensor) and ids.shape == labels.shape):
+            return
+        is_scored = labels != IGNORED
+        # A masked model's labels are few, and a first one may be unmasked by chance.
+        if is_scored.sum() > 4 and bool((labels == ids)[is_scored].all()):
+            raise ConfigError(
+                f"The batch's {key} are its input_ids, and the config's {type(self.loss).__name__} does not shift "
+                "them, so the model would learn to copy its input. Take `loss` out if the model computes its own, or "
+                "name one of yours that scores each position against the next label."
+            )
 
     def _check(self, shape: Any, what: str, arguments: Any, keywords: Any) -> None:
         """Refuse a batch that `forward` can't take, with a message that shows both. Each `shape` is checked once."""

@@ -10,15 +10,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import rng
+from .. import libraries, rng
 from ..distributed import fsdp
 from ..distributed.tensors import scatter, share_buffers, share_parameters
 from ..plan import RunPlan
 from ..wrappers import named_parameters, unwrap
-from . import precision
+from . import gathered, precision
 from .casts import Casts
 from .deferred import MissingWeights, give_memory, tensors_of
 from .recompute import layers_to_recompute, recomputing
+from .widening import Widening
 
 
 class Placement:
@@ -57,6 +58,8 @@ def place_model(model: nn.Module, plan: RunPlan, missing: set[str]) -> Placement
     is_sharded = is_given_sharded or (plan.world.size > 1 and plan.train.parallel.type == "fsdp")
     casts = None if plan.param_type is None else Casts(plan.param_type, swaps=not is_sharded)
     placement = Placement(plan, casts, layers_to_recompute(unwrap(model), plan.train), is_sharded)
+    if is_sharded:
+        gathered.check_hooks(model)
     if is_sharded and plan.device.type == "cpu":
         fsdp.release_freed_memory()
     if is_given_sharded:
@@ -114,11 +117,21 @@ class Modules:
         by_role: Those that are modules, by the name of their role. A savepoint takes this.
         placement: What `place_model` has returned for the trained one.
         missing: Its weights that have no values yet.
+        widening: Keeps those that are trained in fp32.
+        without_cache: A context for steps, in which a library's model keeps no cache for generating.
     """
 
     def __init__(
-        self, plan: RunPlan, trained: nn.Module, loss: Any, placement: Placement, missing: MissingWeights
+        self,
+        plan: RunPlan,
+        trained: nn.Module,
+        loss: Any,
+        placement: Placement,
+        missing: MissingWeights,
+        widening: Widening,
     ) -> None:
+        self.widening = widening
+        self.without_cache = libraries.without_cache(trained)
         self.trained = trained
         self.compiled: nn.Module = placement.compile(trained)
         self.loss = loss
@@ -126,10 +139,17 @@ class Modules:
         self.by_role = {"model": trained, **self.beside_model}
         self.placement = placement
         self.missing = missing
+        self.loss_parameters = [parameter for _, parameter in self.named_loss_parameters()]
         self._plan = plan
         self._is_computing = False
         has_cudnn = plan.device.type == "cuda" and bool(plan.train.deterministic)
         self._cudnn_layers = [each for each in trained.modules() if isinstance(each, nn.RNNBase) and has_cudnn]
+
+    def named_loss_parameters(self) -> list[tuple[str, nn.Parameter]]:
+        """Those that are the loss's own. Every rank has them whole, and neither DDP nor FSDP knows of them."""
+        named = list(self.loss.named_parameters()) if isinstance(self.loss, nn.Module) else []
+        of_model = set(self.trained.parameters()) if named else set()
+        return [(name, each) for name, each in named if each not in of_model]
 
     @contextlib.contextmanager
     def computing(self) -> Iterator[None]:
@@ -145,6 +165,8 @@ class Modules:
                 stack.enter_context(recomputing(placement.recomputed, placement.casts, placement.compile))
                 if placement.casts is not None:
                     stack.enter_context(placement.casts.attached(unwrap(self.trained)))
+                if placement.is_sharded:
+                    stack.enter_context(gathered.watching_writes(self.trained))
             yield
 
     def prepare_gpu_step(self) -> None:

@@ -32,7 +32,8 @@ class GradClip:
         """Returns the norm before clipping, if it goes by that. With `exact_among`, no sharding changes its bits."""
         holders = [_with_dense_gradient(parameter) for parameter in parameters]
         if self.clip_value is not None:
-            nn.utils.clip_grad_value_(map(_with_real_gradient, holders), self.clip_value)
+            for some in _whole_and_sharded(holders):
+                nn.utils.clip_grad_value_(map(_with_real_gradient, some), self.clip_value)
             return None
         assert self.max_norm is not None
         if exact_among is not None and (gradients := [each.grad for each in holders if each.grad is not None]):
@@ -40,8 +41,29 @@ class GradClip:
             parts: Any = [SimpleNamespace(grad=local(gradient)) for gradient in gradients]
             nn.utils.clip_grads_with_norm_(parts, self.max_norm, total)
             return total
-        norm: Any = nn.utils.clip_grad_norm_(holders, self.max_norm, float(self.norm_type))
-        return norm.full_tensor() if is_sharded(norm) else norm  # type: ignore[no-any-return]
+        kinds = _whole_and_sharded(holders)
+        if len(kinds) < 2:
+            norm = nn.utils.clip_grad_norm_(holders, self.max_norm, float(self.norm_type))
+            return _whole(norm)
+        norms = [_whole(nn.utils.get_total_norm([each.grad for each in some], float(self.norm_type))) for some in kinds]
+        total = _whole(torch.linalg.vector_norm(torch.stack(norms), float(self.norm_type)))
+        parts = [SimpleNamespace(grad=local(each.grad)) for some in kinds for each in some]
+        nn.utils.clip_grads_with_norm_(parts, self.max_norm, total)
+        return total
+
+
+def _whole_and_sharded(holders: list[Any]) -> list[list[Any]]:
+    """Those that have a gradient, in one list for each of the two kinds that is there. torch can't mix them."""
+    kinds: dict[bool, list[Any]] = {}
+    for each in holders:
+        if each.grad is not None:
+            kinds.setdefault(is_sharded(each.grad), []).append(each)
+    return list(kinds.values())
+
+
+def _whole(norm: Any) -> torch.Tensor:
+    whole: torch.Tensor = norm.full_tensor() if is_sharded(norm) else norm
+    return whole
 
 
 def norm_of(parameters: list[nn.Parameter], exact_among: World | None) -> torch.Tensor | None:

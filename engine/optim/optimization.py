@@ -267,7 +267,9 @@ class Optimization:
         self.window = Window()
         self.stepping: Updater
         self._model = model
+        self._with_scheduler = [each for each in self.schedules.values() if each.scheduler is not None]
         self._is_joint_checked = False
+        self._members: tuple[dict[str, int], set[nn.Parameter]] = {}, set()  # Under these `group_counts`.
 
     @property
     def first(self) -> Schedule | None:
@@ -281,6 +283,13 @@ class Optimization:
     @property
     def has_closures(self) -> bool:
         return any(updater.has_closure for updater in self.all_updaters)
+
+    def trains(self, parameter: nn.Parameter) -> bool:
+        """Whether an optimizer has this parameter."""
+        counts = self.group_counts()
+        if counts != self._members[0]:
+            self._members = counts, {each for updater in self.updaters.values() for each in updater.parameters}
+        return parameter in self._members[1]
 
     def configure(self, cumulative_iters: int, clip: GradClip | None, closure: bool) -> None:
         """Take the settings of OptimizerHook. `clip` is for the optimizers that have none of their own."""
@@ -296,6 +305,8 @@ class Optimization:
         if not window.filled:
             length = self.cumulative_iters if left is None else min(self.cumulative_iters, left + 1)
             window = self.window = Window(iters, updates, length)
+            for schedule in self._with_scheduler:
+                schedule.follow_groups()
         window.filled += 1
         window.closes = window.filled >= window.length or left == 0
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import CyclicLR, LambdaLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
 
 from ..errors import ConfigError
 from ..torch_private import parts_of_scheduler
@@ -27,6 +27,7 @@ _NOT_SETTINGS = ("params", "param_names")
 # The state that torch's optimizers create at their first step only, by the setting that needs it.
 _STATE_FOR = {"amsgrad": "max_exp_avg_sq", "centered": "grad_avg", "momentum": "momentum_buffer"}
 _FIRST_GIVEN: weakref.WeakKeyDictionary[LRScheduler, Any] = weakref.WeakKeyDictionary()
+_BY_GROUP = ("base_lrs", "lr_lambdas", "min_lrs")  # What torch's schedulers list for each parameter group.
 _PLATEAU_PROGRESS = ("best", "num_bad_epochs", "cooldown_counter", "last_epoch")
 
 
@@ -46,6 +47,7 @@ class Schedule:
         self.group_names = list(group_names)  # Of the groups that rules have made. None for that of the rest.
         self._takes_count = hasattr(scheduler, "step") and _needed_by(scheduler.step) == ["epoch"]
         self._given_groups = self._groups()
+        self._followed_groups: int | None = len(optimizer.param_groups)  # None after the scheduler was loaded.
         self._given_scheduler = copy.deepcopy(self.scheduler_state())
         if isinstance(scheduler, LRScheduler):
             # A notebook hands the same objects to a new trainer, by which time they have moved on.
@@ -114,8 +116,47 @@ class Schedule:
         self._apply_warmup()
         self._last_seen = self._last_seen and self._settings()
 
+    def set_mode(self, mode: str) -> None:
+        """Tell a plateau scheduler that has seen no value yet whether its metric should fall or rise."""
+        worst = math.inf if mode == "min" else -math.inf
+        settings = {"mode": mode, "mode_worse": worst, "best": worst}
+        if self.scheduler.mode != mode:
+            vars(self.scheduler).update(settings)
+            (self._given_scheduler or {}).update(settings)
+
+    def follow_groups(self) -> None:
+        """Have one of torch's schedulers cover the optimizer's groups as they are now. A hook may have added some.
+
+        A new group's rate is its peak, and it takes the first group's curve. One that is a function of the step alone
+        acts at once.
+        """
+        groups = self.optimizer.param_groups
+        if len(groups) == self._followed_groups or self.unit is None:
+            return
+        self._followed_groups = len(groups)
+        for part in _parts_of(self.scheduler):
+            known = len(getattr(part, "base_lrs", groups))
+            if known < len(groups) and isinstance(part, (OneCycleLR, CyclicLR)):
+                raise ConfigError(
+                    f"The optimizer has got a parameter group that {type(part).__name__} has no rates for. Give it "
+                    "the group from the start, with its parameters frozen until they are to be trained."
+                )
+            for group in groups[known:]:
+                part.base_lrs = [*part.base_lrs, group.setdefault("initial_lr", copy.deepcopy(group["lr"]))]
+            for name in _BY_GROUP:
+                values = getattr(part, name, None)
+                if isinstance(values, list) and len(values) != len(groups):
+                    setattr(part, name, (values + values[:1] * len(groups))[: len(groups)])
+            if known < len(groups) and part is self.scheduler and isinstance(part, (WarmupStableDecay, LambdaLR)):
+                self._lift_warmup()
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore")  # Of `get_lr` outside a step.
+                    self._set_rates(list(map(float, part.get_lr())))
+                self._apply_warmup()
+
     def advance(self) -> None:
         """Take one step. The scheduler sees the rates without the warm-up, which is applied to its result."""
+        self.follow_groups()
         self._lift_warmup()
         if self.scheduler is not None and not self.is_plateau:
             if self.steps:
@@ -138,6 +179,7 @@ class Schedule:
 
     def report(self, metric: float) -> None:
         """Tell a plateau scheduler the latest value of its metric."""
+        self.follow_groups()
         self._lift_warmup()
         self.scheduler.step(metric)
         self._apply_warmup()
@@ -188,6 +230,7 @@ class Schedule:
                 group.update(settings)
             self._set_rates(rates)
             self.steps, self._regular = found
+            self._followed_groups = None
             if scheduler is not None:
                 _load(self.scheduler, scheduler)
 
@@ -248,6 +291,7 @@ class Schedule:
         `order` has, for each group, the place of the saved one that it comes from.
         """
         old, new = state["given"], self.given()
+        self._followed_groups = None
         self.steps, regular = state["steps"], state["regular"]
         self._regular = regular and [_entry(regular, at, rate) for at, rate in zip(order, self.rates, strict=False)]
         self._lift_warmup()
@@ -261,6 +305,7 @@ class Schedule:
             self.steps = scheduler_state.get("last_epoch", 0)  # The user's own code steps the scheduler.
         if is_same and scheduler_state is not None:
             _load(self.scheduler, scheduler_state)
+            self.follow_groups()
             is_same = not self._lambda_changed()
         if not is_same:
             if same_kind and self.is_plateau and scheduler_state is not None:
@@ -308,7 +353,8 @@ class Schedule:
         if type(scheduler) is not LambdaLR:
             return False
         pairs = zip(scheduler.base_lrs, scheduler.lr_lambdas, strict=True)
-        return [base * factor(scheduler.last_epoch) for base, factor in pairs] != scheduler.get_last_lr()
+        now = [base * factor(scheduler.last_epoch) for base, factor in pairs]
+        return any(rate != last for rate, last in zip(now, scheduler.get_last_lr(), strict=False))
 
     def _rebuild(self, phases: dict[str, Any] | None = None) -> None:
         """`phases` are those that a schedule which reads the run's length has had so far."""
@@ -321,6 +367,8 @@ class Schedule:
         if self.scheduler is None:
             return
         _load(self.scheduler, copy.deepcopy(self._given_scheduler))
+        self._followed_groups = None
+        self.follow_groups()
         if self.reads_length:
             self.scheduler.phases = phases
             self.scheduler.go_to(self.steps)
@@ -332,6 +380,21 @@ class Schedule:
                     self._step(done + 1)
             except ValueError as error:
                 raise ConfigError(f"The schedule does not reach the checkpoint's step {self.steps}: {error}") from None
+
+    def preview(self, steps: int) -> list[float]:
+        """The main rate before each of the first `steps` steps. The schedule is left as it was."""
+        undo, phases = self.remember(), getattr(self.scheduler, "phases", None)
+        self.steps, self._regular = 0, None
+        try:
+            self._rebuild(phases)
+            self._apply_warmup()
+            rates = []
+            for _ in range(steps):
+                rates.append(self.named_rates("").get("", math.nan))
+                self.advance()
+            return rates
+        finally:
+            undo()
 
     def catch_up(
         self, scheduler_state: Mapping[str, Any] | None, counters: Mapping[str, int], *, keeps_rate: bool
@@ -354,6 +417,12 @@ class Schedule:
 
 def _entry(values: Sequence[Any], at: int | None, default: Any) -> Any:
     return default if at is None or at >= len(values) else values[at]
+
+
+def _parts_of(scheduler: Any) -> list[Any]:
+    """One of torch's schedulers, with those that it is made of."""
+    inner = [each for part in parts_of_scheduler(scheduler) for each in _parts_of(part)]
+    return [scheduler, *inner] if isinstance(scheduler, LRScheduler) else []
 
 
 def _needed_by(step: Callable[..., Any]) -> list[str]:

@@ -35,6 +35,7 @@ class ScoredWeights:
         self.are_trained = False
         self._model = model
         self._aside: Mapping[str, torch.Tensor] | None = None  # The trained weights, while the others are in place.
+        self._unrounded: dict[str, torch.Tensor] = {}  # The averages that are in place in 16-bit weights.
 
     def follow_names(self) -> None:
         """Move each average to the names that its parameter has now. Pruning, for one, renames a parameter."""
@@ -143,7 +144,10 @@ class ScoredWeights:
                 live, other = local(parameter).data, local(self._aside[name]).data
                 kept = live.clone()
                 live.copy_(other)
-                other.copy_(kept)
+                exact = self._unrounded.pop(name, None)
+                if exact is None and other.dtype != live.dtype:
+                    self._unrounded[name] = other.clone()
+                other.copy_(kept if exact is None else exact)
 
 
 def _flags_of(optimizer: Any) -> list[bool]:

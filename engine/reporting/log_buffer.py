@@ -101,6 +101,15 @@ class LogBuffer:
         finally:
             self._diverted = found
 
+    def means_of(self, rows: Sequence[tuple[str, Any, float]]) -> dict[str, float]:
+        """The means of what `diverted` has collected on all ranks. A collective."""
+        ranks = self._world.gather([(key, float(value), count) for key, value, count in rows])
+        sums: Sums = {}
+        for key, value, count in ranks[0] if self._is_global else [row for rank in ranks for row in rank]:
+            total, counted = sums.get(key) or (0.0, 0.0)
+            sums[key] = [total + value * count, counted + count]
+        return {key: total / counted for key, (total, counted) in sums.items() if counted}
+
     def add_reader(self, name: str) -> None:
         """Keep sums under `name` from now on."""
         self.flush()

@@ -15,6 +15,7 @@ from ..builder.registry import IMPORTABLE
 from ..checkpoint.processor import CheckpointProcessor
 from ..config.loading import LoadedConfig
 from ..config.paths import ConfigPath
+from ..distributed.tensors import share_parameters
 from ..errors import suggest
 from ..metrics.builtin import Accuracy, Perplexity
 from ..metrics.task import Task
@@ -72,7 +73,11 @@ def build_loss(plan: RunPlan) -> Any:
     if plan.config.settings.loss is None:
         return None
     loss = build(plan.config.settings.loss, LOSSES, plan.place / "loss")
-    return loss.to(plan.device) if isinstance(loss, nn.Module) else loss
+    if isinstance(loss, nn.Module):
+        loss.to(plan.device)
+        if plan.world.size > 1:
+            share_parameters(loss)
+    return loss
 
 
 def build_processor(config: LoadedConfig) -> CheckpointProcessor:

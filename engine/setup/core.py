@@ -6,7 +6,7 @@ chosen: the dealer, the gradient sum, the step and the validation.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -19,6 +19,7 @@ from ..builder.imports import import_custom
 from ..checkpoint.checkpointer import Checkpointer
 from ..checkpoint.state.optimizers import follow_parameters
 from ..config.loading import LoadedConfig
+from ..config.schema import Settings
 from ..distributed import fsdp
 from ..hooks import Hook
 from ..metrics.task import Task
@@ -27,6 +28,8 @@ from ..model.building import ModelBuilder
 from ..model.deferred import MissingWeights
 from ..model.forward import Forward
 from ..model.modules import Modules, place_model
+from ..model.widening import Widening
+from ..optim import kinds
 from ..plan import RunPlan, make_plan
 from ..process.monitor import SignalMonitor
 from ..reporting.records import RunRecords
@@ -46,6 +49,7 @@ from ..training.session import Session
 from ..training.state import TrainState
 from ..training.step import Dealer, Step
 from ..training.validation import GlobalValidation, Validation
+from ..trees import KeyPath, leaves
 from ..wrappers import named_parameters
 from . import components, global_batch
 from .datasets import Datasets
@@ -79,6 +83,11 @@ class Passed:
         return [name for name, value in given.items() if value is not None and value is not False]
 
 
+def settings_in(cfg: Mapping[str, Any]) -> dict[KeyPath, Any]:
+    """The values of a config that the engine reads, by their paths."""
+    return dict(leaves({key: value for key, value in cfg.items() if key in Settings.model_fields}))
+
+
 class Core:
     """Holds the objects for the trainer and the built-in hooks. None is given the core. `hooks` has the trainer.
 
@@ -88,6 +97,8 @@ class Core:
     def __init__(
         self, trainer: EpochBasedTrainer, config: LoadedConfig, passed: Passed, device: str | torch.device | None
     ) -> None:
+        self.passed = passed
+        self.settings_as_built = settings_in(config.cfg)
         # The config is checked before this process joins the other ranks.
         import_custom(config.settings.custom_imports, config.place / "custom_imports")
         pairs = given_pairs(passed.optimizers)
@@ -114,7 +125,7 @@ class Core:
             before_commit=records.sync,
             replicas=plan.train.parallel.replicas if plan.world.size > 1 else 1,
         )
-        saves = self.saves = Saves(plan, self.checkpointer, state, hooks, logger)
+        saves = self.saves = Saves(plan, self.checkpointer, state, hooks)
         self.media = Media(state, hooks, plan.world.is_main, logger)
         self.restorer = Restorer(plan, state, saves, hooks, self.media, logger)
 
@@ -122,7 +133,7 @@ class Core:
         sums = self.sums = choose_sum(plan, state.modules, state.optimization)
         if plan.is_global:
             assert isinstance(sums, OrderedSum)
-            dealer: Dealer = GlobalDealer(plan, state, sums, hooks, task, logger)
+            dealer: Dealer = GlobalDealer(plan, state, sums, hooks, task)
         else:
             dealer = Dealer(plan, state, sums, hooks, task)
         before_update = saves.wait_for_copy if plan.train.checkpoint.async_save == "overlap" else None
@@ -155,7 +166,7 @@ def _build_state(plan: RunPlan, passed: Passed, pairs: Pairs, hooks: HookRunner,
     """The order in which the user's objects are built decides what each draws from the seed, so it must stay."""
     rng.set_seed(plan.seed)
     modules = _build_modules(plan, passed.model, [optimizer for optimizer, _ in pairs.values()], records)
-    optimization = build_optimization(plan, modules.trained, pairs)
+    optimization = build_optimization(plan, modules, pairs)
     progress = Progress(plan.train.max_epochs, plan.train.max_iters, plan.train.max_updates)
     feeds = Datasets(plan, passed.data, passed.data_collator, passed.samplers, records, progress)
     has_scheduler = any(schedule.scheduler is not None for schedule in optimization.schedules.values())
@@ -165,13 +176,18 @@ def _build_state(plan: RunPlan, passed: Passed, pairs: Pairs, hooks: HookRunner,
     return TrainState(plan, progress, modules, optimization, feeds, hooks, records)
 
 
-def _build_modules(plan: RunPlan, given: nn.Module | None, optimizers: list[Any], records: RunRecords) -> Modules:
+def _build_modules(plan: RunPlan, passed: nn.Module | None, optimizers: list[Any], records: RunRecords) -> Modules:
     """Build the model and place it, with the `optimizers` that the user has built for it, and then the loss."""
     builder = ModelBuilder(plan, records.logger)
-    model = builder.build(given)
+    model = builder.build(passed)
     if plan.is_global:
         global_batch.check_model(model, plan)
     missing = builder.missing_in(model)
+    widening = Widening(model, plan)
+    # An optimizer of the config gets every parameter.
+    is_configured = bool(plan.train.optimizers) or (bool(plan.train.optimizer) and not optimizers)
+    given = {parameter for optimizer in optimizers for parameter in kinds.parameters_of(optimizer)}
+    widened = widening.follow(lambda parameter: is_configured or parameter in given, optimizers)
     before = named_parameters(model) if optimizers else {}  # Else whole weights can go as soon as they are sharded.
     was_elsewhere = any(parameter.device != plan.device for parameter in before.values())
     placement = place_model(model, plan, set(missing))
@@ -181,4 +197,10 @@ def _build_modules(plan: RunPlan, given: nn.Module | None, optimizers: list[Any]
     for optimizer in optimizers if was_elsewhere and not placement.is_sharded else ():
         follow_parameters(optimizer, now)
     blanks = MissingWeights(model, plan.world, missing, builder.build_whole if builder.is_deferred else None)
-    return Modules(plan, model, components.build_loss(plan), placement, blanks)
+    widening.note_placed()
+    loss = components.build_loss(plan)
+    if widened:
+        records.logger.info(widening.describe(widened))
+    if widening.widens_batches and isinstance(loss, nn.Module):
+        loss.float()
+    return Modules(plan, model, loss, placement, blanks, widening)

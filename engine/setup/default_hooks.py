@@ -82,6 +82,11 @@ def options_of(spec: dict[str, Any] | None, place: ConfigPath) -> dict[str, Any]
     return options
 
 
+def _scheduler_options(spec: dict[str, Any] | None, place: ConfigPath) -> dict[str, Any]:
+    """A plateau scheduler does not show whether its `mode` of `min` was given, but the config does."""
+    return ({"rule": "min"} if (spec or {}).get("mode") == "min" else {}) | options_of(spec, place)
+
+
 def _defaults(config: LoadedConfig, has_validation: bool, has_scheduler: bool) -> Iterator[_Entry]:
     """The default hooks, each with the section of the config that is its shorthand."""
     train, evaluation, at = config.settings.train, config.settings.evaluation, config.place / "train"
@@ -95,11 +100,10 @@ def _defaults(config: LoadedConfig, has_validation: bool, has_scheduler: bool) -
             if named.lr_scheduler:
                 place = at / "optimizers" / name / "lr_scheduler"
                 own = {"optimizer": name, "name": f"LrSchedulerHook/{name}"}
-                yield _Entry("LrSchedulerHook", own | options_of(named.lr_scheduler, place), place / "options")
+                yield _Entry("LrSchedulerHook", own | _scheduler_options(named.lr_scheduler, place), place / "options")
     elif has_scheduler:
-        yield _Entry(
-            "LrSchedulerHook", options_of(train.lr_scheduler, at / "lr_scheduler"), at / "lr_scheduler" / "options"
-        )
+        place = at / "lr_scheduler"
+        yield _Entry("LrSchedulerHook", _scheduler_options(train.lr_scheduler, place), place / "options")
     yield _Entry("CheckpointHook", train.checkpoint.period, at / "checkpoint" / "period")
     if train.checkpoint.best is not None:
         yield _Entry("BestCkptSaverHook", train.checkpoint.best, at / "checkpoint" / "best")

@@ -41,9 +41,7 @@ def divide(source: DataSource, plan: RunPlan) -> None:
         )
     micro = source.batch_size
     if source.has_ready_batches:
-        maker = source.dataset if source.own_sampler is None else source.own_sampler
-        sizes = (getattr(each, "batch_size", None) for each in (maker, getattr(maker, "batch_sampler", None)))
-        micro = next(filter(None, sizes), plan.train.dataloader.batch_size_per_gpu)
+        micro = source.stated_batch_size or plan.train.dataloader.batch_size_per_gpu
     if not isinstance(micro, int):
         raise place.error(
             "the data comes in batches already, and nothing says how many of them make a global one. "
@@ -79,6 +77,12 @@ def check_model(model: nn.Module, plan: RunPlan) -> None:
             f"{first_few(synced)} is a SyncBatchNorm, whose statistics depend on the number of ranks. "
             "Use plain batch norm, which then goes by a micro-batch, or GroupNorm."
         )
+    capped = [name[:-1] for name, module in named_modules(model) if _renormalizes(module)]
+    if capped and plan.world.size > 1:
+        raise place.error(
+            f"{first_few(capped)} has a max_norm, and so changes its weights in each rank's own micro-batches. "
+            "Take that out, and call weight.data.renorm_ in a hook's after_optimizer_step."
+        )
     lazy = [name for name, each in named_parameters(model).items() if nn.parameter.is_lazy(each)]
     if lazy:
         raise place.error(
@@ -88,7 +92,13 @@ def check_model(model: nn.Module, plan: RunPlan) -> None:
 
 
 def check_hooks(plan: RunPlan, state: TrainState, hooks: HookRunner) -> None:
-    """Refuse accumulation, and clipping by a norm that can't be exact."""
+    """Refuse accumulation, state that follows a rank's own micro-batches, and a norm that can't be exact."""
+    source = state.feeds.train.source
+    if plan.world.size > 1 and not source.is_stream and has_state(source.dataset):
+        raise _place(plan).error(
+            f"{type(source.dataset).__name__} has a state, and each rank's copy would give only its own micro-batches. "
+            "Derive its samples from their index, set_epoch and the global RNG, and take out its state_dict."
+        )
     windows = [window for each in hooks.traits() for _, window in ((0, each.window), *each.window_from)]
     if max(windows, default=1) > 1:
         raise _place(plan).error(
@@ -118,17 +128,11 @@ def describe(plan: RunPlan, state: TrainState, logger: logging.Logger) -> None:
 
 
 def causes(plan: RunPlan, state: TrainState) -> Iterator[str]:
-    """What would make the bits of this job depend on the number of ranks after all."""
+    """The arithmetic that makes the last bits of this job depend on the number of ranks after all."""
     if plan.train.parallel.type == "fsdp":
         yield from _causes_under_fsdp(plan, state)
     if plan.compile_options is not None and plan.compile_options.get("dynamic") is not False:
         yield "train.compile picks kernels by the shapes that a rank has seen. Give it `dynamic: false`"
-    capped = [name[:-1] for name, module in named_modules(state.modules.trained) if _renormalizes(module)]
-    if capped:
-        yield f"{first_few(capped)} has a max_norm, and so changes its weights in each micro-batch"
-    source = state.feeds.train.source
-    if not source.is_stream and has_state(source.dataset):
-        yield f"{type(source.dataset).__name__} has a state, and each rank's copy gives only its own micro-batches"
     for feed in state.feeds.validation.values():
         sampler = feed.source.own_sampler
         if is_split(sampler) and type(sampler) is not torch.utils.data.DistributedSampler:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -43,9 +44,9 @@ def given_pairs(optimizers: Any) -> Pairs:
     return pairs
 
 
-def build_optimization(plan: RunPlan, model: nn.Module, given: Pairs) -> Optimization:
+def build_optimization(plan: RunPlan, modules: Modules, given: Pairs) -> Optimization:
     """The run's optimizers: those that are `given`, and those of the config that have another name."""
-    train, at, model = plan.train, plan.place / "train", unwrap(model)
+    train, at, model = plan.train, plan.place / "train", unwrap(modules.trained)
     sections: dict[str, tuple[Any, ConfigPath]] = {
         name: (named, at / "optimizers" / name) for name, named in (train.optimizers or {}).items()
     }
@@ -53,7 +54,13 @@ def build_optimization(plan: RunPlan, model: nn.Module, given: Pairs) -> Optimiz
         sections = {DEFAULT: (train, at)}
     to_build = {name: section for name, (section, _) in sections.items() if name not in given and section.optimizer}
     shares = _shares(model, to_build, given, at / "optimizers")
+    if train.param_groups and given and not to_build:
+        raise (at / "param_groups").error(
+            "the optimizer was passed, and has its own groups. Take these rules out, or name it in train.optimizer."
+        )
     grouping = Grouping(train.param_groups if to_build else [], model, at / "param_groups")
+    # The loss's parameters go to the optimizer that has chosen none.
+    takes_rest = next((name for name, section in to_build.items() if _takes_rest(name, section, model)), None)
     entries: dict[str, OptimizerEntry] = {}
     grouped: dict[str, GroupedOptimizer] = {}
     for name in {**sections, **given}:
@@ -67,6 +74,8 @@ def build_optimization(plan: RunPlan, model: nn.Module, given: Pairs) -> Optimiz
             optimizer = grouped[name].optimizer
         if optimizer is None:
             continue
+        if name == takes_rest and any(each.requires_grad for each in modules.loss_parameters):
+            _add_parameters(optimizer, modules.loss_parameters)
         if scheduler is None and section is not None and section.lr_scheduler is not None:
             build = grouped[name].build_scheduler if name in grouped else partial(build_lr_scheduler, optimizer)
             scheduler = build(section.lr_scheduler, place=place / "lr_scheduler")
@@ -85,6 +94,21 @@ def build_optimization(plan: RunPlan, model: nn.Module, given: Pairs) -> Optimiz
     return Optimization(entries, model, plan, is_joint=is_joint, layout=grouping.table(grouped))
 
 
+def _add_parameters(optimizer: Any, parameters: list[nn.Parameter]) -> None:
+    """As a group of their own, since under FSDP they alone are not sharded. LBFGS can have only one."""
+    if isinstance(optimizer, torch.optim.LBFGS):
+        optimizer.param_groups[0]["params"] += parameters
+    else:
+        optimizer.add_param_group({"params": list(parameters)})
+
+
+def _takes_rest(name: str, section: NamedOptimizer | TrainSettings, model: nn.Module) -> bool:
+    if isinstance(section, TrainSettings):
+        return True
+    is_of_module = section.module is not None or name in dict(model.named_modules(remove_duplicate=False))
+    return not is_of_module and not groups.has_conditions(section)
+
+
 def _shares(
     model: nn.Module, sections: dict[str, NamedOptimizer | TrainSettings], given: Pairs, at: ConfigPath
 ) -> dict[str, nn.Module | list[nn.Parameter]]:
@@ -100,7 +124,7 @@ def _shares(
             shares[name] = [parameter for parameter in groups.select(section, model) if parameter in inside]
             if not shares[name]:
                 raise (at / name).error(f"{groups.describe(section)} matches no parameter of {section.module!r}.")
-        elif section.module is not None or name in dict(model.named_modules(remove_duplicate=False)):
+        elif not _takes_rest(name, section, model):
             shares[name] = _submodule(model, name if section.module is None else section.module, at / name)
     claims = {name: _parameters_in(share) for name, share in shares.items()}
     claims |= {name: kinds.parameters_of(optimizer) for name, (optimizer, _) in given.items()}
@@ -159,10 +183,7 @@ def check_optimizers(
     trained = {parameter for updater in updaters for parameter in updater.parameters}
     if trained.isdisjoint(model.parameters()) and any(each.requires_grad for each in model.parameters()):
         raise ConfigError("The optimizer has none of this model's parameters. Build it from the model that you pass.")
-    idle = [name for name, each in named_parameters(model).items() if each.requires_grad and each not in trained]
-    if idle and (optimization.is_joint or optimization.layout):
-        logger.warning(f"No optimizer has {first_few(idle)}. An entry of train.optimizers that chooses none gets them.")
-    if plan.train.param_groups and not optimization.layout:
-        logger.warning("train.param_groups is not used, since the optimizer was passed and has its own groups.")
-    if isinstance(modules.loss, nn.Module) and not trained.issuperset(modules.loss.parameters()):
-        logger.warning("No optimizer has the loss's parameters. To train them, make the loss part of the model.")
+    named = named_parameters(model) | {f"the loss's {name}": each for name, each in modules.named_loss_parameters()}
+    idle = [name for name, each in named.items() if each.requires_grad and each not in trained]
+    if idle:  # Only a rule or an optimizer that was passed can have left them out.
+        logger.info(f"No optimizer has {first_few(idle)}, so that is not trained.")

@@ -5,19 +5,38 @@ from __future__ import annotations
 import logging
 import math
 import os
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 
 from .. import rng
-from ..errors import EngineError
+from ..errors import ConfigError, EngineError, first_few
 from ..model.modules import Modules
 from ..plan import RunPlan
+from ..trees import dotted
 from . import global_batch
-from .core import Core
+from .core import Core, settings_in
 from .optimizers import check_optimizers
 from .param_groups import errors_at
 
 _DRIVER = "/dev/nvidiactl"
+
+
+def check_config_is_unchanged(core: Core, cfg: Mapping[str, Any]) -> None:
+    """The trainer was built from its config, so a later change to that would be ignored."""
+    built, now = core.settings_as_built, settings_in(cfg)
+    changed = [dotted(path) for path in built | now if not _is_same(built.get(path), now.get(path))]
+    if changed:
+        raise ConfigError(
+            f"trainer.cfg was changed after the trainer was built, which has no effect: {first_few(changed)}. "
+            "Pass the change as cfg_options, or set a limit as an attribute, such as trainer.max_epochs."
+        )
+
+
+def _is_same(value: Any, other: Any) -> bool:
+    is_empty = all(each is None or (isinstance(each, (dict, list)) and not each) for each in (value, other))
+    return is_empty or value is other or (isinstance(value, (int, float, str)) and value == other)
 
 
 def check_can_train(core: Core) -> None:
@@ -72,14 +91,14 @@ def describe_computing(plan: RunPlan, modules: Modules, logger: logging.Logger) 
     if placement.recomputed:
         logger.info(f"Activation checkpointing computes {len(placement.recomputed)} layers twice.")
     if placement.is_sharded and plan.autocast_type is not None and placement.casts is None:
-        _warn_of_copy(modules, plan.train.precision, logger)
+        _describe_copy(modules, plan.train.precision, logger)
 
 
-def _warn_of_copy(modules: Modules, precision: str, logger: logging.Logger) -> None:
+def _describe_copy(modules: Modules, precision: str, logger: logging.Logger) -> None:
     wide = sum(each.numel() for each in modules.trained.parameters() if each.dtype is torch.float32)
     if wide:
         size = f"{2 * wide / 1e9:.1f} GB" if wide >= 5e8 else f"{math.ceil(2 * wide / 1e6)} MB"
-        logger.warning(
+        logger.info(
             f"Under FSDP in {precision} without train.parallel.param_dtype, autocast keeps a copy of the weights "
             f"between the forward and the backward pass: up to {size} on every rank. "
             f"`param_dtype: {precision}` avoids that, and gives other bits."

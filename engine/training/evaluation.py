@@ -13,6 +13,7 @@ from ..hooks.watcher import TRAIN_LOSS
 from ..plan import RunPlan
 from .gradients.sums import GradientSum
 from .hook_runner import HookRunner
+from .parts.modes import restore_modes
 from .progress import Mode
 from .state import TrainState
 from .validation import AbandonedError, Validation
@@ -43,6 +44,7 @@ class Evaluator:
             extra = self._train_loss()
             with self.inferring("eval", counts=True):
                 self._evaluate(extra, should_stop)
+            self._state.scored_at.note()
         except AbandonedError:
             return False
         return True
@@ -57,11 +59,22 @@ class Evaluator:
         """At an epoch's end. Without validation data, the hooks that watch a metric look at the training loss."""
         if not self._state.feeds.has_validation:
             self._scores.metric_values = self._train_loss()
+            self._state.scored_at.note()
 
     def final_metrics(self) -> dict[str, Any]:
-        """What `train()` returns of the last evaluation."""
-        left_out = TRAIN_LOSS if self._state.feeds.has_validation else None
-        return {key: value for key, value in self._scores.metric_values.items() if key != left_out}
+        """What `train()` returns: the scores of the last weights.
+
+        A run that was stopped between two evaluations is scored now. That does not count, since a resume must go on as
+        if it had not been stopped.
+        """
+        state = self._state
+        if not state.feeds.has_validation:
+            return dict(self._scores.metric_values)
+        values = state.own_metrics
+        if not values and state.records.stopwatch.iterations and self._hooks.evaluates():
+            with self.inferring("eval"):
+                values = self.evaluate(keeps_result=False)
+        return {key: value for key, value in values.items() if key != TRAIN_LOSS}
 
     def _train_loss(self) -> dict[str, Any]:
         """The mean of the trained loss since this was last asked."""
@@ -69,6 +82,19 @@ class Evaluator:
         trained = [means[key] for key in self._hooks.loss_keys if key in means]
         losses = trained or [value for key, value in means.items() if "loss" in key]
         return {TRAIN_LOSS: sum(losses)} if losses else {}
+
+    @contextlib.contextmanager
+    def logging_apart(self, mode: str, *, is_kept: bool = True) -> Iterator[None]:
+        """What hooks log in the block, which is outside any iteration, gets a record of its own. A collective.
+
+        In the training means it would be mixed with the values of other epochs, and written under a later one.
+        """
+        log_buffer = self._state.log_buffer
+        with log_buffer.diverted() as rows:
+            yield
+        means = log_buffer.means_of(rows) if is_kept else {}
+        if means:
+            self._hooks.invoke("_engine_write", mode, means)
 
     # Direct calls, inside `inferring`
 
@@ -101,7 +127,7 @@ class Evaluator:
         """Score each validation set. Hooks see `extra` among the metrics too."""
         feeds, invoke = self._state.feeds.validation, self._hooks.invoke
         values = {}
-        with rng.preserved(self._seed):
+        with rng.preserved(self._seed), self.logging_apart("val", is_kept=self._scores.evaluation_counts):
             with self._in_eval_mode():
                 invoke("before_val")
                 for name, feed in feeds.items():
@@ -117,9 +143,10 @@ class Evaluator:
     def _in_eval_mode(self) -> Iterator[None]:
         """On all ranks, with the buffers of rank 0."""
         batch = self._state.batch.data_batch
+        self._state.widen_trained()  # A checkpoint may have widened some weights.
         self._state.modules.share_buffers()
         try:
-            with self._sums.aligned(), self.with_scored_weights():
+            with self._sums.aligned(), self.with_scored_weights(), self._state.modules.without_cache:
                 yield
         finally:
             self._state.batch.data_batch = batch
@@ -132,7 +159,7 @@ class Evaluator:
         roots = [self._sums.model, *state.modules.beside_model.values()]
         modes = [(module, module.training) for root in roots for module in root.modules()]
         with contextlib.ExitStack() as stack:
-            stack.callback(_restore_modes, modes)
+            stack.callback(restore_modes, modes)
             if not state.scored.are_in_place:
                 state.modules.reshard()
                 stack.enter_context(state.scored.in_place())
@@ -141,9 +168,3 @@ class Evaluator:
                 root.eval()
             with torch.no_grad():
                 yield
-
-
-def _restore_modes(modes: list[tuple[torch.nn.Module, bool]]) -> None:
-    for module, training in modes:  # Outermost first, and `train` may be the user's own.
-        if module.training != training:
-            module.train(training)

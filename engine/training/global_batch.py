@@ -7,7 +7,6 @@ state that the first one has left, and the means of all their outputs.
 
 from __future__ import annotations
 
-import logging
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -49,12 +48,9 @@ class GlobalDealer(Dealer):
     has_rounds = True
     _sums: OrderedSum
 
-    def __init__(
-        self, plan: RunPlan, state: TrainState, sums: OrderedSum, hooks: HookRunner, task: Task, logger: logging.Logger
-    ) -> None:
+    def __init__(self, plan: RunPlan, state: TrainState, sums: OrderedSum, hooks: HookRunner, task: Task) -> None:
         super().__init__(plan, state, sums, hooks, task)
         self._world = plan.world
-        self._logger = logger
         self._data = GlobalBatch(0, [])
         self._samples: list[int] = []  # In each of this rank's micro-batches.
         self._filler: Any = None
@@ -246,23 +242,23 @@ class GlobalDealer(Dealer):
         return {name: write_count(each) for name, each in named_parameters(self._state.modules.trained).items()}
 
     def _check_first_iteration(self, writes: dict[str, int]) -> None:
-        """Warn of what no check before the run could have found."""
+        """Refuse what no check before the run could have found."""
         now = self._weight_writes()
         changed = [name for name, count in writes.items() if now.get(name) != count]
-        if changed:
-            self._logger.warning(
-                f"The bits depend on the number of ranks: a micro-batch has changed {first_few(changed)}. "
+        if self._world.size > 1 and self._world.any(bool(changed)):
+            raise ConfigError(
+                f"A micro-batch has changed {first_few(changed) or 'weights'}, which the other ranks can't follow. "
                 "Change weights in an iteration's stage, such as after_optimizer_step."
             )
-        # Of batches that come ready, we have only the user's word for the size. Some vary on purpose.
+        # Of batches that come ready, we may have only the config's word for the size. Some vary on purpose.
         source, count = self._state.feeds.train.source, self._data.count
-        if source.has_ready_batches and count == source.micro_batches and self._plan.global_batch_size:
+        if source.has_ready_batches and source.stated_batch_size is None and not self._state.progress.iter:
             sizes = {size for own in self._world.gather(self._samples) for size in own}
-            found, expected = min(sizes), self._plan.global_batch_size // count
-            if len(sizes) == 1 and found != expected:
-                self._logger.warning(
-                    f"The first micro-batches have {found} samples each, and not the {expected} that "
-                    f"global_batch_size was divided by. So an update has {found * count}."
+            found, expected = min(sizes), self._plan.train.dataloader.batch_size_per_gpu
+            if count == source.micro_batches and count > 1 and len(sizes) == 1 and found != expected:
+                raise ConfigError(
+                    f"The first micro-batches have {found} samples each, and batch_size_per_gpu is {expected}. So an "
+                    f"update would have {found * count}, and not global_batch_size. Set batch_size_per_gpu to {found}."
                 )
 
 

@@ -8,6 +8,7 @@ where it happens. Those that are public are also declared on `Hook`, which docum
     _engine_before_batch, _engine_after_batch   Around all of an iteration's micro-batches
     _engine_before_clip, _engine_after_clip     An update's gradients are summed, and then clipped
     _engine_on_non_finite                       The log has come upon a loss that is not finite
+    _engine_write                               Hooks have logged values outside an iteration
     _engine_after_rollback                      The run has gone back, and its records may have moved
 """
 
@@ -24,7 +25,7 @@ from torch import nn
 from ..checkpoint.checkpointer import Name
 from ..errors import ConfigError
 from ..hooks import Hook, LoadCheckpointHook, LoggerHook
-from ..hooks.hook import STAGES
+from ..hooks.hook import EVALUATION_STAGES, STAGES
 from ..hooks.traits import Replay, Traits
 from ..optim.spikes import SpikeRules
 from ..reporting.stopwatch import Stopwatch
@@ -135,6 +136,18 @@ class HookRunner:
 
     def has_users_stage(self, stage: str) -> bool:
         return bool(self.of_user([stage]))
+
+    def evaluates(self) -> bool:
+        """Whether a built-in hook asks for evaluations."""
+        return any(each.evaluates and each.evaluates[0] != "no" for each in self.traits())
+
+    def is_overridden(self, method: str) -> bool:
+        """Whether the trainer is of a subclass of the user's that has its own form of `method`."""
+        return not getattr(type(self._trainer), method).__qualname__.startswith("EpochBasedTrainer.")
+
+    def looks_at_validation(self) -> bool:
+        """Whether the user's code sees an evaluation's batches, and so may take its result from there."""
+        return bool(self.of_user(EVALUATION_STAGES)) or self.is_overridden("evaluation_step")
 
     def has_stage(self, stage: str) -> bool:
         return bool(self._calls[stage])

@@ -40,25 +40,37 @@ class RunLength:
         self._feeds = feeds
         self._hooks = hooks
         self._logger = logger
-        self._fitted_limits: dict[str, int | None] = {}
+        self._fitted_to: tuple[dict[str, int | None], int] | None = None  # The limits, and the epoch.
+        self._seen_length: int | None = None  # That epoch's batches. A sampler's `len` may be a guess.
 
     # The schedules
 
-    def fit_schedules(self) -> None:
-        """Once a state is restored."""
-        self._fitted_limits = self._progress.limits()
+    def begin_run(self) -> None:
+        """Once a state is restored. A curve that it has stays until the first batch shows the epoch's length."""
+        self._fitted_to = None
+        self._seen_length = None
         for schedule in self.schedules:
-            remark = schedule.fit_to(self.outlook())
-            if remark:
-                self._logger.warning(remark)
+            if schedule.scheduler.phases is None:
+                schedule.fit_to(self.outlook())
 
-    def follow_limits(self) -> None:
-        """Between two windows, since a hook may change a limit. One that cuts the run short must not make it fail."""
-        if self._progress.limits() != self._fitted_limits:
+    def follow_run(self) -> None:
+        """With a window's first batch in hand. A hook may have changed a limit, and each epoch has its own length.
+
+        A limit that cuts the run short must not make it fail.
+        """
+        progress, last = self._progress, self._fitted_to
+        self._fitted_to = progress.limits(), progress.epoch
+        if self._fitted_to == last:
+            return
+        is_known = progress.batches_left is not None and not self._feeds.train.source.is_stream
+        self._seen_length = progress.inner_iter + (progress.batches_left or 0) + 1 if is_known else None
+        for schedule in self.schedules:
             try:
-                self.fit_schedules()
+                remark = schedule.fit_to(self.outlook())
             except ConfigError as error:
-                self._logger.warning(f"The schedule keeps its curve. {error}")
+                remark = f"The schedule keeps its curve. {error}"
+            if remark and (last is None or last[0] != progress.limits()):
+                self._logger.info(remark)
 
     # The batch in hand
 
@@ -127,7 +139,8 @@ class RunLength:
             counts.append(max(self._progress.max_updates - updates, 0))
         if last is not None:
             counts.append(self._updates_in(max(last - done, 0)))
-        terms = self._progress.limits(), self._feeds.epoch_length, self._windows()
+        terms: tuple[object, ...] = self._progress.limits(), self._feeds.epoch_length, self._windows()
+        terms += (self._surplus(),) if self._surplus() else ()
         return Outlook(min(counts, default=None), repr(terms))
 
     def _last_by_batches(self) -> int | None:
@@ -137,7 +150,14 @@ class RunLength:
         by_epochs = None
         if progress.max_epochs and length:
             by_epochs = progress.iter - progress.inner_iter + (progress.max_epochs - progress.epoch) * length
+            by_epochs += self._surplus()
         return min(filter(None, [progress.max_iters, by_epochs]), default=None)
+
+    def _surplus(self) -> int:
+        """How many more batches the current epoch has turned out to have than its length says."""
+        length = self._feeds.epoch_length
+        is_current = self._fitted_to is not None and self._fitted_to[1] == self._progress.epoch
+        return self._seen_length - length if is_current and self._seen_length and length else 0
 
     def _start(self) -> tuple[int, int]:
         """The iterations and updates before the open window."""
@@ -174,7 +194,7 @@ class RunLength:
         if length is None:  # As if a stream had no end.
             yield math.inf, window_in(progress.epoch), window_in(progress.epoch)
             return
-        left = length - progress.inner_iter + progress.iter - self._start()[0]
+        left = length + self._surplus() - progress.inner_iter + progress.iter - self._start()[0]
         if left > 0:
             yield 1, left, window_in(progress.epoch)
         later = sorted(first for first in windows if first > progress.epoch + 1)

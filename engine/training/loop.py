@@ -75,7 +75,14 @@ class Loop:
         progress.groups_at_epoch_start = self._state.optimization.group_counts()
         if self._hooks.has_stage("before_train_epoch"):
             self._saves.wait_for_copy()  # This is where hooks prune, reset or unfreeze weights.
-            self._hooks.invoke("before_train_epoch")
+            self._invoke_epoch_stage("before_train_epoch")
+
+    def _invoke_epoch_stage(self, stage: str) -> None:
+        if self._hooks.has_users_stage(stage):
+            with self._evaluator.logging_apart("train"):
+                self._hooks.invoke(stage)
+        else:
+            self._hooks.invoke(stage)
 
     def _train_epoch(self, run_step: Callable[[Any], bool]) -> bool:
         """Train the rest of the epoch. Returns True if a boundary in it has said to leave the loop."""
@@ -102,7 +109,7 @@ class Loop:
         progress = self._state.progress
         with self.boundary.saving_on_error("end", self._state.before_epoch_end()):
             self._evaluator.score_epoch()
-            self._hooks.invoke("after_train_epoch")
+            self._invoke_epoch_stage("after_train_epoch")
         progress.epoch += 1
         progress.inner_iter = 0
         progress.in_epoch = progress.epoch_is_read = False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -31,7 +32,7 @@ class Media:
     _held: list[tuple[Kind, str, Any]] | None = field(default=None, init=False)
     _step: int = field(default=0, init=False)
     _names: set[tuple[Kind, str]] = field(default_factory=set, init=False)
-    _warned: set[str] = field(default_factory=set, init=False)
+    _unshown: set[Kind] = field(default_factory=set, init=False)
 
     def log(self, kind: Kind, name: str, content: Any, *, is_training: bool) -> None:
         """An evaluation on its own writes nothing, and an epoch's start that is replayed has been logged."""
@@ -61,19 +62,19 @@ class Media:
             self._send(*each)
 
     def _send(self, kind: Kind, name: str, content: Any) -> None:
-        """A step is the count of batches, with the one in hand once its `train_step` has begun."""
+        """A step is the count of batches, with the one in hand once its `train_step` has begun.
+
+        Loggers keep one for each name and step, so a second gets the name `<name>/2`.
+        """
         step = self.state.progress.iter + self.state.length.is_in_batch
         if step != self._step:
             self._step, self._names = step, set()
         if (kind, name) in self._names:
-            self._warn(f"The {kind} {name!r} was logged twice in one step, and the first is kept. Give each a name.")
-            return
+            numbered = (f"{name}/{number}" for number in itertools.count(2))
+            name = next(each for each in numbered if (kind, each) not in self._names)
         self._names.add((kind, name))
         with rng.preserved():
-            if not self.hooks.show(f"write_{kind}", name, step, content):
-                self._warn(f"No logger can show the {kind} {name!r}. Add TensorboardHook, MLflowHook or WandbHook.")
-
-    def _warn(self, text: str) -> None:
-        if text not in self._warned:
-            self._warned.add(text)
-            self.logger.warning(text)
+            is_shown = self.hooks.show(f"write_{kind}", name, step, content)
+        if not is_shown and kind not in self._unshown:
+            self._unshown.add(kind)
+            self.logger.info(f"No logger shows the {kind} {name!r}. TensorboardHook, MLflowHook or WandbHook would.")

@@ -57,6 +57,10 @@ class Progress:
             return "max_iters"
         return "max_updates" if self.max_updates is not None and self.updates >= self.max_updates else None
 
+    def is_at_end(self) -> bool:
+        """Whether a limit allows no further batch. The last epoch's end may be still to come."""
+        return self.limit_reached() is not None or (self.epoch_is_read and self.epoch + 1 == self.max_epochs)
+
     def is_past_end(self) -> bool:
         """Whether it is beyond `max_epochs`, as when a script trains in two phases and is resumed in the second."""
         return self.max_epochs is not None and (self.epoch, self.inner_iter) > (self.max_epochs, 0)
@@ -109,6 +113,27 @@ class Scores:
     def remember(self) -> Callable[[], None]:
         """An evaluation replaces the values, and does not change them in place."""
         return partial(self.load_state_dict, self.metric_values)
+
+
+@dataclass
+class ScoredAt:
+    """The iteration at which `metric_values` were taken. Those of a checkpoint that does not say count as its own."""
+
+    progress: Progress
+    iteration: int | None = None
+
+    @property
+    def is_now(self) -> bool:
+        return self.iteration in (None, self.progress.iter)
+
+    def note(self) -> None:
+        self.iteration = self.progress.iter
+
+    def state_dict(self) -> int | None:
+        return self.iteration
+
+    def load_state_dict(self, state: int | None) -> None:
+        self.iteration = state
 
 
 class SkippedError(KeyError):

@@ -182,7 +182,9 @@ class Restorer:
     def _open_run(self, restore: _Restore) -> None:
         """Have the schedules, the saves and the logs go on from the state as it is now."""
         state = self._state
-        state.length.fit_schedules()
+        state.length.begin_run()
+        if state.scored_at.iteration is None:
+            state.scored_at.note()
         state.weights.begin()
         lost = state.unsaved.begin_run()
         if lost:
@@ -361,7 +363,7 @@ class Restorer:
         self._count_return(saved["counters"]["iter"], state.progress.iter)
         self._save_named()
         self._saves.announce()
-        self._logger.warning(f"Going back to {loaded.location} after iteration {state.progress.iter}.")
+        self._logger.info(f"Going back to {loaded.location} after iteration {state.progress.iter}.")
         carryover.held = Held.IN_PROGRESS
         with state.records.let_go():
             landing = self._checkpointer.go_back(loaded.stored)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,7 +15,7 @@ from ..checkpoint.history.request import SaveRequest
 from ..checkpoint.history.retention import RECOVERY
 from ..checkpoint.history.run_history import SavePoint
 from ..config.secrets import storable
-from ..errors import CheckpointError
+from ..errors import CheckpointError, ConfigError
 from ..plan import RunPlan
 from ..torch_private import write_count
 from .hook_runner import HookRunner
@@ -32,17 +31,14 @@ class Saves:
         last_resumable: When the last save with the trainer state began, by `time.monotonic`.
     """
 
-    def __init__(
-        self, plan: RunPlan, checkpointer: Checkpointer, state: TrainState, hooks: HookRunner, logger: logging.Logger
-    ) -> None:
+    def __init__(self, plan: RunPlan, checkpointer: Checkpointer, state: TrainState, hooks: HookRunner) -> None:
         self.checkpointer = checkpointer
         self.last_resumable = 0.0
         self._config = plan.config.stored
         self._state = state
         self._hooks = hooks
-        self._logger = logger
+        self._saves_on_signal = plan.train.checkpoint.on_signal
         self._stopwatch = state.records.stopwatch
-        self._has_warned = False
         self._updates_at_start: int | None = None
 
     def begin_run(self) -> None:
@@ -60,7 +56,9 @@ class Saves:
         except CheckpointError as error:
             if any(traits.saves_state for traits in self._hooks.traits()):
                 raise
-            self._logger.warning(f"{error} No hook saves it, so training goes on, but a save on a signal would fail.")
+            if self._saves_on_signal:
+                advice = "A save on a signal would fail. To train without any, set `train.checkpoint: false`."
+                raise CheckpointError(f"{error} {advice}") from error
 
     def recovery(self) -> SaveRequest:
         """The request for a recovery save. It takes the periodic hook's folder and `trainable_only`."""
@@ -70,9 +68,21 @@ class Saves:
         return SaveRequest(series=RECOVERY)
 
     def save(
-        self, requests: list[SaveRequest], unless_saved: Sequence[SaveRequest] = (), *, is_abandoned: bool = False
+        self,
+        requests: list[SaveRequest],
+        unless_saved: Sequence[SaveRequest] = (),
+        *,
+        is_abandoned: bool = False,
+        has_own_weights: bool = True,
     ) -> None:
-        """Start saving `requests`, and those of `unless_saved` that this point does not have yet. A collective."""
+        """Start saving `requests`, and those of `unless_saved` that this point does not have yet. A collective.
+
+        Weights that are not the run's own, as after `restore_best`, are saved without its state and its metrics.
+        """
+        point = self._point()
+        if not has_own_weights:
+            requests = [replace(each, save_trainer_state=False) for each in requests]
+            point = replace(point, metrics={})
         state, started = self._state, time.perf_counter()
         state.log_buffer.flush()  # A loss that is not finite stops the run here.
         state.records.incidents.share()
@@ -82,9 +92,7 @@ class Saves:
             state.weights.base.find_changed()
             self._updates_at_start = None
         with state.requests.serving([*requests, *unless_saved]):
-            saved = self.checkpointer.save(
-                requests, self._point(), unless_saved=unless_saved, is_abandoned=is_abandoned
-            )
+            saved = self.checkpointer.save(requests, point, unless_saved=unless_saved, is_abandoned=is_abandoned)
         if saved and any(request.save_trainer_state for request in requests):
             self.last_resumable = time.monotonic()
         self._stopwatch.checkpoint += time.perf_counter() - started
@@ -96,7 +104,7 @@ class Saves:
 
     def _point(self) -> SavePoint:
         progress = self._state.progress
-        metrics = storable(self._state.scores.metric_values, {})
+        metrics = storable(self._state.own_metrics, {})
         between_epochs = not progress.in_epoch
         return SavePoint(**progress.counters(), metrics=metrics, config=self._config, between_epochs=between_epochs)
 
@@ -124,11 +132,10 @@ class Saves:
             with rng.preserved():  # When this happens depends on the disk.
                 for path in paths:
                     self._hooks.invoke("after_save", path)
-            if self._writes() != before and not self._has_warned:
-                self._has_warned = True
-                self._logger.warning(
+            if self._writes() != before:
+                raise ConfigError(
                     "A hook has changed the weights or the rate in after_save. When that stage comes depends on the "
-                    "disk, so neither this run nor a resume is exact. Use another stage."
+                    "disk, so no two runs would be alike. Make the change in after_train_iter or after_train_epoch."
                 )
         return paths
 

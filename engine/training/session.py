@@ -69,6 +69,7 @@ class Session:
         self._checkpointer = saves.checkpointer
         self._hooks = hooks
         self._signals = signals
+        self._was_finished = False  # Whether the current call of `train` has found nothing left to do.
         self._logger: logging.Logger = state.records.logger
 
     # Training
@@ -78,6 +79,7 @@ class Session:
         options = replace(options, resume_by_default=self._plan.train.resume, load_from=self._plan.train.load_from)
         self._state.records.hold()
         with (
+            rng.preserved(),
             self._training(),
             self._watching(work_dir, is_fresh=options.fresh),
             self._naming_last_checkpoint(),
@@ -91,9 +93,10 @@ class Session:
                 self._saves.finish(finished=True)
             finally:
                 self._carryover.is_running = False
+            metrics = self._evaluator.final_metrics()
             self._restore_best()
             self._hooks.invoke("after_run")
-            return self._conclude()
+            return self._conclude(metrics)
 
     def _start(self, options: StartOptions, describe: Callable[[], None]) -> None:
         """From the run's first log lines to the moment before its first batch."""
@@ -106,6 +109,7 @@ class Session:
         if self._carryover.is_new:
             state.scores.metric_values = {}  # A baseline that the user has taken is not the run's result.
         self._restorer.start(options)
+        self._was_finished = state.is_finished and not state.requests.evaluation
         state.requests.note_started()
         self._hooks.refresh()
         self._healer.begin_run()
@@ -134,8 +138,9 @@ class Session:
             self._restorer.roll_back(requests.rollback)
         if requests.interrupt:
             cause = monitor.describe(requests.interrupt)
-            self._logger.warning(
-                f"Stopped by {cause} after iteration {state.progress.iter}. A resume goes on from there."
+            level = logging.INFO if requests.interrupt == monitor.OUT_OF_TIME else logging.WARNING
+            self._logger.log(
+                level, f"Stopped by {cause} after iteration {state.progress.iter}. A resume goes on from there."
             )
             self._checkpointer.upload_rest()
             raise monitor.as_exception(requests.interrupt)
@@ -145,24 +150,24 @@ class Session:
         series = self._state.requests.best_at_end
         if series is None:
             return
+        advice = "The model has the last weights. To end with those, turn restore_best off."
+        best = self._checkpointer.best_of(series)
+        if not best:
+            raise CheckpointError(f"restore_best: {series} has kept no checkpoint. {advice}")
         try:
-            best = self._checkpointer.best_of(series)
-            if not best:
-                raise DamagedCheckpointError("There is no best checkpoint.")
             self._hooks.load(self._hooks.load_hook, best, False, True)
         except DamagedCheckpointError as error:
-            self._logger.warning(f"{error} The best is not restored, and the last weights stay.")
+            raise DamagedCheckpointError(f"restore_best: {error} {advice}") from error
 
-    def _conclude(self) -> TrainResult:
+    def _conclude(self, metrics: dict[str, Any]) -> TrainResult:
         """Serve the saves that `after_run` has asked for, and write the last lines."""
         state, incidents = self._state, self._state.records.incidents
         self._loop.boundary.collect_last_requests()
         late = state.requests.take_saves()
         if late:
-            is_own = self._carryover.held is Held.PAUSED  # After `restore_best`, the state is not these weights'.
-            self._saves.save([replace(each, save_trainer_state=each.save_trainer_state and is_own) for each in late])
+            self._saves.save(late, has_own_weights=self._carryover.held is Held.PAUSED)
             self._saves.finish(finished=True)
-        metrics, skipped = self._evaluator.final_metrics(), list(map(list, state.skips.done))
+        skipped = list(map(list, state.skips.done))
         result = TrainResult(metrics, *self._checkpointer.outcome(), state.stop_reason or "", skipped)
         incidents.share()
         trouble = summary(incidents.entries, state.skips.done)
@@ -170,6 +175,11 @@ class Session:
             self._logger.info(trouble)
         best = f" The best is {result.best_checkpoint}." if result.best_checkpoint else ""
         self._logger.info(f"Finished after {state.progress.iter} iterations ({result.stop_reason}).{best}")
+        if not state.records.stopwatch.iterations and self._was_finished:
+            self._logger.warning(
+                f"Nothing was trained: the run in {self._checkpointer.work_dir} was finished already, and the result "
+                "is the one that it had. For a new run use another work_dir or `fresh`. To go on, raise its limit."
+            )
         state.requests.end_run()
         self._checkpointer.upload_rest()
         status = self._signals.pending()
@@ -182,11 +192,13 @@ class Session:
         self._carryover.is_training = True
         self._hooks.refresh()
         self._state.optimization.discard()
+        self._state.modes.begin_training()
         try:
             with self._state.modules.computing(), torch.enable_grad():
                 yield
         finally:
             self._carryover.is_training = False
+            self._state.modes.keep()
             self._state.feeds.close()
 
     @contextlib.contextmanager
@@ -252,12 +264,11 @@ class Session:
     def save(self, name: str, work_dir: Path) -> str:
         """Save now, and return the model file. Weights that are not the run's own are saved without its state."""
         carryover = self._carryover
-        request = SaveRequest(name=name, save_trainer_state=carryover.held in (Held.NEW, Held.PAUSED))
         with self._holding(work_dir, mirrored=not carryover.is_new), rng.preserved():
             carryover.resume_streams()
             self._state.weights.complete()
             self._checkpointer.keep_going(None)
-            self._saves.save([request])
+            self._saves.save([SaveRequest(name=name)], has_own_weights=carryover.held in (Held.NEW, Held.PAUSED))
             saved = self._saves.finish(finished=True)
             self._checkpointer.upload_rest()
         return self._plan.world.broadcast(saved)[0]
@@ -266,8 +277,8 @@ class Session:
         """Score the validation data. The result stays in `metric_values` only while the trainer has no run."""
         with self._inferring("eval", checkpoint, strict):
             values = self._evaluator.evaluate(keeps_result=self._carryover.is_new and not self._carryover.is_training)
-        if not values:
-            self._logger.warning(
+        if not values and not self._hooks.looks_at_validation():
+            raise ConfigError(
                 "The evaluation has no result: there are no metrics, and the model has named no loss, as a tuple "
                 "can't. Return {'loss': loss}, or set evaluation.metrics."
             )
@@ -290,7 +301,7 @@ class Session:
             checkpoint = hook.checkpoint_file or self._plan.train.load_from
         self._saves.wait_for_copy()
         try:
-            with self._evaluator.inferring(mode):
+            with rng.preserved(), self._evaluator.inferring(mode):
                 if checkpoint is not None:
                     self._hooks.load(hook, checkpoint, False, hook.strict if strict is None else strict)
                 self._state.weights.complete()

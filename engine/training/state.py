@@ -45,7 +45,7 @@ from .parts.modes import ModelModes
 from .parts.optimizers import OptimizersPart
 from .parts.settings import GivenSettings
 from .parts.unsaved import UnsavedNumbers
-from .progress import Batch, Progress, Scores
+from .progress import Batch, Progress, ScoredAt, Scores
 from .requests import Requests
 
 # With a global batch, a checkpoint has rank 0's own state alone if all ranks agree on it. These keys need not agree.
@@ -78,6 +78,7 @@ class TrainState(Checkpointable):
         self.records = records
         self.batch = Batch()
         self.scores = Scores()
+        self.scored_at = ScoredAt(progress)
         self.log_buffer = LogBuffer(plan, on_non_finite=partial(hooks.invoke, "_engine_on_non_finite"))
         self.scored = ScoredWeights(modules.trained, optimization.optimizers.values())
         self.length = RunLength(progress, self.batch, optimization, feeds, hooks, records.logger)
@@ -85,7 +86,7 @@ class TrainState(Checkpointable):
         self.requests = Requests(plan, feeds.has_validation, self.settings.stop_holds)
         self.skips = Skips(plan.train.skip_iters, progress)
         self.health = Health(hooks)
-        self.modes = ModelModes(modules.trained)
+        self.modes = ModelModes(modules.trained, optimization.trains)
         self.unsaved = UnsavedNumbers(modules, hooks, feeds, progress)
         self._position = ProgressPart(progress, self.batch)
 
@@ -98,6 +99,7 @@ class TrainState(Checkpointable):
             "optimizers": OptimizersPart(optimization, modules, world.is_main),
             "hooks": HooksPart(hooks, plan, records.logger),
             "metrics": Shared("metrics", self.scores),
+            "scored_at": Shared("scored_at", self.scored_at),
             "rows": Shared("rows", records),
             "log_buffer": PerRank("log_buffer", self.log_buffer),
             "data": DataPart(feeds, progress),
@@ -121,6 +123,18 @@ class TrainState(Checkpointable):
     @property
     def is_finished(self) -> bool:
         return self.stop_reason is not None
+
+    @property
+    def own_metrics(self) -> dict[str, Any]:
+        """The last evaluation's metrics if they are those of the weights as they are now, and else none."""
+        return self.scores.metric_values if self.scored_at.is_now else {}
+
+    def widen_trained(self) -> None:
+        """Give weights that have been unfrozen what trained ones have: fp32."""
+        widening, optimization = self.modules.widening, self.optimization
+        widened = widening.follow(optimization.trains, optimization.optimizers.values())
+        if widened:
+            self.records.logger.info(widening.describe(widened))
 
     # Savepoints
 
@@ -193,6 +207,7 @@ class TrainState(Checkpointable):
     def rewind(self, blank: Mapping[str, Any], state: Mapping[str, Any]) -> None:
         """Before `state` is restored in mid-run: undo what the run has done and `state` would not overwrite."""
         saved = self._saved(state)
+        self.modules.widening.rewind()
         for part in self._parts.values():
             part.rewind(self._saved(blank), saved)
 

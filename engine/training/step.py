@@ -29,6 +29,7 @@ from ..metrics.counting import Weight
 from ..metrics.task import Task
 from ..model import precision
 from ..model.forward import as_outputs, loss_in
+from ..model.widening import widened
 from ..optim.optimization import DEFAULT, Updater
 from ..plan import RunPlan
 from ..trees import map_tensors
@@ -126,6 +127,7 @@ class Step:
         self._progress = state.progress
         self._batch = state.batch
         self._optimization = state.optimization
+        self._widening = state.modules.widening
         self._dealer = dealer
         self._sums = sums
         self._hooks = hooks
@@ -161,11 +163,15 @@ class Step:
         self._dealer.hold(data)
         state.log_buffer.iteration = progress.iter + 1
         if opens and state.length.schedules:
-            state.length.follow_limits()
+            state.length.follow_run()
             self._hooks.invoke("before_train_iter")
-            state.length.follow_limits()
+            state.length.follow_run()
         else:
             self._hooks.invoke("before_train_iter")
+        if self._widening.waiting:  # A hook may have unfrozen something.
+            state.widen_trained()
+        if state.modes.resting:
+            state.modes.wake()
         if opens and state.scored.optimizers:
             state.scored.begin_window()
         left = progress.batches_left
@@ -178,10 +184,11 @@ class Step:
         """The micro-batches, and then `after_train_iter`."""
         hooks = self._hooks
         self._state.log_buffer.throughput.batches += 1
-        hooks.invoke("_engine_before_batch")
-        self._dealer.for_each(self._micro_batch)
-        hooks.invoke("_engine_after_batch")
-        hooks.invoke("after_train_iter")
+        with self._state.modules.without_cache:
+            hooks.invoke("_engine_before_batch")
+            self._dealer.for_each(self._micro_batch)
+            hooks.invoke("_engine_after_batch")
+            hooks.invoke("after_train_iter")
 
     def _micro_batch(self) -> None:
         self._dealer.before_micro_batch()
@@ -244,6 +251,8 @@ class Step:
         batch.weights = []
         counter.begin()
         self._state.log_buffer.throughput.add(batch.data_batch)
+        if self._widening.widens_batches:
+            batch.data_batch = widened(batch.data_batch)
         if self._is_on_gpu:
             self._state.modules.prepare_gpu_step()
         if self._is_mixed or counter.has_compiled_code:

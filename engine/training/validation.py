@@ -18,6 +18,7 @@ from ..metrics.builtin import Perplexity
 from ..metrics.task import Task
 from ..metrics.torchmetrics import TorchMetric
 from ..model.forward import as_outputs
+from ..model.widening import widened
 from ..plan import RunPlan
 from ..reporting.log_buffer import logged_in, size_of
 from ..state.savepoint import Savepoint
@@ -139,6 +140,8 @@ class Validation:
         self._state.records.stopwatch.evaluation_batches += 1
         if self._plan.has_cuda_graphs:
             torch.compiler.cudagraph_mark_step_begin()
+        if self._state.modules.widening.widens_batches:
+            batch = widened(batch)
         with self._hooks.autocast():
             outputs = self._hooks.evaluation_step(batch)
         # A metric may keep them, and the graph's next run would overwrite them.
@@ -223,7 +226,7 @@ class GlobalValidation(Validation):
         now = self._buffer_marks()
         changed = [key[1] for key, mark in before.items() if now.get(key) != mark]
         if changed:
-            self._state.records.logger.warning(
+            self._state.records.logger.info(
                 f"A validation batch has changed {first_few(changed)}. With a global batch, the buffers are put back "
                 "after each, so that they don't depend on the ranks."
             )

@@ -26,7 +26,7 @@ class BestCkptSaverHook(SaveHook, MetricWatcher):
         metric_key: The metric that ranks them.
         rule: Whether less or more is better. `auto` goes by the metric's name.
         max_checkpoint_num: How many to keep.
-        interval: It looks at each so many evaluations.
+        interval: It looks at each so many evaluations, or at the last of a run that has fewer.
         restore_best: Whether `train()` ends with the best weights in the model.
     """
 
@@ -57,7 +57,8 @@ class BestCkptSaverHook(SaveHook, MetricWatcher):
 
     def check(self, trainer: EpochBasedTrainer, value: float) -> None:
         self.evaluations += 1
-        if self.evaluations % self.interval:
+        is_last_chance = self.evaluations < self.interval and core_of(trainer).state.progress.is_at_end()
+        if self.evaluations % self.interval and not is_last_chance:
             return
         if math.isnan(value):
             trainer.logger.warning(f"{self.metric_key} is NaN, which does not rank.")
@@ -67,11 +68,8 @@ class BestCkptSaverHook(SaveHook, MetricWatcher):
         self.request(trainer, unit=unit, score=value, rule=self._rule, metric_key=self.metric_key, primary=is_first)
 
     def after_run(self, trainer: EpochBasedTrainer) -> None:
-        if 0 < self.evaluations < self.interval:
-            trainer.logger.warning(
-                f"{self.name} has kept no best: its interval counts evaluations, and is {self.interval}, but the run "
-                f"had {self.evaluations}."
-            )
+        if self.evaluations < self.interval and not core_of(trainer).checkpointer.best_of(self.name):
+            trainer.logger.info(f"{self.name} has kept no best in the {self.evaluations} evaluation(s) so far.")
 
     def state_dict(self) -> dict[str, Any]:
         return {"evaluations": self.evaluations}

@@ -22,6 +22,7 @@ from torch.distributed.tensor import DTensor
 from ...distributed.gradient_slices import Exchanges, Gradients, ShardSlice
 from ...distributed.tensors import buckets
 from ...errors import ConfigError
+from ...model import gathered
 from ...model.modules import Modules
 from ...optim.optimization import Optimization, Updater
 from ...plan import RunPlan
@@ -232,6 +233,7 @@ class ShardedSum(ReplicatedSum):
         self._reached = {place for place, flag in zip(self._places(), anywhere, strict=True) if flag}
 
     def _totals_of(self, updater: Updater) -> Gradients:
+        gathered.check_hooks(self._modules.trained)
         self._layer_exchanges.settle()
         sums = super()._totals_of(updater)
         for each in [each for unit in self._units for each in unit.slices.pop(updater, ())]:

@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ...distributed.tensors import average_in_place
 from ...metrics.counting import Weight
+from ...model import gathered
 from ...model.modules import Modules
 from ...optim.optimization import Optimization, Updater, value_of
 from ...plan import RunPlan
@@ -168,6 +169,29 @@ class GradientSum:
             updater.mean_loss = self._world.mean(updater.mean_loss / divisor)
         divide_gradients(updater, divisor)
 
+    def _average(self, parameters: list[nn.Parameter], *, keeps_sparse: bool) -> None:
+        """Average gradients over the ranks. A parameter that only some have reached gets zeros on the others."""
+        found = [parameter.grad for parameter in parameters]
+        flags = [each is not None for each in found] + [each is not None and each.is_sparse for each in found]
+        flags = self._world.any_each(flags)
+        gradients = {
+            parameter: torch.zeros_like(parameter) if gradient is None else gradient.to_dense()
+            for parameter, gradient, is_reached in zip(parameters, found, flags, strict=False)
+            if is_reached
+        }
+        average_in_place(gradients.values(), self._world)
+        for parameter, is_sparse in zip(parameters, flags[len(found) :], strict=True):
+            if parameter in gradients:
+                mean = gradients[parameter]
+                parameter.grad = mean.to_sparse(1) if is_sparse and keeps_sparse else mean
+
+    def _average_beside_model(self, updater: Updater) -> None:
+        """For a sum whose hooks reduce the model's gradients alone."""
+        own = set(updater.parameters) if self._modules.loss_parameters else set()
+        parameters = [each for each in self._modules.loss_parameters if each in own]
+        if parameters:
+            self._average(parameters, keeps_sparse=False)
+
     def drop_window(self) -> None:
         """Be as between two windows, although the last has not closed."""
         self.end_batch()
@@ -195,22 +219,6 @@ class AllReduceSum(GradientSum):
         for member in updater.members:
             self._average(member.parameters, keeps_sparse=isinstance(member.optimizer, torch.optim.SparseAdam))
 
-    def _average(self, parameters: list[nn.Parameter], *, keeps_sparse: bool) -> None:
-        """A parameter that only some ranks have reached gets zeros on the others."""
-        found = [parameter.grad for parameter in parameters]
-        flags = [each is not None for each in found] + [each is not None and each.is_sparse for each in found]
-        flags = self._world.any_each(flags)
-        gradients = {
-            parameter: torch.zeros_like(parameter) if gradient is None else gradient.to_dense()
-            for parameter, gradient, is_reached in zip(parameters, found, flags, strict=False)
-            if is_reached
-        }
-        average_in_place(gradients.values(), self._world)
-        for parameter, is_sparse in zip(parameters, flags[len(found) :], strict=True):
-            if parameter in gradients:
-                mean = gradients[parameter]
-                parameter.grad = mean.to_sparse(1) if is_sparse and keeps_sparse else mean
-
 
 class DDPSum(GradientSum):
     """torch's DDP wrapper averages the gradients during the backward pass. It is ours, or the user's."""
@@ -231,6 +239,10 @@ class DDPSum(GradientSum):
             self._wrap_if_changed()
         if self._wrapper is not None:
             self._wrapper.require_backward_grad_sync = closes  # What `no_sync()` sets.
+
+    def finish(self, updater: Updater) -> None:
+        self._average_beside_model(updater)
+        super().finish(updater)
 
     def _wrap_if_changed(self) -> None:
         """DDP reduces only what was trainable when it was built, so unfreezing needs a new wrapper."""
@@ -270,4 +282,6 @@ class FSDPSum(GradientSum):
     def finish(self, updater: Updater) -> None:
         """A layer that ran twice under reentrant checkpointing stays gathered, and would miss the update."""
         self._modules.reshard()
+        gathered.check_hooks(self._modules.trained)
+        self._average_beside_model(updater)
         super().finish(updater)

@@ -49,7 +49,7 @@ class StallWatch:
         self._stamps: dict[int, int | None] = {}  # Of each rank's pulse, as last read.
         self._moved_at = -math.inf
         if plan.world.size > 1 and self._limit >= plan.world.timeout:
-            logger.warning(
+            logger.info(
                 f"train.stall_minutes is no shorter than train.parallel.timeout ({plan.world.timeout:g} s), which "
                 "will end a hung run first, and without the stacks."
             )

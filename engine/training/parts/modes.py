@@ -1,27 +1,68 @@
-"""What a run has changed of `requires_grad` and of train/eval modes, so that an earlier freeze holds."""
+"""The modes that a model trains in, and what a run has changed of them and of `requires_grad`."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 from torch import nn
 
+from ... import libraries
 from ...wrappers import named_modules, named_parameters
 
 Flags = dict[str, dict[str, bool]]
 
 
+def restore_modes(modes: list[tuple[nn.Module, bool]]) -> None:
+    """Give each module its mode. They come outermost first, and `train` may be the user's own."""
+    for module, training in modes:
+        if module.training != training:
+            module.train(training)
+
+
 class ModelModes:
-    """Saves which modules are in eval mode and which parameters are frozen, as far as the run has changed that.
+    """Sets the modes that a model trains in, and saves what the run has changed of them and of `requires_grad`.
 
     Only changes are saved, so what the user sets up before the first start, or newly sets in `before_run`, stays.
+
+    Attributes:
+        resting: By prefix, the pretrained models that are still in the eval mode in which they were loaded. Each is put
+            in train mode once it holds a parameter that `is_trained`. A frozen one, such as a teacher, stays.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, is_trained: Callable[[nn.Parameter], bool]) -> None:
         self._model = model
+        self._is_trained = is_trained
+        self.resting = libraries.left_in_eval_mode(model)
+        self.wake()
+        self._pretrained = self.resting
         self._usual = self._flags()
         self._by_start = self._since(self._usual)
+        self.keep()
+
+    def wake(self) -> None:
+        """Put those of `resting` in train mode that are trained by now."""
+        woken = [
+            prefix
+            for prefix, module in self.resting.items()
+            if any(each.requires_grad and self._is_trained(each) for each in module.parameters())
+        ]
+        for prefix in woken:
+            self.resting[prefix].train()
+        self.resting = {prefix: module for prefix, module in self.resting.items() if prefix not in woken}
+        for prefix, module in self.resting.items():
+            if prefix.startswith(tuple(woken)):
+                module.eval()
+
+    def keep(self) -> None:
+        """Note the modes that the model trains in, for `begin_training`."""
+        self._kept = [(module, module.training) for module in self._model.modules()]
+
+    def begin_training(self) -> None:
+        """A model that is wholly in eval mode has been used in between. It gets back the modes that it trained in."""
+        if not any(module.training for module in self._model.modules()):
+            restore_modes(self._kept)
 
     @contextmanager
     def starting(self, is_first: bool) -> Iterator[None]:
@@ -32,11 +73,13 @@ class ModelModes:
         yield
         self._by_start = self._since(before)
 
-    def state_dict(self) -> dict[str, Flags]:
-        return {"changed": self._since(self._usual), "by_start": self._by_start}
+    def state_dict(self) -> dict[str, Any]:
+        woken = [prefix for prefix in self._pretrained if prefix not in self.resting]
+        return {"changed": self._since(self._usual), "by_start": self._by_start} | ({"woken": woken} if woken else {})
 
-    def load_state_dict(self, state: Mapping[str, Flags]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """What `before_run` sets now, and did not set in the saved run, is a changed setting and wins."""
+        self.resting = {key: each for key, each in self._pretrained.items() if key not in state.get("woken", ())}
         training, trainable = (
             self._usual[kind]
             | state["changed"][kind]
@@ -51,8 +94,10 @@ class ModelModes:
     def remember(self) -> Callable[[], None]:
         """Returns what freezes and unfreezes the parameters as they are now. A savepoint has the modules' modes."""
         flags = [(parameter, parameter.requires_grad) for parameter in self._model.parameters()]
+        resting = self.resting
 
         def undo() -> None:
+            self.resting = resting
             for parameter, flag in flags:
                 parameter.requires_grad = flag
 
