@@ -65,6 +65,9 @@ class FullModel(Pretrained, Protocol):
     def fit_weights(self, saved: dict[str, Any], live: Mapping[str, Any]) -> dict[str, Any]:
         """The tensors of the library's file `saved`, under the keys that they have in the state dict `live`."""
 
+    def as_saved(self, weights: Mapping[str, Any]) -> dict[str, Any]:
+        """The module's tensors `weights`, renamed and split as they are in the library's file."""
+
 
 @runtime_checkable
 class AdaptedModel(Pretrained, Protocol):
@@ -77,6 +80,9 @@ class AdaptedModel(Pretrained, Protocol):
 
         Raises CheckpointError, which calls the file `shown`, if its `settings` are not those of the active adapter.
         """
+
+    def unlike_source(self) -> set[str]:
+        """The keys of the base's parameters that its own files don't have, such as resized embeddings or a new head."""
 
 
 def scoring_of(model: nn.Module) -> Scoring | None:
@@ -104,6 +110,16 @@ def pretrained_in(model: nn.Module) -> Pretrained | None:
     if len(found) > 1:
         found = [each for each in found if any(parameter.requires_grad for parameter in each.module.parameters())]
     return found[0] if len(found) == 1 else None
+
+
+def empty_pretrained(config: str, class_name: str) -> FullModel | None:
+    """A model without values, from the text of its config file. None if the library has no class of that name.
+
+    It is for `export`, which has no live model, and alone here in importing the library. That may raise ImportError.
+    """
+    files = importlib.import_module(".integrations.transformers_files", __package__)
+    model: FullModel | None = files.empty_model(config, class_name)
+    return model
 
 
 def restore_unsaved_buffers(model: nn.Module, build_empty: Callable[[Callable[[], Any]], nn.Module]) -> None:
