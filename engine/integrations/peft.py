@@ -7,6 +7,7 @@ are served, and their files are the same.
 from __future__ import annotations
 
 import json
+import re
 import sys
 import warnings
 from collections.abc import Collection, Mapping
@@ -19,10 +20,14 @@ from torch import nn
 from .. import libraries
 from ..checkpoint.foreign.hugging_face import ADAPTER_CONFIG
 from ..errors import CheckpointError
-from ..wrappers import class_of, unwrapped
+from ..wrappers import class_of, named_modules, named_parameters, unwrap, unwrapped
+from . import transformers_files
 
 # The buffers of a batch norm, which change in training even if its parameters are frozen.
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+# What peft adds to the key of a base's parameter when it wraps the layer, and when it trains a copy in its place.
+_WRAPPING = re.compile(r"\.(base_layer|token_adapter|original_module)(?=\.)")
+_REPLACED = ".original_module."
 
 
 def serves(module: nn.Module) -> bool:
@@ -91,6 +96,21 @@ class Model(libraries.AdaptedModel):
         base = [key for key in live if key.startswith(self.prefix) and key not in own]
         return {name_of(key): value for key, value in saved.items()}, base
 
+    def unlike_source(self) -> set[str]:
+        base = self._base()
+        if not getattr(base, "name_or_path", None):  # It was never in a file, so whoever opens the adapter has it.
+            return set()
+        with unwrapped(base):
+            names = transformers_files.unlike_source(base)
+        inside = self.prefix + next(prefix for prefix, module in named_modules(self.module) if module is base)
+        parameters = named_parameters(base, aliases=True)
+        found = {id(value) for key, value in parameters.items() if _WRAPPING.sub("", key) in names}
+        return {inside + key for key, value in parameters.items() if id(value) in found and _REPLACED not in key}
+
+    def _base(self) -> Any:
+        """The model that the adapters were put on."""
+        return unwrap(self.module.get_base_model()) if _is_peft_model(self.module) else self.module
+
     def _configs(self) -> dict[str, Any]:
         """The adapters' configs by name, the active one first."""
         active = getattr(self.module, "active_adapters", ())
@@ -123,7 +143,7 @@ class Model(libraries.AdaptedModel):
     def _config_text(self, config: Any) -> str:
         """An adapter's config file, as `save_pretrained` would write it."""
         settings = config.to_dict() | {"inference_mode": True}
-        base = self.module.get_base_model() if _is_peft_model(self.module) else self.module
+        base = self._base()
         if not settings.get("base_model_name_or_path"):
             settings["base_model_name_or_path"] = getattr(base, "name_or_path", None) or None
         if settings.get("task_type") is None:  # Then peft's Auto classes go by this.

@@ -52,7 +52,7 @@ LIMITS = {
     r"(.*_)?(num_key_value_heads|num_kv_heads|num_query_groups|heads?)": 2,
     r"qk_(rope|nope)_head_dim|rotary_dim|(.*_)?(d_state|state_size)|(.*_)?chunk_size": 8,
     r"(.*_)?(head_dim|head_size|d_head|dim_head|d_kv|kv_channels|rank|lowrank)": 16,
-    r"(.*_)?(intermediate_size|ffn_dim|ffn_hidden_size|d_ff|dim_ff|dff|d_inner|n_inner|mlp_dim|feed_forward_size).*": 64,
+    r"(.*_)?((intermediate|ffn_hidden|feed_forward)_size|ffn_dim|d_ff|dim_ff|dff|[dn]_inner|mlp_dim).*": 64,
     r"(.*_)?((hidden|embed|embedding|emb)_(size|dim)|d_model|n_embd).*": 32,
     r"dim|lru_width|(.*_)?(projection|proj|output|input|in|out)_(dim|size)|num_filters|(.*_)?bottleneck_size": 32,
     r"image_size": IMAGE_SIZE,

@@ -1,4 +1,4 @@
-"""What a manifest notes of another library's model, so that `export` needs neither the model nor its code."""
+"""What a manifest notes of another library's model, so that `export` needs neither the model nor the user's code."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from ...libraries import Pretrained, pretrained_in
+from ...distributed.world import World
+from ...libraries import AdaptedModel, Pretrained, pretrained_in
 
 
 class PretrainedNote:
@@ -17,6 +18,8 @@ class PretrainedNote:
         self._model = model
         self._keys_without = -1  # How many keys the model had when it was last found to hold no library's model.
         self._inner: Pretrained | None = None
+        self._keys_compared = -1  # How many it had when `_unlike_source` was found.
+        self._unlike_source: set[str] = set()
 
     def make(self, keys: Collection[str], trained: Collection[str]) -> dict[str, Any] | None:
         """The entry for a model whose state dict has `keys`, of which the run has changed those in `trained`.
@@ -36,3 +39,15 @@ class PretrainedNote:
         except Exception as error:  # No checkpoint may be lost for the sake of an export.
             return {"fault": str(error) or type(error).__name__}
         return {"prefix": inner.prefix, "source": source and str(source), **content}
+
+    def unlike_source(self, keys: Collection[str], world: World) -> set[str]:
+        """The parameters of an adapter's base that can't be had from the base's own files. A collective.
+
+        An adapter is of no use without them, so a save treats them as trained. Rank 0 answers for all, since the
+        other nodes may not have those files.
+        """
+        if len(keys) != self._keys_compared:
+            inner = pretrained_in(self._model)
+            self._unlike_source = world.on_main(inner.unlike_source) if isinstance(inner, AdaptedModel) else set()
+            self._keys_compared = len(keys)
+        return self._unlike_source

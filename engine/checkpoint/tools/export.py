@@ -1,16 +1,9 @@
-"""Writes the weights of a checkpoint, or the mean of several, as safetensors, and a folder for `from_pretrained`.
-
-The folder is made from the manifest alone, in which `PretrainedNote` has left the configs and the adapters' keys. So an
-export needs neither the model's code nor its library.
-"""
+"""Writes the weights of a checkpoint, or the mean of several, as safetensors, and a folder for `from_pretrained`."""
 
 from __future__ import annotations
 
 import contextlib
-import json
-import re
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +11,6 @@ import torch
 from ...errors import CheckpointError, first_few
 from ...storage import disk
 from ...storage.location import Location
-from ..foreign.hugging_face import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG
 from ..foreign.keys import without_wrappers
 from ..format.shards import whole
 from ..history.catalog import CheckpointRef, locate
@@ -26,12 +18,9 @@ from ..loading import LoadedCheckpoint
 from ..processor import CheckpointProcessor
 from ..state.frozen_base import check_base
 from .contents import check_targets, draft_of, gathered, is_tensor, memory_of, names_folder, open_checkpoint, tied_names
+from .pretrained_folder import WEIGHTS, FolderFiles, as_in_model, files_for
 
-# The only files that a manifest, which is data from anywhere, can have written for a whole model.
-_TEXTS = (CONFIG, "generation_config.json")
-# The weights of a pretrained model that is only a part of the user's, under its own keys.
-_INNER_WEIGHTS = "pretrained.safetensors"
-_CANT_OPEN = "from_pretrained can't open the folder:"
+_HALVES = (torch.bfloat16, torch.float16)
 
 
 def export(
@@ -81,38 +70,38 @@ def export(
     values |= {key: [state[key] for state in states] for key in states[0] if key not in others}
     tied = tied_names({key: tuple(map(memory_of, each)) for key, each in values.items()})
     tensors = {key: _mean(each) for key, each in values.items() if key not in tied}
-    added = _additions(meta, {**tensors, **tied}, is_whole=not lacked) if is_folder else Additions()
-    added = _beside(added, target.parent)
-    check_targets([target.parent / name for name in added.weights], inputs + bases, force)
+    every = {key: tensors[tied.get(key, key)] for key in values}
+    files = files_for(target.parent, meta, every, is_whole=not lacked) if is_folder else FolderFiles()
+    if WEIGHTS in files.weights:
+        tensors = files.weights.pop(WEIGHTS)
+        tied = {key: first for key, first in tied.items() if key not in tensors and first in tensors}
+    check_targets([target.parent / name for name in files.weights], inputs + bases, force)
     _write(tensors, tied, target)
-    written = _add(added, tensors, tied, target.parent, force)
+    written = _add(files, target.parent, force)
     return {
         "file": str(target),
         "sources": [str(loaded.location) for loaded in inputs],
         "tensors": len(tensors),
         "tied": tied,
-        "notes": notes + added.notes,
+        "notes": notes + files.notes,
         "added": written,
     }
 
 
-def _add(
-    added: Additions, tensors: dict[str, torch.Tensor], tied: dict[str, str], folder: Location, force: bool
-) -> list[str]:
-    """Write the `added` files into `folder`, and return the names of those written.
+def _add(files: FolderFiles, folder: Location, force: bool) -> list[str]:
+    """Write `files` into `folder`, and return the names of those written.
 
-    A config that is there already may be the user's own, so without `force` it stays, and `added` gets a note.
+    A config that is there already may be the user's own, so without `force` it stays, and `files` gets a note.
     """
-    for name, keys in added.weights.items():
-        own = {new: tensors[key] if key in tensors else tensors[tied[key]].clone() for new, key in keys.items()}
-        _write(own, {}, folder / name)
-    kept = [name for name in added.texts if not force and (folder / name).is_file()]
-    added.notes += [f"{name} was there already, and is kept. --force replaces it." for name in kept]
-    for name, text in added.texts.items():
+    for name, tensors in files.weights.items():
+        _write(tensors, {}, folder / name)
+    kept = [name for name in files.texts if not force and (folder / name).is_file()]
+    files.notes += [f"{name} was there already, and is kept. --force replaces it." for name in kept]
+    for name, text in files.texts.items():
         if name not in kept:
             with disk.writing(folder / name, CheckpointError), draft_of(folder / name) as draft:
                 draft.write_bytes(text.encode())
-    return [name for name in (*added.weights, *added.texts) if name not in kept]
+    return [name for name in (*files.weights, *files.texts) if name not in kept]
 
 
 def _target(out: str, inputs: list[LoadedCheckpoint], force: bool) -> tuple[Location, bool]:
@@ -121,7 +110,7 @@ def _target(out: str, inputs: list[LoadedCheckpoint], force: bool) -> tuple[Loca
     If OUT was forgotten, the last checkpoint takes its place, and must not be offered for `--force`.
     """
     named = Location.parse(out)
-    target = named / "model.safetensors" if names_folder(out, named) else named
+    target = named / WEIGHTS if names_folder(out, named) else named
     check_targets([target], inputs, force=True)
     found = None
     with contextlib.suppress(CheckpointError):
@@ -166,14 +155,30 @@ def _frozen(partial: LoadedCheckpoint, trained: dict[str, Any], base: LoadedChec
     expected = partial.snapshot.meta.get("base")
     if not expected:
         raise CheckpointError(f"{partial.location} has all its weights, so it takes no --base.")
-    state = gathered(_weights(base, raw=False))
-    try:
-        return {key: state[key] for key in check_base(state, trained, expected, str(partial.location))}
-    except CheckpointError:
-        raise CheckpointError(
-            f"{base.location} is not the base of {partial.location}: it does not hold the same "
-            f"{expected['tensors']} frozen tensors under the same names."
-        ) from None
+    for state in _readings(gathered(_weights(base, raw=False)), partial.snapshot.meta.get("pretrained")):
+        with contextlib.suppress(CheckpointError):
+            return {key: state[key] for key in check_base(state, trained, expected, str(partial.location))}
+    raise CheckpointError(
+        f"{base.location} is not the base of {partial.location}: it does not hold the same "
+        f"{expected['tensors']} frozen tensors under the same names."
+    )
+
+
+def _readings(saved: dict[str, Any], note: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
+    """What a run may have held of the file `saved`: the file itself or what its library makes of it, either widened."""
+    yield saved
+    yield _widened(saved)
+    loaded = as_in_model(note, saved)
+    if loaded is not None:
+        yield loaded
+        yield _widened(loaded)
+
+
+def _widened(state: dict[str, Any]) -> dict[str, Any]:
+    """`state` with its 16-bit tensors in fp32. Tied ones stay tied."""
+    narrow = {id(value): value for value in state.values() if getattr(value, "dtype", None) in _HALVES}
+    wide = {identity: value.float() for identity, value in narrow.items()}
+    return {key: wide.get(id(value), value) for key, value in state.items()}
 
 
 def _mean(values: list[Any]) -> torch.Tensor:
@@ -197,6 +202,9 @@ def _write(tensors: dict[str, torch.Tensor], tied: dict[str, str], target: Locat
     from safetensors import SafetensorError
     from safetensors.torch import save_file
 
+    # safetensors refuses a tensor that has gaps, or that the file has under another name too.
+    repeated = tied_names({key: id(value) for key, value in tensors.items()})
+    tensors = {key: value.clone() if key in repeated else value.contiguous() for key, value in tensors.items()}
     with disk.writing(target, CheckpointError), draft_of(target) as draft:
         draft.touch()
         mode = draft.stat().st_mode  # What the user's umask gives. safetensors makes the file private.
@@ -207,85 +215,3 @@ def _write(tensors: dict[str, torch.Tensor], tied: dict[str, str], target: Locat
         except (SafetensorError, KeyError) as error:
             raise CheckpointError(f"Can't write {target}: {error}.") from None
         draft.chmod(mode)
-
-
-# What a folder needs so that `from_pretrained` opens it
-
-
-@dataclass
-class Additions:
-    """What `export` adds to a folder beside `model.safetensors`.
-
-    Attributes:
-        texts: The content of config files, by their paths in the folder.
-        weights: For each further file of weights, the checkpoint's key for each of that file's.
-        notes: What the user should know about the folder.
-    """
-
-    texts: dict[str, str] = field(default_factory=dict)
-    weights: dict[str, dict[str, str]] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
-
-
-def _additions(meta: Mapping[str, Any], keys: Collection[str], *, is_whole: bool) -> Additions:
-    """What the manifest `meta` asks for. `keys` are those exported, which are all of the model's if `is_whole`."""
-    note = meta.get("pretrained")
-    if not note:
-        kind = str((meta.get("config") or {}).get("model"))
-        if re.search(r"'(transformers|peft)\.", kind):  # It is from before manifests had the note.
-            return Additions(notes=[f"{_CANT_OPEN} this checkpoint has no {CONFIG}. Copy the model's there."])
-        return Additions()
-    if "fault" in note:
-        return Additions(notes=[f"{_CANT_OPEN} {note['fault'].rstrip('.')}."])
-    found = _for_adapters(note["adapters"], keys) if "adapters" in note else _for_model(note, keys, is_whole)
-    outside = [key for key in keys if not key.startswith(note["prefix"])]
-    if found.texts and outside:
-        found.notes.append(f"from_pretrained gives the model's {note['prefix'][:-1]}, without {first_few(outside)}.")
-    if found.texts and note["source"]:
-        found.notes.append(f"A tokenizer or a processor is not in a checkpoint: take it from {note['source']}.")
-    return found
-
-
-def _beside(found: Additions, folder: Location) -> Additions:
-    """What is left of `found` in a folder whose own files would make `from_pretrained` take other weights."""
-    has_config = (folder / CONFIG).is_file()
-    if CONFIG in found.texts and (folder / ADAPTER_CONFIG).is_file():
-        raise CheckpointError(
-            f"{folder} has an adapter, which from_pretrained would add to these weights. Choose another folder."
-        )
-    if _INNER_WEIGHTS in found.weights and has_config and _INNER_WEIGHTS.encode() not in (folder / CONFIG).read():
-        return Additions(notes=[f"{_CANT_OPEN} its {CONFIG} is of another model. Export to an empty folder for that."])
-    if ADAPTER_CONFIG in found.texts and has_config:
-        found.notes.append(f"The folder has a {CONFIG}, which misleads transformers' Auto classes. Open it with peft.")
-    return found
-
-
-def _for_model(note: Mapping[str, Any], keys: Collection[str], is_whole: bool) -> Additions:
-    """The configs of a model without adapters, and its own weights if it is only a part of the user's model."""
-    if not is_whole:  # With a config, it would open, and have random weights in place of the frozen ones.
-        return Additions(notes=[f"{_CANT_OPEN} it needs those too."])
-    found = Additions({name: text for name, text in note["files"].items() if name in _TEXTS})
-    prefix = note["prefix"]
-    config = json.loads(found.texts[CONFIG])
-    if prefix:  # `model.safetensors` has the keys of the user's model, which loads it.
-        found.weights[_INNER_WEIGHTS] = {key.removeprefix(prefix): key for key in keys if key.startswith(prefix)}
-        found.texts[CONFIG] = json.dumps(config | {"transformers_weights": _INNER_WEIGHTS}, indent=2) + "\n"
-    if config.get("auto_map"):
-        found.notes.append("The model has code of its own, which no checkpoint holds: copy its .py files there.")
-    return found
-
-
-def _for_adapters(adapters: Mapping[str, Any], keys: Collection[str]) -> Additions:
-    """The files of each adapter. The active one lies in the folder itself, and any other in a folder of its name."""
-    found = Additions()
-    for place, (name, adapter) in enumerate(adapters.items()):
-        if place and not re.fullmatch(r"\w[\w\- ]*", name):
-            raise CheckpointError(f"The adapter {name!r} can't name a folder.")
-        lacking = [key for key in adapter["keys"].values() if key not in keys]
-        if lacking:
-            found.notes.append(f"The adapter {name!r} is left out, since the checkpoint lacks {first_few(lacking, 2)}.")
-            continue
-        folder = f"{name}/" if place else ""
-        found.texts[folder + ADAPTER_CONFIG] = adapter["config"]
-        found.weights[folder + ADAPTER_WEIGHTS] = adapter["keys"]
-    return found
