@@ -110,6 +110,7 @@ class Saver:
         """
         base = self.subject.weights.base
         whole = self.subject.capture(with_state=any(target.manifest.resumable for target in targets))
+        base.trained |= self.subject.weights.pretrained.unlike_source(whole.model, self.world)
         frozen = [name for name in base.names() if name in whole.model]
         if whole.trainer_state is not None:
             whole.trainer_state["trained"] = sorted(base.trained)
