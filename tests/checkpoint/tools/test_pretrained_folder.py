@@ -1,8 +1,11 @@
 """`engine export CKPT DIR/`, opened with `from_pretrained`."""
 
 import json
+import shutil
+import sys
 from pathlib import Path
 
+import model_zoo
 import peft
 import pytest
 import torch
@@ -10,11 +13,14 @@ import transformers
 from hugging_face_jobs import SMALL, Holder, adapted, causal, logits_of, trainer_for
 from jobs import write_config
 from processes import engine, new_python
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from engine import CheckpointError, EpochBasedTrainer
+from engine.checkpoint.format.manifest import Manifest
 from engine.checkpoint.tools.export import export
+from engine.checkpoint.tools.pretrained_folder import files_for
+from engine.storage.location import Location
 
 SMALL_FILES = {"checkpoint": {"period": {"trainable_only": True}}}
 
@@ -124,6 +130,130 @@ def test_a_checkpoint_without_its_frozen_weights_gets_no_config_unless_they_are_
     assert export(["run"], "part/")["added"] == []
     export(["run"], "whole/", base=base)
     torch.testing.assert_close(logits_of(opened("whole")), logits_of(model))
+
+
+def assert_same_weights_file(ours, theirs):
+    torch.testing.assert_close(load_file(ours), load_file(theirs), atol=0, rtol=0)
+
+
+def save_untrained(model):
+    EpochBasedTrainer(model, work_dir="run", device="cpu").save_checkpoint("first")
+
+
+def llava():
+    text = transformers.LlamaConfig(**SMALL)
+    vision = transformers.CLIPVisionConfig(**SMALL, image_size=8, patch_size=4)
+    return transformers.LlavaForConditionalGeneration(transformers.LlavaConfig(text_config=text, vision_config=vision))
+
+
+RENAMED = {
+    "mixtral": lambda: causal("mixtral"),
+    "qwen3_moe": lambda: model_zoo.build("causal", "qwen3_moe"),
+    "gpt_neox": lambda: model_zoo.build("causal", "gpt_neox"),
+    "llava": llava,
+    "vit": lambda: model_zoo.build("image", "vit"),
+}
+
+
+@pytest.mark.parametrize("kind", RENAMED)
+def test_the_weights_have_the_keys_of_save_pretrained(kind):
+    model = RENAMED[kind]()
+    save_untrained(model)
+    export(["run/first"], "out/")
+    model.save_pretrained("theirs")
+    assert load_file("theirs/model.safetensors").keys() != model.state_dict().keys()
+    assert_same_weights_file("out/model.safetensors", "theirs/model.safetensors")
+
+
+def test_the_keys_follow_the_file_that_the_model_came_from():
+    llava().save_pretrained("hub")
+    weights = load_file("hub/model.safetensors")
+    older = {key.replace("vision_tower.", "vision_tower.vision_model."): value for key, value in weights.items()}
+    save_file(older, "hub/model.safetensors", metadata={"format": "pt"})
+    save_untrained(opened("hub", transformers.LlavaForConditionalGeneration))
+    export(["run/first"], "out/")
+    assert_same_weights_file("out/model.safetensors", "hub/model.safetensors")
+
+
+def test_a_manifest_without_a_layout_gives_those_keys_too():
+    model = causal("mixtral")
+    save_untrained(model)
+    manifest = Manifest.read(Location.parse("run/first.manifest.json"))
+    del manifest.pretrained["layout"]
+    files = files_for(Location.parse("out"), dict(manifest), model.state_dict(), is_whole=True)
+    model.save_pretrained("theirs")
+    torch.testing.assert_close(files.weights["model.safetensors"], load_file("theirs/model.safetensors"))
+
+
+def test_without_transformers_keys_are_renamed_and_experts_are_refused(monkeypatch):
+    trainer_for(causal("mixtral"), "experts", max_updates=1).train()
+    save_untrained(RENAMED["gpt_neox"]())
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    export(["run/first"], "out/")
+    assert "embed_out.weight" in load_file("out/model.safetensors")
+    with pytest.raises(CheckpointError, match="pip install"):
+        export(["experts"], "refused/")
+    assert not Path("refused").exists()
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "has_source"),
+    [
+        ("llama", {"target_modules": ["q_proj"]}, True),
+        ("llama", {"target_modules": ["q_proj", "embed_tokens"], "modules_to_save": ["lm_head"]}, True),
+        ("llama", {"target_modules": ["q_proj"], "trainable_token_indices": [33]}, True),
+        ("llama", {"target_modules": ["q_proj"]}, False),
+        ("gpt2", {"target_modules": ["c_attn"], "fan_in_fan_out": True}, True),
+    ],
+    ids=["plain", "adapted embeddings", "trainable tokens", "its source is gone", "tied"],
+)
+def test_resized_embeddings_go_with_the_adapter(kind, settings, has_source):
+    def resized(folder, seed):
+        model = opened(folder)
+        torch.manual_seed(seed)
+        model.resize_token_embeddings(40, mean_resizing=False)
+        return model
+
+    causal(kind).save_pretrained("base")
+    shutil.copytree("base", "source")
+    model = peft.get_peft_model(resized("source", seed=1), peft.LoraConfig(r=2, **settings))
+    if not has_source:
+        shutil.rmtree("source")
+    trainer_for(model, "run", max_updates=1, **SMALL_FILES).train()
+    export(["run"], "out/")
+    theirs = peft.PeftModel.from_pretrained(resized("base", seed=2), "out")
+    torch.testing.assert_close(logits_of(theirs), logits_of(model))
+
+
+def test_a_frozen_layer_that_the_bases_file_lacks_goes_with_the_adapter():
+    def with_a_new_pooler(seed):
+        torch.manual_seed(seed)
+        return AutoModelForSequenceClassification.from_pretrained("base")
+
+    transformers.BertForMaskedLM(transformers.BertConfig(**SMALL)).save_pretrained("base")
+    model = peft.get_peft_model(with_a_new_pooler(seed=1), peft.LoraConfig(r=2, task_type="SEQ_CLS"))
+    save_untrained(model)
+    export(["run/first"], "out/")
+    theirs = peft.PeftModel.from_pretrained(with_a_new_pooler(seed=2), "out")
+    assert torch.equal(logits_of(theirs), logits_of(model))
+
+
+def test_a_student_opens_without_the_teacher_that_trainable_only_left_out():
+    model = Holder(causal("gpt2"))
+    model.teacher = causal(seed=1).requires_grad_(False)
+    trainer_for(model, "run", max_updates=1, **SMALL_FILES).train()
+    export(["run"], "out/")
+    torch.testing.assert_close(logits_of(opened("out")), logits_of(model.lm))
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("mixtral", torch.float32), ("gpt2", torch.bfloat16)])
+def test_the_base_may_be_the_folder_that_a_held_model_came_from(kind, dtype):
+    causal(kind).to(dtype).save_pretrained("base")
+    model = Holder(opened("base").float().requires_grad_(False))
+    next(each for each in model.parameters() if each.ndim == 1).requires_grad_(True)
+    trainer_for(model, "run", max_updates=1, **SMALL_FILES).train()
+    export(["run"], "out/", base="base")
+    torch.testing.assert_close(logits_of(opened("out")), logits_of(model))
 
 
 def test_a_config_that_is_there_already_is_kept_unless_forced():
