@@ -5,12 +5,14 @@ from __future__ import annotations
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Mapping, Sized
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from ..distributed.world import World
 from .epochs import DatasetEpoch
 from .source import DataSource, has_state
+from .tokens import file_settings
 from .workers import Supervisor
 
 # A batch or a `GlobalBatch`, and how many follow it in the epoch: None where only "at least one" is known.
@@ -154,7 +156,7 @@ class Feed(ABC):
         """The sizes that a resume compares with the saved run's, by the names that its warning uses."""
         dataset = self.source.dataset
         size = len(dataset) if isinstance(dataset, Sized) and not self.source.is_stream else None
-        found = {"batch size": self.source.batch_size, "training samples": size}
+        found = {"batch size": self.source.batch_size, "training samples": size, **file_settings(dataset)}
         return found | ({GLOBAL_BATCH: self.source.global_batch_size} if self.source.micro_batches else {})
 
 
@@ -182,6 +184,9 @@ class Feeds(Protocol):
 
     def feed(self, data: Any, split: str) -> Feed:
         """A feed for other data, with the settings of `split`."""
+
+    def naming_token_files(self) -> AbstractContextManager[None]:
+        """Add the file's name to an error inside that a token id beyond the vocabulary may have caused."""
 
     def close(self) -> None:
         """Stop the persistent workers of the feeds that have been built."""

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
+from weakref import WeakValueDictionary
 
 from .. import rng
 from ..builder import DATASETS
@@ -18,7 +20,8 @@ from ..data.feed import Feed
 from ..data.indexed import IndexedFeed
 from ..data.source import describe
 from ..data.stream import StreamFeed
-from ..errors import ConfigError, nearest, suggest
+from ..data.tokens import TokenDataset, blame_for, token_datasets
+from ..errors import ConfigError, add_note, nearest, suggest
 from ..model import precision
 from ..plan import RunPlan
 from ..reporting.incidents import BAD_SAMPLE, DEAD_WORKER, Incident
@@ -77,6 +80,7 @@ class Datasets:
         self._given = given
         self._records = records
         self._progress = progress
+        self._token_datasets: WeakValueDictionary[int, TokenDataset] = WeakValueDictionary()  # Of any feed, by id.
         self._collators = _by_split(collator, "data_collator", shared=True)
         self._samplers = _by_split(samplers, "samplers", shared=False)
         self.has_validation = given["val"] is not None or bool(dataset_specs(config, "val"))
@@ -117,6 +121,16 @@ class Datasets:
                 )
         return feeds
 
+    @contextlib.contextmanager
+    def naming_token_files(self) -> Iterator[None]:
+        try:
+            yield
+        except (IndexError, RuntimeError) as error:
+            note = blame_for(error, list(self._token_datasets.values()))
+            if note:
+                add_note(error, note, otherwise=self._records.logger.error)
+            raise
+
     def close(self) -> None:
         for feed in [vars(self).get("train"), *vars(self).get("validation", {}).values()]:
             if feed is not None:
@@ -148,6 +162,7 @@ class Datasets:
                     training=split == "train",
                     pin_memory=self._plan.device.type == "cuda",
                 )
+            self._token_datasets.update((id(each), each) for each in token_datasets(source.dataset))
             kind = StreamFeed if source.is_stream else IndexedFeed
             return kind(source, self._plan.seed, self._plan.world, self._records.logger, self._report)
         except ConfigError as error:

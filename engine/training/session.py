@@ -85,6 +85,7 @@ class Session:
             self._naming_last_checkpoint(),
             self._holding(work_dir),
             self._reporting_errors(),
+            self._state.feeds.naming_token_files(),
         ):
             self._carryover.is_running = True
             try:
@@ -301,7 +302,7 @@ class Session:
             checkpoint = hook.checkpoint_file or self._plan.train.load_from
         self._saves.wait_for_copy()
         try:
-            with rng.preserved(), self._evaluator.inferring(mode):
+            with rng.preserved(), self._evaluator.inferring(mode), self._state.feeds.naming_token_files():
                 if checkpoint is not None:
                     self._hooks.load(hook, checkpoint, False, hook.strict if strict is None else strict)
                 self._state.weights.complete()
