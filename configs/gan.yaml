@@ -15,7 +15,7 @@ train:
       lr_scheduler: {type: CosineAnnealingLR, T_max: 300}
     discriminator:
       optimizer: {type: Adam, lr: 2e-3, betas: [0.5, 0.999]}
-      lr_scheduler: {type: LinearLR, start_factor: 1.0, end_factor: 0.1, total_iters: 300}
+      lr_scheduler: {type: LinearLR, start_factor: 1.0, end_factor: 0.1, total_iters: 300, options: {lr_strategy: by_epoch}}
   checkpoint:
     period: {interval: 20, max_checkpoint_num: 2}
   logging: {interval: 440}
