@@ -8,9 +8,14 @@ import sys
 from collections.abc import Callable, Iterable
 from types import ModuleType
 
+from .redaction import hide
+
 
 class EngineError(RuntimeError):
-    """Bad input, or a fault of the surroundings. The message names the cause and the place."""
+    """Bad input, or a fault of the surroundings. The message names the cause and the place, and shows no secret."""
+
+    def __init__(self, *arguments: object) -> None:
+        super().__init__(*(hide(each) if isinstance(each, str) else each for each in arguments))
 
 
 class ConfigError(EngineError, ValueError):
@@ -35,7 +40,7 @@ class DivergedStateError(CheckpointError):
 def add_note(error: BaseException, note: str, otherwise: Callable[[str], None]) -> None:
     """Have a line printed below an error's traceback. Python 3.10 has no notes, so there `otherwise` gets the line."""
     if sys.version_info >= (3, 11):
-        error.add_note(note)
+        error.add_note(hide(note))
     else:
         otherwise(note)
 

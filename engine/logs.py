@@ -6,6 +6,8 @@ import contextlib
 import logging
 import sys
 
+from .redaction import safe_lines, safe_traceback
+
 _PUBLIC = logging.getLogger("engine")
 
 
@@ -20,12 +22,25 @@ class _Console(logging.Handler):
             return
         level = "" if record.levelno == logging.INFO else f"{record.levelname}: "
         with contextlib.suppress(OSError, ValueError, AttributeError):  # A closed pipe must not end a run.
-            sys.stderr.write(f"{level}{self.format(record) if record.exc_info else record.getMessage()}\n")
+            sys.stderr.write(f"{level}{record.getMessage()}\n")
             sys.stderr.flush()
 
 
 class _Logger(logging.Logger):
-    """A logger whose lines cost little."""
+    """A logger whose lines cost little, and reach no handler with a secret or a control code in them."""
+
+    def handle(self, record: logging.LogRecord) -> None:
+        """A traceback becomes a part of the message, so that no handler can format the error's own text."""
+        try:
+            message = safe_lines(record.getMessage())
+        except (TypeError, ValueError):  # As in any logger, a format that does not fit its arguments ends nothing.
+            message = safe_lines(f"{record.msg} {record.args}")
+        if record.exc_info and record.exc_info[1] is not None:
+            message += f"\n{safe_traceback(record.exc_info[1]).rstrip()}"
+        record.msg = message
+        record.args = ()
+        record.exc_info = None
+        super().handle(record)
 
     def findCaller(self, stack_info: bool = False, stacklevel: int = 1) -> tuple[str, int, str, None]:
         """Walking the stack is a good part of a line's cost, and our lines say where they are from."""

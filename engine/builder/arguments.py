@@ -113,7 +113,7 @@ def _convert(value: Any, adapter: TypeAdapter[Any], place: ConfigPath) -> Any:
             converted = adapter.validate_python(value)
             if not _changes_meaning(value, converted):
                 return converted
-        raise place.error(describe(error)) from None
+        raise place.error(describe(error, place)) from None
 
 
 def _is_data(value: Any) -> bool:

@@ -16,8 +16,9 @@ from typing import Any
 from ..config.loading import merge_config
 from ..config.paths import ConfigPath
 from ..config.schema import validate
-from ..config.secrets import resolve
+from ..config.secrets import as_found, resolve, secrets_in
 from ..errors import ConfigError, nearest
+from ..redaction import note_secrets
 from .arguments import check_arguments, parameters
 from .imports import import_custom
 from .registry import (
@@ -42,7 +43,7 @@ def split_spec(spec: Any, registry: Registry, place: ConfigPath) -> tuple[Callab
     if isinstance(spec, str) or callable(spec):
         spec = {"type": spec}
     if not isinstance(spec, Mapping):
-        raise place.error(f"expected a mapping with a `type`, found {spec!r}.")
+        raise place.error(f"expected a mapping with a `type`, found {as_found(spec, place)}.")
     if "type" not in spec:
         slip = next((key for key in spec if nearest(key, ["type"])), None)
         raise place.error("the key 'type' is missing." + (f" Is {slip!r} meant to be it?" if slip else ""))
@@ -221,9 +222,10 @@ def build_trainer(name: str | None = None, default_args: Arguments = None) -> An
     """
     given = dict(default_args or {})
     content, root = merge_config(given.get("cfg_file"), given.get("cfg"), given.get("cfg_options"))
+    note_secrets(secrets_in(content))  # The imports below may fail, and quote one.
     # The rest is the trainer's to check, once `cfg_modify_fn` has had its say.
     content = {key: content[key] for key in ("custom_imports", "trainer") if key in content}
-    settings = validate(resolve(content, root, {}), root)
+    settings = validate(resolve(content, root, root.references), root)
     import_custom(settings.custom_imports, root / "custom_imports")
     place = ConfigPath() if name else root / "trainer"
     factory, own = split_spec(name or settings.trainer or "trainer", TRAINERS, place)

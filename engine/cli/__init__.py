@@ -16,6 +16,7 @@ from typing import Annotated, Any
 import typer
 
 from ..errors import EngineError
+from ..redaction import guard_tracebacks, note_environment, safe_lines, safe_message
 from ..version import __version__
 from . import checkpoints, describing, diagnosing, predicting, runs, training
 
@@ -51,17 +52,21 @@ def _before_any_command(version: Annotated[bool, _VERSION] = False) -> None:
 def _format_warning(message: Any, category: type[Warning], filename: str, lineno: int, line: str | None = None) -> str:
     """Show our own warnings without a file and a line, which would mean nothing to the user."""
     is_ours = filename.startswith(os.path.dirname(os.path.dirname(__file__)))
-    return f"WARNING: {message}\n" if is_ours else f"{filename}:{lineno}: {category.__name__}: {message}\n"
+    text = safe_message(str(message))
+    return f"WARNING: {text}\n" if is_ours else f"{filename}:{lineno}: {category.__name__}: {text}\n"
 
 
 def main() -> None:
     """Run the command that `sys.argv` names.
 
     An `EngineError` is shown as one message, with the exit status 1. An error in the user's code keeps its traceback.
+    Neither shows a secret.
     """
     warnings.formatwarning = _format_warning
+    guard_tracebacks()
+    note_environment(os.environ)
     try:
         app(prog_name="engine")
     except EngineError as error:
-        sys.stderr.write("\n".join([f"Error: {error}", *getattr(error, "__notes__", ()), ""]))
+        sys.stderr.write(safe_lines("\n".join([f"Error: {error}", *getattr(error, "__notes__", ()), ""])))
         sys.exit(1)

@@ -12,6 +12,7 @@ import yaml
 
 from ..checkpoint.history import catalog, retention
 from ..checkpoint.history.folders import CONFIG, CONFIG_HEADER, METRICS
+from ..config.secrets import storable
 from ..errors import ConfigError, EngineError
 from ..metrics.ranking import direction
 from ..reporting.incidents import read_incidents
@@ -123,7 +124,7 @@ def _summary(run: Curves) -> dict[str, Any]:
     iterations = [*map(max, run.points.values()), *(each.summary.iter for each in run.stored)]
     return {
         "run": run.name,
-        "settings": _flat(config or {}),
+        "settings": _flat(storable(config or {}, {})),
         "iter": max(iterations, default=0),
         "last": {key: points[max(points)] for key, points in metrics.items()},
         "best": {key: metrics[key][iteration] for key, iteration in best_iter.items()},

@@ -16,11 +16,13 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormat
 from .. import ranges
 from ..errors import EngineError, suggest
 from ..hooks.watcher import TRAIN_LOSS
+from ..redaction import safe_line
 from ..reporting import incidents
 from .curves import TIMES, Curves, Series
 
 _COLUMNS = 3
 _MAX_PANELS = 24
+_MAX_TITLE = 80
 _MAX_MARKERS = 40  # A curve with more points is drawn as a plain line.
 _STYLE: Any = {"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
 _TRAIN: Any = {"linewidth": 1.2, "alpha": 0.5}
@@ -119,7 +121,7 @@ def _draw_panel(axes: Axes, title: str, series: list[Series], runs: Sequence[Cur
         axes.yaxis.set_major_locator(LogLocator(subs=(1, 3) if max(drawn) < 1e3 * min(drawn) else (1,)))
         axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
         axes.yaxis.set_minor_formatter(NullFormatter())
-    axes.set_title(title.replace("lr", "learning rate", 1) if _is_rate(title) else title)
+    axes.set_title(safe_line(title.replace("lr", "learning rate", 1) if _is_rate(title) else title, _MAX_TITLE))
     axes.set_xlabel("iteration")
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
     axes.grid(alpha=0.25)
@@ -146,7 +148,10 @@ def _mark_incidents(axes: Axes, run: Curves, colour: str) -> None:
 
 def _add_legends(figure: Figure, runs: Sequence[Curves]) -> None:
     """Add a legend of the runs above the panels, and one of the marks that they use below."""
-    names = [Line2D([], [], color=f"C{index}", linewidth=4, label=_label(run)) for index, run in enumerate(runs)]
+    names = [
+        Line2D([], [], color=f"C{index}", linewidth=4, label=safe_line(_label(run), 200))
+        for index, run in enumerate(runs)
+    ]
     figure.legend(handles=names, loc="outside upper left", frameon=False)
     modes = {mode for run in runs for mode, _ in run.points}
     marks = [

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from ..errors import EngineError
+from ..redaction import escape, hide, safe_line
 from ..storage import disk
 
 
@@ -20,7 +21,7 @@ def print_table(rows: Sequence[Iterable[Any]], indent: str = "", limit: int | No
 
     Lines are not wrapped to the terminal, so that a name can be copied or searched for whole.
     """
-    cells = [[as_text(cell) for cell in row] for row in rows[:limit]]
+    cells = [[safe_line(as_text(cell)) for cell in row] for row in rows[:limit]]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     say(*((indent + "  ".join(map(str.ljust, row, widths))).rstrip() for row in cells))
     if len(rows) > len(cells):
@@ -28,12 +29,12 @@ def print_table(rows: Sequence[Iterable[Any]], indent: str = "", limit: int | No
 
 
 def say(*lines: str) -> None:
-    """Print lines, with control characters escaped.
+    """Print lines, with secrets hidden and control characters escaped.
 
     Use it for any text that may come from a file, such as a tensor's name, which must not steer the terminal.
     """
     for line in lines:
-        print("".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in line))
+        print(escape(hide(line)))
 
 
 def as_text(value: Any) -> str:

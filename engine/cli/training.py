@@ -166,7 +166,7 @@ def evaluate(
         print_json(metrics)
     elif trainer.world.is_main:
         for key, value in metrics.items():
-            print(f"{key}: {as_text(value)}")
+            say(f"{key}: {as_text(value)}")
 
 
 def _for_split(config: Path, overrides: list[str], split: str, device: str | None) -> dict[str, Any]:

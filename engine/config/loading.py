@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import os
 import re
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..errors import ConfigError, nearest
+from ..errors import ConfigError
+from ..redaction import note_environment, note_secrets
 from .paths import ConfigPath, Keys
 from .reader import MAX_DEPTH, parse_yaml, read_file
 from .schema import Settings, validate
-from .secrets import References, resolve, storable
+from .secrets import refuse_hidden, resolve, secrets_in, storable
+from .top_level import check_top_level, repeated_settings, value_at
 from .tree import Config
 
 Sources = dict[Keys, str]  # For each path of keys, the file or flag that has set it.
@@ -55,11 +56,16 @@ def load_config(
         arguments: The trainer's own arguments, by dotted path. None means that one was not given.
 
     Raises:
-        ConfigError: A file can't be read, a key is unknown, or a value has the wrong type.
+        ConfigError: A file can't be read, a key is unknown or misplaced, or a value has the wrong type or was hidden.
     """
-    content, place = merge_config(file, mapping, options)
-    references: References = {}
-    cfg = Config(resolve(content, place, references))
+    note_environment(os.environ)
+    content, place = merge_config(file, mapping, None)
+    repeats = {key: (home, _copy(content[key])) for key, home in repeated_settings(content).items()}
+    for path, value in (options or {}).items():
+        _override(content, path, value, place.sources, "override")
+    cfg = Config(resolve(content, place, place.references))
+    note_secrets(secrets_in(cfg))
+    untouched = {key: (home, _copy(cfg[key])) for key, (home, value) in repeats.items() if content[key] == value}
     if modify is not None:
         modified = modify(cfg)
         cfg = cfg if modified is None else Config(modified)
@@ -67,8 +73,14 @@ def load_config(
     for path, value in (arguments or {}).items():
         if value is not None:
             _override(content, path, value, place.sources, "argument")
-    _warn_of_near_misses(content, place)
-    return LoadedConfig(Config(content), validate(content, place), storable(content, references), place)
+    # A top-level key that only repeats a setting, as an anchor does, follows the changes to that setting.
+    for key, (home, value) in untouched.items():
+        if content.get(key) == value:
+            content[key] = _copy(value_at(content, home))
+    note_secrets(secrets_in(content))
+    check_top_level(content, place)
+    refuse_hidden(content, place)
+    return LoadedConfig(Config(content), validate(content, place), storable(content, place.references), place)
 
 
 def merge_config(
@@ -196,12 +208,3 @@ def _override(content: dict[str, Any], path: str, value: Any, sources: Sources, 
     holder = {key: node[key]} if isinstance(node, list) else node
     _merge(holder, {key: value}, keys, sources, source)
     node[key] = holder[key]
-
-
-def _warn_of_near_misses(content: Mapping[str, Any], place: ConfigPath) -> None:
-    """Warn of a top-level key that looks like a slip for one of ours. Any other is the user's own, and is kept."""
-    known = Settings.model_fields
-    for key in content:
-        match = None if key in known else nearest(key, known)
-        if match and abs(len(match) - len(str(key))) <= 3 and match[0] == str(key).lower()[0]:
-            warnings.warn(f"{place / key}: the trainer ignores this key. Did you mean {match!r}?", stacklevel=4)

@@ -8,6 +8,7 @@ from typing import Any
 from ..errors import ConfigError
 
 Keys = tuple[Any, ...]
+References = dict[Keys, tuple[Any, str]]  # For each value that was read from the environment: it, and its text.
 
 
 @dataclass(frozen=True)
@@ -20,13 +21,15 @@ class ConfigPath:
     Attributes:
         keys: The keys and list indices from the root.
         sources: For the whole config, the file or flag that has set each path. The longest matching path counts.
+        references: For the whole config, the values that came from the environment, which an error must not show.
     """
 
     keys: Keys = ()
     sources: dict[Keys, str] = field(default_factory=dict)
+    references: References = field(default_factory=dict, repr=False)
 
     def __truediv__(self, key: Any) -> ConfigPath:
-        return ConfigPath((*self.keys, key), self.sources)
+        return ConfigPath((*self.keys, key), self.sources, self.references)
 
     def __str__(self) -> str:
         prefixes = (self.keys[:length] for length in range(len(self.keys), -1, -1))

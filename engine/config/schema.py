@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import os
 import re
-import reprlib
 from collections.abc import Mapping
 from typing import Annotated, Any, Final, Literal
 
@@ -17,7 +16,7 @@ from pydantic_core import PydanticCustomError
 
 from .other_names import hint_for
 from .paths import ConfigPath
-from .secrets import storable
+from .secrets import as_found
 
 _UNKNOWN: Final = "unknown_key"
 
@@ -305,11 +304,11 @@ def validate(content: Mapping[str, Any], place: ConfigPath) -> Settings:
             raise (place / key).error(f"unknown key {key!r}.{hint}") from None
         if problem["type"] == "missing":
             raise place.error(f"the key {problem['loc'][-1]!r} is missing.") from None
-        raise place.error(describe(error)) from None
+        raise place.error(describe(error, place)) from None
 
 
-def describe(error: ValidationError) -> str:
-    """Say what was expected and what was found, for the first value that pydantic has refused. Secrets are hidden."""
+def describe(error: ValidationError, place: ConfigPath) -> str:
+    """Say what was expected and what was found, for the first value that pydantic has refused at `place`."""
     problems = error.errors()
     given = problems[0]["input"]
     wanted = dict.fromkeys(
@@ -319,5 +318,4 @@ def describe(error: ValidationError) -> str:
     )
     hint = " Write true or false." if str(given).lower() in ("yes", "no", "on", "off") else ""
     hint = " Write it without quotes." if isinstance(given, str) and re.fullmatch(r"[\d.]+", given) else hint
-    shown = storable(given, {}, problems[0]["loc"]) if isinstance(given, (str, dict, list)) else given
-    return f"expected {' or '.join(wanted)}, found {reprlib.repr(shown)}.{hint}"
+    return f"expected {' or '.join(wanted)}, found {as_found(given, place)}.{hint}"

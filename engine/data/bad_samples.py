@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from ..distributed.world import World
 from ..errors import EngineError, add_note, first_few
+from ..redaction import escape, safe_line, safe_name
 from .mixture import Pick
 
 
@@ -96,7 +97,7 @@ def label_of(index: Any) -> int | str:
     try:
         return operator.index(index)
     except TypeError:
-        return str(index)
+        return safe_name(escape(str(index)))
 
 
 class Failure:
@@ -110,7 +111,12 @@ class Failure:
         self.error = error
         self.samples = samples
         self.is_of_sample = is_of_sample
-        self.cause = f"{type(error).__name__}: {error}"
+        self._text = f"{type(error).__name__}: {error}"
+
+    @property
+    def cause(self) -> str:
+        """The error in one safe line. That is made here and not in a worker, which may not know the run's secrets."""
+        return safe_line(self._text)
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickle the error in the first form that can be loaded again, and its traceback as text."""
@@ -120,7 +126,7 @@ class Failure:
                 pickled = pickle.dumps(form)
                 pickle.loads(pickled)
                 return state | {"error": pickled}
-        return state | {"error": pickle.dumps(RuntimeError(self.cause))}
+        return state | {"error": pickle.dumps(RuntimeError(self._text))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, error=pickle.loads(state["error"]))

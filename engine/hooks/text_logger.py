@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ..builder import HOOKS
+from ..redaction import escape, hide, safe_name
 from .core import core_of
 from .logger import LoggerHook
 
@@ -28,6 +30,7 @@ class TextLoggerHook(LoggerHook):
         times = stopwatch.report() if stopwatch.is_reported else {}
         if mode == "train" and times:
             times["time"] |= state.log_buffer.throughput.report(stopwatch)
+        values = _safe(values)
         own = {"mode": mode, "epoch": epoch, "iter": iteration}
         if not (own.keys().isdisjoint(values) and times.keys().isdisjoint(values)):  # A resume goes by the row's own.
             values = {f"{mode}/{key}" if key in own or key in times else key: value for key, value in values.items()}
@@ -42,17 +45,24 @@ class TextLoggerHook(LoggerHook):
         trainer.logger.info(f"{mode:<5} {position}  {_as_text(shown)}")
 
     def write_text(self, trainer: EpochBasedTrainer, name: str, iteration: int, text: str) -> None:
-        """A model's output may have a terminal's control codes, which are shown and not obeyed."""
-        line = f"{name} at iter {iteration}: {text}"
-        trainer.logger.info(
-            "".join(each if each.isprintable() or each in "\n\t" else repr(each)[1:-1] for each in line)
-        )
+        trainer.logger.info(f"{escape(name)} at iter {iteration}: {text}")
+
+
+def _safe(value: Any) -> Any:
+    """A copy of a row's values without secrets, and with names of a bounded length."""
+    if type(value) is float:
+        return value
+    if isinstance(value, Mapping):
+        return {safe_name(key) if isinstance(key, str) else key: _safe(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_safe(item) for item in value]
+    return hide(value) if isinstance(value, str) else value
 
 
 def _as_text(values: dict[str, Any]) -> str:
-    return "  ".join(
-        f"{key} {value:.4g}" if isinstance(value, float) else f"{key} {value}" for key, value in values.items()
-    )
+    """The values on one line, whatever their names and texts hold."""
+    pairs = (f"{key} {value:.4g}" if isinstance(value, float) else f"{key} {value}" for key, value in values.items())
+    return escape("  ".join(pairs))
 
 
 def _of(done: int, total: int | None) -> str:

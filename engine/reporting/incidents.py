@@ -12,13 +12,15 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from datetime import datetime, timezone
 from pathlib import Path
+from typing import Any
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, field_validator
 
 from .. import ranges
 from ..checkpoint.history.folders import CONFIG, INCIDENTS
 from ..distributed.world import World
 from ..ranges import Range
+from ..redaction import safe_line
 from ..storage.json_lines import append_durably, read_lines
 from ..storage.location import Location
 
@@ -47,6 +49,12 @@ class Incident(BaseModel):
     sample: int | str | None = None  # The index or the label of a bad one.
     cause: str = ""
     time: str = Field(default_factory=lambda: datetime.now(timezone.utc).isoformat(timespec="seconds"))
+
+    @field_validator("cause", "sample", mode="before")
+    @classmethod
+    def _make_safe(cls, value: Any) -> Any:
+        """These quote the user's errors and data, which may have secrets, control codes, or bytes that are no UTF-8."""
+        return safe_line(value) if isinstance(value, str) else value
 
     @property
     def skips(self) -> list[Range]:
@@ -150,8 +158,6 @@ def append_incident(folder: Path, incident: Incident) -> None:
     The line begins with `{"kind":"`, by which a run tells this file from a user's of the same name.
     """
     row = incident.model_dump(exclude_defaults=True) | {"time": incident.time}
-    if incident.cause:  # It may quote a file's name that is no UTF-8.
-        row["cause"] = incident.cause.encode(errors="backslashreplace").decode()
     append_durably(folder / INCIDENTS, row)
 
 

@@ -12,15 +12,15 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
-from ..config.secrets import redact
 from ..errors import ConfigError, EngineError, import_extra
+from ..redaction import checksum_of, hide, hide_in_urls, note_secrets, secrets_in_urls
+from ..version import __version__
 from .outbox import Point
 
 # MLflow reads these when it is imported. It would replace the handlers of other libraries, and report its use.
@@ -29,6 +29,8 @@ _QUIET_IMPORT = {"MLFLOW_CONFIGURE_LOGGING": "false", "MLFLOW_DISABLE_TELEMETRY"
 _NO_RETRIES = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "30"}
 _DRAFT = ".mlflow-draft-"
 _RUN_TAG = "engine.run_id"
+_VERSION_TAG = "engine.version"
+_NAME_TAG = "engine.name."  # With a checksum of a key. Its value is the name that has the key, if that is another.
 # MLflow's limits: the items of one request, and the characters of a name and of a parameter.
 _MAX_METRICS = 1000
 _MAX_PARAMS = 100
@@ -50,6 +52,7 @@ def store_for(uri: str | None, work_dir: Path) -> MlflowStore:
         raise ConfigError(f"MLflowHook: a database URI can't name {file}, with its ? or %. Set tracking_uri.")
     else:
         store = MlflowStore(f"sqlite:///{file}", file)
+    note_secrets(secrets_in_urls(store.uri))
     if store.uri.startswith("sqlite"):
         import_extra("sqlalchemy", "mlflow")
         import_extra("alembic", "mlflow")
@@ -67,7 +70,7 @@ class MlflowStore:
     file: Path | None = None
 
     def __str__(self) -> str:
-        return self._scrub(self.uri)
+        return hide_in_urls(self.uri)
 
     @property
     def is_local(self) -> bool:
@@ -93,18 +96,9 @@ class MlflowStore:
         except EngineError:
             raise
         except Exception as error:
-            cause = self._scrub(str(error).strip().partition("\n")[0] or type(error).__name__)
+            cause = hide(str(error), secrets_in_urls(self.uri)).strip().partition("\n")[0] or type(error).__name__
             kind = UnreachableError if _may_pass(error) and not self.is_local else EngineError
             raise kind(f"Can't log to MLflow at {self}: {cause.rstrip('.')}.") from None
-
-    def _scrub(self, text: str) -> str:
-        """Hide the URI's password or token, also where a server has quoted it alone or decoded."""
-        match = re.match(r"[\w+]+://([^/].*)@", self.uri)
-        if match:
-            secret = match[1].partition(":")[2] or match[1]
-            for form in (match[1], secret, unquote(secret)):
-                text = text.replace(form, "***")
-        return redact(text)
 
 
 @dataclass
@@ -125,6 +119,7 @@ class MlflowRun:
 
     def __post_init__(self) -> None:
         self._mlflow_id: str | None = None
+        self._keys = _Keys()
         # The steps and keys of all points that the store has from the step `_known_from` on.
         self._present: set[tuple[int, str]] = set()
         self._known_from: float = math.inf
@@ -146,6 +141,7 @@ class MlflowRun:
         """
         with self.store.reaching() as client:
             self._mlflow_id = self._mlflow_id or self._open(client)
+            self._claim_keys(client, points)
             lost = [self._log_artifact(client, point) for point in points if point.kind != "number"]
             self._log_numbers(client, [point for point in points if point.kind == "number"])
             if status is not None:
@@ -163,12 +159,24 @@ class MlflowRun:
         if run:
             client.update_run(run.info.run_id, status="RUNNING")
         else:
-            run = client.create_run(experiment, run_name=self.name, tags={**self.tags, _RUN_TAG: self.run_id})
-        params = {_as_key(name): value[:_MAX_VALUE] for name, value in self.params.items()}
+            tags = {**self.tags, _RUN_TAG: self.run_id, _VERSION_TAG: __version__}
+            run = client.create_run(experiment, run_name=self.name, tags=tags)
+        self._keys = _Keys.of(run)
+        keys = _Keys()
+        keys.claim(self.params)
+        params = {keys[name]: value[:_MAX_VALUE] for name, value in self.params.items()}
         new = [_import_mlflow().entities.Param(key, params[key]) for key in params if key not in run.data.params]
         for start in range(0, len(new), _MAX_PARAMS):
             client.log_batch(run.info.run_id, params=new[start : start + _MAX_PARAMS], synchronous=True)
         return str(run.info.run_id)
+
+    def _claim_keys(self, client: Any, points: list[Point]) -> None:
+        """Give each new name its key, and tag the run with those that differ, so that a resume keeps to them."""
+        self._keys.claim(map(_name_of, points))
+        while self._keys.unsaved:
+            tags = [_import_mlflow().entities.RunTag(*tag) for tag in self._keys.unsaved[:_MAX_PARAMS]]
+            client.log_batch(self._mlflow_id, tags=tags, synchronous=True)
+            del self._keys.unsaved[: len(tags)]
 
     def _log_numbers(self, client: Any, points: list[Point]) -> None:
         """Write those that the store lacks. It is asked what it has at first, and when steps go back in a rollback."""
@@ -183,7 +191,7 @@ class MlflowRun:
         metric_class = _import_mlflow().entities.Metric
         firsts: dict[tuple[int, str], Any] = {}
         for step, name, _, value, time in points:
-            firsts.setdefault((step, _as_key(name)), metric_class(_as_key(name), value, time, step))
+            firsts.setdefault((step, self._keys[name]), metric_class(self._keys[name], value, time, step))
         new = [metric for place, metric in firsts.items() if place not in self._present]
         for start in range(0, len(new), _MAX_METRICS):
             batch = new[start : start + _MAX_METRICS]
@@ -203,12 +211,56 @@ class MlflowRun:
             with self.store.reaching(), tempfile.TemporaryDirectory() as folder:
                 file = Path(folder, f"{point.step:08d}.{'png' if is_image else 'txt'}")
                 file.write_bytes((self.images / point.value).read_bytes() if is_image else point.value.encode())
-                client.log_artifact(self._mlflow_id, str(file), f"{point.kind}s/{_as_key(point.key)}")
+                client.log_artifact(self._mlflow_id, str(file), self._keys[_name_of(point)])
         except EngineError as error:
             if isinstance(error, UnreachableError):
                 client.get_run(self._mlflow_id)  # It fails too if the whole server is away. Then all is tried again.
             return str(error)
         return None
+
+
+class _Keys:
+    """Gives each name a key that MLflow takes, and never the same key to two.
+
+    A name gets its `_as_key` spelling. If another name has that already, a checksum is added.
+
+    Attributes:
+        unsaved: The tags that the run needs to tell the next start who has which key.
+    """
+
+    def __init__(self) -> None:
+        self.unsaved: list[tuple[str, str]] = []
+        self._keys: dict[str, str] = {}
+        self._owners: dict[str, str] = {}  # The name that has a key, by the key's tag.
+
+    @classmethod
+    def of(cls, run: Any) -> _Keys:
+        """The keys as an MLflow run has them. In one from before the tags, any name may go on with its spelling."""
+        keys = cls()
+        if _VERSION_TAG in run.data.tags:
+            keys._owners = {_NAME_TAG + checksum_of(key): key for key in run.data.metrics}
+        keys._owners |= {tag: name for tag, name in run.data.tags.items() if tag.startswith(_NAME_TAG)}
+        return keys
+
+    def __getitem__(self, name: str) -> str:
+        return self._keys[name]
+
+    def claim(self, names: Iterable[str]) -> None:
+        """Choose a key for each name that has none. Those that MLflow takes as they are go first."""
+        for name in sorted(set(names) - self._keys.keys(), key=lambda name: (_as_key(name) != name, name)):
+            key = _as_key(name)
+            if self._owners.get(_NAME_TAG + checksum_of(key), name) != name:
+                key = f"{key[: _MAX_KEY - 9]}-{checksum_of(name)}"
+            tag = _NAME_TAG + checksum_of(key)
+            if key != name and tag not in self._owners:
+                self.unsaved.append((tag, name))
+            self._owners[tag] = name
+            self._keys[name] = key
+
+
+def _name_of(point: Point) -> str:
+    """A number's name, or the folder of an image's or a text's files."""
+    return point.key if point.kind == "number" else f"{point.kind}s/{point.key}"
 
 
 def _experiment_id(client: Any, name: str, artifacts: str | None) -> str:

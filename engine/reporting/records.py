@@ -17,6 +17,7 @@ from ..config.reader import to_yaml
 from ..distributed.world import World
 from ..errors import EngineError
 from ..logs import make_logger
+from ..redaction import guard_tracebacks, safe_message, safe_traceback
 from ..storage import disk
 from ..storage.json_lines import json_line, parse_lines
 from .incidents import IncidentLog
@@ -36,7 +37,7 @@ class _LogFile(logging.Handler):
         if int(record.created) != self._second:
             self._second = int(record.created)
             self._stamp = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(self._second))
-        line = f"{self._stamp} {record.levelname} {self.format(record) if record.exc_info else record.getMessage()}\n"
+        line = f"{self._stamp} {record.levelname} {record.getMessage()}\n"
         if self.file is not None:
             with contextlib.suppress(OSError):  # A full disk is for the next save to report.
                 self.file.write(line.encode(errors="replace"))
@@ -134,9 +135,12 @@ class RunRecords:
         self.last_rows = state
 
     def note_failure(self, error: Exception | str) -> None:
-        """For `train.log` alone. The console gets it from whoever catches the exception."""
-        details = None if isinstance(error, (str, EngineError)) else (type(error), error, error.__traceback__)
-        self._log.handle(logging.LogRecord("engine", logging.ERROR, "", 0, "%s", (error,), details))
+        """For `train.log` alone. The console gets it from whoever catches the exception, or from Python."""
+        text = safe_message(str(error))
+        if not isinstance(error, (str, EngineError)):
+            text += f"\n{safe_traceback(error).rstrip()}"
+            guard_tracebacks()
+        self._log.handle(logging.LogRecord("engine", logging.ERROR, "", 0, text, (), None))
 
     def sync(self) -> None:
         """A checkpoint must not outlive the rows before it."""

@@ -14,10 +14,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..config.secrets import credentials_in, hide, redact
+from ..config.secrets import hidden_keys, how_to_supply, opaque_options, secrets_in
 from ..errors import CheckpointError, EngineError, missing_extra
+from ..redaction import has_hidden_login, hide, hide_in_urls, note_secrets, secrets_in_urls
 from . import disk
 
+_MIRROR = ("train", "checkpoint", "mirror")
 _S3 = ("s3", "s3a")
 _TIMES = ("LastModified", "mtime", "created", "updated", "last_modified", "modify")  # As file systems call it.
 _PAUSES = (0.1, 0.4)  # Between the attempts at one request.
@@ -70,7 +72,7 @@ class Location:
         """The location that a path or a URL names. `options` go to fsspec's file system.
 
         Raises:
-            EngineError: The URL can't be opened, or its file system is not installed.
+            EngineError: The URL can't be opened, its file system is not installed, or its credentials are `***`.
         """
         text = os.fspath(name).removeprefix("file://")
         match = re.match(r"([a-zA-Z][\w+.:-]+)://", text)
@@ -79,13 +81,19 @@ class Location:
         import fsspec
 
         scheme = match[1]
-        secrets = (*credentials_in(text), *credentials_in(options))
+        if has_hidden_login(text):
+            raise EngineError(f"{text}: a part of this URL was hidden when it was stored. Give it whole: --set KEY=URL")
+        hidden = hidden_keys(options, (*_MIRROR, "storage_options"))
+        if hidden:
+            raise EngineError(f"storage_options were hidden when the config was stored. {how_to_supply(hidden)}")
+        note_secrets(secrets_in({"url": text, "storage_options": options}))
+        secrets = (*secrets_in_urls(text), *opaque_options(options))
         # A cached listing would hide what another node has written since.
         options = {"use_listings_cache": False, "skip_instance_cache": True, **(options or {})}
         if scheme in _S3:
-            if "***@" in redact(text):
+            if "***@" in hide_in_urls(text):
                 raise EngineError(
-                    f"{redact(text)}: an S3 URL can't hold a key. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+                    f"{text}: an S3 URL can't hold a key. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
                 )
             options["config_kwargs"] = {"retries": dict(_NO_RETRIES), **options.get("config_kwargs", {})}
         try:
@@ -93,7 +101,7 @@ class Location:
         except Exception as error:
             if scheme.rpartition(":")[2] in _S3 and isinstance(error, ImportError):
                 raise missing_extra("s3fs", "s3") from None
-            raise EngineError(f"Can't open {redact(text)}: {hide(str(error), secrets)}") from None
+            raise EngineError(f"Can't open {text}: {hide(str(error), secrets)}") from None
         return cls(path.rstrip("/"), scheme, fs, secrets)
 
     def __str__(self) -> str:
@@ -103,9 +111,9 @@ class Location:
                 if f"{self.path}{os.sep}".startswith(home + os.sep) and os.path.abspath(given) == home:
                     return os.path.normpath(given + self.path[len(home) :])
         if "://" in self.path or not self.scheme:
-            return redact(self.path)
+            return hide_in_urls(self.path)
         host = getattr(self.fs, "host", None) or ""  # Such file systems take it out of the path.
-        return redact(f"{self.scheme}://{host}{self.path}")
+        return hide_in_urls(f"{self.scheme}://{host}{self.path}")
 
     def __truediv__(self, name: str) -> Location:
         path = f"{self.path}/{name}" if self.scheme else os.path.normpath(os.path.join(self.path, name))

@@ -4,10 +4,12 @@ import pickle
 from pathlib import Path
 
 import pytest
+import yaml
 from jobs import assert_same, config, make, state_of
 
 from engine import ConfigError, EpochBasedTrainer
 from engine.config.loading import load_config, parse_overrides
+from engine.config.schema import TrainSettings
 
 CLEAN = """\
 model: {type: jobs.Net}
@@ -176,11 +178,61 @@ def test_the_environment_is_read_but_never_stored(tmp_path, monkeypatch):
     assert not [file for file in (tmp_path / "run").iterdir() if b"hunter2" in file.read_bytes()]
 
 
-def test_own_top_level_keys_are_kept_and_a_near_miss_warns(recwarn):
-    assert load("task: digits\nframework: pytorch").cfg.task == "digits"
+@pytest.mark.parametrize(
+    "text",
+    [
+        "task: digits\nframework: pytorch",
+        "model_g: {type: A}\nmodel_d: {type: B}\nref_model: {type: C}\nloss_fn: {type: D}\nmodels: {a: {type: A}}",
+        "seeds: [1, 2]\nspeed: 3\nmode: fast\ntraining: {note: mine}\ndatasets: [a, b]",
+        "processor: {type: AutoProcessor}\ntimeout: 30\nmirror: true\nbatch_size: 4\nlr: 0.1",
+        "max_epochs: &epochs 3\ntrain: {max_epochs: *epochs}",
+    ],
+)
+def test_own_top_level_keys_are_kept(text, recwarn):
+    assert load(text).cfg == yaml.safe_load(text)
     assert not recwarn.list
-    with pytest.warns(UserWarning, match="Did you mean 'train'"):
-        load("trian: {}")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("load_from: a.pth", "run.yaml: load_from: .* Move it to train.load_from."),
+        ("lr_scheduler: {type: StepLR}", "Move it to train.lr_scheduler."),
+        ("max_epochs: 5\ntrain: {max_epochs: 2}", "Move it to train.max_epochs."),
+        ("metrics: [accuracy]", "Move it to evaluation.metrics."),
+        ("batch_size_per_gpu: 8", "Move it to train.dataloader.batch_size_per_gpu."),
+        ("mirror: {url: copy}", "Move it to train.checkpoint.mirror."),
+        ("trian: {max_epochs: 2}", "Did you mean 'train'"),
+        ("training: {resume: true}\ntrain: {max_epochs: 2}", "Did you mean 'train'"),
+        ("evalution: {metrics: [accuracy]}", "Did you mean 'evaluation'"),
+        ("datasets: {train: {type: A}}", "Did you mean 'dataset'"),
+        ("los: {type: MSELoss}", "Did you mean 'loss'"),
+        ("Seed: 1", "Did you mean 'seed'"),
+        ("custom_import: [a.py]", "Did you mean 'custom_imports'"),
+    ],
+)
+def test_a_top_level_key_that_was_meant_for_the_trainer_is_refused(text, message):
+    with pytest.raises(ConfigError, match=message):
+        load(text)
+
+
+@pytest.mark.parametrize(
+    ("section", "key"),
+    [*(("train", key) for key in TrainSettings.model_fields), *(("evaluation", key) for key in ("metrics", "period"))],
+)
+def test_no_key_of_a_section_is_ignored_at_the_top_level(section, key):
+    with pytest.raises(ConfigError, match=rf"override: {key}: .* Move it to {section}\.{key}\."):
+        load_config(options={key: 1})
+
+
+def test_a_top_level_key_that_repeats_a_setting_follows_it_and_cannot_be_changed_alone():
+    text = "max_epochs: &epochs 3\ntrain: {max_epochs: *epochs}"
+    stored = load(text, options={"train.max_epochs": 5}).stored
+    assert load_config(mapping=stored).cfg == {"max_epochs": 5, "train": {"max_epochs": 5}}
+    with pytest.raises(ConfigError, match=r"Move it to train\.max_epochs"):
+        load(text, options={"max_epochs": 5})
+    moved = load("max_epochs: 4\ntrain: {}", modify=lambda cfg: cfg.train.update(max_epochs=cfg.max_epochs))
+    assert moved.settings.train.max_epochs == 4
 
 
 def test_cfg_raises_for_a_missing_key_and_copies_deeply(tmp_path):

@@ -124,7 +124,7 @@ def test_a_root_that_does_not_exist_is_refused():
         snapshot(root="nowhere")
 
 
-def test_source_with_a_word_like_token_in_its_path_is_named_in_a_warning_and_can_be_included(caplog):
+def test_source_with_a_word_like_token_in_its_path_is_named_in_the_log_and_can_be_included(caplog):
     for name in ("pkg/token_tagging.py", "configs/token_tagging.yaml"):
         write(name, "")
     files = snapshot(include=["./configs/token_tagging.yaml", "*.py"], exclude=["./configs/secrets.yaml"])

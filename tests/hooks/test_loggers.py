@@ -225,6 +225,28 @@ def test_mlflow_gets_the_config_without_its_secrets_and_any_name_of_a_value(run,
     assert found.data.metrics["train/acc_5 ___/_/x"] == 1.0
 
 
+def test_names_that_mlflow_spells_alike_keep_a_curve_each_also_across_a_resume(run):
+    def train(epochs, values):
+        class Naming(Hook):
+            def after_train_iter(self, trainer):
+                trainer.log_buffer.update(values)
+
+        options = {"own": {"a@": 1, "a#": 2}}
+        make(run, Naming(), MLflowHook(), max_epochs=epochs, resume=True, options=options).train()
+
+    train(1, {"a@5": 1, "b_1": 2})
+    train(2, {"a@5": 1, "a_5": 3, "a#5": 4, "b@1": 5})
+    [found] = client(run).search_runs(["0"])
+    curves = {
+        key: [(point.step, point.value) for point in client(run).get_metric_history(found.info.run_id, key)]
+        for key in found.data.metrics
+        if key.startswith(("train/a_", "train/b_"))
+    }
+    assert (curves.pop("train/a_5"), curves.pop("train/b_1")) == ([(10, 1), (20, 1)], [(10, 2)])
+    assert sorted(curves.values()) == [[(20, 3)], [(20, 4)], [(20, 5)]]
+    assert sorted(value for key, value in found.data.params.items() if key.startswith("own.")) == ["1", "2"]
+
+
 def test_a_store_that_fails_for_a_while_neither_ends_the_run_nor_loses_points(run, unbroken, monkeypatch, caplog):
     import mlflow
 

@@ -1,11 +1,13 @@
 """Keeps the code that a run was trained with.
 
 A snapshot gets shared, so what is not known to be source is left out, and so is source that may hold a secret.
-`_source_files` chooses by paths, `_read` by content, and `_update` packs what is left.
+`_source_files` chooses by paths, `_read` by content, `_without_secrets` hides those in what is left, and `_update`
+packs it.
 """
 
 from __future__ import annotations
 
+import contextlib
 import io
 import json
 import os
@@ -24,7 +26,10 @@ from subprocess import DEVNULL
 from typing import TYPE_CHECKING, Any
 
 from ...builder import HOOKS
+from ...config.reader import parse_yaml
+from ...config.secrets import secrets_in
 from ...errors import ConfigError, first_few
+from ...redaction import hide_in_source
 from ...storage import disk
 from ..core import core_of
 from ..hook import Hook
@@ -52,7 +57,9 @@ _LIST_IGNORED = ("ls-files", "-z", "--others", "--ignored", "--exclude-standard"
 
 # What its content tells.
 _PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY")
-_URL_PASSWORD = re.compile(rb"(://[\w.%+-]*:)[^@\s/{}$'\"\\\[\]()]+@")
+_MAY_HAVE_SECRETS = re.compile(r"storage_options|secret|credential|pass|auth|key|token|://", re.IGNORECASE)
+# The files in which a value needs no quotes.
+_BARE_VALUES = re.compile(r".*\.(ya?ml|cfg|ini|sh|sbatch|slurm)|(.*/)?(Makefile|Dockerfile)")
 
 Members = dict[str, tuple[bytes, int]]  # By name in the archive: the content and the mode.
 
@@ -62,7 +69,7 @@ Members = dict[str, tuple[bytes, int]]  # By name in the archive: the content an
 class CodeSnapshotHook(Hook):
     """Writes `code.tar.gz` when a run starts: the project's source, its git commit and the installed versions.
 
-    If a resume finds a change, it warns, and the old snapshot moves to `earlier/<n>/` inside the archive. A `root`
+    If a resume finds a change, it says so, and the old snapshot moves to `earlier/<n>/` inside the archive. A `root`
     that is missing, or that has over 64 MiB of source, is a `ConfigError`.
 
     Args:
@@ -97,12 +104,12 @@ class CodeSnapshotHook(Hook):
             _update(archive, members, trainer)
 
     def _collect(self, trainer: EpochBasedTrainer, root: Path) -> Members:
-        """Read the source, and the custom imports from outside `root`. Passwords in URLs become `***`."""
+        """Read the source, and the custom imports from outside `root`. Secrets become `***`."""
         names, withheld = _source_files(root, self.include or (), self.exclude or ())
         if withheld:
-            trainer.logger.warning(
+            trainer.logger.info(
                 f"The code snapshot leaves out what may be secret, going by its path: {first_few(withheld)}. "
-                "List a whole path in `include` to keep it, or in `exclude` to silence this."
+                "List a whole path in `include` to keep it."
             )
         files = {f"code/{name}": root / name for name in names}
         for path in (Path(name) for name in trainer.cfg.get("custom_imports") or () if name.endswith(".py")):
@@ -110,6 +117,7 @@ class CodeSnapshotHook(Hook):
                 files[f"imported/{path.parent.name}/{path.name}"] = path.resolve()
         members: Members = {}
         skipped = []
+        changed = []
         total = 0
         for name, path in files.items():
             content = _read(path)
@@ -122,9 +130,13 @@ class CodeSnapshotHook(Hook):
                     f"CodeSnapshotHook: {root} has over 64 MiB of source. Name the project's folder as `root`, "
                     "or leave some out with `exclude`."
                 )
-            members[name] = _URL_PASSWORD.sub(rb"\1***@", content), 0o755 if os.access(path, os.X_OK) else 0o644
+            members[name] = _without_secrets(name, content), 0o755 if os.access(path, os.X_OK) else 0o644
+            if members[name][0] != content:
+                changed.append(name.partition("/")[2])
+        if changed:
+            trainer.logger.info(f"The code snapshot has *** for the secrets in {first_few(changed)}.")
         if skipped:
-            trainer.logger.warning(
+            trainer.logger.info(
                 f"The code snapshot leaves out {first_few(skipped)}: "
                 "a link, unreadable, over 1 MiB, or with a private key."
             )
@@ -238,6 +250,27 @@ def _read(path: Path) -> bytes | None:
     return None if _PRIVATE_KEY.search(content) else content
 
 
+def _without_secrets(name: str, content: bytes) -> bytes:
+    """A file's content with `***` for its secrets, and else byte for byte as it is.
+
+    YAML and JSON are read as configs too, so that their secrets are found even if this run has not used them.
+    """
+    encoding: str = json.detect_encoding(content)
+    try:
+        text = content.decode(encoding)
+    except UnicodeDecodeError:
+        encoding = "latin-1"
+        text = content.decode(encoding)
+    own: list[str] = []
+    if name.endswith((".yaml", ".yml", ".json")) and _MAY_HAVE_SECRETS.search(text):
+        with contextlib.suppress(ValueError, RecursionError):
+            own = secrets_in(json.loads(text) if name.endswith(".json") else parse_yaml(text, name))
+    hidden = hide_in_source(text, own, has_bare_values=_BARE_VALUES.fullmatch(name) is not None)
+    if name.endswith((".yaml", ".yml")) and hidden != text:
+        hidden = re.sub(r"(?<=[:,\[-] )\*\*\*(?=\s*($|[,}\]#]))", '"***"', hidden, flags=re.MULTILINE)  # Else an alias.
+    return content if hidden == text else hidden.encode(encoding)
+
+
 def _update(archive: Path, members: Members, trainer: EpochBasedTrainer) -> None:
     """Make `members` the archive's current snapshot, unless they are that already. No earlier one is lost."""
     try:
@@ -246,15 +279,23 @@ def _update(archive: Path, members: Members, trainer: EpochBasedTrainer) -> None
         old = {}
         aside = archive.rename(archive.with_name(f"code.damaged-{time.time_ns()}.tar.gz"))
         trainer.logger.warning(f"{archive} is damaged. It is now {aside.name}.")
+    stored = old
+    if any(members.get(name) != member for name, member in stored.items()):  # A secret may have become known since.
+        old = {
+            name: (content if name.endswith(_ENVIRONMENT) else _without_secrets(name, content), mode)
+            for name, (content, mode) in stored.items()
+        }
     earlier = {name: member for name, member in old.items() if name.startswith(_EARLIER)}
     last = {name: member for name, member in old.items() if name not in earlier}
     if last == members:
+        if old != stored:
+            disk.replace_file(archive, _pack(old))
         return
     place = f"{_EARLIER}{len({name.split('/')[1] for name in earlier}) + 1}/"
     disk.replace_file(archive, _pack(members | earlier | {place + name: member for name, member in last.items()}))
     if last:
         changed = sorted(name for name in last.keys() | members.keys() if last.get(name) != members.get(name))
-        trainer.logger.warning(
+        trainer.logger.info(
             f"Changed since the run last started: {first_few(changed)}. {archive} has the old state under {place}."
         )
     else:

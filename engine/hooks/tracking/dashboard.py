@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from ...errors import ConfigError
+from ...redaction import escape, safe_name
 from ...reporting.images import Pixels, as_png
 from ...reporting.outbox import Point
 from ..logger import LoggerHook
@@ -65,7 +66,7 @@ def scalars(prefix: str, values: Mapping[str, Any]) -> dict[str, float]:
         if isinstance(value, Mapping):
             found.update(scalars(f"{prefix}/{key}", value))
         elif isinstance(value, (int, float)):
-            found[f"{prefix}/{key}"] = float(value)
+            found[safe_name(escape(f"{prefix}/{key}"))] = float(value)
     return found
 
 

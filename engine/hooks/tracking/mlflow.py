@@ -15,7 +15,9 @@ from typing import TYPE_CHECKING, Any
 from ... import rng
 from ...builder import HOOKS
 from ...checkpoint.history import catalog
-from ...errors import EngineError
+from ...config.secrets import storable
+from ...errors import ConfigError, EngineError
+from ...redaction import has_hidden_login, hide
 from ...reporting.mlflow_sender import BackgroundSender, Sender
 from ...reporting.mlflow_store import MlflowRun, store_for
 from ...reporting.outbox import Head, Outbox, Point
@@ -68,6 +70,11 @@ class MLflowHook(OutboxHook):
         if not trainer.world.is_main:
             return
         run_id = run_id_for("MLflowHook", trainer)
+        if has_hidden_login(self.tracking_uri or ""):
+            raise ConfigError(
+                f"{self.name}: the login of tracking_uri was hidden when the config was stored. Use the config that "
+                "you wrote, or add --set 'train.hooks[N].tracking_uri=VALUE', where N is the hook's place in the list."
+            )
         self._folder = core_of(trainer).checkpointer.work_dir.resolve()
         with rng.preserved():
             store = store_for(self.tracking_uri, self._folder)
@@ -76,8 +83,8 @@ class MLflowHook(OutboxHook):
             store=store,
             run_id=run_id,
             experiment=self.experiment,
-            name=self.run_name or self._folder.name,
-            tags={key: str(value) for key, value in (self.tags or {}).items()},
+            name=hide(self.run_name or self._folder.name),
+            tags={key: str(value) for key, value in storable(self.tags or {}, {}).items()},
             params={dotted(path): str(value) for path, value in leaves(trainer.stored_cfg)},
             abandoned_id=self._swap_marker(trainer, run_id),
             images=self._outbox.folder,

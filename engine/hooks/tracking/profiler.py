@@ -51,7 +51,10 @@ class ProfilerHook(Hook):
     def before_run(self, trainer: EpochBasedTrainer) -> None:
         last = trainer.max_iters
         if last is not None and last < self.iters[0]:
-            trainer.logger.warning(f"ProfilerHook starts at iteration {self.iters[0]}, and the run has {last}.")
+            trainer.logger.info(
+                f"ProfilerHook starts at iteration {self.iters[0]}, and the run has {last}, so it traces only an "
+                f"extended run. To trace this one's end, set iters: [{max(last - 4, 1)}, {last}]."
+            )
 
     def before_train_iter(self, trainer: EpochBasedTrainer) -> None:
         if not self.iters[0] <= trainer.iter + 1 <= self.iters[1]:

@@ -7,9 +7,12 @@ until a client has ended well.
 
 from __future__ import annotations
 
+import contextlib
 import html
 import math
 import re
+import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
@@ -17,8 +20,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from ... import rng
 from ...builder import HOOKS
-from ...config.secrets import redact
 from ...errors import EngineError, import_extra
+from ...redaction import HIDDEN, hide, hide_in_source, is_secret
 from ...reporting.outbox import Head, Outbox, Point
 from ..core import core_of
 from .dashboard import OutboxHook, run_id_for
@@ -76,7 +79,7 @@ class WandbHook(OutboxHook):
         if killed_client is not None:
             for file in (work_dir / "wandb" / Path(killed_client).name).glob("*.wandb"):
                 file.rename(file.with_suffix(".killed"))
-        with rng.preserved():
+        with rng.preserved(), _command_line_hidden():
             run = self._run = self._open(trainer, work_dir)
         if run is not None and run.resumed:
             self._sent = max(self._sent, run.step - 1)
@@ -91,8 +94,8 @@ class WandbHook(OutboxHook):
             run = self._wandb.init(
                 project=self.project,
                 entity=self.entity,
-                name=self.run_name or work_dir.resolve().name,
-                tags=self.tags,
+                name=hide(self.run_name or work_dir.resolve().name),
+                tags=self.tags and [hide(tag) for tag in self.tags],
                 mode=self.mode,
                 dir=work_dir,
                 id=trainer.run_id,
@@ -110,7 +113,8 @@ class WandbHook(OutboxHook):
                 raise EngineError(cause) from None
             trainer.logger.warning(f"{cause} {_LATER}")
             return None
-        trainer.logger.info(f"Logging to the W&B run {run.url or run.id + ', offline'}.")
+        place = f"{run.id}, offline" if run.offline else run.url or run.id  # Offline, `url` prints a warning.
+        trainer.logger.info(f"Logging to the W&B run {place}.")
         return run
 
     def _add(self, trainer: EpochBasedTrainer, points: list[Point]) -> None:
@@ -189,6 +193,22 @@ class WandbHook(OutboxHook):
         self._last = [Point(*point) for point in state_dict["last"]]
 
 
+@contextlib.contextmanager
+def _command_line_hidden() -> Iterator[None]:
+    """wandb sends `sys.argv`, and has no setting for it. So for the block it is without the secrets of any flag."""
+    given = sys.argv
+    sys.argv = [
+        HIDDEN
+        if flag.startswith("--") and is_secret(flag[2:], word)
+        else hide(hide_in_source(word, has_bare_values=True))
+        for flag, word in zip(["", *given], given, strict=False)
+    ]
+    try:
+        yield
+    finally:
+        sys.argv = given
+
+
 def _cause_of(error: Exception) -> str:
     """An error of wandb's as a part of our sentence, without credentials."""
-    return redact(str(error)).strip().rstrip(".") or type(error).__name__
+    return hide(str(error)).strip().rstrip(".") or type(error).__name__

@@ -23,8 +23,8 @@ from mirrors import ENDINGS, At, Remote, files_of, mirrored
 from processes import engine, forked_python, wait_for
 
 from engine import CheckpointManager, Hook, cli
-from engine.config.secrets import redact
 from engine.errors import CheckpointError, DamagedCheckpointError, EngineError
+from engine.redaction import hide
 
 pytestmark = pytest.mark.usefixtures("gate")
 
@@ -407,7 +407,7 @@ def test_a_bad_mirror_is_refused_without_showing_its_credentials(mirror, message
     ],
 )
 def test_a_url_is_shown_without_its_credentials_and_otherwise_whole(text, shown):
-    assert redact(text) == shown
+    assert hide(text) == shown
 
 
 def test_without_s3fs_the_error_names_the_extra(monkeypatch):
