@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from .. import rng
 from ..errors import ConfigError
+from ..redaction import escape, hide, safe_name
 from ..reporting.images import as_pixels
 from .hook_runner import HookRunner
 from .state import TrainState
@@ -43,7 +44,8 @@ class Media:
         if not is_training or self.state.progress.replaying or not self.is_main:
             return
         with rng.preserved():
-            content = as_pixels(content) if kind == "image" else content.encode(errors="replace").decode()
+            content = as_pixels(content) if kind == "image" else hide(content).encode(errors="replace").decode()
+        name = safe_name(escape(name))
         if self._held is None:
             self._send(kind, name, content)
         else:

@@ -15,6 +15,7 @@ from ...distributed.rank_store import RankStore
 from ...errors import EngineError
 from ...plan import RunPlan
 from ...process.monitor import OUT_OF_TIME, end_process
+from ...redaction import safe_lines
 from ...reporting.incidents import STALL, Incident, append_incident
 from ..state import TrainState
 from .stacks import Whereabouts, is_busy, whereabouts, who_is_late
@@ -119,7 +120,7 @@ class StallWatch:
             append_incident(folder, Incident(kind=STALL, iter=iteration, cause=cause))
             if not self._world.is_main:
                 with (folder / LOG).open("a", errors="replace") as log:
-                    log.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} ERROR {text}\n")
+                    log.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} ERROR {safe_lines(text)}\n")
         return 1 if is_hopeless else OUT_OF_TIME
 
     def _count_stall(self, iteration: int) -> int:

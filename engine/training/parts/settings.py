@@ -100,7 +100,7 @@ class GivenSettings(Part):
         hook = next((hook for hook in reversed(self.hooks.hooks) if hook.name == name), None)
         added = {*_fields(hook), *self.hooks.arguments_of(hook)} - saved.keys() if hook is not None else set()
         defaults = _defaults(type(hook)) if added else {}
-        return {**{key: storable(defaults[key], {}) for key in added if key in defaults}, **saved}
+        return {**{key: storable(defaults[key], {}) for key in added if key in defaults}, **storable(saved, {})}
 
 
 def _fields(hook: Hook) -> dict[str, Any]:
@@ -129,7 +129,7 @@ def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
 
 
 def _changed_settings(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    changes = _differences(old["config"], new["config"])
+    changes = _differences(storable(old["config"], {}), new["config"])  # An earlier release hid less.
     changes += [f"{name} was added" for name in new["hooks"] if name not in old["hooks"]]
     changes += [f"{name} was removed" for name in old["hooks"] if name not in new["hooks"]]
     shared = [name for name in new["hooks"] if name in old["hooks"]]
