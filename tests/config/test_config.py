@@ -90,7 +90,7 @@ def test_a_file_as_people_save_it_gives_the_same_run(name, content):
         ("a.yaml", "train: {max_epochs: five}", "train.max_epochs: expected a valid integer, found 'five'"),
         ("a.yaml", "train: {max_epochs: 0}", "train.max_epochs: expected greater than or equal to 1"),
         ("a.yaml", "train: {resume: yes}", "train.resume: .* Write true or false"),
-        ("a.yaml", "train: {precision: half}", "'fp32', 'bf16' or 'fp16'"),
+        ("a.yaml", "train: {precision: half}", "'fp32', 'bf16', 'fp16' or 'bf16-true'"),
         ("a.yaml", "train: {checkpoint: {mirror: {interval: 2}}}", "train.checkpoint.mirror: the key 'url' is missing"),
         ("a.yaml", "token: ${env:NO_SUCH_VARIABLE}", "token: the environment variable NO_SUCH_VARIABLE is not set"),
     ],
