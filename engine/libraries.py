@@ -84,6 +84,12 @@ class AdaptedModel(Pretrained, Protocol):
     def unlike_source(self) -> set[str]:
         """The keys of the base's parameters that its own files don't have, such as resized embeddings or a new head."""
 
+    def fit_base(self, saved: dict[str, Any], live: Mapping[str, Any], shown: str) -> tuple[dict[str, Any], list[str]]:
+        """The tensors of a file of the model without adapters under their keys in `live`, and the adapters' own keys.
+
+        Raises CheckpointError, which calls the file `shown`, if the adapters were computed from the base that it had.
+        """
+
 
 def scoring_of(model: nn.Module) -> Scoring | None:
     """How the library's model inside `model` scores labels. None if there is no such model."""

@@ -21,7 +21,7 @@ from .. import libraries
 from ..checkpoint.foreign.hugging_face import ADAPTER_CONFIG
 from ..errors import CheckpointError
 from ..wrappers import class_of, named_modules, named_parameters, unwrap, unwrapped
-from . import transformers_files
+from . import peft_base, transformers_files
 
 # The buffers of a batch norm, which change in training even if its parameters are frozen.
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
@@ -110,6 +110,10 @@ class Model(libraries.AdaptedModel):
     def _base(self) -> Any:
         """The model that the adapters were put on."""
         return unwrap(self.module.get_base_model()) if _is_peft_model(self.module) else self.module
+
+    def fit_base(self, saved: dict[str, Any], live: Mapping[str, Any], shown: str) -> tuple[dict[str, Any], list[str]]:
+        own = [key for name in self._configs() for key in self._keys_of(name, live).values() if key]
+        return peft_base.fit_base(self.module, self.prefix, self._base(), saved, live, shown), own
 
     def _configs(self) -> dict[str, Any]:
         """The adapters' configs by name, the active one first."""
