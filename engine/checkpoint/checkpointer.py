@@ -285,19 +285,13 @@ class Checkpointer:
         return None
 
     def _check_for_foreign_checkpoints(self) -> None:
-        """Before starting from zero: refuse if the folder has another trainer's run, and warn if it may have one."""
-        theirs = last_of_other_trainer(self.work_dir)
+        """Before starting from zero: refuse if the folder has the run of another trainer, or of a hand-written loop."""
+        theirs = last_of_other_trainer(self.work_dir) or last_of_own_loop(self.work_dir)
         if theirs:
             raise CheckpointError(
                 f"{self._home} has another trainer's checkpoints, and resume looks only at ours. To go on from "
                 f"the last, pass {self._home / str(theirs)} as the checkpoint (--checkpoint). To start from zero, "
                 "use fresh (--fresh), which keeps these files."
-            )
-        theirs = last_of_own_loop(self.work_dir)
-        if theirs:
-            self._logger.warning(
-                f"{self._home / str(theirs)} holds an optimizer's state, but resume looks only at our checkpoints, "
-                "so this run starts from zero. To go on from that file, pass it as the checkpoint (--checkpoint)."
             )
 
     def _refuse_if_elsewhere(self) -> None:
@@ -311,10 +305,10 @@ class Checkpointer:
             )
 
     def _fitted(self, loaded: LoadedCheckpoint) -> LoadedCheckpoint:
-        """Give a checkpoint's weights the model's keys, and log the warnings that reading it has left."""
+        """Give a checkpoint's weights the model's keys, and log the notes that reading it has left."""
         loaded.fit_to(self._subject.weights.model, self._subject.weights.name)
-        for warning in loaded.snapshot.meta.get("warnings", ()):
-            self._logger.warning(warning)
+        for note in loaded.snapshot.meta.get("warnings", ()):
+            self._logger.info(note)
         return loaded
 
     def can_resume(self) -> bool:

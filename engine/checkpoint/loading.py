@@ -10,8 +10,10 @@ import io
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -19,10 +21,11 @@ from torch import nn
 from ..config.schema import MirrorSettings
 from ..distributed.world import World
 from ..errors import CheckpointError
+from ..libraries import AdaptedModel, pretrained_in
 from ..storage.location import Location
 from .foreign import hugging_face, keys, read_foreign
-from .foreign.layout import RunShape as RunShape
 from .foreign.layout import complete, is_weights
+from .foreign.position import RunShape as RunShape
 from .format import shards
 from .format.manifest import STATE_SUFFIX, FileRecord, Manifest
 from .gathering import FileCollector, NodeTempDir, Records
@@ -47,14 +50,32 @@ class LoadedCheckpoint:
     temp_dir: NodeTempDir | None = None  # Holds a download for as long as it is needed.
 
     def fit_to(self, model: nn.Module, name: str | None = None) -> None:
-        """Give the weights of another trainer's file, converted or not, the keys that `model` has.
+        """Give the weights the keys that `model` has, if they are another trainer's or those of a model's base.
 
         Of several modules in the file it takes the one that fits best, and in a tie the one called `name`.
         """
         snapshot = self.snapshot
         source = snapshot.meta["config"].get(CONVERTED) if self.stored else snapshot.meta
-        if source is None:
-            return
+        if source is not None:
+            self._fit_foreign(source, model, name)
+        state = snapshot.trainer_state
+        if state is not None:
+            trained = snapshot.model | (state.get("raw_weights") or {})
+            state["narrow_weights"] = {key: each.dtype for key, each in trained.items() if weights.is_narrow(each)}
+        elif not (snapshot.meta.get("base") or snapshot.meta.get("left_out")):
+            self._fit_under_adapters(model)
+
+    def _fit_under_adapters(self, model: nn.Module) -> None:
+        """For the weights of `model` as it was before it got adapters, if it has any. Those are noted as `new`."""
+        snapshot, inner = self.snapshot, pretrained_in(model)
+        if isinstance(inner, AdaptedModel):
+            live = weights.state_of(model)
+            if live.keys() != snapshot.model.keys():
+                snapshot.model, snapshot.meta["new"] = inner.fit_base(snapshot.model, live, str(self.location))
+
+    def _fit_foreign(self, source: dict[str, Any], model: nn.Module, name: str | None) -> None:
+        """`source` is what was noted of the file when it was read."""
+        snapshot = self.snapshot
         prefix = source.pop("prefix", "")  # `convert` took it off without knowing the model.
         own = {prefix + key: value for key, value in snapshot.model.items()} if prefix else snapshot.model
         objects = source.pop("modules", None) or (snapshot.trainer_state or {}).get("objects", {})
@@ -63,8 +84,9 @@ class LoadedCheckpoint:
         keys.fit(snapshot, live, modules, name)
         if source.get("hugging_face"):
             hugging_face.fit(snapshot, model, live, source["hugging_face"], str(self.location))
-        if source["format"] == hugging_face.TRAINER:
-            for optimizer in (snapshot.trainer_state or {}).get("optimizers", {}).values():
+        if source["format"] == hugging_face.TRAINER and snapshot.trainer_state is not None:
+            snapshot.trainer_state.pop("key_order", None)  # A safetensors file has its keys sorted.
+            for optimizer in snapshot.trainer_state.get("optimizers", {}).values():
                 hugging_face.name_parameters(optimizer, model)
 
     def for_trainer(self, shape: Callable[[], RunShape]) -> Snapshot:
@@ -259,5 +281,5 @@ def _download_relatives(source: Location, target: Path, load_all_state: bool) ->
     # A web server may not list its folders.
     for name in {*(folder.names() if is_model else ()), *(name for name in beside if (folder / name).is_file())}:
         is_part = is_model and name.endswith((".safetensors", ".bin", ".index.json"))
-        if is_part or name in beside:
+        if is_part or name in beside or (load_all_state and fnmatchcase(name, hugging_face.RNG_FILES)):
             (folder / name).download(into / name)

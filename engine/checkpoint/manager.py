@@ -258,8 +258,7 @@ class CheckpointManager:
             weights.check(
                 snapshot, str(loaded.location), "evaluate" if snapshot.trainer_state is None else "resume", strict
             )
-        for line in self._objects.restore(snapshot).lines():
-            self._logger.warning(line)
+        self._objects.restore(snapshot).log(self._logger)
         self._logger.info(f"Loaded {loaded.describe()}, at iteration {self._position.iteration}.")
         return self._position.iteration
 

@@ -9,6 +9,7 @@ from ..checkpoint.checkpointer import Checkpointer
 from ..checkpoint.loading import LoadedCheckpoint, RunShape
 from ..checkpoint.snapshot import Snapshot
 from ..checkpoint.state.weights import Purpose
+from ..data.batch_plan import count_steps
 from ..errors import CheckpointError
 from ..storage.location import Location
 from .hook_runner import HookRunner
@@ -43,7 +44,7 @@ class CheckpointReader:
             )
         is_training = self._state.scores.mode == "train"
         purpose: Purpose = "resume" if load_all_state else "finetune" if is_training else "evaluate"
-        base = None if carryover.has_loaded_weights else self._base_of(loaded)
+        base = None if carryover.has_loaded_weights else self._base_of(loaded, strict)
         if base is not None and carryover.is_new:  # The model may have no values yet that could be compared.
             self._weights.restore(base)
             base = None
@@ -69,7 +70,7 @@ class CheckpointReader:
             )
         base = None
         if not self._weights.has_base_of(loaded.snapshot):
-            base = self._base_of(loaded)
+            base = self._base_of(loaded, strict)
             if base is None or not self._weights.has_base_of(loaded.snapshot, base):
                 raise CheckpointError(
                     f"{refusal} it was saved with trainable_only, and leaves out weights that the model no longer has "
@@ -79,7 +80,7 @@ class CheckpointReader:
         self._state.check(self.state_of(loaded))
         return loaded, base
 
-    def _base_of(self, partial: LoadedCheckpoint) -> Snapshot | None:
+    def _base_of(self, partial: LoadedCheckpoint, strict: bool | None) -> Snapshot | None:
         """For a `trainable_only` checkpoint or an adapter, the weights that it was trained on."""
         meta = partial.snapshot.meta
         origin = meta.get("origin")
@@ -87,7 +88,9 @@ class CheckpointReader:
         if not (meta.get("base") or meta.get("left_out")) or not name:
             return None
         base = self._checkpointer.read(self._checkpointer.location(name), False)
-        self._weights.check(base.snapshot, str(base.location), "finetune", None)
+        # A `trainable_only` checkpoint has the base's fingerprint, which is the closer check.
+        is_lenient = bool(meta.get("base")) or strict is False
+        self._weights.check(base.snapshot, str(base.location), "finetune", False if is_lenient else None)
         return base.snapshot
 
     def snapshot_of(self, loaded: LoadedCheckpoint) -> Snapshot:
@@ -102,5 +105,15 @@ class CheckpointReader:
         state = self._state
         hooks = {name: type(hook).__name__ for name, hook in self._hooks.stateful().items()}
         window = max([state.optimization.cumulative_iters, *(traits.window for traits in self._hooks.traits())])
-        samples = state.feeds.train.samples_per_step
-        return RunShape(state.feeds.epoch_length, window, samples, hooks, state.scored.averages is not None)
+        feed, length = state.feeds.train, state.feeds.epoch_length
+        samples, drop_last = feed.settings()["training samples"], feed.source.drop_last
+        is_one_pass = samples and count_steps(samples, feed.samples_per_step, drop_last) == length
+        return RunShape(
+            epoch_length=length,
+            epoch_samples=samples if is_one_pass else None,
+            drop_last=drop_last,
+            window=window,
+            samples_per_step=feed.samples_per_step,
+            hooks=hooks,
+            has_averages=state.scored.averages is not None,
+        )

@@ -200,8 +200,7 @@ class Restorer:
         return f"at epoch {self._state.progress.epoch + 1}, after iteration {self._state.progress.iter}"
 
     def _log(self, remarks: Remarks) -> None:
-        for line in remarks.lines():
-            self._logger.warning(line)
+        remarks.log(self._logger)
 
     def _keep_blank(self, *without: str) -> None:
         """Keep the state from before any training, if this is still it. A rollback or a fresh start goes by it."""

@@ -110,7 +110,12 @@ class TrainState(Checkpointable):
             "rng": RngPart(lambda: rng.set_seed(rng.derive(plan.seed, world.rank, progress.iter))),
         }
         weights = ModelState(
-            modules.trained, self.scored, records.logger, modules.beside_model, missing=modules.missing
+            modules.trained,
+            self.scored,
+            records.logger,
+            modules.beside_model,
+            missing=modules.missing,
+            built_types=modules.widening.built_types,
         )
         super().__init__(weights, parts, world)
 

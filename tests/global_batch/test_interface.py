@@ -10,7 +10,7 @@ from jobs import Points, Probe, manifest, rows, saved
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from engine import ConfigError, EpochBasedTrainer, Hook, Priority
+from engine import CheckpointError, ConfigError, EpochBasedTrainer, Hook, Priority
 
 
 class Stages(Hook):
@@ -224,6 +224,8 @@ def test_hook_state_that_differs_by_rank_is_named_once_and_kept_for_the_same_ran
         ranks(2, life, "run", options, stop)
     first, second = (torch.load(f"{run}/iter_6_trainer_state.pth")["ranks"][1]["hooks"] for run in ("run", "unbroken"))
     assert first == second != {}
+    with pytest.raises(CheckpointError, match="Tracker differed between the checkpoint's 2 ranks"):
+        life("run", options | {"train.max_iters": 7})
 
 
 class Threads(Hook):

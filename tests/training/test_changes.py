@@ -3,6 +3,7 @@
 import random
 import re
 from collections import deque
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -24,12 +25,13 @@ class SetRate(Hook):
         trainer.optimizer.param_groups[0]["lr"] = self.rate
 
 
-@pytest.mark.parametrize(("first", "is_named"), [([], True), ([SetRate(0.3)], True), ([SetRate(0.5)], False)])
-def test_a_rate_that_before_run_sets_and_the_resume_undoes_is_named(tmp_path, caplog, first, is_named):
+@pytest.mark.parametrize(("first", "is_refused"), [([], True), ([SetRate(0.3)], True), ([SetRate(0.5)], False)])
+def test_a_rate_that_before_run_sets_and_the_resume_would_undo_is_refused(tmp_path, first, is_refused):
     schedule = {"type": "StepLR", "step_size": 1}
     make(tmp_path, *first, max_epochs=1, lr_scheduler=schedule).train()
-    make(tmp_path, SetRate(0.5), lr_scheduler=schedule).train(resume=True)
-    assert ("before_run set lr of group 0 to 0.5" in caplog.text and "train.optimizer" in caplog.text) == is_named
+    refusal = pytest.raises(CheckpointError, match=r"before_run set lr of group 0 to 0\.5.*train\.optimizer")
+    with refusal if is_refused else nullcontext():
+        make(tmp_path, SetRate(0.5), lr_scheduler=schedule).train(resume=True)
 
 
 class SetRateEarly(Hook):
@@ -38,15 +40,15 @@ class SetRateEarly(Hook):
 
 
 @pytest.mark.parametrize("how", ["by a hook", "by hand", "not at all"])
-def test_so_is_one_that_is_set_earlier(tmp_path, caplog, how):
+def test_so_is_one_that_is_set_earlier(tmp_path, how):
     schedule = {"type": "StepLR", "step_size": 1, "options": {"warmup": {"type": "LinearWarmup", "warmup_iters": 2}}}
     make(tmp_path, max_epochs=1, lr_scheduler=schedule).train()
     options = {"train.optimizer.lr": 0.02}
     trainer = make(tmp_path, *[SetRateEarly()] * (how == "by a hook"), lr_scheduler=schedule, options=options)
     if how == "by hand":
         trainer.optimizer.param_groups[0]["lr"] = 0.5
-    trainer.train(resume=True)
-    assert re.findall("set lr of group 0 to ([0-9.]+)", caplog.text) == ([] if how == "not at all" else ["0.5"])
+    with nullcontext() if how == "not at all" else pytest.raises(CheckpointError, match=r"set lr of group 0 to 0\.5,"):
+        trainer.train(resume=True)
 
 
 class Prune(Hook):
@@ -94,11 +96,12 @@ def test_a_run_can_go_back_to_before_its_pruning(tmp_path):
 
 
 def test_a_mask_that_the_model_came_with_stays(tmp_path):
-    torch.save(Net().state_dict(), "dense.pth")
-    trainer = make(tmp_path, load_from="dense.pth", max_iters=1)
+    torch.save(dense := Net().state_dict(), "dense.pth")
+    trainer = make(tmp_path, load_from="dense.pth", max_iters=1, optimizer={"type": "SGD", "lr": 0.0})
     prune.l1_unstructured(trainer.model.body[0], "weight", 0.5)
     trainer.train()
     assert trainer.model.body[0].weight_mask.mean() == 0.5
+    assert torch.equal(trainer.model.body[0].weight_orig.cpu(), dense["body.0.weight"])
 
 
 def test_another_change_of_the_model_is_refused_with_advice_that_loses_nothing(tmp_path):

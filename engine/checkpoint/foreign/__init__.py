@@ -4,7 +4,7 @@
 
 - `files` tells the kinds of files apart, and `unpickling` opens those of `torch.save` safely.
 - `readers` and `hugging_face` know each trainer's layout, and fill in a `layout.ForeignCheckpoint`.
-- Once there is a model, `keys` gives the weights its names, and `layout.complete` works out the run's position.
+- Once there is a model, `keys` gives the weights its names, and `position` says where the run goes on.
 
 `runs` notices another trainer's checkpoints in a run's folder.
 """
@@ -67,7 +67,7 @@ def read_foreign(path: Path, load_all_state: bool, shown: str, *, verify: bool =
         "format": found.format,
         **found.counters(),
         "metrics": found.metrics,
-        "warnings": found.warnings,
+        "warnings": found.notes,
         "paths": [str(file) for file in files.opened],
         "model_name": found.model_name,
         "hugging_face": hugging_face.kind_of(path, files) if is_bare else None,

@@ -6,7 +6,9 @@ This module knows the files. What it must know of a live model, it asks through 
 from __future__ import annotations
 
 import json
+import math
 import re
+import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,7 @@ from ...wrappers import named_modules, named_parameters
 from ..snapshot import Snapshot
 from .files import ForeignFiles
 from .layout import ForeignCheckpoint
+from .unpickling import attributes_in
 
 TRAINER = "Hugging Face Trainer"
 CONFIG = "config.json"
@@ -26,9 +29,11 @@ ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _STATE = "trainer_state.json"
 _OPTIMIZER = "optimizer.pt"
+_ARGUMENTS = "training_args.bin"
 # What must be downloaded with the weights, and with a Trainer's folder.
 BESIDE_WEIGHTS = (CONFIG, ADAPTER_CONFIG)
-TRAINERS_FILES = (_STATE, _OPTIMIZER, "scheduler.pt", "scaler.pt")
+TRAINERS_FILES = (_STATE, _OPTIMIZER, _ARGUMENTS, "scheduler.pt", "scaler.pt")
+RNG_FILES = "rng_state*.pth"  # One for each rank.
 
 # The settings that change what an adapter's weights mean, although they have the same shapes.
 _ADAPTER_SETTINGS = ("peft_type", "r", "lora_alpha", "alpha", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern")
@@ -49,17 +54,45 @@ def is_trainers_folder(folder: Path) -> bool:
 def read(folder: Path, weights: dict[str, Any], files: ForeignFiles) -> ForeignCheckpoint:
     """Read what the Trainer has saved in `folder` beside the `weights`. It counts updates, and no batches."""
     found = ForeignCheckpoint(TRAINER, weights, files.open(folder / _OPTIMIZER))
-    found.windows_end_with_epochs = True
     try:
-        found.updates = int(json.loads((folder / _STATE).read_bytes())["global_step"])
+        state = json.loads((folder / _STATE).read_bytes())
+        found.updates = int(state["global_step"])
     except (OSError, ValueError, KeyError, TypeError):
         raise CheckpointError(f"{files.shown(folder / _STATE)} is damaged: it gives no global_step.") from None
     if (folder / "scheduler.pt").is_file():
         found.pair_schedulers([files.open(folder / "scheduler.pt")])
     if (folder / "scaler.pt").is_file():
         found.scalers = dict.fromkeys(found.optimizers, files.open(folder / "scaler.pt"))
-    found.ignored = sorted(path.name for path in folder.glob("rng_state*.pth"))
+    found.ignored = sorted(path.name for path in folder.glob(RNG_FILES))
+    if isinstance(state.get("epoch"), (int, float)) and state["epoch"] > 0:
+        _read_position(found, state)
+        window = _window_in(folder / _ARGUMENTS, files)
+        if window and found.ignored and state.get("train_batch_size"):
+            found.batch_size = state["train_batch_size"] * len(found.ignored) * window
     return found
+
+
+def _read_position(found: ForeignCheckpoint, state: Mapping[str, Any]) -> None:
+    """Set the whole epochs and the updates of the open one, from the Trainer's `epoch`, which has a fraction."""
+    updates, epochs = state["global_step"], state["epoch"]
+    found.inner_counts_updates = True
+    if state.get("num_train_epochs") == sys.maxsize:  # On a stream the fraction is a share of `max_steps`.
+        found.epoch = math.ceil(epochs) - 1
+        found.inner_iter = round((epochs - found.epoch) * state["max_steps"])
+        return
+    # Rounded up, since an epoch's last update may have fewer batches.
+    found.epoch_length = math.ceil(round(updates / epochs, 6))
+    found.epoch = math.floor(epochs)
+    found.inner_iter = max(updates - found.epoch * found.epoch_length, 0) if epochs > found.epoch else 0
+
+
+def _window_in(arguments: Path, files: ForeignFiles) -> int | None:
+    """The batches of an update, if the Trainer's pickled `arguments` are there and can be read."""
+    try:
+        window = attributes_in(arguments, files.shown(arguments)).get("gradient_accumulation_steps")
+    except (CheckpointError, OSError):
+        return None
+    return window if isinstance(window, int) else None
 
 
 def kind_of(weights: Path, files: ForeignFiles) -> dict[str, Any] | None:
@@ -94,6 +127,10 @@ def fit(snapshot: Snapshot, model: nn.Module, live: Mapping[str, Any], kind: Map
         )
     elif isinstance(inner, FullModel) and not live.keys() >= snapshot.model.keys():
         snapshot.model = inner.fit_weights(snapshot.model, live)
+        # The library's architecture says which children it has. A tensor beside those is no part of it.
+        children = {key.removeprefix(inner.prefix).partition(".")[0] for key in live}
+        beside = [key for key in snapshot.model if key.removeprefix(inner.prefix).partition(".")[0] not in children]
+        snapshot.meta["spare"] = beside
 
 
 def name_parameters(optimizer: Mapping[str, Any], model: nn.Module) -> None:

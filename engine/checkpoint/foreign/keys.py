@@ -50,7 +50,16 @@ def fit(snapshot: Snapshot, live: Mapping[str, Any], modules: dict[str, Any], wa
         joined = {f"{name}.{key}": value for name, each in children.items() for key, value in each.items()}
         options[None] = align_keys(joined, live)
     chosen = max(options, key=lambda name: (score(options[name]), name is not None and name == wanted))
-    # Whatever else names the weights must follow.
+    first = next(iter(modules))
+    snapshot.meta["spare"] = [] if chosen is None else _of_holder(modules[chosen], live)
+    if chosen is not None and state:
+        state["key_order"] = list(options[chosen])
+    # Whatever else names the weights must follow. The trained weights behind an average are those of the first module.
+    if state.get("raw_weights") and chosen != first:
+        raw = state.pop("raw_weights")
+        modules = modules | {first: modules[first] | raw}
+        if chosen is None and first in children:
+            state["raw_weights"] = {f"{first}.{key}": value for key, value in raw.items()}
     if state.get("raw_weights"):
         state["raw_weights"] = align_keys(state["raw_weights"], live)
     if state.get("averages"):
@@ -63,6 +72,14 @@ def fit(snapshot: Snapshot, live: Mapping[str, Any], modules: dict[str, Any], wa
         used = children if chosen is None else [chosen]
         state["objects"] = {name: each for name, each in (state["objects"] | modules).items() if name not in used}
     snapshot.model = options[chosen]
+
+
+def _of_holder(saved: Collection[str], live: Collection[str]) -> list[str]:
+    """If `saved` are the keys of a module that holds the model, those of its other children, such as its loss."""
+    names = _new_names(saved, set(live))
+    held = _HOLDER.rstrip(".")
+    is_held = any(key.split(".").count(held) > name.split(".").count(held) for key, name in names.items())
+    return [key for key, name in names.items() if key == name and key not in live] if is_held else []
 
 
 def _new_names(saved: Collection[str], live: set[str]) -> dict[str, str]:

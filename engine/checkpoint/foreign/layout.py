@@ -2,18 +2,17 @@
 
 First a reader fills in a `ForeignCheckpoint`, whose `trainer_state` has some counters and objects and nothing of the
 loop. That step needs no run, so `convert` can store its result. Then, when a run goes on from it, `complete` works out
-the rest from that run's epoch length and accumulation window. A `CheckpointManager`'s state takes the second step too.
+the rest, with the help of `position.py`. A `CheckpointManager`'s state takes the second step too.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from ..format.manifest import COUNTERS
+from .position import RunShape, position_of
 
 # The name of a run's only optimizer.
 OPTIMIZER = "optimizer"
@@ -41,8 +40,12 @@ class ForeignCheckpoint:
         self.inner_iter: int | None = None  # The batches of the open epoch.
         self.updates: int | None = None
         self.epoch_end_pending = False  # If this is an epoch's last batch, a schedule by epoch has yet to step.
-        self.iter_counts_updates = False  # Then `iter` must be multiplied by the batches of a window.
-        self.windows_end_with_epochs = False  # An epoch's last update may have had fewer batches.
+        self.epoch_length: int | None = None  # In the unit of `inner_iter`.
+        self.batch_size: int | None = None  # The samples behind each count of `inner_iter`, on all ranks together.
+        self.named_epoch: int | None = None  # In place of `epoch`: it may count from 0 or from 1, and may be open.
+        self.iter_counts_updates = False
+        self.inner_counts_updates = False
+        self.counts_both = False  # `iter` and `updates` are the trainer's own counts, so they show its window.
 
         # State dicts by name. A scheduler or a scaler has its optimizer's name, and a hook that of its class.
         self.optimizers = optimizers_in(optimizers)
@@ -57,7 +60,7 @@ class ForeignCheckpoint:
         self.metrics: dict[str, Any] = {}
         self.lacks: list[str] = []  # What an exact resume would need.
         self.ignored: list[str] = []  # What the file holds and we have no use for.
-        self.warnings: list[str] = []
+        self.notes: list[str] = []
 
     def pair_schedulers(self, schedulers: list[Any]) -> None:
         """Give each of these schedulers' states to its optimizer.
@@ -88,10 +91,12 @@ class ForeignCheckpoint:
             return None
         essentials = {"the optimizer's state": self.optimizers, "the count of iterations": "iter" in counters}
         parts = ("optimizers", "schedulers", "scalers", "hooks", "objects", "raw_weights", "averages", "ignored")
-        flags = ("epoch_end_pending", "stale_rate", "iter_counts_updates", "windows_end_with_epochs")
+        flags = ("epoch_end_pending", "stale_rate", "iter_counts_updates", "inner_counts_updates", "counts_both")
+        sizes = ("epoch_length", "batch_size", "named_epoch")
         return {
-            **{part: getattr(self, part) for part in (*parts, *flags)},
+            **{part: getattr(self, part) for part in (*parts, *flags, *sizes)},
             "counters": counters,
+            "steps": self.updates or most_steps(self.optimizers),
             "ranks": [{"rng": self.rng} if self.rng else {}],
             "lacks": [what for what, is_there in essentials.items() if not is_there] + self.lacks,
         }
@@ -140,14 +145,9 @@ def count_updates(optimizers: Mapping[str, Any]) -> int | None:
     return total or None
 
 
-class RunShape(NamedTuple):
-    """What `complete` must know of the run that goes on from a partial state."""
-
-    epoch_length: int | None  # In batches.
-    window: int  # The batches of one update.
-    samples_per_step: int
-    hooks: Mapping[str, str]  # Each hook's class, by the hook's name.
-    has_averages: bool
+def most_steps(optimizers: Mapping[str, Any]) -> int:
+    """The steps of the optimizer that has counted the most, or 0 if none counts them."""
+    return max((count_updates({"": each}) or 0 for each in optimizers.values()), default=0)
 
 
 def complete(state: Mapping[str, Any], shape: RunShape) -> dict[str, Any]:
@@ -156,11 +156,12 @@ def complete(state: Mapping[str, Any], shape: RunShape) -> dict[str, Any]:
     What follows from its counters and from `shape` is filled in. The rest stays absent, so that a restore leaves it as
     it is. The entries `ignored` and `inexact` tell the user what was of no use, and what was missing.
     """
-    counters = _counters(state, shape.epoch_length, shape.window)
-    inner = counters["inner_iter"]
+    counters, samples, is_assumed = position_of(state, shape)
     ranks = state.get("ranks") or [{}]
-    data = {"epoch": counters["epoch"], "position": inner * shape.samples_per_step}
+    data = {"epoch": counters["epoch"], "position": samples}
     lacks = ["the order of the data", *state.get("lacks", []), *([] if "rng" in ranks[0] else ["the RNG state"])]
+    if is_assumed:
+        lacks.append("its batch size, which is taken to be this run's")
     # Other trainers know a hook by its class alone. One that is saved under the hook's own name goes before that.
     saved = state.get("hooks", {})
     hooks = {name: saved[key] for name, kind in shape.hooks.items() for key in (kind, name) if key in saved}
@@ -175,7 +176,7 @@ def complete(state: Mapping[str, Any], shape: RunShape) -> dict[str, Any]:
         **state,
         "ignored": list(dict.fromkeys(ignored)),
         "counters": counters,
-        "run": {"in_epoch": inner > 0, "epoch_is_read": inner == shape.epoch_length},
+        "run": {"in_epoch": samples > 0, "epoch_is_read": counters["inner_iter"] == shape.epoch_length},
         "ranks": [{**own, "data": data} for own in ranks],
         "optimizers": optimizers,
         "hooks": hooks,
@@ -188,29 +189,3 @@ def _without_rate(optimizer: Mapping[str, Any]) -> dict[str, Any]:
     """An optimizer's state without its learning rates, so that it gets the schedule's."""
     groups = [{key: value for key, value in group.items() if key != "lr"} for group in optimizer["param_groups"]]
     return {**optimizer, "param_groups": groups}
-
-
-def _counters(state: Mapping[str, Any], length: int | None, window: int) -> dict[str, int]:
-    """All four counters, from those that `state` has.
-
-    `length` is this run's batches in an epoch, if known, and `window` its batches in an update.
-    """
-    epoch, done, inner, updates = (state["counters"].get(name) for name in COUNTERS)
-    if state.get("iter_counts_updates"):
-        updates = done if updates is None else updates
-        done *= window
-    if done is None and epoch is None and updates is not None:
-        done = updates * window
-        if length and state.get("windows_end_with_epochs"):
-            epochs, rest = divmod(updates, math.ceil(length / window))
-            done = epochs * length + rest * window
-    elif done is None:
-        done = (epoch or 0) * (length or 0) + (inner or 0)
-    if epoch is None:
-        epoch, inner = divmod(done, length) if length else (0, done)
-    elif inner is None:
-        inner = done - epoch * length if length and 0 <= done - epoch * length <= length else 0
-    # Some trainers save on an epoch's last batch before they end the epoch.
-    if length and inner >= length + bool(state.get("epoch_end_pending")):
-        epoch, inner = epoch + 1, 0
-    return dict(zip(COUNTERS, (epoch, done, inner, done // window if updates is None else updates), strict=True))

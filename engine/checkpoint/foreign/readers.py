@@ -9,6 +9,7 @@ last batch, so each reader works out how much training the weights have really h
 
 from __future__ import annotations
 
+import copy
 import math
 import re
 from typing import Any
@@ -17,7 +18,17 @@ import numpy as np
 import torch
 
 from ...errors import CheckpointError, first_few
-from .layout import OPTIMIZER, ForeignCheckpoint, count_updates, is_optimizer, is_weights, optimizers_in, others_in
+from .keys import align_keys
+from .layout import (
+    OPTIMIZER,
+    ForeignCheckpoint,
+    count_updates,
+    is_optimizer,
+    is_weights,
+    most_steps,
+    optimizers_in,
+    others_in,
+)
 
 
 def recognize(content: Any, name: str, shown: str) -> ForeignCheckpoint:
@@ -80,6 +91,7 @@ def _lightning(content: dict[str, Any], name: str) -> ForeignCheckpoint | None:
         found.scalers = dict.fromkeys(found.optimizers, scaler)
     if loop := (content.get("loops") or {}).get("fit_loop"):
         found.updates = content["global_step"]
+        found.counts_both = len(found.optimizers) == 1
         _lightning_position(found, content["epoch"], loop)
     else:
         found.epoch = content["epoch"]  # Before 1.6 this is the next epoch, and the file has no more to go by.
@@ -100,6 +112,10 @@ def _lightning_position(found: ForeignCheckpoint, epoch: int, loop: dict[str, An
         # look the same, since `ready` falls behind in a resumed run. In doubt, the count of batches decides.
         if found.iter == epoch * inner:
             found.epoch, found.inner_iter = epoch, 0
+        elif found.iter == inner:
+            found.epoch, found.inner_iter = 0, inner
+        else:
+            found.named_epoch, found.inner_iter = epoch, inner
     else:
         found.epoch, found.inner_iter = (epoch + 1, 0) if batches["is_last_batch"] and inner else (epoch, inner)
 
@@ -137,8 +153,14 @@ def _mmengine(content: dict[str, Any], name: str) -> ForeignCheckpoint | None:
     found = ForeignCheckpoint(f"MMEngine {meta.get('mmengine_version', '')}".strip(), content["state_dict"])
     found.epoch, found.iter = meta.get("epoch"), meta.get("iter")
     found.epoch_end_pending = True
-    if not found.epoch and content.get("message_hub", {}).get("runtime_info", {}).get("max_epochs", 1) == 1:
+    limits = content.get("message_hub", {}).get("runtime_info", {})
+    if not found.epoch and limits.get("max_epochs", 1) == 1:
         found.epoch = None  # The loop by iterations calls the whole run one epoch.
+    elif limits.get("max_epochs") and limits.get("max_iters"):
+        length = limits["max_iters"] // limits["max_epochs"]
+        inner = meta["iter"] - meta["epoch"] * length
+        if 0 <= inner <= length:
+            found.inner_iter, found.epoch_length = inner, length
     schedulers = content.get("param_schedulers") or []
     for key, state in optimizers_in(content.get(OPTIMIZER)).items():
         found.optimizers[key] = {part: state[part] for part in ("state", "param_groups")}
@@ -186,7 +208,7 @@ def _modelscope(content: dict[str, Any], name: str) -> ForeignCheckpoint | None:
     format = f"ModelScope {meta.get('modelscope', '')}".strip()
     found = _with_one_optimizer(format, content, "lr_scheduler", "meta", "is_pair")
     if not content.get("is_pair"):
-        found.warnings.append(
+        found.notes.append(
             f"{name} has the one-file layout that ModelScope used before 1.3.1. "
             "To split it into weights and trainer state, run: engine convert FILE OUT"
         )
@@ -239,6 +261,8 @@ def _pytorchocr(content: dict[str, Any], name: str) -> ForeignCheckpoint | None:
     # `epoch` counts from 1. `latest.pth` is saved when it is over, and `best.pth` after any evaluation.
     if found.optimizers and not name.startswith("best"):
         found.epoch, found.inner_iter = content["epoch"], 0
+    else:
+        found.named_epoch = content["epoch"]
     metrics = content["metrics"] or {}
     found.metrics = {key: float(value) for key, value in metrics.items() if isinstance(value, (int, float, np.number))}
     return found
@@ -254,6 +278,7 @@ def _packnet(content: dict[str, Any], name: str) -> ForeignCheckpoint | None:
     updates = count_updates(found.optimizers)
     if updates and (content["scheduler"] or {}).get("last_epoch") == epoch:
         found.epoch, found.iter = epoch, updates
+        found.inner_iter = found.epoch_length = updates // (epoch + 1)
         found.epoch_end_pending = True
     else:
         found.epoch, found.inner_iter = epoch + 1, 0
@@ -313,6 +338,7 @@ def _named_objects(content: dict[str, Any], name: str) -> ForeignCheckpoint | No
     beside = {key: modules[key] for key in averages if key != model_name}
     if len(beside) == 1:
         found.averages = beside
+        _score_average(found, *beside.values())
     found.pair_schedulers(list(schedulers.values()))
     if len(schedulers) > 1:
         found.schedulers |= schedulers  # A manager looks for them by the user's names.
@@ -325,9 +351,24 @@ def _named_objects(content: dict[str, Any], name: str) -> ForeignCheckpoint | No
         found.iter = trainer["iteration"]
         if trainer["epoch_length"]:
             found.epoch, found.inner_iter = divmod(trainer["iteration"], trainer["epoch_length"])
+            found.epoch_length = trainer["epoch_length"]
     else:
         _guess_position(found, content)
     return found
+
+
+def _score_average(found: ForeignCheckpoint, average: dict[str, Any]) -> None:
+    """Put the model's moving `average` in the place of its trained weights, as our own files and others' have it."""
+    shadows = {
+        key: value
+        for key, value in align_keys(average, found.model).items()
+        if getattr(value, "shape", None) == getattr(found.model.get(key), "shape", ...)
+    }
+    # An average of another module may share a few names. One of this model has at most a count or so besides.
+    if 2 * len(shadows) > len(average):
+        found.raw_weights = {key: found.model[key] for key in shadows}
+        found.model = copy.copy(found.model)
+        found.model.update(shadows)
 
 
 def _guess_position(found: ForeignCheckpoint, content: dict[str, Any]) -> None:
@@ -340,11 +381,16 @@ def _guess_position(found: ForeignCheckpoint, content: dict[str, Any]) -> None:
     if name:
         found.iter = counts[name]
         # An optimizer that counts its steps settles it. Under fp16 it skips a few.
-        steps = max((count_updates({"": each}) or 0 for each in found.optimizers.values()), default=0)
+        steps = most_steps(found.optimizers)
         margin = 1.1 if name in _BATCH_NAMES else 1.5
         found.iter_counts_updates = counts[name] < margin * steps if steps else name in _UPDATE_NAMES
-    # Whether `epoch` counts from 0 or from 1 is anyone's guess, so it is the last resort.
-    if found.iter is None and "epoch" in counts and found.optimizers and count_updates(found.optimizers) is None:
+    if "epoch" not in counts:
+        return
+    if "arch" in content and counts.get("version") == 2:  # timm's, whose epoch counts from 0 and is over.
+        found.epoch, found.inner_iter = counts["epoch"] + 1, 0
+    elif name or most_steps(found.optimizers):
+        found.named_epoch = counts["epoch"]
+    elif found.optimizers:  # Whether `epoch` counts from 0 or from 1 is anyone's guess, so it is the last resort.
         found.epoch, found.inner_iter = counts["epoch"] + 1, 0
         found.lacks.append(f"whether its epoch {counts['epoch']} counts from 0, as is assumed")
 

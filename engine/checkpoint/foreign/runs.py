@@ -32,10 +32,7 @@ def last_of_other_trainer(folder: Path) -> Path | None:
 
 
 def last_of_own_loop(folder: Path) -> Path | None:
-    """The newest file of any name in `folder` that holds an optimizer, as a hand-written loop saves it.
-
-    This is weaker evidence of a run, since such a file may as well be where the model's first weights come from.
-    """
+    """The newest file of any name in `folder` that holds an optimizer, as a hand-written loop saves it."""
     found = [path for ending in ("pt", "pth", "tar") for path in folder.glob(f"*.{ending}")]
     return _newest_with_optimizer([path for path in found if not path.name.endswith(STATE_SUFFIX)])
 

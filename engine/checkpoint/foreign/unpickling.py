@@ -17,7 +17,8 @@ import tempfile
 import warnings
 import zipfile
 from collections import Counter, OrderedDict
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, NamedTuple
 
@@ -59,6 +60,25 @@ def unpickle(path: Path, shown: str, *, verify: bool) -> Any:
     Tensors are mapped, not read. With `verify`, the archive's checksums are checked first, which reads it once. Raises
     CheckpointError, which calls the file `shown`, if it is damaged or can't be opened safely.
     """
+    with _opened(path, shown, verify) as content:
+        if isinstance(content, Opaque) and not content.origin.startswith("numpy"):
+            raise CheckpointError(
+                f"{shown} holds a whole pickled {content.origin}, which only its own code can rebuild. "
+                "Save its state_dict() instead."
+            )
+        return _plain(content, {})
+
+
+def attributes_in(path: Path, shown: str) -> dict[str, Any]:
+    """The attributes of the one object that a file holds, as far as they are data. It raises as `unpickle` does."""
+    with _opened(path, shown, verify=True) as content:
+        attributes = _plain(content.state if isinstance(content, Opaque) else content, {})
+    return attributes if isinstance(attributes, dict) else {}
+
+
+@contextmanager
+def _opened(path: Path, shown: str, verify: bool) -> Iterator[Any]:
+    """The file's content with its stand-ins. Whatever a hostile file makes the block raise is a CheckpointError."""
     try:
         with ExitStack() as stack, path.open("rb") as file, warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -72,12 +92,7 @@ def unpickle(path: Path, shown: str, *, verify: bool) -> Any:
             ]
             with torch.serialization.safe_globals([*stand_ins, Opaque]), disk.spelled(archive) as spelled:
                 content = torch.load(spelled, map_location="cpu", weights_only=True, mmap=archive == path)
-        if isinstance(content, Opaque) and not content.origin.startswith("numpy"):
-            raise CheckpointError(
-                f"{shown} holds a whole pickled {content.origin}, which only its own code can rebuild. "
-                "Save its state_dict() instead."
-            )
-        return _plain(content, {})
+        yield content
     except (CheckpointError, OSError):
         raise
     except Exception as error:  # Bytes that are no pickle can make a parser raise anything.

@@ -19,6 +19,7 @@ from .catalog import CheckpointRef, Listing
 from .folders import METRICS, SUPERSEDED, RunFolders
 from .mirror import Mirror
 from .nodes import SavesInUse
+from .retention import NAMED
 from .run_history import Origin, PlannedCheckpoint, RunHistory, RunIdentity
 from .uploaders import Uploaders
 
@@ -146,9 +147,16 @@ class RunStorage:
                 f"{' '.join(faults)} {self._work_dir} has no whole checkpoint to resume from. "
                 "To start from zero, use fresh (--fresh), which keeps these files."
             )
+        elif any(_is_periodic(entry) for entry in listing.stored):
+            raise CheckpointError(
+                f"{self._work_dir} has weights alone, and no trainer state to resume from. To start a new run from "
+                "them, pass one as the checkpoint with load_all_state=False (--weights-only) and fresh (--fresh). To "
+                "start from zero, use fresh alone. For a run that can be resumed, drop save_trainer_state: false."
+            )
         elif listing.stored:
             self._logger.warning(
-                f"{self._work_dir} has weights alone, and no checkpoint to resume from. Starting from zero."
+                f"The run in {self._work_dir} was cut off before its first checkpoint with trainer state, and has left "
+                "weights alone. Starting from zero."
             )
 
     def _lost_node_before_first_upload(self) -> bool:
@@ -377,6 +385,11 @@ def metric_records_of(start: CheckpointRef) -> bytes | None:
 
 def _has_other_run(listing: Listing, run_id: str | None) -> bool:
     return any(entry.summary.run_id != run_id for entry in listing.stored)
+
+
+def _is_periodic(entry: CheckpointRef) -> bool:
+    """Whether a checkpoint was saved for its place in the run, and not for its score or under a chosen name."""
+    return entry.policy.score is None and not entry.policy.series.startswith(NAMED)
 
 
 def _has_shards_elsewhere(entry: CheckpointRef) -> bool:

@@ -14,6 +14,9 @@ import torch
 
 from .parts import CapturedState, Part, Remarks, SavedState
 
+# The conditions that may change although the job has not.
+_OF_THE_MACHINE = ("threads", "torch", "NumPy", "GPU", "cuDNN", "CPU instructions")
+
 
 def conditions(device: torch.device, ranks: int) -> dict[str, Any]:
     """The present conditions on `device`. The keys are both stored and shown to the user, so they never change."""
@@ -30,12 +33,14 @@ def conditions(device: torch.device, ranks: int) -> dict[str, Any]:
     return found
 
 
-def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    """A line for each condition that has changed.
+def compare(old: Mapping[str, Any], new: Mapping[str, Any], remarks: Remarks) -> None:
+    """Remark on each condition that has changed.
 
     What only one side has noted is from another version or another kind of device, and says nothing more.
     """
-    return [f"{key}: {old[key]} -> {new[key]}" for key in old if key in new and old[key] != new[key]]
+    changed = [key for key in old if key in new and old[key] != new[key]]
+    remarks.inexact += [f"{key}: {old[key]} -> {new[key]}" for key in changed]
+    remarks.has_other_arithmetic |= any(key in _OF_THE_MACHINE for key in changed)
 
 
 @dataclass
@@ -48,4 +53,4 @@ class ConditionsPart(Part):
         state.shared["conditions"] = self.now()
 
     def restore(self, saved: SavedState, remarks: Remarks) -> None:
-        remarks.inexact += differences(saved.shared.get("conditions", {}), self.now())
+        compare(saved.shared.get("conditions", {}), self.now(), remarks)

@@ -9,12 +9,15 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
 from ...errors import CheckpointError
 from ...storage.checksum import Digest, raw_bytes
 from ...torch_private import write_count
 from ...wrappers import is_sharded, named_parameters
+
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
 class FrozenBase:
@@ -86,27 +89,41 @@ class FrozenBase:
         return named_parameters(self._model, aliases=True)
 
 
-def fingerprint(state: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
+def fingerprint(
+    state: Mapping[str, Any], names: list[str], types: Mapping[str, torch.dtype] | None = None
+) -> dict[str, Any]:
     """The count of the tensors `names` in `state`, and a checksum of their names and bytes.
 
+    A float tensor counts as if it had its entry in `types`, if it would lose nothing by that.
     Sharded tensors are gathered, so all ranks must call this together.
     """
     total = Digest()
     for name in sorted(names):
         tensor = state[name].full_tensor() if is_sharded(state[name]) else state[name]
+        dtype = (types or {}).get(name)
+        if dtype is not None and tensor.dtype in _FLOATS and torch.equal(tensor.to(dtype).to(tensor.dtype), tensor):
+            tensor = tensor.to(dtype)
         total = total.then(Digest.of(name.encode())).then(Digest.of(raw_bytes(tensor)))
     return {"tensors": len(names), "crc32": f"{total.crc:08x}"}
 
 
 def check_base(
-    live: Mapping[str, Any], saved: Mapping[str, Any], expected: Mapping[str, Any], source: str
+    live: Mapping[str, Any],
+    saved: Mapping[str, Any],
+    expected: Mapping[str, Any],
+    source: str,
+    built_types: Mapping[str, torch.dtype] | None = None,
 ) -> list[str]:
     """The keys of the model's state `live` that the `trainable_only` checkpoint `saved` has left out.
 
     Raises CheckpointError, which calls the checkpoint `source`, unless their fingerprint is the `expected` one.
+    `built_types` has the types of those tensors that were built with 16 bits.
     """
     names = [key for key in live if key not in saved and hasattr(live[key], "shape")]
-    if (found := fingerprint(live, names)) != expected:
+    found = fingerprint(live, names)
+    # One of the two runs may have widened its base, which changes no value.
+    others = [built_types, *(dict.fromkeys(names, dtype) for dtype in _FLOATS)]
+    if found != expected and all(fingerprint(live, names, types) != expected for types in others):
         raise CheckpointError(
             f"{source} holds only trainable parameters, and was trained on another base: it had "
             f"{expected['tensors']} frozen tensors with checksum {expected['crc32']}, and this model has "

@@ -30,6 +30,7 @@ class ModelState:
     """Captures and restores a model's weights and their averages, and owns the record of which were ever trained.
 
     `name` is what the user calls the model, where a file may hold several. `beside` are the run's other modules.
+    `built_types` has the 16-bit tensors that a run may widen. A resume widens those that the saved run had widened.
     """
 
     def __init__(
@@ -40,12 +41,14 @@ class ModelState:
         beside: Mapping[str, nn.Module],
         name: str | None = None,
         missing: MissingWeights | None = None,
+        built_types: Mapping[str, torch.dtype] | None = None,
     ) -> None:
         self.model, self.name, self.missing = model, name, missing or MissingWeights(model, World())
         self.base, self.buffers, self.pruning = FrozenBase(model), Buffers(model, beside), Pruning(model)
         self.pretrained = PretrainedNote(model)
         self._scored = scored
         self._logger = logger
+        self._built_types = built_types or {}
 
     def begin(self) -> None:
         """Before the first batch: what changes in the model's structure from here on is the run's doing."""
@@ -77,19 +80,28 @@ class ModelState:
     def check(
         self, snapshot: Snapshot, source: str, purpose: Purpose, strict: bool | None, under: Snapshot | None = None
     ) -> None:
-        """Refuse a snapshot that does not fit the model, as it is or once `under` is restored. Nothing changes."""
+        """Refuse a snapshot that does not fit the model, as it is or once `under` is restored. The model stays."""
         if base := snapshot.meta.get("base"):
             self.complete(but=snapshot.model.keys())
+        if purpose == "finetune":
+            self.pruning.under_own_masks(snapshot.model)
         live = self._live(snapshot, under)
-        left_out = check_base(live, snapshot.model, base, source) if base else snapshot.meta.get("left_out", [])
+        left_out = snapshot.meta.get("left_out", [])
+        if base:
+            left_out = check_base(live, snapshot.model, base, source, self._built_types)
         fit = weights.compare(live, snapshot.model, set(left_out), weights.resizable_buffers(self.model))
-        weights.check(fit, source, purpose, strict, self._logger)
+        if fit.unexpected and purpose != "resume":  # What can't change the model's outputs is not held against a file.
+            spare = {*snapshot.meta.get("spare", ()), *weights.buffer_names(self.model)} if strict is None else ()
+            fit.unexpected = [key for key in fit.unexpected if key not in spare]
+        new = set(snapshot.meta.get("new", ()))
+        gaps = weights.backbone_gaps(self.model, snapshot.model, fit, new) if purpose == "finetune" else []
+        weights.check(fit, source, purpose, strict, self._logger, gaps)
 
     def has_base_of(self, snapshot: Snapshot, under: Snapshot | None = None) -> bool:
         """Whether the weights that `snapshot` leaves out, if any, are the model's, or would be after `under`."""
         try:
             if base := snapshot.meta.get("base"):
-                check_base(self._live(snapshot, under), snapshot.model, base, "")
+                check_base(self._live(snapshot, under), snapshot.model, base, "", self._built_types)
         except CheckpointError:
             return False
         return True
@@ -111,6 +123,8 @@ class ModelState:
         live.update(raw)
         self.pruning.prune_like(live)
         self.buffers.shape_like(snapshot.model, is_resume=snapshot.trainer_state is not None)
+        if self._built_types and snapshot.trainer_state is not None:
+            weights.widen_like(self.model, live)
         self.missing.note_loaded(weights.load(self.model, live))
         self.pruning.apply_masks()
         self._scored.are_trained = bool(raw)
@@ -120,7 +134,7 @@ class ModelState:
             self._scored.follow_names()
             saved = {key: snapshot.model[key] for key in raw if key in snapshot.model}
             saved = next(iter(state.get("averages", {}).values()), saved)  # Some trainers keep them apart.
-            averages.update(weights.like_parameters(self.model, saved))
+            averages.update(weights.as_averages(self.model, saved))
         self.base.reset(state.get("trained") or (snapshot.model if snapshot.meta.get("base") else ()))
 
     def drop_averages(self) -> None:

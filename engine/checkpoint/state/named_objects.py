@@ -20,7 +20,7 @@ from .checkpointable import Checkpointable
 from .conditions import ConditionsPart, conditions
 from .model_state import ModelState
 from .optimizer_record import capture_optimizer
-from .optimizers import restore_optimizer
+from .optimizers import name_parameters, restore_optimizer
 from .parts import CapturedState, Part, Remarks, RngPart, SavedState
 
 _KINDS = ("optimizers", "schedulers", "scalers", "objects")
@@ -103,6 +103,7 @@ class _Others(Part):
             kind, key = match
             state = saved.shared[kind][key]
             if kind == "optimizers":
+                name_parameters(saved, key, value, parameters)
                 remarks.notes += [f"{name}: {line}." for line in restore_optimizer(saved, key, value, parameters)]
             elif isinstance(value, nn.Module):
                 if table := weights.compare(weights.state_of(value), state).table():

@@ -4,7 +4,7 @@
 
 - Our own, keyed by parameter name. Each parameter that still exists gets its state, and the rest start afresh.
 - Our own with a `whole` state dict in the optimizer's private layout. That needs the very same parameters.
-- Another trainer's, which has no `type` and is keyed by position. The positions are turned into names first.
+- Another trainer's, which has no `type` and is keyed by position. `optimizer_positions.py` finds the names.
 
 A difference that our own record can account for gives a remark. One that could put state on the wrong parameter is an
 error.
@@ -28,17 +28,24 @@ from ..format.encoding import decode, encode
 from ..format.forms import Forms
 from ..format.objects import ObjectDecoder
 from ..format.shards import Scattered, copy_into
+from .optimizer_positions import WEIGHTS_ALONE, name_positions
 from .optimizer_record import RECORD_KEYS, Member, Parameters, encoded_record, indices_in, members_of, type_of
 from .parts import SavedState
 
 Record = Mapping[str, Any]
-_WEIGHTS_ALONE = "pass load_all_state=False to take the weights alone."
 
 
-def check_optimizer(optimizer: Optimizer, record: Record, parameters: Parameters) -> None:
-    """Raise CheckpointError if another trainer's `record` can't be matched to `optimizer`. Nothing is changed."""
+def name_parameters(
+    saved: SavedState, key: str, optimizer: Optimizer, parameters: Parameters, *, by_rules: bool = False
+) -> None:
+    """If the record `key` is another trainer's, work out which parameters it is of. The optimizer is not changed.
+
+    Call it before `restore_optimizer`. `by_rules` says that the config has made the optimizer's groups. Raises
+    CheckpointError if the record can't be matched to `optimizer`.
+    """
+    record = saved.shared["optimizers"][key]
     if not _is_other_kind(optimizer, record) and not _is_by_name(record):
-        _names_of_positions(optimizer, record, members_of(optimizer, parameters))
+        name_positions(optimizer, record, parameters, saved.shared.get("key_order", ()), by_rules=by_rules)
 
 
 def restore_optimizer(saved: SavedState, key: str, optimizer: Optimizer, parameters: Parameters) -> list[str]:
@@ -61,7 +68,7 @@ def restore_optimizer(saved: SavedState, key: str, optimizer: Optimizer, paramet
         value = record.get("outside", {}).get(name)
         if value is not None and value.shape == parameter.shape:
             copy_into(parameter, value)
-    values = _Values(optimizer, members, saved.forms)
+    values = _Values(optimizer, members, saved)
     if "whole" in record:
         _check_same_members(record, members)
         _load_into(optimizer, values.take(record["whole"]), know_devices=saved.forms.know_devices)
@@ -73,7 +80,8 @@ def restore_optimizer(saved: SavedState, key: str, optimizer: Optimizer, paramet
     packed = holder.state_dict()
     states = {name: (state, saved.forms) for name, state in record["state"].items()} | saved.shares(key)
     if not _is_by_name(record):
-        names = _names_of_positions(optimizer, record, members)
+        listed = [name for group in record["param_groups"] for name in group.get("param_names") or ()]
+        names = dict(zip(_keys(record), listed, strict=True))
         states = {names.get(position, position): state for position, state in states.items()}
     state, lost = _states_by_index(optimizer, packed, record, states, members, values)
     remarks = [f"the saved optimizer state fits no parameter for {first_few(map(str, lost))}"] if lost else []
@@ -147,7 +155,7 @@ def _states_by_index(
     if indices is None:
         raise CheckpointError(
             f"The checkpoint has torch's layout of an optimizer's state, and {type(optimizer).__name__} has another. "
-            f"Configure the optimizer that it was saved with, or {_WEIGHTS_ALONE}"
+            f"Configure the optimizer that it was saved with, or {WEIGHTS_ALONE}"
         )
     index_of = dict(zip((each for group in holder.param_groups for each in group["params"]), indices, strict=True))
     listed = {*_keys(record), *(member.name for member in members)}
@@ -165,7 +173,7 @@ def _states_by_index(
         else:
             raise CheckpointError(
                 f"The checkpoint's optimizer has its parameters in another order: the state in the place of {name} "
-                f"has another shape. Build the optimizer as it was built, or {_WEIGHTS_ALONE}"
+                f"has another shape. Build the optimizer as it was built, or {WEIGHTS_ALONE}"
             )
     return loaded, lost
 
@@ -177,13 +185,18 @@ class _Values:
     placed and sharded for the present run.
     """
 
-    def __init__(self, optimizer: Optimizer, members: list[Member], forms: Forms) -> None:
-        self._forms = forms
+    def __init__(self, optimizer: Optimizer, members: list[Member], saved: SavedState) -> None:
+        self._forms = saved.forms
         self._is_torchs = kinds.is_torchs(kinds.own_share(optimizer) or optimizer)
         self._device = members[0].parameter.device
         self._objects = ObjectDecoder(kinds.packages(optimizer), self._device)
         self._sharded = {each.shape: each for _, each, _ in members if is_sharded(each)}
         self._reused: set[int] = set()
+        # The parameters that had 16 bits in the saved run and have 32 now, with their types then.
+        narrow = saved.shared.get("narrow_weights", {})
+        self._widened: dict[torch.Tensor, torch.dtype] = {
+            each: narrow[name] for name, each, _ in members if name in narrow and each.dtype is torch.float32
+        }
 
     def take(self, value: Any, forms: Forms | None = None) -> Any:
         """A copy of a value that belongs to no one parameter. `forms` are those of the rank that saved it."""
@@ -220,14 +233,16 @@ class _Values:
         like = parameter if parameter is not None else self._sharded.get(value.shape)
         is_dense = isinstance(value, Scattered) or value.layout is torch.strided
         is_alike = like is not None and like.shape == value.shape != () and is_dense and like.layout is torch.strided
+        # The state of a widened parameter is widened too. Any other type is the optimizer's own choice.
+        dtype = torch.float32 if like is not None and value.dtype is self._widened.get(like) else value.dtype
         follows_layout = self._is_torchs or isinstance(value, Scattered) or is_sharded(like) or not forms.are_known
         if like is not None and is_alike and follows_layout:
             fits = spare is not None and is_sharded(spare) == is_sharded(like) and spare.device == like.device
-            is_reusable = fits and (spare.shape, spare.dtype) == (value.shape, value.dtype)
-            target = spare if is_reusable else torch.empty_like(like.detach(), dtype=value.dtype)
+            is_reusable = fits and (spare.shape, spare.dtype) == (value.shape, dtype)
+            target = spare if is_reusable else torch.empty_like(like.detach(), dtype=dtype)
             copy_into(target, value)
             return target
-        tensor = forms.revive(value, spare)
+        tensor = forms.revive(value, spare).to(dtype)
         follows = not forms.know_devices and tensor.is_floating_point() and tensor.ndim > 0
         return tensor.to(self._device if parameter is None else parameter.device) if follows else tensor
 
@@ -267,34 +282,6 @@ def _add_missing_groups(optimizer: Optimizer, groups: list[dict[str, Any]], para
             optimizer.add_param_group({"params": [parameters[name] for name in group["params"]]})
 
 
-def _names_of_positions(optimizer: Optimizer, record: Record, members: list[Member]) -> dict[Any, str]:
-    """The parameter's name for each position in another trainer's `record`. Raises CheckpointError if in doubt.
-
-    The file's own `param_names` settle it. Otherwise the groups' sizes must be ours, with or without the frozen
-    parameters, which many trainers leave out.
-    """
-    groups = decode(record["param_groups"])
-    keys = _keys(record)
-    names = [name for group in groups for name in group.get("param_names", ())]
-    if len(set(names)) == len(keys) and {member.name for member in members}.issuperset(names):
-        return dict(zip(keys, names, strict=True))
-    theirs = [len(group["params"]) for group in groups]
-    for candidates in (members, [member for member in members if member.parameter.requires_grad]):
-        ours = [sum(member.group == at for member in candidates) for at in range(len(optimizer.param_groups))]
-        if [size for size in ours if size] == [size for size in theirs if size]:
-            return {key: member.name for key, member in zip(keys, candidates, strict=True)}
-        if sum(ours) == sum(theirs):
-            raise CheckpointError(
-                f"The checkpoint's optimizer has groups of {theirs} parameters and this one has {ours}, and the file "
-                f"does not name them, so its state could land on the wrong ones. Build the same groups, or "
-                f"{_WEIGHTS_ALONE}"
-            )
-    raise CheckpointError(
-        f"The checkpoint's optimizer has {len(keys)} parameters and this one has {len(members)}. "
-        "Pass load_all_state=False to take the weights alone."
-    )
-
-
 def _check_same_members(record: Record, members: list[Member]) -> None:
     """Raise CheckpointError unless the optimizer has the record's parameters, in the same order and shapes.
 
@@ -307,7 +294,7 @@ def _check_same_members(record: Record, members: list[Member]) -> None:
         detail = f"they differ from {differing[0]} on" if differing else f"it had {len(saved)}, not {len(live)}"
         raise CheckpointError(
             f"The state of {record['type']} has a layout of its own, so it needs the same parameters in the same "
-            f"order, but {detail}. Build the optimizer as it was built, or {_WEIGHTS_ALONE}"
+            f"order, but {detail}. Build the optimizer as it was built, or {WEIGHTS_ALONE}"
         )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -68,20 +69,28 @@ class SavedState:
 
 @dataclass
 class Remarks:
-    """What a restore has to say in the log."""
+    """What a restore has to say in the log. It follows from the user's own changes, and so is no warning.
+
+    The exception is arithmetic that differs in its last bits for a cause outside the job, such as another processor.
+    """
 
     notes: list[str] = field(default_factory=list)  # Whole sentences.
     changed: list[str] = field(default_factory=list)  # Settings that differ from the checkpoint's.
     inexact: list[str] = field(default_factory=list)  # Why the run can't go on with the same bits.
+    has_other_arithmetic: bool = False  # One of those causes is the exception.
 
-    def lines(self) -> list[str]:
+    def log(self, logger: logging.Logger) -> None:
         unique: dict[str, str] = {}
         for change in self.changed:  # A change in the config shows again in what was built from it.
             key, _, values = change.partition(": ")
             unique.setdefault(f"{key.rpartition('.')[2]}: {values}", change)
-        changed = "\n  ".join(["Changed since the checkpoint, and now in force:", *unique.values()])
-        inexact = f"The resume is not exact: {'; '.join(self.inexact)}."
-        return [*self.notes, *([changed] if unique else []), *([inexact] if self.inexact else [])]
+        for note in self.notes:
+            logger.info(note)
+        if unique:
+            logger.info("\n  ".join(["Changed since the checkpoint, and now in force:", *unique.values()]))
+        if self.inexact:
+            level = logging.WARNING if self.has_other_arithmetic else logging.INFO
+            logger.log(level, f"The resume is not exact: {'; '.join(self.inexact)}.")
 
 
 class Part(ABC):

@@ -45,6 +45,11 @@ class Pruning(Part):
             del live[f"{key}_mask"]
         return live
 
+    def under_own_masks(self, saved: dict[str, Any]) -> None:
+        """Rename those of the dense weights `saved` that belong under a mask which the program has made."""
+        for key in (self._pruned().keys() - self._newer_than(saved).keys()) & saved.keys():
+            saved[f"{key}_orig"] = saved.pop(key)
+
     def prune_like(self, saved: Mapping[str, Any]) -> None:
         """Add and remove masks until the model has the keys of `saved`. The parameters stay the same objects."""
         if self._found is None:

@@ -19,27 +19,31 @@ from torch import nn
 
 from ...errors import CheckpointError, first_few
 from ...torch_private import metadata_of, own_buffers, set_metadata, state_loader_of
-from ...wrappers import is_sharded, local, named_parameters, unwrapped
+from ...wrappers import is_sharded, local, named_modules, named_parameters, unwrapped
 from ..format.encoding import decode
 from ..format.pth_writer import identity
 from ..format.shards import Scattered, copy_into, owned
+from .new_layers import not_new
 
 # What weights are loaded for, which decides how closely they must fit.
 Purpose = Literal["resume", "evaluate", "finetune"]
+NARROW_TYPES = (torch.bfloat16, torch.float16)
+_NOT_STRICT = "pass strict=False, or add {type: LoadCheckpointHook, strict: false} to train.hooks."
 
 
 @dataclass
 class WeightFit:
-    """How a file's keys compare with the model's. An entry of `reshaped` also gives both shapes."""
+    """How a file's keys compare with the model's. `reshaped` has both shapes of each key, as text."""
 
     matched: list[str] = field(default_factory=list)
     missing: list[str] = field(default_factory=list)
     unexpected: list[str] = field(default_factory=list)
-    reshaped: list[str] = field(default_factory=list)
+    reshaped: dict[str, str] = field(default_factory=dict)
 
     def table(self) -> str:
         """A line for each kind of key that does not fit. It is empty if all do."""
-        rows = {"missing": self.missing, "unexpected": self.unexpected, "reshaped": self.reshaped}
+        reshaped = [f"{key} ({shapes})" for key, shapes in self.reshaped.items()]
+        rows = {"missing": self.missing, "unexpected": self.unexpected, "reshaped": reshaped}
         return "\n".join(f"  {kind:<10} {len(keys):>4}  {first_few(keys)}" for kind, keys in rows.items() if keys)
 
 
@@ -83,7 +87,7 @@ def compare(
         if None in shapes or shapes[0] == shapes[1] or key in resizable:
             fit.matched.append(key)
         else:
-            fit.reshaped.append(f"{key} (file {shapes[0]}, model {shapes[1]})")
+            fit.reshaped[key] = f"file {shapes[0]}, model {shapes[1]}"
     absent = [key for key in live if key not in saved and key not in left_out and not nn.parameter.is_lazy(live[key])]
     # A format that stores a tied tensor once has only one of its names.
     filled = {_memory(live[key]) for key in fit.matched} if absent else set()
@@ -91,26 +95,62 @@ def compare(
     return fit
 
 
-def check(fit: WeightFit, source: str, purpose: Purpose, strict: bool | None, logger: logging.Logger) -> None:
+def buffer_names(model: nn.Module) -> set[str]:
+    """The keys of all the model's buffers. A file may have one that the model computes and no longer stores."""
+    with unwrapped(model) as plain:
+        return {name for name, _ in plain.named_buffers(remove_duplicate=False)}
+
+
+def backbone_gaps(model: nn.Module, saved: Mapping[str, Any], fit: WeightFit, new: Collection[str]) -> list[str]:
+    """The parameters that `saved` leaves without values, although they are no new head's or adapter's.
+
+    `new` are the keys that a library knows to be an adapter's.
+    """
+    unfilled = {*fit.missing, *fit.reshaped}
+    if not unfilled:
+        return []
+    parameters = named_parameters(model, aliases=True)
+    shapes = {key: tuple(each.shape) for key, each in parameters.items() if _shape(each) is not None and key not in new}
+    relevant = {key: saved[key] for key in saved if key in shapes or key in fit.unexpected}
+    file = {key: tuple(value.shape) for key, value in relevant.items() if _shape(value) is not None}
+    tables = (nn.Embedding, nn.EmbeddingBag)
+    lookups = {f"{prefix}weight" for prefix, module in named_modules(model) if isinstance(module, tables)}
+    return not_new(shapes, unfilled, file, lookups)
+
+
+def check(
+    fit: WeightFit, source: str, purpose: Purpose, strict: bool | None, logger: logging.Logger, gaps: Collection[str]
+) -> None:
     """Raise CheckpointError if the file `source` fits too badly, and else log what is skipped.
 
-    Unless `strict` is given, the purpose decides. A resume needs the same keys, an evaluation allows the file to have
-    more, and fine-tuning takes whatever fits. A file of which nothing fits is always refused.
+    Unless `strict` is given, the purpose decides. A resume and an evaluation need the same keys. Fine-tuning allows the
+    file to have more, and to lack a new head or adapter, but to leave no `gaps` in the backbone. A file of which
+    nothing fits is always refused.
     """
-    if not fit.matched and fit.table():
-        raise CheckpointError(f"{source} has no weights that fit this model:\n{fit.table()}")
-    needs_all = purpose != "finetune" if strict is None else strict
-    allows_more = purpose != "resume" if strict is None else not strict
-    if (needs_all and (fit.missing or fit.reshaped)) or (fit.unexpected and not allows_more):
-        advice = "Pass strict=False to skip these keys."
+    table = fit.table()
+    if not table:
+        return
+    if not fit.matched:
+        raise CheckpointError(f"{source} has no weights that fit this model:\n{table}")
+    if strict or (strict is None and (purpose != "finetune" or gaps)):
+        advice = f"To skip these keys, {_NOT_STRICT}"
         if purpose == "resume" and fit.unexpected:
             advice = (
                 "If the saved run changed its model while it trained, make that change before you resume. "
                 "Pass strict=False only to skip these keys: the layers then keep the values that they have now."
             )
-        raise CheckpointError(f"{source} does not fit this model:\n{fit.table()}\n{advice}")
-    if fit.table():
-        logger.warning(f"Loaded {len(fit.matched)} tensors from {source}, and skipped:\n{fit.table()}")
+        elif strict is None and purpose == "finetune":
+            advice = (
+                f"That is more than a new head or adapter: {first_few(gaps)} would train from the values that the "
+                f"model was built with. If that is meant, {_NOT_STRICT}"
+            )
+        raise CheckpointError(f"{source} does not fit this model:\n{table}\n{advice}")
+    logger.info(f"Loaded {len(fit.matched)} tensors from {source}, and skipped:\n{table}")
+
+
+def is_narrow(value: Any) -> bool:
+    """Whether `value` is a tensor of 16-bit floats, whole or in shards."""
+    return getattr(value, "dtype", None) in NARROW_TYPES
 
 
 def load(model: nn.Module, saved: Mapping[str, Any]) -> list[str]:
@@ -135,14 +175,34 @@ def load(model: nn.Module, saved: Mapping[str, Any]) -> list[str]:
     return list(values)
 
 
-def like_parameters(model: nn.Module, saved: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-    """Copies of saved parameters, placed, sharded and tied as the model's own are."""
+def widen_like(model: nn.Module, saved: Mapping[str, Any]) -> None:
+    """Give 32 bits to each 16-bit weight or buffer that has them in `saved`. The tensors stay the same objects.
+
+    Raises CheckpointError, before it changes any, if one of them is sharded.
+    """
+    with unwrapped(model) as plain:
+        tensors = chain(plain.named_parameters(remove_duplicate=False), plain.named_buffers(remove_duplicate=False))
+        wide = {key for key, value in saved.items() if getattr(value, "dtype", None) is torch.float32}
+        due = {key: tensor for key, tensor in tensors if key in wide and is_narrow(tensor)}
+    sharded = [key for key, tensor in due.items() if is_sharded(tensor)]
+    if sharded:
+        raise CheckpointError(
+            f"The checkpoint has {first_few(sharded)} in fp32, and the sharded model has 16 bits there, so the resume "
+            "would round them. Call .float() on these layers when the model is built."
+        )
+    for tensor in due.values():
+        tensor.data = tensor.data.float()
+
+
+def as_averages(model: nn.Module, saved: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """Copies of saved averages, placed, sharded and tied as the model's parameters are, with 32 bits at least."""
     copies: dict[nn.Parameter, torch.Tensor] = {}
     result = {}
     for name, parameter in named_parameters(model, aliases=True).items():
         if name in saved and saved[name].shape == parameter.shape:
             if parameter not in copies:
-                copies[parameter] = torch.empty_like(parameter.detach())
+                dtype = torch.float32 if is_narrow(parameter) else parameter.dtype
+                copies[parameter] = torch.empty_like(parameter.detach(), dtype=dtype)
                 copy_into(copies[parameter], saved[name])
             result[name] = copies[parameter]
     return result

@@ -24,7 +24,8 @@ class LoadCheckpointHook(Hook):
     Args:
         checkpoint_file: The checkpoint that a new trainer starts from.
         load_all_state: Whether to resume from it, or to take its weights alone.
-        strict: Whether its keys must be exactly the model's. By default they must be for a resume.
+        strict: Whether its keys must be exactly the model's. By default they must be, but for a new run's new
+            head or adapter, and for what that run has no use for.
     """
 
     PRIORITY = Priority.HIGH

@@ -13,6 +13,7 @@ import torch
 from ...checkpoint.format.encoding import decode, encode
 from ...checkpoint.state.parts import CapturedState, Part, Remarks, SavedState
 from ...data.feed import Feeds
+from ...errors import CheckpointError
 from ...plan import RunPlan
 from ...storage.checksum import Digest, content_mark
 from ...trees import leaves
@@ -127,13 +128,27 @@ class HooksPart(Part):
 
     def _name(self, differing: set[str]) -> None:
         for name in sorted(differing - self._named):
-            self.logger.warning(
-                f"The state of the hook {name} differs between ranks, so it depends on their number, and other ranks "
-                "would resume with rank 0's. Update it in an iteration's stages, and not in a micro-batch's."
+            self.logger.info(
+                f"The state of the hook {name} differs between ranks. Each saves its own, so a resume needs as many."
             )
         self._named |= differing
 
+    def check(self, saved: SavedState) -> None:
+        """A global batch promises the same run on any number of ranks, which a state of each rank's own would break."""
+        if not self.plan.is_global or saved.ranks == self.plan.world.size:
+            return
+        was_global = "ranks" not in saved.shared.get("run", {}).get("given", {}).get("conditions", {"ranks": 0})
+        differing = {name for own in saved.shared.get("ranks") or () for name in own.get("hooks", ())}
+        names = sorted(differing & self.hooks.stateful().keys())
+        if was_global and names:
+            raise CheckpointError(
+                f"The state of the hook {names[0]} differed between the checkpoint's {saved.ranks} ranks, so it can't "
+                f"go on on {self.plan.world.size}. Resume on {saved.ranks}, or without that hook. For a run that may "
+                "change its ranks, update the state in an iteration's stages, and not in a micro-batch's."
+            )
+
     def restore(self, saved: SavedState, remarks: Remarks) -> None:
+        self.check(saved)
         for name, hook in self.hooks.stateful().items():
             if name not in saved.shared.get("hooks", {}):
                 remarks.notes.append(f"The checkpoint has no state for the hook {name}, which starts anew.")

@@ -8,9 +8,9 @@ from typing import Any
 
 from ...checkpoint.format.encoding import decode
 from ...checkpoint.state.optimizer_record import capture_optimizer
-from ...checkpoint.state.optimizers import check_optimizer, matching_groups, restore_optimizer
+from ...checkpoint.state.optimizers import matching_groups, name_parameters, restore_optimizer
 from ...checkpoint.state.parts import CapturedState, Part, Remarks, SavedState
-from ...errors import first_few
+from ...errors import CheckpointError, first_few
 from ...model.modules import Modules
 from ...optim.optimization import Optimization
 from ...optim.schedule import Schedule
@@ -55,13 +55,14 @@ class OptimizersPart(Part):
         state = saved.shared
         if "optimizers" not in state:
             return
+        self.check(saved)
         names = self._saved_names(state)
         for name, key in names.items():
             remarks.changed += [line if len(names) == 1 else f"{name}.{line}" for line in self._load(name, key, saved)]
             history = saved.take(state.get("schedules", {}).get(key)) or {}
             undone = self.optimization.schedules[name].undone_at_start(history)
             if undone:
-                remarks.notes.append(
+                raise CheckpointError(
                     f"Code up to before_run set {first_few(undone, 2)}: the checkpoint's optimizer is restored after "
                     "that stage. To go on with another value, change it in train.optimizer or in the optimizer that "
                     "you pass, or set it in before_train_iter."
@@ -79,9 +80,10 @@ class OptimizersPart(Part):
 
     def check(self, saved: SavedState) -> None:
         for name, key in self._saved_names(saved.shared).items():
-            state = saved.shared["optimizers"].get(key)
-            if state is not None:
-                check_optimizer(self.optimization.optimizers[name], state, named_parameters(self.model))
+            if key in saved.shared["optimizers"]:
+                schedule = self.optimization.schedules[name]
+                by_rules = any(schedule.group_names)
+                name_parameters(saved, key, schedule.optimizer, named_parameters(self.model), by_rules=by_rules)
 
     def rewind(self, blank: SavedState, saved: SavedState) -> None:
         """Drop the groups and the keys that have been added since, and the state of an optimizer that `saved` lacks."""
@@ -101,6 +103,11 @@ class OptimizersPart(Part):
         """What each optimizer is called in the checkpoint. Where no name is shared, the order decides."""
         ours, theirs = list(self.optimization.schedules), list(state["optimizers"])
         by_order = len(ours) == len(theirs) and set(ours).isdisjoint(theirs)
+        if "schedules" not in state and not by_order and set(ours) - set(theirs) and set(theirs) - set(ours):
+            raise CheckpointError(
+                f"The checkpoint has the optimizers {', '.join(theirs)}, and this run has {', '.join(ours)}. Give them "
+                "the same names in train.optimizers, or pass load_all_state=False to take the weights alone."
+            )
         return dict(zip(ours, theirs if by_order else ours, strict=True))
 
     def _load(self, name: str, key: str, saved: SavedState) -> list[str]:

@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ...checkpoint.state.conditions import conditions, differences
+from ...checkpoint.state.conditions import compare, conditions
 from ...checkpoint.state.parts import CapturedState, Part, Remarks, SavedState
 from ...config.secrets import storable
 from ...data.feed import GLOBAL_BATCH, Feeds
@@ -50,9 +50,11 @@ class GivenSettings(Part):
             for each in (old["conditions"], new["conditions"]):
                 if "batch size" in each:
                     each.setdefault(GLOBAL_BATCH, "none")
-            remarks.inexact += differences(old["conditions"], new["conditions"])
+            compare(old["conditions"], new["conditions"], remarks)
         remarks.inexact += saved.shared.get("inexact", [])
-        remarks.inexact += self._causes_in_any_resume()
+        causes = list(self._causes_in_any_resume())
+        remarks.inexact += causes
+        remarks.has_other_arithmetic |= bool(causes)
         if saved.shared.get("ignored"):
             unused = first_few(saved.shared["ignored"], 12)
             remarks.notes.append(f"The file also holds, and the run does not use: {unused}.")

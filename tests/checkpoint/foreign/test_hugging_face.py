@@ -5,11 +5,12 @@ import shutil
 import pytest
 import torch
 import transformers
-from hugging_face_jobs import Holder, adapted, causal, logits_of, pad, texts, trainer_for
+from hugging_face_jobs import CONFIGS, SMALL, Holder, adapted, causal, logits_of, pad, texts, trainer_for
 from jobs import Probe, assert_same
 
 from engine import CheckpointError
 from engine.checkpoint.tools.convert import convert
+from engine.hooks import LoadCheckpointHook
 
 ADAMW = {
     "type": "AdamW",
@@ -145,6 +146,53 @@ def test_an_adapters_folder_loads_whole(base, name, holder, caplog):
     trainer_for(model, "run").evaluate("adapter", strict=True)
     torch.testing.assert_close(logits_of(model), expected)
     assert "skipped" not in caplog.text
+
+
+BASES = {
+    **ADAPTERS,
+    "tokens": {"trainable_token_indices": [3, 4]},
+    "a tied head": {"modules_to_save": ["lm_head"]},
+    "fused experts": {},
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
+@pytest.mark.parametrize("name", BASES)
+@pytest.mark.parametrize("holder", [lambda model: model, Holder], ids=["alone", "held"])
+def test_a_bases_folder_loads_into_a_peft_model_as_if_that_were_built_from_it(name, holder, caplog):
+    for seed, folder in enumerate(("base", "other")):
+        config = CONFIGS["mixtral" if name == "fused experts" else "llama"]()
+        config.tie_word_embeddings = name == "a tied head"
+        torch.manual_seed(seed)
+        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    model = holder(adapted("other", **BASES[name]))
+    trainer_for(model, "run", load_from="base", max_updates=1, optimizer={"type": "SGD", "lr": 0.0}).train()
+    torch.testing.assert_close(model.cpu().state_dict(), holder(adapted("base", **BASES[name])).state_dict())
+    assert not [record for record in caplog.records if record.name.startswith("engine") and record.levelname != "INFO"]
+
+
+def test_so_does_our_own_checkpoint_of_the_base_and_an_adapter_on_top(base):
+    expected = logits_of(saved_adapter(base, "adapter"))
+    trainer_for(causal(), "plain").save_checkpoint("base")
+    causal(seed=1).save_pretrained("other")
+    trainer_for(model := adapted("other"), "run", load_from="plain/base").evaluate("adapter")
+    torch.testing.assert_close(logits_of(model), expected)
+
+
+def test_an_adapter_that_was_computed_from_its_base_takes_no_other(base):
+    with pytest.raises(CheckpointError, match="init_lora_weights='pissa' has computed the adapter"):
+        trainer_for(adapted(base, init_lora_weights="pissa"), "run", load_from=str(base)).train()
+
+
+def test_a_language_models_folder_starts_a_classifier_but_no_deeper_model():
+    config = transformers.BertConfig(**SMALL)
+    transformers.BertForMaskedLM(config).save_pretrained("bert")
+    LoadCheckpointHook.load_checkpoint(
+        "bert", trainer_for(transformers.BertForSequenceClassification(config), "a"), False
+    )
+    config.num_hidden_layers = 3
+    with pytest.raises(CheckpointError, match=r"more than a new head or adapter: bert\.encoder\.layer\.2"):
+        trainer_for(transformers.BertForSequenceClassification(config), "b", load_from="bert").train()
 
 
 def test_a_small_checkpoint_of_a_run_from_an_adapter_resumes_exactly(base):

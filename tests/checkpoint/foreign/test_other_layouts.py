@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from test_foreign import SAMPLE, Net, Start, resumed, trainer_for, update
 
 from engine import CheckpointError, CheckpointManager, ConfigError, EpochBasedTrainer, Hook
+from engine.checkpoint.tools.convert import convert
 
 
 def trained(groups=lambda model: model.parameters(), kind=torch.optim.AdamW, steps=8):
@@ -37,9 +38,10 @@ class Moments(Hook):
         self.found = {name: state[each]["exp_avg"].clone() for name, each in trainer.model.named_parameters()}
 
 
-def test_state_by_position_is_refused_for_other_groups():
-    with pytest.raises(CheckpointError, match=r"groups of \[2, 4\] parameters and this one has \[6\]"):
-        trainer_for().train(write("theirs.pt", *trained(two_groups)))
+def test_state_by_position_reaches_other_groups_where_the_shapes_leave_no_doubt():
+    model, optimizer = trained(two_groups)
+    trainer_for(moments := Moments(), max_iters=9).train(write("theirs.pt", model, optimizer))
+    assert_same(moments.found, {name: optimizer.state[each]["exp_avg"] for name, each in model.named_parameters()})
 
 
 @pytest.mark.parametrize("prefix", ["", "module"])
@@ -82,6 +84,23 @@ def test_the_raw_weights_train_on_and_the_average_goes_to_the_ema_hook(caplog, k
     assert "does not use: arch." in caplog.text
     assert_same(resumed("theirs.pt", until=13, work_dir="other").weights, dict(raw))
     assert "does not use: arch, the moving average, for want of an EMAHook." in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["timm", "lightning"])
+@pytest.mark.parametrize("is_converted", [False, True])
+def test_an_evaluation_scores_the_average(kind, is_converted):
+    _, average = with_average(kind)
+    (trainer := trainer_for()).evaluate(convert("theirs.pt", "ours/a")["checkpoint"] if is_converted else "theirs.pt")
+    assert_same(dict(trainer.model.state_dict()), dict(average))
+
+
+def test_a_manager_gets_the_trained_weights_and_the_average_each_under_its_name():
+    saved = {name: Net().state_dict() for name in ("model", "model_ema", "teacher")}
+    torch.save(saved, "theirs.pt")
+    for first in ("model", "teacher"):
+        modules = {first: Net()} | {name: Net() for name in saved if name != first}
+        CheckpointManager(first, **modules).load("theirs.pt")
+        assert_same({name: modules[name].state_dict() for name in saved}, saved)
 
 
 @pytest.mark.parametrize(
@@ -136,10 +155,12 @@ def test_hugging_faces_last_update_of_an_epoch_may_have_had_fewer_batches(tmp_pa
 
 
 @pytest.mark.parametrize("name", ["checkpoint_100.pt", "ckpt.pth", "checkpoint-3.pth.tar"])
-def test_a_resume_beside_the_file_of_a_hand_written_loop_names_it(tmp_path, caplog, name):
+def test_a_resume_beside_the_file_of_a_hand_written_loop_is_refused_with_its_name(tmp_path, name):
     file = write(tmp_path / name, *trained())
-    assert resumed(None, until=1, work_dir=tmp_path, resume=True).positions == [(0, 0, 0)]
-    assert f"{file} holds an optimizer's state" in caplog.text
+    with pytest.raises(CheckpointError, match=f"pass {file} as the checkpoint"):
+        resumed(None, until=1, work_dir=tmp_path, resume=True)
+    trainer_for(start := Start(), work_dir=tmp_path, resume=True, max_iters=1).train(fresh=True)
+    assert start.positions == [(0, 0, 0)]
 
 
 def test_pretrained_weights_in_the_folder_do_not_stop_a_first_start(tmp_path):

@@ -233,7 +233,7 @@ def test_keys_that_do_not_fit_are_refused_or_reported(tmp_path, caplog, use, fau
             return trainer.evaluate(tmp_path / "a", strict=strict)
         return trainer.train(tmp_path / "a", use == "resume", strict=strict)
 
-    is_error = use == "resume" or (use == "evaluate" and fault != "unexpected") if strict is None else strict
+    is_error = use != "finetune" if strict is None else strict
     if is_error:
         with pytest.raises(CheckpointError, match=f"{fault} +2 +extra.weight"):
             load()
@@ -241,6 +241,29 @@ def test_keys_that_do_not_fit_are_refused_or_reported(tmp_path, caplog, use, fau
     else:
         load()
         assert f"{fault:<10}    2  extra.weight" in caplog.text
+
+
+def test_a_resume_does_not_replace_a_run_that_has_saved_weights_alone(tmp_path):
+    settings = {"checkpoint": {"period": {"save_trainer_state": False}}, "resume": True}
+    make(tmp_path, max_epochs=1, **settings).train()
+    with pytest.raises(CheckpointError, match=r"has weights alone.*--weights-only.*--fresh"):
+        make(tmp_path, **settings).train()
+    make(tmp_path, max_epochs=1, **settings).train(tmp_path / "epoch_1", load_all_state=False, fresh=True)
+
+
+def test_one_that_was_cut_off_before_its_first_whole_checkpoint_starts_again(tmp_path, caplog):
+    make(tmp_path, max_epochs=1, checkpoint={"period": False, "best": {"save_trainer_state": False}}).train()
+    make(tmp_path, probe := Probe(), max_iters=1).train(resume=True)
+    assert probe.iterations == [0]
+    assert "before its first checkpoint with trainer state" in caplog.text
+
+
+def test_what_the_user_has_changed_for_a_resume_is_no_warning(tmp_path, caplog):
+    make(tmp_path, max_epochs=1).train()
+    changes = {"optimizer": {"type": "AdamW", "lr": 0.02}, "dataloader": {"batch_size_per_gpu": 8}}
+    make(tmp_path, max_epochs=2, hooks=["EarlyStopHook"], **changes).train(resume=True)
+    assert "now in force" in caplog.text and "not exact: batch size: 4 -> 8" in caplog.text
+    assert {record.levelname for record in caplog.records} == {"INFO"}
 
 
 def test_no_matching_key_is_always_an_error(tmp_path):

@@ -1,0 +1,106 @@
+"""How much of a model a file may leave without values, and how much of a file a model may leave unused."""
+
+import pytest
+import torch
+from jobs import make
+from torch import nn
+
+from engine import CheckpointError
+
+
+class Block(nn.Module):
+    def __init__(self, width, rank):
+        super().__init__()
+        self.dense = nn.Linear(width, width)
+        if rank:
+            self.down = nn.Linear(width, rank)
+            self.up = nn.Linear(rank, width)
+
+    def forward(self, x):
+        return self.dense(x).tanh()
+
+
+class Deep(nn.Module):
+    """A stem, a stack of blocks under the name `stack`, and a head. `early` is a second head that is declared first."""
+
+    def __init__(self, depth=6, width=8, classes=3, rank=0, stack="layers", head="head", early=0, table=5):
+        super().__init__()
+        self.early = nn.Linear(width, early) if early else None
+        self.table = nn.Embedding(table, 4)
+        self.stem = nn.Linear(4, width)
+        self.add_module(stack, nn.Sequential(*(Block(width, rank) for _ in range(depth))))
+        self.add_module(head, nn.Linear(width, classes))
+        self.register_buffer("positions", torch.arange(3), persistent=False)
+        self.names = stack, head
+
+    def forward(self, x, y):
+        logits = self.get_submodule(self.names[1])(self.get_submodule(self.names[0])(self.stem(x)))
+        return {"loss": nn.functional.cross_entropy(logits, y), "logits": logits}
+
+
+def start_from(weights, model, **train):
+    torch.save(weights, "file.pth")
+    still = {"type": "SGD", "lr": 0.0}
+    make("run", arguments={"model": model}, load_from="file.pth", max_iters=1, optimizer=still, **train).train()
+    assert torch.equal(model.stem.weight.cpu(), weights["stem.weight"])
+
+
+NEW = {
+    "other classes": ({}, {"classes": 7}),
+    "another head": ({}, {"head": "classifier"}),
+    "a head larger than the rest": ({}, {"classes": 1000}),
+    "a head that is declared first": ({}, {"early": 2}),
+    "other classes of that": ({"early": 2}, {"early": 6}),
+    "adapters": ({}, {"rank": 2}),
+    "adapters and a head": ({}, {"rank": 2, "classes": 7}),
+    "fewer layers": ({}, {"depth": 3}),
+}
+MORE = {
+    "more layers": ({}, {"depth": 7}),
+    "a renamed backbone": ({}, {"stack": "blocks"}),
+    "a renamed backbone and head": ({}, {"stack": "blocks", "head": "classifier"}),
+    "another width": ({}, {"width": 16}),
+    "another vocabulary": ({}, {"table": 6}),
+    "more layers and a head": ({}, {"depth": 7, "classes": 7}),
+}
+
+
+@pytest.mark.parametrize("kind", NEW)
+def test_load_from_may_leave_a_new_head_or_adapter_without_values(kind, caplog):
+    theirs, ours = NEW[kind]
+    start_from(Deep(**theirs).state_dict(), Deep(**ours))
+    assert "skipped" in caplog.text
+    assert {record.levelname for record in caplog.records} == {"INFO"}
+
+
+@pytest.mark.parametrize("kind", MORE)
+def test_more_than_that_is_refused(kind):
+    theirs, ours = MORE[kind]
+    with pytest.raises(CheckpointError, match="more than a new head or adapter"):
+        start_from(Deep(**theirs).state_dict(), Deep(**ours))
+
+
+@pytest.mark.parametrize("kept", [("stem",), ("stem", "head"), ("table", "stem")])
+def test_a_file_of_a_few_layers_needs_the_line_that_the_refusal_prints(kept):
+    weights = {key: value for key, value in Deep().state_dict().items() if key.startswith(kept)}
+    with pytest.raises(CheckpointError, match=r"add \{type: LoadCheckpointHook, strict: false\} to train.hooks"):
+        start_from(weights, Deep())
+    start_from(weights, Deep(), hooks=[{"type": "LoadCheckpointHook", "strict": False}])
+
+
+@pytest.mark.parametrize("theirs", [{"depth": 6}, {"depth": 3, "rank": 2}], ids=["layers", "adapters"])
+def test_an_evaluation_refuses_a_model_that_is_only_a_part_of_the_files(theirs):
+    torch.save(Deep(**theirs).state_dict(), "file.pth")
+    trainer = make("run", arguments={"model": Deep(depth=3)})
+    with pytest.raises(CheckpointError, match=r"unexpected .*layers\.\d"):
+        trainer.evaluate("file.pth")
+    assert trainer.evaluate("file.pth", strict=False)
+
+
+def test_it_takes_a_file_whose_other_tensors_cannot_change_the_outputs():
+    theirs = Deep()
+    held = {f"model.{key}": value for key, value in theirs.state_dict().items()}
+    torch.save(held | {"model.positions": theirs.positions, "criterion.weight": torch.ones(3)}, "file.pth")
+    assert (
+        make("a", arguments={"model": Deep()}).evaluate("file.pth") == make("b", arguments={"model": theirs}).evaluate()
+    )
