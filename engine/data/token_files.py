@@ -178,7 +178,22 @@ def _raw_type(path: str, head: bytes, dtype: np.dtype[Any] | None) -> np.dtype[A
         )
     if dtype is None and head:
         raise ConfigError(f"{path} does not say what type its tokens have. Set dtype, as in `dtype: uint16`.")
-    return np.dtype(np.uint8) if dtype is None else dtype
+    if dtype is None:  # It is empty, which the caller says.
+        return np.dtype(np.uint8)
+    if _has_wider_tokens(head, dtype):
+        raise ConfigError(
+            f"{path} has tokens that are wider than {dtype}: read so, every second one is 0 or nearly. Set a wider "
+            f"dtype, such as uint{16 * dtype.itemsize}. If they are meant, write them with numpy.save."
+        )
+    return dtype
+
+
+def _has_wider_tokens(head: bytes, dtype: np.dtype[Any]) -> bool:
+    """Whether the numbers come in pairs of a low half that varies and a high half that a vocabulary leaves empty."""
+    if dtype.itemsize == 8:
+        return False
+    pairs = np.frombuffer(head, f"<u{dtype.itemsize}", len(head) // dtype.itemsize // 2 * 2).reshape(-1, 2)
+    return len(np.unique(pairs[:, 0])) > 32 and bool(pairs[:, 1].max() < 4)
 
 
 def _is_text(head: bytes) -> bool:

@@ -137,6 +137,8 @@ OTHER_FILES = {
     "is compressed": lambda path: path.write_bytes(gzip.compress(IDS.tobytes())),
     "is compressed,": lambda path: path.write_bytes(lzma.compress(IDS.tobytes())),
     "is a tar archive": write_tar,
+    "has tokens that are wider than uint16": lambda path: np.arange(0, 200_000, 999, dtype=np.uint32).tofile(path),
+    "has tokens that are wider": lambda path: np.arange(64, dtype=np.int64).tofile(path),
     "is a pointer of Git LFS": lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\nsize 128\n"),
     "is an index of Megatron's": lambda path: path.write_bytes(b"MMIDIDX\0\0" + bytes(55)),
     "is a safetensors file": lambda path: safetensors.numpy.save_file({"ids": IDS}, path),
