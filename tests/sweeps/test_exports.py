@@ -27,9 +27,8 @@ def logits_of(model, batch):
         return model.eval()(**batch).logits
 
 
-def export_of(model, **period):
-    config = {"train": {"checkpoint": {"period": period}}}
-    EpochBasedTrainer(model, cfg=config, work_dir="scratch/run", device="cpu").save_checkpoint("first")
+def export_of(model):
+    EpochBasedTrainer(model, work_dir="scratch/run", device="cpu").save_checkpoint("first")
     export(["scratch/run/first"], "scratch/ours/")
 
 
@@ -56,9 +55,10 @@ def compare_whole_model(task, model_type, is_wrapped):
 
     with librarys_own_work():
         model.save_pretrained("scratch/theirs")
-        torch.testing.assert_close(logits_of(opened("scratch/theirs"), batch), logits_of(model, batch))
     ours = load_file("scratch/ours/pretrained.safetensors" if is_wrapped else "scratch/ours/model.safetensors")
     torch.testing.assert_close(ours, load_file("scratch/theirs/model.safetensors"), atol=0, rtol=0)
+    with librarys_own_work():
+        torch.testing.assert_close(logits_of(opened("scratch/theirs"), batch), logits_of(model, batch))
     torch.testing.assert_close(logits_of(opened("scratch/ours"), batch), logits_of(model, batch))
 
 
@@ -76,7 +76,7 @@ def compare_adapter(task, model_type):
         model.save_pretrained("scratch/base")
         loaded = base()
     adapted = model_zoo.with_lora(loaded, task)
-    export_of(adapted, trainable_only=True)
+    export_of(adapted)
     with librarys_own_work():
         adapted.save_pretrained("scratch/theirs")
     ours = load_file("scratch/ours/adapter_model.safetensors")

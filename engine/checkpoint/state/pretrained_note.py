@@ -17,9 +17,9 @@ class PretrainedNote:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._keys_without = -1  # How many keys the model had when it was last found to hold no library's model.
+        self._keys_without_adapter = -1  # Likewise, for a model with adapters.
         self._inner: Pretrained | None = None
-        self._keys_compared = -1  # How many it had when `_unlike_source` was found.
-        self._unlike_source: set[str] = set()
+        self._unlike_source: set[str] | None = None  # It is found once, so that all ranks agree on when.
 
     def make(self, keys: Collection[str], trained: Collection[str]) -> dict[str, Any] | None:
         """The entry for a model whose state dict has `keys`, of which the run has changed those in `trained`.
@@ -46,8 +46,10 @@ class PretrainedNote:
         An adapter is of no use without them, so a save treats them as trained. Rank 0 answers for all, since the
         other nodes may not have those files.
         """
-        if len(keys) != self._keys_compared:
+        if self._unlike_source is None and len(keys) != self._keys_without_adapter:
             inner = pretrained_in(self._model)
-            self._unlike_source = world.on_main(inner.unlike_source) if isinstance(inner, AdaptedModel) else set()
-            self._keys_compared = len(keys)
-        return self._unlike_source
+            if isinstance(inner, AdaptedModel):
+                self._unlike_source = world.on_main(inner.unlike_source)
+            else:
+                self._keys_without_adapter = len(keys)
+        return self._unlike_source or set()

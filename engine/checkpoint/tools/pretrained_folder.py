@@ -62,6 +62,9 @@ def files_for(
     outside = [key for key in tensors if not key.startswith(note["prefix"])]
     if found.texts and outside:
         found.notes.append(f"from_pretrained gives the model's {note['prefix'][:-1]}, without {first_few(outside)}.")
+    origin = meta.get("origin")
+    if found.texts and "adapters" in note and origin and not origin["load_all_state"]:
+        found.notes.append(f"The run loaded {origin['names'][-1]}. If that was the base, open the adapter on it.")
     if found.texts and note["source"]:
         found.notes.append(f"A tokenizer or a processor is not in a checkpoint: take it from {note['source']}.")
     return _beside(found, folder)
