@@ -7,7 +7,6 @@ are served, and their files are the same.
 from __future__ import annotations
 
 import json
-import re
 import sys
 import warnings
 from collections.abc import Collection, Mapping
@@ -25,8 +24,7 @@ from . import peft_base, transformers_files
 
 # The buffers of a batch norm, which change in training even if its parameters are frozen.
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
-# What peft adds to the key of a base's parameter when it wraps the layer, and when it trains a copy in its place.
-_WRAPPING = re.compile(r"\.(base_layer|token_adapter|original_module)(?=\.)")
+# In the key of a base's parameter if peft trains a copy in its place.
 _REPLACED = ".original_module."
 
 
@@ -104,7 +102,7 @@ class Model(libraries.AdaptedModel):
             names = transformers_files.unlike_source(base)
         inside = self.prefix + next(prefix for prefix, module in named_modules(self.module) if module is base)
         parameters = named_parameters(base, aliases=True)
-        found = {id(value) for key, value in parameters.items() if _WRAPPING.sub("", key) in names}
+        found = {id(value) for key, value in parameters.items() if peft_base.WRAPPED.sub("", key) in names}
         return {inside + key for key, value in parameters.items() if id(value) in found and _REPLACED not in key}
 
     def _base(self) -> Any:

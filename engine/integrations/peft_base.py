@@ -16,7 +16,7 @@ from ..wrappers import named_modules, named_parameters
 from . import transformers_files
 
 # peft keeps a layer that it has wrapped under one of these names.
-_WRAPPED = re.compile(r"\.(?:base_layer|original_module|token_adapter)(?=\.)")
+WRAPPED = re.compile(r"\.(?:base_layer|original_module|token_adapter)(?=\.)")
 # A trainable copy of a layer, which starts with the base's values.
 _COPY = re.compile(r"\.(?:modules_to_save|ln_tuning_layers)\.[^.]+(?=\.)")
 _MAGNITUDE = re.compile(r"(.*)\.lora_magnitude_vector\.[^.]+\.weight")
@@ -53,7 +53,7 @@ def fit_base(
 
 
 def _plain_name(key: str) -> str:
-    return _COPY.sub("", _WRAPPED.sub("", key))
+    return _COPY.sub("", WRAPPED.sub("", key))
 
 
 def _under_plain_names(saved: dict[str, Any], base: nn.Module, live: Mapping[str, Any], prefix: str) -> dict[str, Any]:

@@ -20,8 +20,6 @@ from ..state.frozen_base import check_base
 from .contents import check_targets, draft_of, gathered, is_tensor, memory_of, names_folder, open_checkpoint, tied_names
 from .pretrained_folder import WEIGHTS, FolderFiles, as_in_model, files_for
 
-_HALVES = (torch.bfloat16, torch.float16)
-
 
 def export(
     sources: Sequence[str],
@@ -165,20 +163,11 @@ def _frozen(partial: LoadedCheckpoint, trained: dict[str, Any], base: LoadedChec
 
 
 def _readings(saved: dict[str, Any], note: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
-    """What a run may have held of the file `saved`: the file itself or what its library makes of it, either widened."""
+    """What a run may have held of the file `saved`: the file itself, or else what its library makes of it."""
     yield saved
-    yield _widened(saved)
     loaded = as_in_model(note, saved)
     if loaded is not None:
         yield loaded
-        yield _widened(loaded)
-
-
-def _widened(state: dict[str, Any]) -> dict[str, Any]:
-    """`state` with its 16-bit tensors in fp32. Tied ones stay tied."""
-    narrow = {id(value): value for value in state.values() if getattr(value, "dtype", None) in _HALVES}
-    wide = {identity: value.float() for identity, value in narrow.items()}
-    return {key: wide.get(id(value), value) for key, value in state.items()}
 
 
 def _mean(values: list[Any]) -> torch.Tensor:

@@ -165,6 +165,20 @@ def test_the_weights_have_the_keys_of_save_pretrained(kind):
     assert_same_weights_file("out/model.safetensors", "theirs/model.safetensors")
 
 
+def train_experts_on_shards():
+    frugal = {"parallel": {"type": "fsdp"}, "activation_checkpointing": True}
+    trainer_for(causal("mixtral"), "run", max_updates=1, **frugal).train()
+
+
+@pytest.mark.long
+def test_a_sharded_model_has_those_keys_too(ranks):
+    ranks(2, train_experts_on_shards)
+    assert export(["run"], "out/")["notes"] == []
+    assert Manifest.read(Location.parse("run/update_1.manifest.json")).pretrained["layout"]["converted"]
+    causal("mixtral").save_pretrained("theirs")
+    assert load_file("out/model.safetensors").keys() == load_file("theirs/model.safetensors").keys()
+
+
 def test_the_keys_follow_the_file_that_the_model_came_from():
     llava().save_pretrained("hub")
     weights = load_file("hub/model.safetensors")
