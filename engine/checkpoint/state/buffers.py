@@ -89,6 +89,7 @@ class Buffers(Part):
             holder.set_attributes({})
             if not holder.put_back(name) and name not in found.get(key.removesuffix(name), {}).get("buffers", ()):
                 remarks.inexact.append(f"the non-persistent buffer {key} has been written to since")
+                remarks.is_unforeseen = True
         modules = self._modules() if found else {}
         for prefix in found.keys() & modules.keys():
             holder = self._holder(prefix, modules[prefix])

@@ -40,7 +40,7 @@ def compare(old: Mapping[str, Any], new: Mapping[str, Any], remarks: Remarks) ->
     """
     changed = [key for key in old if key in new and old[key] != new[key]]
     remarks.inexact += [f"{key}: {old[key]} -> {new[key]}" for key in changed]
-    remarks.has_other_arithmetic |= any(key in _OF_THE_MACHINE for key in changed)
+    remarks.is_unforeseen |= any(key in _OF_THE_MACHINE for key in changed)
 
 
 @dataclass

@@ -71,13 +71,13 @@ class SavedState:
 class Remarks:
     """What a restore has to say in the log. It follows from the user's own changes, and so is no warning.
 
-    The exception is arithmetic that differs in its last bits for a cause outside the job, such as another processor.
+    The exception is other bits for a cause that the user has not chosen, such as another processor.
     """
 
     notes: list[str] = field(default_factory=list)  # Whole sentences.
     changed: list[str] = field(default_factory=list)  # Settings that differ from the checkpoint's.
     inexact: list[str] = field(default_factory=list)  # Why the run can't go on with the same bits.
-    has_other_arithmetic: bool = False  # One of those causes is the exception.
+    is_unforeseen: bool = False  # One of those causes is the exception.
 
     def log(self, logger: logging.Logger) -> None:
         unique: dict[str, str] = {}
@@ -89,7 +89,7 @@ class Remarks:
         if unique:
             logger.info("\n  ".join(["Changed since the checkpoint, and now in force:", *unique.values()]))
         if self.inexact:
-            level = logging.WARNING if self.has_other_arithmetic else logging.INFO
+            level = logging.WARNING if self.is_unforeseen else logging.INFO
             logger.log(level, f"The resume is not exact: {'; '.join(self.inexact)}.")
 
 

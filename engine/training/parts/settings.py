@@ -54,7 +54,7 @@ class GivenSettings(Part):
         remarks.inexact += saved.shared.get("inexact", [])
         causes = list(self._causes_in_any_resume())
         remarks.inexact += causes
-        remarks.has_other_arithmetic |= bool(causes)
+        remarks.is_unforeseen |= bool(causes)
         if saved.shared.get("ignored"):
             unused = first_few(saved.shared["ignored"], 12)
             remarks.notes.append(f"The file also holds, and the run does not use: {unused}.")
