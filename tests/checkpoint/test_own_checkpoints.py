@@ -89,7 +89,11 @@ def test_numpy_values_paths_and_containers_come_back_as_they_were(tmp_path):
         *(np.array([1, "a"], dtype=object), np.zeros(0), Path("a/b"), collections.deque([1, np.int8(2)], maxlen=3)),
         *(collections.defaultdict(list, a=[1]), collections.Counter("aab"), {(1, 2): {3}}, b"", b"\xff", range(1, 5)),
     ]
-    schedule = {"type": "LambdaLR", "lr_lambda": lambda epoch: np.float64(0.5) ** epoch}
+    schedule = {
+        "type": "LambdaLR",
+        "lr_lambda": lambda epoch: np.float64(0.5) ** epoch,
+        "options": {"lr_strategy": "by_epoch"},
+    }
     settings = {"options": {"evaluation.metrics": [NumpyMetric]}, "lr_scheduler": schedule}
     make(tmp_path, Keeper(state), max_epochs=1, **settings).train()
     torch.load(tmp_path / "epoch_1_trainer_state.pth", weights_only=True)

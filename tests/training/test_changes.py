@@ -42,6 +42,7 @@ class SetRateEarly(Hook):
 @pytest.mark.parametrize("how", ["by a hook", "by hand", "not at all"])
 def test_so_is_one_that_is_set_earlier(tmp_path, how):
     schedule = {"type": "StepLR", "step_size": 1, "options": {"warmup": {"type": "LinearWarmup", "warmup_iters": 2}}}
+    schedule["options"]["lr_strategy"] = "by_epoch"
     make(tmp_path, max_epochs=1, lr_scheduler=schedule).train()
     options = {"train.optimizer.lr": 0.02}
     trainer = make(tmp_path, *[SetRateEarly()] * (how == "by a hook"), lr_scheduler=schedule, options=options)

@@ -207,6 +207,5 @@ def test_so_are_its_trainers_arguments(name, key):
         EpochBasedTrainer(Net(), **{name: 1})
 
 
-def test_a_best_hook_whose_interval_never_came_says_so(caplog):
-    assert make("run", checkpoint={"best": {"interval": 100}}).train().best_checkpoint is None
-    assert "kept no best: its interval counts evaluations, and is 100, but the run had 3" in caplog.text
+def test_a_best_hook_whose_interval_never_came_ranks_the_last_evaluation():
+    assert "best_epoch3" in make("run", checkpoint={"best": {"interval": 100}}).train().best_checkpoint

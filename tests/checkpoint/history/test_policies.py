@@ -209,7 +209,7 @@ def test_evaluation_and_the_model_file_use_the_average_and_a_resume_is_exact(tmp
             for name, value in trainer.model.named_parameters():
                 self.average[name] = 0.9 * self.average[name] + 0.1 * value.detach().double()
 
-    settings = {"hooks": [{"type": "EMAHook", "decay": 0.9}], "resume": True}
+    settings = {"hooks": [{"type": "EMAHook", "decay": 0.9, "decay_warmup": False}], "resume": True}
     unbroken, plain = make(tmp_path / "a", formula := ByFormula(), **settings), make(tmp_path / "plain")
     scores = unbroken.train().metrics
     assert plain.train().metrics != scores
