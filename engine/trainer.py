@@ -55,22 +55,6 @@ def _view(path: str, doc: str, *, can_be_set: bool = False) -> Any:
     return property(attrgetter(f"{owner}.{name}"), set_value, doc=doc)
 
 
-def _argument(name: str) -> Any:
-    """A property for an argument that is used as the trainer is built. A subclass may keep it, but not replace it."""
-
-    def get_value(trainer: EpochBasedTrainer) -> Any:
-        return vars(trainer)[name] if name in vars(trainer) else getattr(trainer._engine_core.passed, name)
-
-    def set_value(trainer: EpochBasedTrainer, value: Any) -> None:
-        if "_engine_core" in vars(trainer) and value is not getattr(trainer._engine_core.passed, name):
-            raise AttributeError(
-                f"Setting trainer.{name} would have no effect. Build a trainer with {name}=... instead."
-            )
-        vars(trainer)[name] = value
-
-    return property(get_value, set_value, doc="The argument of that name.")
-
-
 @TRAINERS.register_module("trainer")
 @TRAINERS.register_module()
 class EpochBasedTrainer:
@@ -117,11 +101,6 @@ class EpochBasedTrainer:
     has_validation: bool = _view("feeds.has_validation", "Whether there is validation data.")
     iters_per_epoch: int | None = _view("feeds.epoch_length", "None for a stream without `train_iters_per_epoch`.")
     optimizers: dict[str, torch.optim.Optimizer] = _view("optimization.optimizers", "The optimizers by name.")
-    train_dataset: Any = _argument("train_dataset")
-    eval_dataset: Any = _argument("eval_dataset")
-    data_collator: Any = _argument("data_collator")
-    samplers: Any = _argument("samplers")
-    callbacks: Any = _argument("callbacks")
 
     def __init_subclass__(cls, **options: Any) -> None:
         """The core goes by its own values, so a subclass that hid one would be ignored in silence."""
@@ -132,6 +111,14 @@ class EpochBasedTrainer:
                     f"{cls.__name__} defines {name}, which the trainer keeps itself. Choose another name. "
                     "To set a limit use the config, and to end a run call request_stop."
                 )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """The arguments are used as the trainer is built. A subclass may keep one, but can't replace it."""
+        if name in _ARGUMENTS and "_engine_core" in vars(self) and value is not getattr(self._engine_core.passed, name):
+            raise AttributeError(
+                f"Setting trainer.{name} would have no effect. Build a trainer with {name}=... instead."
+            )
+        super().__setattr__(name, value)
 
     @with_hints
     def __init__(
@@ -443,6 +430,7 @@ class EpochBasedTrainer:
         self._engine_core.state.progress.max_updates = limit
 
 
+_ARGUMENTS = ("train_dataset", "eval_dataset", "data_collator", "samplers", "callbacks")
 _CORES_OWN = (
     *("epoch", "iter", "inner_iter", "updates", "max_epochs", "max_iters", "max_updates", "stop_reason", "is_finished"),
     *(

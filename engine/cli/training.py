@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shlex
+from collections.abc import Iterator
 from datetime import timedelta
 from importlib import resources
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.filesize import decimal
 
-from ..errors import ConfigError, EngineError
+from ..errors import ConfigError, EngineError, first_few
 from .arguments import CHECKPOINT_HELP, AsJson, ConfigFile, Device, Overrides, read_config, trainer_arguments
 from .output import as_pairs, as_text, print_json, print_table, say, stdout_kept_clean
 
@@ -25,6 +26,11 @@ _STARTER = ("config.yaml", "model.py", "dataset.py", "hook.py")
 # Undoes the settings that shorten a validation pass, since a test set is to be scored whole.
 _WHOLE = ("val_iters_per_epoch=null", "dataloader.drop_last=false", "dataloader.sampler=null")
 _DRY_RUN_HELP = "Try steps, an evaluation, a save and a resume in a scratch folder, and size up the run."
+_SPLIT_ADVICE = (
+    "The update depends on how its samples are split. {} them. If the loss is a mean over tokens, return their count "
+    "as loss_weight. If it is a sum, make it a mean. If it compares samples, as a contrastive loss does, each is "
+    "compared within its own batch alone."
+)
 
 
 @commands.command()
@@ -123,12 +129,48 @@ def _report(found: Findings, may_reuse_folder: bool) -> None:
         keys = ("iterations", "updates", "evaluations", "saves")
         counts = ", ".join(f"{key} {getattr(found, key):,}" for key in keys)
         rows.append(["whole run", f"about {_duration(found.total_time)}; {counts}"])
+    rows += _checks(found)
     if found.left_out:
         rows.append(["not tried", ", ".join(found.left_out)])
     say(f"The dry run passed: {found.trained} iterations, a save, a resume and {found.resumed} more.")
     print_table(rows, "  ")
+    if not isinstance(found.split, str) and not found.split.is_rounding:
+        say(
+            _SPLIT_ADVICE.format(
+                "This run splits" if found.splits_updates else "Accumulation or more ranks would split"
+            )
+        )
     if found.taken_folder and not may_reuse_folder:
         say(f"{found.taken_folder} has checkpoints already, so the run itself needs --resume or --fresh.")
+
+
+def _checks(found: Findings) -> Iterator[list[str]]:
+    """The rows on whether the job trains and scores what it is meant to."""
+    for name, course in found.rates.items():
+        label = "learning rate" if len(found.rates) == 1 else f"rate of {name}"
+        if isinstance(course, str):
+            yield [label, course]
+            continue
+        unit = {"epoch": "epoch", "iter": "iteration", "updates": "update"}[course.unit]
+        samples = " ".join(f"{rate:.2g}" for rate in course.samples)
+        yield [
+            label,
+            f"{samples}, over {course.steps:,} {unit}s; the peak is {course.peak:.3g} in {unit} {course.peak_step:,}",
+        ]
+    if found.without_gradient:
+        yield ["no gradient", first_few(found.without_gradient)]
+    if isinstance(found.split, str):
+        yield ["split batch", f"not measured: {found.split}"]
+    else:
+        parts, difference, is_rounding = found.split
+        verdict = "is that of one batch" if is_rounding else f"is off by {difference:.0%}"
+        yield ["split batch", f"the update of {parts[0]} and {parts[1]} samples {verdict}"]
+    if isinstance(found.scored, str):
+        yield ["scores", f"not compared: {found.scored}"]
+    elif found.scored is not None:
+        sizes, differing = found.scored
+        values = ", ".join(f"{key} is {one:.4g} and {other:.4g}" for key, (one, other) in differing.items())
+        yield ["scores", f"in batches of {sizes[0]} and {sizes[1]}, {values or 'they are the same'}"]
 
 
 def _duration(seconds: float) -> str:

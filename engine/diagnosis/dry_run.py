@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,15 +19,27 @@ from ..checkpoint.history import catalog
 from ..config.tree import Config
 from ..distributed.world import World
 from ..errors import EngineError
-from ..hooks import Hook, Priority
+from ..hooks import Hook, LrSchedulerHook, Priority
 from ..hooks.intervals import occasions_in
 from ..storage.location import Location
 from ..trainer import EpochBasedTrainer
-from ..wrappers import local
+from ..wrappers import local, named_parameters
 from .scratch import confine_config, confine_hooks, scratch_folder, section
+from .splitting import NotMeasured, Scored, Split, score_at_two_sizes, split_update
 
 _LEAST_ITERATIONS, _LEAST_WINDOWS, _EVALUATION_BATCHES = 10, 3, 4
 _NAME = "dry_run"
+_RATE_SAMPLES = 11
+
+
+class RateCourse(NamedTuple):
+    """A learning rate over the whole run."""
+
+    unit: str
+    steps: int
+    samples: list[float]  # At evenly spread steps, from the first to the last.
+    peak: float
+    peak_step: int
 
 
 @dataclass
@@ -51,6 +63,12 @@ class Findings:
     saves: int = 0
     left_out: list[str] = field(default_factory=list)
     taken_folder: str | None = None  # The real work folder, if it has a run and the config does not resume.
+    # A text in place of the next two says why that could not be measured.
+    split: Split | str = ""
+    scored: Scored | str | None = None
+    splits_updates: bool = False  # Whether an update of the real run has several batches.
+    without_gradient: list[str] = field(default_factory=list)  # Trained parameters that the trial has not reached.
+    rates: dict[str, RateCourse | str] = field(default_factory=dict)  # By optimizer.
 
     @property
     def total_time(self) -> float | None:
@@ -73,6 +91,11 @@ class Pilot(Hook):
         self.first, self._mark = trainer.iter, (trainer.iter, _now(trainer))
         self._windows: list[float] = []  # Each one's seconds per iteration.
         self._batches: list[float] = []
+        self.reached: set[torch.nn.Parameter] = set()
+
+    def before_optimizer_step(self, trainer: EpochBasedTrainer) -> None:
+        stepping = trainer._engine_core.state.optimization.stepping
+        self.reached.update(each for each in stepping.parameters if each.grad is not None)
 
     def after_train_iter(self, trainer: EpochBasedTrainer) -> None:
         core, done = trainer._engine_core, trainer.iter + 1
@@ -151,6 +174,7 @@ def dry_run(arguments: Mapping[str, Any], checkpoint: str | None, load_all_state
         if trainer.iter == pilot.first:
             raise EngineError("The run is at its end already, so there is no step to try.")
         _measure(trainer, pilot, found)
+        found.rates = _rates(trainer)
         if not trainer._engine_core.plan.train.resume and any(work_dir.glob(f"*{SUFFIX}")):
             found.taken_folder = str(work_dir)
         stopped_at = trainer.iter
@@ -159,6 +183,7 @@ def dry_run(arguments: Mapping[str, Any], checkpoint: str | None, load_all_state
         trainer = prepared(Pilot(found, is_resumed=True))
         trainer.train(resume=True)
         found.resumed = trainer.iter - stopped_at
+        _check_splitting(trainer, found)
         return found if trainer.world.is_main else None
 
 
@@ -167,6 +192,10 @@ def _measure(trainer: EpochBasedTrainer, pilot: Pilot, found: Findings) -> None:
     core = trainer._engine_core
     parameters = [each for each in trainer.model.parameters() if not torch.nn.parameter.is_lazy(each)]
     trainable = [each for each in parameters if each.requires_grad]
+    optimization = core.state.optimization
+    named = named_parameters(core.state.modules.trained) | dict(core.state.modules.named_loss_parameters())
+    trained = {name: each for name, each in named.items() if each.requires_grad and optimization.trains(each)}
+    found.without_gradient = [name for name, each in trained.items() if each not in pilot.reached]
     found.parameters, found.trainable = (sum(map(torch.numel, some)) for some in (parameters, trainable))
     memory = {
         "weights": _size(parameters),
@@ -185,6 +214,41 @@ def _measure(trainer: EpochBasedTrainer, pilot: Pilot, found: Findings) -> None:
         stored = [entry for entry in catalog.scan_run(Location(trainer.work_dir)).stored if entry.summary.resumable]
         last = max(stored, key=lambda entry: entry.summary.serial, default=None)
         found.checkpoint_size = sum(record.size for record in last.manifest().files) if last else 0
+
+
+def _check_splitting(trainer: EpochBasedTrainer, found: Findings) -> None:
+    """Add what `splitting` measures to `found`. A collective."""
+    core = trainer._engine_core
+    windows = [window for each in core.hooks.traits() for _, window in ((0, each.window), *each.window_from)]
+    found.splits_updates = max(*windows, trainer.world.size, core.state.feeds.train.source.micro_batches or 1) > 1
+    try:
+        found.split = split_update(trainer)
+    except NotMeasured as why:
+        found.split = str(why)
+    try:
+        found.scored = score_at_two_sizes(trainer) if trainer.has_validation else None
+    except NotMeasured as why:
+        found.scored = str(why)
+
+
+def _rates(trainer: EpochBasedTrainer) -> dict[str, RateCourse | str]:
+    """Each optimizer's main rate over the whole run, by stepping its schedule through it."""
+    courses: dict[str, RateCourse | str] = {}
+    hooks = trainer.get_hook(LrSchedulerHook)
+    for name, schedule in trainer._engine_core.state.optimization.schedules.items():
+        steps = hooks[0].planned_steps(trainer, schedule) if schedule.unit else None
+        if schedule.is_plateau:
+            courses[name] = "it follows a metric"
+        elif schedule.scheduler is None and schedule.warmup is None:
+            courses[name] = f"{schedule.rates[0]:g} throughout"
+        elif steps is None:
+            courses[name] = "unknown: the run's length is, or your code steps the scheduler"
+        else:
+            rates = schedule.preview(max(steps, 1))
+            count = min(_RATE_SAMPLES, len(rates))
+            samples = [rates[round(index * (len(rates) - 1) / max(count - 1, 1))] for index in range(count)]
+            courses[name] = RateCourse(str(schedule.unit), steps, samples, max(rates), rates.index(max(rates)) + 1)
+    return courses
 
 
 def _size(tensors: Iterable[torch.Tensor]) -> int:

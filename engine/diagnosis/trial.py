@@ -76,6 +76,7 @@ def run_trial(
     except SystemExit:
         if trainer.iter != stop_at:
             raise
+    core.restorer.carryover.resume_streams()  # `train` has left this process its own.
     return {
         **found,
         "iterations": recorder.iterations,

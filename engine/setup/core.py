@@ -112,7 +112,7 @@ class Core:
         with precision.threads(plan):
             state = self.state = _build_state(plan, passed, pairs, hooks, records)
         self.forward = Forward(state.modules.trained, state.modules.loss)
-        task = Task(state.modules.trained, state.modules.loss, is_compiled=plan.compile_options is not None)
+        task = self.task = Task(state.modules.trained, state.modules.loss, is_compiled=plan.compile_options is not None)
 
         # Saving and restoring.
         self.checkpointer = Checkpointer(

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from .. import rng
+from ..data.feed import Feed
 from ..hooks.watcher import TRAIN_LOSS
 from ..plan import RunPlan
 from .gradients.sums import GradientSum
@@ -105,6 +106,11 @@ class Evaluator:
         if not keeps_result:
             self._scores.metric_values = found
         return values
+
+    def score(self, feed: Feed) -> dict[str, Any]:
+        """The scores of any data, without the stages that begin and end an evaluation."""
+        with self.inferring("eval"), rng.preserved(self._seed), self._in_eval_mode():
+            return self.validation.score(feed, lambda: False)
 
     def predict(self, dataset: Any, saving_fn: Callable[[Any, Any], Any]) -> None:
         feed = self._state.feeds.feed(dataset, "val")

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from jobs import Points, Probe, Stream, assert_same, cli, config, make, saved, state_of, write_config
+from jobs import Net, Points, Probe, Stream, assert_same, cli, config, make, saved, state_of, write_config
 from processes import engine
+from torch.nn.functional import cross_entropy
 
 from engine import ConfigError, EngineError, Hook
 from engine.hooks import ProfilerHook
@@ -58,6 +59,67 @@ def test_a_dry_run_tries_the_real_schedule_reports_and_leaves_nothing(calls):
     assert report["whole run"].endswith("iterations 40,000, updates 20,000, evaluations 10, saves 10")
     assert ("accuracy=" in report["evaluation"], report["not tried"]) == (True, "MLflowHook, WandbHook")
     assert [path.name for path in Path().iterdir()] == ["job.json"]
+
+
+class Judged(Net):
+    """Has one kind of loss or another, and a layer that it never calls."""
+
+    def __init__(self, kind):
+        super().__init__()
+        self.kind, self.spare = kind, torch.nn.Linear(1, 1, bias=False)
+
+    def forward(self, x, y):
+        hidden = self.body(x if len(x) > 1 else torch.cat([x, -x]))[: len(x)]
+        logits = self.head(hidden + torch.randn_like(hidden) * (self.kind == "noisy"))
+        if self.kind == "contrastive":
+            return {"loss": cross_entropy(hidden @ hidden.T, torch.arange(len(x))), "logits": logits}
+        is_scored = x[:, :3] > x[:, :3].min(1, keepdim=True).values + x[:, 3:].abs()
+        is_scored[:, 0] = True
+        over_tokens = (logits.square() * is_scored).sum() / is_scored.sum()
+        weight = {"loss_weight": is_scored.sum()} if self.kind == "weighed" else {}
+        return {"loss": cross_entropy(logits, y) if self.kind == "plain" else over_tokens, "logits": logits, **weight}
+
+
+@pytest.mark.parametrize(
+    ("kind", "verdict"),
+    [
+        ("plain", "the update of 2 and 6 samples is that of one batch"),
+        ("weighed", "the update of 2 and 6 samples is that of one batch"),
+        ("contrastive", "the update of 2 and 6 samples is off by"),
+        ("over tokens", "the update of 2 and 6 samples is off by"),
+        ("noisy", "not measured: the step draws random numbers"),
+    ],
+)
+def test_a_dry_run_finds_a_loss_that_depends_on_how_the_samples_are_split(kind, verdict):
+    optimizer = {"type": "SGD", "lr": 0.01, "options": {"cumulative_iters": 2}}
+    file = job(False, optimizer=optimizer, dataloader={"batch_size_per_gpu": 8})
+    text = cli("train", file, "--dry-run", f"--set=model={{type: {__name__}.Judged, kind: {kind}}}")
+    report = report_of(text)
+    assert report["split batch"].startswith(verdict)
+    assert ("This run splits them" in text) == ("off by" in verdict)
+    assert ("they are the same" in report["scores"]) == ("one batch" in verdict)
+    assert "spare.weight" in report["no gradient"] and "body" not in report["no gradient"]
+
+
+def dry_run_on_ranks(file):
+    return cli("train", file, "--dry-run")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"parallel": "ddp"}, {"parallel": "fsdp", "dataloader": {"global_batch_size": 8, "batch_size_per_gpu": 4}}],
+)
+def test_so_it_does_on_several_ranks(ranks, settings):
+    report = report_of(ranks(2, dry_run_on_ranks, job(False, **settings).absolute())[0])
+    assert report["split batch"] == "the update of 1 and 3 samples is that of one batch"
+    assert (report["scores"], report.get("no gradient")) == ("in batches of 4 and 2, they are the same", None)
+
+
+def test_a_dry_run_shows_the_rate_over_the_whole_run():
+    scheduler = {"type": "WarmupStableDecay", "warmup": 100, "shape": "linear"}
+    report = report_of(cli("train", job(False, max_epochs=None, max_updates=1001, lr_scheduler=scheduler), "--dry-run"))
+    rates = " ".join(f"{0.01 * min(at / 100, (1001 - at) / 901):.2g}" for at in range(0, 1001, 100))
+    assert report["learning rate"] == f"{rates}, over 1,001 updates; the peak is 0.01 in update 101"
 
 
 def test_a_dry_run_leaves_a_run_in_the_folder_alone_and_can_start_from_it(calls):

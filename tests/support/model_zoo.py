@@ -12,6 +12,7 @@ import huggingface_hub
 import peft
 import torch
 import transformers
+from sweeping import CannotBuild
 from torch import nn
 from torch.utils.data import default_collate
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -107,10 +108,6 @@ OVERRIDES: dict[str, dict[str, Any]] = {
     "xmod": {"default_language": "en_XX"},
     "zamba": {"num_hidden_layers": 2, "layers_block_type": ["hybrid", "hybrid"], "attention_hidden_size": 64},
 }
-
-
-class CannotBuild(Exception):
-    """The architecture can't be built small, or fails in a plain forward and backward pass. The text says why."""
 
 
 def architectures() -> list[tuple[str, str]]:
