@@ -12,7 +12,7 @@ train:
   optimizers:   # Each trains the submodule that has its name.
     generator:
       optimizer: {type: Adam, lr: 1e-3, betas: [0.5, 0.999]}
-      lr_scheduler: {type: CosineAnnealingLR, T_max: 300}
+      lr_scheduler: {type: CosineAnnealingLR, T_max: 300, options: {lr_strategy: by_epoch}}
     discriminator:
       optimizer: {type: Adam, lr: 2e-3, betas: [0.5, 0.999]}
       lr_scheduler: {type: LinearLR, start_factor: 1.0, end_factor: 0.1, total_iters: 300, options: {lr_strategy: by_epoch}}

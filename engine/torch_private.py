@@ -6,10 +6,12 @@ refuses such names everywhere else. Each function says what the public interface
 
 from __future__ import annotations
 
+import importlib
+import inspect
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from functools import cache, partial
 from operator import attrgetter, methodcaller
 from typing import Any
 
@@ -122,31 +124,33 @@ def has_compiled_parts(root: Any) -> bool:
     modules = list(root.modules()) if isinstance(root, nn.Module) else []
     if any(COMPILED_MODULE in each._modules or each._compiled_call_impl is not None for each in modules):
         return True
-    held = [root, *(value for each in modules for value in (type(each).forward, *vars(each).values()))]
+    held = [
+        root,
+        *(value for each in modules for value in (inspect.getattr_static(each, "forward"), *vars(each).values())),
+    ]
     return any(callable(each) and "_torchdynamo_orig_callable" in getattr(each, "__dict__", ()) for each in held)
 
 
 # Cross entropies
 
 Observer = Callable[[Callable[..., Any], torch.Tensor, tuple[Any, ...]], None]
-_CROSS_ENTROPIES = {name: getattr(torch._C._nn, name) for name in ("cross_entropy_loss", "nll_loss_nd")}
 _observers: dict[int, list[Observer]] = {}  # By thread, the innermost last.
 _observers_lock = threading.Lock()
 
 
 @contextmanager
 def observing_cross_entropy(observer: Observer) -> Iterator[None]:
-    """Tell `observer` of each `cross_entropy` and `nll_loss` of this thread, however the caller has imported them.
+    """Tell `observer` of each cross entropy and `nll_loss` of this thread, however the caller has imported it.
 
     It gets the function that they end in, the result, and the arguments: input, target, weight, reduction (1 is the
-    mean), ignore_index and perhaps label_smoothing. Those two functions are wrapped for the length of the block. The
+    mean), ignore_index and perhaps label_smoothing. Those functions are wrapped for the length of the block. The
     public way, a `TorchFunctionMode`, makes every operation slower and turns off some fused kernels.
     """
     thread = threading.get_ident()
     with _observers_lock:
         _observers.setdefault(thread, []).append(observer)
-        for name, function in _CROSS_ENTROPIES.items():
-            setattr(torch._C._nn, name, partial(_observed, function))
+        for owner, name, _, wrapper in _cross_entropies():
+            setattr(owner, name, wrapper)
     try:
         yield
     finally:
@@ -154,8 +158,21 @@ def observing_cross_entropy(observer: Observer) -> Iterator[None]:
             _observers[thread].pop()
             if not _observers[thread]:
                 del _observers[thread]
-            for name, function in () if _observers else _CROSS_ENTROPIES.items():
-                setattr(torch._C._nn, name, function)
+            for owner, name, function, _ in () if _observers else _cross_entropies():
+                setattr(owner, name, function)
+
+
+@cache
+def _cross_entropies() -> list[tuple[Any, str, Any, Any]]:
+    """The functions in which every cross entropy ends: where each is, its name, it, and its wrapper."""
+    places: list[tuple[Any, str, Any]] = [
+        (torch._C._nn, name, _observed) for name in ("cross_entropy_loss", "nll_loss_nd")
+    ]
+    if hasattr(nn.functional, "linear_cross_entropy"):  # From torch 2.13.
+        chunked = importlib.import_module("torch.nn.modules.linear_cross_entropy")
+        places.append((chunked, "_linear_cross_entropy_batch_chunked", _observed_in_chunks))
+    found = [(owner, name, getattr(owner, name), wrap) for owner, name, wrap in places if hasattr(owner, name)]
+    return [(owner, name, function, partial(wrap, function)) for owner, name, function, wrap in found]
 
 
 def _observed(function: Callable[..., torch.Tensor], *arguments: Any, **keywords: Any) -> torch.Tensor:
@@ -164,6 +181,20 @@ def _observed(function: Callable[..., torch.Tensor], *arguments: Any, **keywords
     if observers and len(arguments) >= 5:  # As `torch.nn.functional` calls it.
         observers[-1](function, result, arguments)
     return result
+
+
+def _observed_in_chunks(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`linear_cross_entropy` never has all logits. The observer gets the loss in their place."""
+    results = function(*arguments)
+    observers = None if torch.compiler.is_compiling() else _observers.get(threading.get_ident())
+    if observers:
+        hidden, matrix, target, bias, weight, reduction, ignored, *rest = arguments
+
+        def without_weights(*_: Any) -> Any:
+            return function(hidden, matrix, target, bias, None, reduction, ignored, *rest)[0]
+
+        observers[-1](without_weights, results[0], (results[0], target, weight, int(reduction == "mean"), ignored))
+    return results
 
 
 # Schedulers

@@ -20,6 +20,13 @@ from torch.overrides import TorchFunctionMode
 
 from ..torch_private import is_traced, observing_cross_entropy, sequence_number
 
+# torch's cross entropies, with the names of their positional arguments.
+_ARGUMENTS: list[tuple[Any, tuple[str, ...]]] = [
+    (functional.cross_entropy, ("input", "target", "weight", "size_average", "ignore_index", "reduce", "reduction")),
+    (functional.nll_loss, ("input", "target", "weight", "size_average", "ignore_index", "reduce", "reduction")),
+    (getattr(functional, "linear_cross_entropy", None), ("input", "linear_weight", "target")),
+]
+
 
 class CrossEntropy:
     """One call of `cross_entropy` or `nll_loss`, with what is needed to count its labels later.
@@ -179,11 +186,13 @@ class LossCounter:
         """While a call is being compiled. What this does becomes part of the compiled code."""
         if self.calls is None:
             return
-        scores, target, ignored = options["input"], options["target"], options.get("ignore_index", -100)
+        scores, target, ignored = options["input"], options["target"], options.get("ignore_index")
+        ignored = -100 if ignored is None else ignored
         is_mean = options.get("reduction", "mean") == "mean"
         call = CrossEntropy(scores, target, options.get("weight"), ignored, is_mean)
         if self._wants_likelihood and is_mean:
-            call.plain = function(scores, target, ignore_index=ignored)
+            plain = {key: options[key] for key in options if key not in ("weight", "label_smoothing")}
+            call.plain = function(**plain)
         self.calls.append(call)
 
 
@@ -196,7 +205,8 @@ class _Tracing(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         keywords = keywords or {}
-        if (function is functional.cross_entropy or function is functional.nll_loss) and torch.compiler.is_compiling():
-            names = ("input", "target", "weight", "size_average", "ignore_index", "reduce", "reduction")
-            self._counter.note_traced(function, {**dict(zip(names, arguments, strict=False)), **keywords})
+        if torch.compiler.is_compiling():
+            for each, names in _ARGUMENTS:
+                if function is each:
+                    self._counter.note_traced(function, {**dict(zip(names, arguments, strict=False)), **keywords})
         return function(*arguments, **keywords)

@@ -44,7 +44,7 @@ class Evaluator:
         try:
             extra = self._train_loss()
             with self.inferring("eval", counts=True):
-                self._evaluate(extra, should_stop)
+                self._evaluate(self._state.feeds.validation, extra, should_stop)
             self._state.scored_at.note()
         except AbandonedError:
             return False
@@ -99,18 +99,18 @@ class Evaluator:
 
     # Direct calls, inside `inferring`
 
-    def evaluate(self, *, keeps_result: bool) -> dict[str, Any]:
+    def evaluate(self, *, keeps_result: bool, feeds: Mapping[str, Feed] | None = None) -> dict[str, Any]:
         """Unless it `keeps_result`, `metric_values` is the run's again afterwards."""
         found = self._scores.metric_values
-        values = self._evaluate({}, lambda: False)
+        values = self._evaluate(feeds or self._state.feeds.validation, {}, lambda: False)
         if not keeps_result:
             self._scores.metric_values = found
         return values
 
     def score(self, feed: Feed) -> dict[str, Any]:
-        """The scores of any data, without the stages that begin and end an evaluation."""
-        with self.inferring("eval"), rng.preserved(self._seed), self._in_eval_mode():
-            return self.validation.score(feed, lambda: False)
+        """An evaluation of any data, which does not count."""
+        with self.inferring("eval"):
+            return self.evaluate(keeps_result=False, feeds={"": feed})
 
     def predict(self, dataset: Any, saving_fn: Callable[[Any, Any], Any]) -> None:
         feed = self._state.feeds.feed(dataset, "val")
@@ -129,9 +129,11 @@ class Evaluator:
         finally:
             scores.mode, scores.evaluation_counts = found
 
-    def _evaluate(self, extra: Mapping[str, Any], should_stop: Callable[[], bool]) -> dict[str, Any]:
+    def _evaluate(
+        self, feeds: Mapping[str, Feed], extra: Mapping[str, Any], should_stop: Callable[[], bool]
+    ) -> dict[str, Any]:
         """Score each validation set. Hooks see `extra` among the metrics too."""
-        feeds, invoke = self._state.feeds.validation, self._hooks.invoke
+        invoke = self._hooks.invoke
         values = {}
         with rng.preserved(self._seed), self.logging_apart("val", is_kept=self._scores.evaluation_counts):
             with self._in_eval_mode():

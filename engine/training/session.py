@@ -152,12 +152,13 @@ class Session:
         if series is None:
             return
         advice = "The model has the last weights. To end with those, turn restore_best off."
-        best = self._checkpointer.best_of(series)
-        if not best:
-            raise CheckpointError(f"restore_best: {series} has kept no checkpoint. {advice}")
         try:
+            best = self._checkpointer.best_of(series)
+            if not best:
+                raise DamagedCheckpointError(f"{series} has kept no checkpoint.")
             self._hooks.load(self._hooks.load_hook, best, False, True)
         except DamagedCheckpointError as error:
+            self._checkpointer.upload_rest()  # The run itself is whole.
             raise DamagedCheckpointError(f"restore_best: {error} {advice}") from error
 
     def _conclude(self, metrics: dict[str, Any]) -> TrainResult:
@@ -252,6 +253,9 @@ class Session:
         except BaseException as error:
             if isinstance(error, DivergedStateError):
                 error.args = f"{error} {records.incidents.advice(error.args[1])}", error.args[1]
+            if type(error) is RuntimeError and self._state.modules.widening.widens_batches and "type" in str(error):
+                note = "The model was widened to fp32. If it needs 16 bits, set train.precision to bf16 or bf16-true."
+                add_note(error, note, otherwise=self._logger.error)
             earlier = self._plan.world.first_failure(error) if isinstance(error, Exception) else None
             self._hooks.tell_of_error(error, lambda: self._logger.exception("A hook's on_exception failed too."))
             if isinstance(error, Exception):

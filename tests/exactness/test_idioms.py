@@ -149,7 +149,7 @@ def idiom(name):
         "group": ([AddsGroup()], {"model": model, "optimizers": torch.optim.Adam(model.head.parameters())}, {}),
         "set-up": ([SetsUpOnce()], {}, {}),
         "master": ([], {"model": model, "optimizers": Master(model.parameters())}, {}),
-        "nested": ([], {}, {"lr_scheduler": Delayed}),
+        "nested": ([], {}, {"lr_scheduler": {"type": Delayed, "options": {"lr_strategy": "by_epoch"}}}),
     }[name]
 
 
@@ -313,27 +313,17 @@ def test_a_baseline_is_not_the_result_and_the_loss_keys_give_val_loss(tmp_path):
     assert 10 < trainer.train().metrics["val_loss"] < baseline
 
 
-def test_a_lost_best_is_a_warning_at_the_end(tmp_path, caplog):
+def test_a_lost_best_is_an_error_at_the_end(tmp_path):
     settings = {"checkpoint": {"best": {"rule": "max", "restore_best": True}}, "resume": True}
     os.unlink(make(tmp_path, max_epochs=2, **settings).train().best_checkpoint)
-    assert make(tmp_path, **settings).train().stop_reason == "max_epochs"
-    assert "The best is not restored" in caplog.text
+    with pytest.raises(CheckpointError, match=r"restore_best: .* is missing"):
+        make(tmp_path, **settings).train()
+    assert (tmp_path / "epoch_3.pth").exists()
 
 
-@pytest.mark.parametrize(
-    ("options", "warning"),
-    [
-        (
-            {"train.lr_scheduler": {"type": "ReduceLROnPlateau", "options": {"metric_key": "accuracy"}}},
-            "accuracy calls for max",
-        ),
-        ({"evaluation.period": False, "train.checkpoint.best": True}, "Evaluation is off"),
-        ({"dataset.train.type": "jobs.Stream", "train.train_iters_per_epoch": 2}, "Each epoch starts the stream again"),
-    ],
-)
-def test_a_likely_mistake_gets_a_warning(tmp_path, caplog, options, warning):
-    make(tmp_path, options=options, max_epochs=1).train()
-    assert warning in caplog.text
+def test_a_stream_that_is_started_again_under_a_cap_gets_a_warning(tmp_path, caplog):
+    make(tmp_path, options={"dataset.train.type": "jobs.Stream"}, train_iters_per_epoch=2, max_epochs=1).train()
+    assert "Each epoch starts the stream again" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -73,6 +73,7 @@ def by_trainer(factory, dtype, folder, stops=()):
         model, optimizer = parts(factory, dtype)
         arguments = {"model": model, "optimizers": (optimizer, None), "train_dataset": batches(dtype)}
         options = {"dataset.val": None, "train.dataloader.shuffle": False, "evaluation.metrics": []}
+        options["train.precision"] = "fp32" if dtype is torch.float32 else "bf16-true"
         trainer = make(folder, Probe(stop, "SIGTERM"), arguments=arguments, options=options, max_epochs=1, resume=True)
         if stop is None:
             trainer.train()

@@ -235,7 +235,12 @@ def test_the_numbers_in_torchs_state_are_not_cast_to_bf16(tmp_path, kind):
         def forward(self, x, y):
             return super().forward(x.bfloat16(), y)
 
-    trainer = assert_resumes_exactly(tmp_path, lambda model: getattr(torch.optim, kind)(model.parameters()), model=Half)
+    def factory(model):
+        return getattr(torch.optim, kind)(model.parameters())
+
+    with pytest.raises(RuntimeError, match=r"set train\.precision to bf16 or bf16-true"):
+        trainer_with(tmp_path / "wide", factory, model=Half).train()
+    trainer = assert_resumes_exactly(tmp_path, factory, model=Half, precision="bf16-true")
     numbers = [value for state in trainer.optimizer.state.values() for value in state.values() if not value.ndim]
     assert {number.dtype for number in numbers} == {torch.float32}
 
@@ -386,11 +391,15 @@ def test_both_parts_of_a_complex_gradient_are_clipped_by_value(tmp_path):
 
 
 @pytest.mark.parametrize("period", [{"save_strategy": "no"}, {"save_trainer_state": False}])
-def test_state_that_cannot_be_saved_is_only_a_warning_in_a_run_that_saves_none(tmp_path, caplog, period):
+def test_state_that_cannot_be_saved_is_refused_unless_not_even_a_signal_would_save_it(tmp_path, period):
     class Closing(torch.optim.SGD):
         def step(self):
             self.state["later"] = {"call": lambda: None}
 
-    trainer = trainer_with(tmp_path, lambda model: Closing(model.parameters()), checkpoint={"period": period})
-    assert trainer.train().stop_reason == "max_epochs"
-    assert "a save on a signal would fail" in caplog.text
+    def trainer(on_signal):
+        checkpoint = {"period": period, "on_signal": on_signal}
+        return trainer_with(tmp_path / str(on_signal), lambda model: Closing(model.parameters()), checkpoint=checkpoint)
+
+    assert trainer(on_signal=False).train().stop_reason == "max_epochs"
+    with pytest.raises(CheckpointError, match="A save on a signal would fail"):
+        trainer(on_signal=True).train()

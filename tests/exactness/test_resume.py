@@ -242,7 +242,7 @@ def test_a_longer_run_follows_the_longer_schedule(tmp_path, kind):
         shape = (
             {"T_max": length}
             if kind != "LambdaLR"
-            else {"lr_lambda": lambda t: (1 + math.cos(math.pi * t / length)) / 2}
+            else {"lr_lambda": lambda t: (1 + math.cos(math.pi * t / length)) / 2, "options": {"by_epoch": True}}
         )
         return {"max_epochs": length, "lr_scheduler": {"type": kind, **shape}, "resume": True}
 

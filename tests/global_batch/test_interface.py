@@ -182,6 +182,21 @@ class Initialising(Decoder):
         return super().forward(x, y)
 
 
+class Capped(Decoder):
+    def __init__(self):
+        super().__init__()
+        self.extra = nn.Embedding(2, 2, max_norm=1)
+
+
+@pytest.mark.parametrize(
+    ("model", "message"), [("Capped", "extra has a max_norm"), ("Initialising", "micro-batch has changed stem.bias")]
+)
+def test_a_forward_pass_that_changes_weights_is_refused_on_several_ranks(ranks, model, message):
+    options = {"model.type": f"{__name__}.{model}", "train.max_iters": 1}
+    assert [message in error for error in ranks.errors(2, life, "two", options)] == [True, True]
+    assert make("one", options=options).train().stop_reason == "max_iters"
+
+
 FSDP = {"train.parallel.type": "fsdp"}
 
 
@@ -190,10 +205,12 @@ FSDP = {"train.parallel.type": "fsdp"}
     [
         ({**FSDP, "train.optimizer.fused": True}, {}, "a fused AdamW rounds by the shards"),
         ({**FSDP, "train.optimizer": "Adafactor"}, {}, "Adafactor may round by the shards"),
-        (FSDP, with_layer(nn.Linear(2, 2, dtype=torch.bfloat16)), "steps of extra.weight, extra.bias round"),
-        ({}, with_layer(nn.Embedding(2, 2, max_norm=1)), "extra has a max_norm"),
+        (
+            {**FSDP, "train.precision": "bf16-true"},
+            with_layer(nn.Linear(2, 2, dtype=torch.bfloat16)),
+            "steps of extra.weight, extra.bias round",
+        ),
         ({"train.compile": {"backend": "eager", "disable": True}}, {}, "dynamic: false"),
-        ({"model.type": f"{__name__}.Initialising"}, {}, "a micro-batch has changed stem.bias"),
     ],
 )
 def test_what_depends_on_the_ranks_is_named(caplog, options, arguments, message):

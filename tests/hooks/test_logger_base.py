@@ -68,14 +68,14 @@ def test_images_and_texts_come_at_their_step_and_not_again_in_a_replayed_epoch()
     assert_same(state_of(trainer), state_of(plain))
 
 
-def test_what_cannot_be_shown_is_warned_of_once_and_control_codes_stay_text(caplog):
+def test_what_cannot_be_shown_is_named_once_a_second_text_is_kept_and_control_codes_stay_text(caplog):
     class Careless(Shows):
         def after_val(self, trainer):
             trainer.log_text("sample", "a\x1b[2Jb\nc")
             trainer.log_text("sample", "another")
 
     make("run", Careless()).train()
-    assert [caplog.text.count(text) for text in ("No logger can show the image 'batch'", "logged twice")] == [1, 1]
+    assert [caplog.text.count(text) for text in ("No logger shows the image", "sample/2 at iter 10: another")] == [1, 1]
     assert "sample at iter 10: a\\x1b[2Jb\nc\n" in Path("run/train.log").read_text()
 
 

@@ -1,9 +1,13 @@
 """A few iterations of each shipped job, from its own config."""
 
 import gzip
+import logging
 import math
+import os
 import re
 import sys
+import tempfile
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -44,6 +48,49 @@ def crash_and_resume(name, options, *, at):
 def example(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
     return __import__
+
+
+FEW_TOKENS = ["dataset.train.max_tokens=4", "dataset.val.max_tokens=4", "evaluation.dataloader.batch_size_per_gpu=1"]
+SMALL = {
+    "digits": ["train.max_epochs=1"],
+    "gan": ["train.max_epochs=1"],
+    "gpt": ["train.max_updates=2"],
+    "fashion_mnist": ["train.max_epochs=1", "train.dataloader.batch_size_per_gpu=8"],
+    "lora": ["train.max_iters=1", "train.dataloader.batch_size_per_gpu=1", *FEW_TOKENS],
+    "fsdp": ["train.max_updates=1", "train.dataloader.global_batch_size=2", *FEW_TOKENS],
+}
+
+
+def printed_by(name, folder, settings):
+    """All that training an example prints in this process: the log, Python's warnings, and those of torch's C++."""
+    os.chdir(ROOT)  # The configs name their texts from there.
+    with tempfile.TemporaryFile("w+") as file, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default")
+        found = os.dup(2)
+        os.dup2(file.fileno(), 2)
+        logging.getLogger("engine").addHandler(handler := logging.StreamHandler(file))
+        handler.setFormatter(logging.Formatter("%(levelname)s: %(message)s"))
+        try:
+            overrides = [f"--set={each}" for each in [*settings, "evaluation.val_iters_per_epoch=1"]]
+            cli("train", ROOT / "configs" / f"{name}.yaml", "--work-dir", folder, "--device=cpu", *overrides)
+        finally:
+            logging.getLogger("engine").removeHandler(handler)
+            os.dup2(found, 2)
+            os.close(found)
+        file.seek(0)
+        return file.read() + "".join(f"Warning: {each.message}\n" for each in caught)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "configs").glob("*.yaml")))
+def test_a_calm_run_prints_no_warning(ranks, clothes, name, count):
+    data = both_datasets(folder=clothes) if name == "fashion_mnist" else {}
+    arguments = name, Path("run").absolute(), [*SMALL[name], *(f"{key}={value}" for key, value in data.items())]
+    printed = [printed_by(*arguments)] if count == 1 else ranks(count, printed_by, *arguments)
+    assert "Finished after" in printed[0]
+    assert not [
+        line for line in "".join(printed).splitlines() if re.search(r"\bwarning|warning:|\[W\d", line, re.IGNORECASE)
+    ]
 
 
 # Fashion-MNIST

@@ -171,13 +171,13 @@ def test_a_model_that_returns_a_tuple_is_told_how_to_name_its_loss():
         job("run", model={"type": Paired}).train()
 
 
-def test_so_is_one_whose_tuple_is_for_the_configs_loss_or_is_evaluated(caplog):
+def test_so_is_one_whose_tuple_is_for_the_configs_loss_or_is_evaluated():
     with pytest.raises(ConfigError, match="a tuple of 2 values, and nothing says which is for CrossEntropyLoss"):
         job(
             "run", model={"type": nn.GRU, "input_size": 4, "hidden_size": 3}, options={"loss": "CrossEntropyLoss"}
         ).train()
-    assert job("run", model={"type": Paired}, options={"evaluation.metrics": []}).evaluate() == {}
-    assert "Return {'loss': loss}" in caplog.text
+    with pytest.raises(ConfigError, match=r"Return \{'loss': loss\}"):
+        job("run", model={"type": Paired}, options={"evaluation.metrics": []}).evaluate()
 
 
 def test_a_tied_parameter_is_matched_by_either_name_and_is_in_one_group():

@@ -22,6 +22,8 @@ OPTIONS = {
     "weight and ignore_index": {"weight": torch.tensor([1.0, 5, 10, 0.5]), "ignore_index": 1},
     "label_smoothing": {"label_smoothing": 0.1, "weight": torch.tensor([1.0, 5, 10, 0.5])},
 }
+if hasattr(nn, "LinearCrossEntropyOptions"):
+    OPTIONS["in chunks"] = {"options": nn.LinearCrossEntropyOptions(), **OPTIONS["weight"]}
 
 
 def rows():
@@ -34,14 +36,15 @@ def rows():
 # The ways in which losses are called, on scores of (rows, classes, places) and padded labels. Each takes all that fit.
 CALLS = {
     "padded labels": lambda loss, x, y: loss(x, y),
+    "flattened": lambda loss, x, y: loss(x.transpose(1, 2).flatten(0, 1), y.flatten()),
     "classes": lambda loss, x, y: loss(x[..., 0], y[:, 0]),
     "probabilities": lambda loss, x, y: loss(x[..., 0].sigmoid(), x[..., 1].detach().softmax(1)),
     "label sets": lambda loss, x, y: loss(x[..., 0], y[:, :CLASSES].clamp(min=-1)),
     "signed pairs": lambda loss, x, y: loss(x[..., 0], x[..., 1], 1 - 2 * (y[:, 0] % 2)),
-    "ranked pairs": lambda loss, x, y: loss(x[:, 0, 0], x[:, 0, 1], 1.0 - 2 * (y[:, 0] % 2)),
+    "ranked pairs": lambda loss, x, y: loss(x[:, :1, 0], x[:, :1, 1], 1.0 - 2 * (y[:, :1] % 2)),
     "triples": lambda loss, x, y: loss(x[..., 0], x[..., 1], x[..., 2].exp()),
     "sequences": lambda loss, x, y: loss(
-        x.log_softmax(1).permute(2, 0, 1), y[:, :2].clamp(min=1), [PLACES] * len(y), (y[:, :2] >= 0).sum(1)
+        x.log_softmax(1).permute(2, 0, 1), y[:, :2].clamp(min=1), torch.full([len(y)], PLACES), (y[:, :2] >= 0).sum(1)
     ),
 }
 
@@ -57,7 +60,7 @@ class Model(nn.Module):
 
 def model_for(name, option, call):
     torch.manual_seed(0)
-    needed = {key: CLASSES for key in ("in_features", "num_classes", "out_features") if key in takes(name)}
+    needed = {key: CLASSES for key in ("in_features", "num_classes") if key in takes(name)}
     model = Model(getattr(nn, name)(**needed, **OPTIONS[option]), CALLS[call])
     if "ignore_index" in OPTIONS[option]:  # Then the padding is a label like any other.
         model.call = lambda loss, x, y: CALLS[call](loss, x, y.where(y >= 0, 1))
@@ -84,7 +87,7 @@ def members():
 
 def check(member, folder):
     if member[2] not in CALLS:
-        raise CannotBuild
+        raise CannotBuild("no way of calling it fits")
     plain = model_for(*member)
     start = copy.deepcopy(plain)
     torch.optim.SGD(plain.parameters(), lr=1.0).step()

@@ -37,6 +37,12 @@ class FirstGradient(Hook):
         self.gradient = gradient_of(trainer.model) if self.gradient is None else self.gradient
 
 
+def copy_of(model):
+    """Some models keep activations of their last pass, which torch refuses to copy."""
+    held = [value for module in model.modules() for value in vars(module).values() if torch.is_tensor(value)]
+    return copy.deepcopy(model, {id(each): each.detach().clone() for each in held if not each.is_leaf})
+
+
 def gradient_of(model):
     parts = [torch.zeros_like(each) if each.grad is None else each.grad for each in model.parameters()]
     return torch.cat([each.to_dense().flatten() for each in parts])
@@ -47,7 +53,7 @@ def trainer_for(model, rows, folder, scored_in, window=1, epochs=1, **loader):
     train["optimizer"] = {"type": "SGD", "lr": RATE, "momentum": 0.9, "options": {"cumulative_iters": window}}
     cfg = {"train": train, "evaluation": {"dataloader": {"batch_size_per_gpu": scored_in}, "period": False}}
     data = {"train_dataset": rows, "eval_dataset": rows, "callbacks": FirstGradient()}
-    return EpochBasedTrainer(copy.deepcopy(model), cfg=cfg, work_dir=folder, device="cpu", **data)
+    return EpochBasedTrainer(copy_of(model), cfg=cfg, work_dir=folder, device="cpu", **data)
 
 
 def check(member, folder):
@@ -60,11 +66,11 @@ def check(member, folder):
             module.eval()
     model.zero_grad()
 
-    plain = copy.deepcopy(model)
+    plain = copy_of(model)
     plain(**default_collate(rows))["loss"].backward()
     expected = gradient_of(plain)
     with torch.no_grad():
-        score = copy.deepcopy(model).eval()(**default_collate(rows))["loss"].item()
+        score = copy_of(model).eval()(**default_collate(rows))["loss"].item()
 
     accumulating = trainer_for(model, rows, Path(folder, "a"), scored_in=2, window=3, epochs=2)
     with_global_batch = trainer_for(model, rows, Path(folder, "b"), scored_in=3, global_batch_size=6)

@@ -315,23 +315,27 @@ def test_a_list_that_a_hook_has_set_in_a_stream_is_named_unless_it_is_as_it_was(
     assert ("Stream.weights[:2] is [1, 1] and was [5, 0]" in caplog.text) != every_epoch
 
 
-def test_a_change_that_persistent_workers_miss_is_named(tmp_path, caplog):
+def test_persistent_workers_see_a_change_to_the_datasets_numbers(tmp_path):
     class Harden(Hook):
         def before_train_epoch(self, trainer):
-            points.augment = trainer.epoch == 2
+            self.points.augment = trainer.epoch == 2
 
-    loader = {"batch_size_per_gpu": 4, "workers_per_gpu": 1, "persistent_workers": True}
-    make(tmp_path, Harden(), arguments={"train_dataset": (points := Points())}, dataloader=loader).train()
-    assert caplog.text.count("The dataset's augment changed, but persistent workers") == 1
+    def run(is_persistent):
+        loader = {"batch_size_per_gpu": 4, "workers_per_gpu": 1, "persistent_workers": is_persistent}
+        (hook := Harden()).points = Points()
+        trainer = make(tmp_path / str(is_persistent), hook, arguments={"train_dataset": hook.points}, dataloader=loader)
+        return trainer.train().metrics
+
+    assert run(True) == run(False)
 
 
-def test_a_hook_that_changes_training_in_after_save_is_named(tmp_path, caplog):
+def test_a_hook_that_changes_training_in_after_save_is_refused(tmp_path):
     class Decay(Hook):
         def after_save(self, trainer, path):
             trainer.optimizer.param_groups[0]["lr"] /= 2
 
-    make(tmp_path, Decay()).train()
-    assert caplog.text.count("changed the weights or the rate in after_save") == 1
+    with pytest.raises(ConfigError, match="changed the weights or the rate in after_save"):
+        make(tmp_path, Decay()).train()
 
 
 def test_each_stage_sees_the_weights_mode_and_gradients_that_the_manual_says(tmp_path):

@@ -140,21 +140,19 @@ def test_a_plateau_schedule_follows_its_metric(tmp_path):
 
 def test_schedulers_in_sequence_are_built_from_the_config(tmp_path):
     parts = [{"type": "ConstantLR", "factor": 0.5, "total_iters": 1}, {"type": "ExponentialLR", "gamma": 0.1}]
-    make(
-        tmp_path, rates := Rates(), lr_scheduler={"type": "SequentialLR", "schedulers": parts, "milestones": [1]}
-    ).train()
+    scheduler = {"type": "SequentialLR", "schedulers": parts, "milestones": [1], "options": {"by_epoch": True}}
+    make(tmp_path, rates := Rates(), lr_scheduler=scheduler).train()
     assert rates.seen[::10] == pytest.approx([0.005, 0.01, 0.001])
 
 
-def test_a_schedule_that_would_fail_is_refused_and_a_long_warmup_warns(tmp_path, caplog):
+def test_a_schedule_that_would_fail_is_refused_and_a_long_warmup_is_named(tmp_path, caplog):
     cycle = {"type": "OneCycleLR", "max_lr": 0.1, "total_steps": 29, "options": {"lr_strategy": "by_step"}}
     with pytest.raises(ConfigError, match=r"total_steps=29.*30 times"):
         make(tmp_path / "a", probe := Probe(), lr_scheduler=cycle).train()
     assert not probe.iterations
-    warmup = {"warmup": {"type": "LinearWarmup", "warmup_iters": 500}}
+    warmup = {"warmup": {"type": "LinearWarmup", "warmup_iters": 500}, "by_epoch": True}
     make(tmp_path / "b", lr_scheduler={"type": "StepLR", "step_size": 1, "options": warmup}).train()
-    assert "lasts 500 epochs" in caplog.text
-    assert "longer than the run" in caplog.text
+    assert "lasts 500 epochs, of which the run has 3" in caplog.text
 
 
 def test_the_accumulation_factor_is_1_until_the_first_listed_epoch(tmp_path):

@@ -203,7 +203,7 @@ def test_a_stream_needs_max_updates_for_it():
 def test_where_another_limit_comes_first_the_ten_are_of_the_real_length(caplog):
     job("run", max_epochs=3, max_updates=10**5, lr_scheduler={"type": "StepLR", "step_size": 1}).train()
     assert column("run", "val", "updates") == list(range(3, 31, 3))
-    assert "both max_epochs and max_updates, and StepLR no unit" in caplog.text
+    assert "StepLR counts updates, of which the run has 30" in caplog.text
 
 
 def test_the_schedule_follows_a_limit_that_a_hook_changes(tmp_path):

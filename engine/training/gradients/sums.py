@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ...distributed.ddp import silence_unused_parameters_hint
 from ...distributed.tensors import average_in_place
 from ...metrics.counting import Weight
 from ...model import gathered
@@ -233,6 +234,8 @@ class DDPSum(GradientSum):
         self._trainable: list[bool] | None = None
         if self._wrapper is not None:
             self.evaluation_model = modules.placement.compile(self._wrapper.module)
+        else:
+            silence_unused_parameters_hint(plan.device)
 
     def begin_batch(self, *, opens: bool, closes: bool) -> None:
         if self._is_ours and opens:
