@@ -146,7 +146,7 @@ def left_in_eval_mode(model: nn.Module) -> dict[str, nn.Module]:
 def without_cache(model: nn.Module) -> AbstractContextManager[Any]:
     """A context, which can be used again and again, in which the library's models keep no cache for generating."""
     library = _integration("transformers")
-    return library.WithoutCache(model) if library else nullcontext()
+    return (library and library.without_cache(model)) or nullcontext()
 
 
 def is_stateless(cls: type) -> bool:

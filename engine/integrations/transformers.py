@@ -44,6 +44,10 @@ def left_in_eval_mode(model: nn.Module) -> dict[str, nn.Module]:
     return found
 
 
+def without_cache(model: nn.Module) -> WithoutCache | None:
+    return WithoutCache(model) if any(map(serves, model.modules())) else None
+
+
 class WithoutCache:
     """Turns `use_cache` off in the models' configs for a block. With a cache, packed documents attend to each other.
 

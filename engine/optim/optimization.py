@@ -23,6 +23,7 @@ from .groups import check_disjoint
 from .schedule import Schedule
 
 DEFAULT = "default"
+Number = float | torch.Tensor  # A tensor is on a device, where it stays so that the step waits for nothing.
 
 
 @dataclass(frozen=True)
@@ -220,6 +221,18 @@ def _step_if_finite(optimizer: Any, scaler: torch.amp.GradScaler) -> bool:
         if own is not None:
             vars(optimizer)["step"] = own
     return has_stepped
+
+
+def as_number(value: Any) -> Number:
+    """A copy of a scalar, as a float unless reading it would wait for a device."""
+    if isinstance(value, torch.Tensor) and not value.is_cpu:
+        return value.detach().reshape(()).to(torch.float32, copy=True)
+    return float(value.item() if isinstance(value, torch.Tensor) else value)
+
+
+def is_one(number: Number) -> bool:
+    """Whether it is known to be 1 without waiting for a device."""
+    return not isinstance(number, torch.Tensor) and number == 1
 
 
 def value_of(loss: torch.Tensor, weight: Any) -> torch.Tensor:

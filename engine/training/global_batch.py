@@ -21,7 +21,7 @@ from ..distributed.tensors import broadcast_in_place
 from ..distributed.world import World, in_turn
 from ..errors import ConfigError, first_few
 from ..metrics.task import Task
-from ..optim.optimization import Updater
+from ..optim.optimization import Number, Updater, as_number
 from ..plan import RunPlan
 from ..reporting.log_buffer import is_scalar, mean_of, size_of
 from ..state.savepoint import Savepoint
@@ -30,7 +30,6 @@ from ..torch_private import write_count
 from ..trees import KeyPath, leaves, map_leaves, map_tensors, to_device
 from ..wrappers import named_parameters
 from .gradients.ordered import OrderedSum, Term
-from .gradients.weighting import Number, as_number
 from .hook_runner import HookRunner
 from .progress import HIDDEN, NO_BATCH
 from .state import TrainState

@@ -128,6 +128,7 @@ class Step:
         self._batch = state.batch
         self._optimization = state.optimization
         self._widening = state.modules.widening
+        self._without_cache = state.modules.without_cache
         self._dealer = dealer
         self._sums = sums
         self._hooks = hooks
@@ -184,7 +185,7 @@ class Step:
         """The micro-batches, and then `after_train_iter`."""
         hooks = self._hooks
         self._state.log_buffer.throughput.batches += 1
-        with self._state.modules.without_cache:
+        with self._without_cache:
             hooks.invoke("_engine_before_batch")
             self._dealer.for_each(self._micro_batch)
             hooks.invoke("_engine_after_batch")

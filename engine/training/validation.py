@@ -19,6 +19,7 @@ from ..metrics.task import Task
 from ..metrics.torchmetrics import TorchMetric
 from ..model.forward import as_outputs
 from ..model.widening import widened
+from ..optim.optimization import as_number
 from ..plan import RunPlan
 from ..reporting.log_buffer import logged_in, size_of
 from ..state.savepoint import Savepoint
@@ -26,7 +27,6 @@ from ..storage.checksum import content_mark
 from ..torch_private import own_buffers
 from ..trees import map_leaves, map_tensors, to_device
 from ..wrappers import local, named_modules
-from .gradients.weighting import as_number
 from .hook_runner import HookRunner
 from .state import TrainState
 

@@ -87,7 +87,9 @@ class CheckpointHook(SaveHook):
             self.request(trainer, unit=self._unit, at_end=True)
 
     def after_train_iter(self, trainer: EpochBasedTrainer) -> None:
-        if number := occasion(trainer, self._strategy, self._interval):
+        is_inside_epoch = self._strategy == "by_epoch" and core_of(trainer).state.progress.batches_left != 0
+        number = 0 if is_inside_epoch else occasion(trainer, self._strategy, self._interval)
+        if number:
             self.request(trainer, unit=self._unit, permanent=bool(self.keep_every and number % self.keep_every == 0))
         elif self._is_time(trainer) and trainer.world.is_main:
             self._asked = time.monotonic()

@@ -22,11 +22,11 @@ from ...distributed.tensors import buckets
 from ...errors import ConfigError
 from ...metrics.counting import Weight
 from ...model.modules import Modules
-from ...optim.optimization import Optimization, Updater
+from ...optim.optimization import Number, Optimization, Updater, as_number
 from ...plan import RunPlan
 from ...wrappers import unwrap, with_copied_views
 from .sums import GradientSum, divide_gradients
-from .weighting import Number, as_number, silence_if_void
+from .weighting import silence_if_void
 
 _LEAST_BUCKET = 2**20
 _MOST_BUCKET = 2**25

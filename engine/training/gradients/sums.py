@@ -19,11 +19,11 @@ from ...distributed.tensors import average_in_place
 from ...metrics.counting import Weight
 from ...model import gathered
 from ...model.modules import Modules
-from ...optim.optimization import Optimization, Updater, value_of
+from ...optim.optimization import Number, Optimization, Updater, is_one, value_of
 from ...plan import RunPlan
 from ...wrappers import users_ddp
 from .shared_loss import SharedLoss, gradients_kept
-from .weighting import Number, Weighting, is_one, silence_if_void
+from .weighting import Weighting, silence_if_void
 
 _DIVISIBLE = (torch.strided, torch.sparse_coo)
 

@@ -9,25 +9,11 @@ import torch
 from ...distributed.world import World
 from ...errors import ConfigError
 from ...metrics.counting import Weight
-from ...optim.optimization import weight_beside
-
-Number = float | torch.Tensor  # A tensor is on a device, where it stays so that the step waits for nothing.
+from ...optim.optimization import Number, as_number, is_one, weight_beside
 
 _SHARES = ("MulBackward", "DivBackward", "NllLoss")
 _ARITHMETIC = (*_SHARES, "AddBackward", "SubBackward", "NegBackward", "ToCopyBackward", "CloneBackward")
 _WRAPPERS = ("_DDPSinkBackward",)
-
-
-def as_number(value: Any) -> Number:
-    """A copy of a scalar, as a float unless reading it would wait for a device."""
-    if isinstance(value, torch.Tensor) and not value.is_cpu:
-        return value.detach().reshape(()).to(torch.float32, copy=True)
-    return float(value.item() if isinstance(value, torch.Tensor) else value)
-
-
-def is_one(number: Number) -> bool:
-    """Whether it is known to be 1 without waiting for a device."""
-    return not isinstance(number, torch.Tensor) and number == 1
 
 
 class Weighting:
