@@ -94,6 +94,30 @@ def test_an_update_and_its_score_are_those_of_one_batch(tmp_path, name, split, d
     torch.testing.assert_close(actual, expected, atol=1e-5, rtol=1e-5)
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.parametrize("name", ["padded", "an auxiliary head", "no cross entropy", "class weights"])
+def test_counting_does_not_wait_for_the_gpu(tmp_path, name, split):
+    class Forbid(Hook):
+        PRIORITY = 45  # Just after the update.
+
+        def before_micro_batch(self, trainer):
+            torch.cuda.set_sync_debug_mode("error" if trainer.epoch == 1 else "default")
+
+        def after_train_iter(self, trainer):
+            torch.cuda.set_sync_debug_mode("default")
+
+    weights = torch.tensor([1.0, 5, 10], device="cuda")
+    loss = (lambda logits, y: cross_entropy(logits, y, weights)) if name == "class weights" else LOSSES[name]
+    trainer = trainer_for(
+        tmp_path, Tagger(loss), hooks=[Forbid()], cfg={"train.max_epochs": 2}, device="cuda", **SPLITS[split]
+    )
+    try:
+        assert trainer.train().stop_reason == "max_epochs"
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
 class UpdatesItself(EpochBasedTrainer):
     def train_step(self, model, inputs):
         loss = model(*inputs)

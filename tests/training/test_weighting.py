@@ -5,7 +5,7 @@ import torch
 from jobs import Net, Points, assert_same, make, rows
 from torch import nn
 
-from engine import EngineError, Hook, set_seed
+from engine import EngineError, EpochBasedTrainer, Hook, set_seed
 
 transformers = pytest.importorskip("transformers")
 
@@ -77,6 +77,40 @@ def trained(folder, model, data, batch, window, *hooks, device="cpu", **train):
 def test_a_transformers_model_is_weighted_by_its_scored_tokens(tmp_path, kind, lengths):
     whole = trained(tmp_path / "a", MODELS[kind], texts(lengths), 2, 1)
     torch.testing.assert_close(trained(tmp_path / "b", MODELS[kind], texts(lengths), 1, 2), whole, atol=1e-5, rtol=0)
+
+
+def test_so_it_is_where_the_step_updates_and_returns_its_outputs(tmp_path):
+    class Updating(EpochBasedTrainer):
+        def train_step(self, model, inputs):
+            outputs = model(**inputs)
+            self.update(outputs.loss)
+            return outputs
+
+    set_seed(0)
+    train = {"max_epochs": 1, "optimizer": {"type": "SGD", "lr": 0.5, "options": {"cumulative_iters": 4}}}
+    Updating(model := MODELS["causal"](), cfg={"train": train}, train_dataset=texts((8, 2, 3, 7)), device="cpu").train()
+    whole = trained(tmp_path, MODELS["causal"], texts((8, 2, 3, 7)), 4, 1)[1]
+    torch.testing.assert_close(model.state_dict(), whole, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["sequence to sequence", "with a router's loss"])
+def test_a_models_perplexity_is_that_of_its_logits(kind):
+    experts = {
+        "num_key_value_heads": 2,
+        "num_local_experts": 2,
+        "output_router_logits": True,
+        "router_aux_loss_coef": 1.0,
+    }
+    is_causal = kind not in MODELS
+    model = (
+        transformers.MixtralForCausalLM(transformers.MixtralConfig(**SIZES, **experts)) if is_causal else MODELS[kind]()
+    )
+    batch = torch.utils.data.default_collate(data := texts((8, 2, 3, 7)))
+    logits, labels = model.eval()(**batch).logits, batch["labels"]
+    logits, labels = (logits[:, :-1], labels[:, 1:]) if is_causal else (logits, labels)
+    expected = nn.functional.cross_entropy(logits.transpose(1, 2), labels).exp().item()
+    scorer = EpochBasedTrainer(model, cfg={"evaluation": {"metrics": ["perplexity"]}}, eval_dataset=data, device="cpu")
+    assert scorer.evaluate()["perplexity"] == pytest.approx(expected, rel=1e-5)
 
 
 def test_equal_counts_of_tokens_give_the_bits_of_a_plain_loop(tmp_path):

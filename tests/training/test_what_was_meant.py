@@ -276,6 +276,14 @@ def test_rules_for_groups_are_refused_beside_an_optimizer_that_was_passed(tmp_pa
         regression(tmp_path, model, arguments=passed, param_groups=[{"max_ndim": 1, "weight_decay": 0}])
 
 
+def test_ready_batches_of_another_size_than_a_global_batch_was_divided_by_are_refused(tmp_path):
+    batches = torch.utils.data.DataLoader([(x, x[:, :1]) for x in torch.randn(4, 3, 4)], batch_size=None)
+    trainer = regression(tmp_path, nn.Linear(4, 1), data=batches, dataloader={"global_batch_size": 8, "shuffle": None})
+    with pytest.raises(ConfigError, match=r"an update would have 6, .*Set batch_size_per_gpu to 3"):
+        trainer.train()
+    assert trainer.updates == 0
+
+
 def test_a_best_is_refused_where_nothing_would_evaluate(tmp_path):
     with pytest.raises(ConfigError, match="evaluation is off"):
         make(tmp_path, options={"evaluation.period": False}, checkpoint={"best": {}}).train()
