@@ -138,9 +138,18 @@ def restore_unsaved_buffers(model: nn.Module, build_empty: Callable[[Callable[[]
 
 
 def left_in_eval_mode(model: nn.Module) -> dict[str, nn.Module]:
-    """By name, the pretrained models in `model` that their library has loaded in eval mode, outermost first."""
-    library = _integration("transformers")
-    return library.left_in_eval_mode(model) if library else {}
+    """By prefix, the pretrained models in `model` that their library has loaded in eval mode.
+
+    One that has adapters counts as a whole with them, since some lie outside it, as a learned prompt does.
+    """
+    library, adapters = _integration("transformers"), _integration("peft")
+    found = library.left_in_eval_mode(model) if library else {}
+    adapted = (
+        {prefix: each for prefix, each in named_modules(model) if adapters.serves(each)} if found and adapters else {}
+    )
+    modules = adapted | found
+    outermost = (next((each for each in adapted if prefix.startswith(each)), prefix) for prefix in found)
+    return {prefix: modules[prefix] for prefix in outermost}
 
 
 def without_cache(model: nn.Module) -> AbstractContextManager[Any]:

@@ -119,6 +119,15 @@ def is_traced(tensor: torch.Tensor) -> bool:
     return type(tensor) is not torch.Tensor and bool(is_fake(tensor))
 
 
+def is_transformed(tensor: torch.Tensor) -> bool:
+    """Whether it lives only inside a call of `torch.vmap` or `torch.func.grad`."""
+    return bool(torch._C._functorch.is_functorch_wrapped_tensor(tensor))
+
+
+# A context in which a subclass's `__torch_function__` is not called. Unlike `super()`, it leaves results plain.
+as_plain_tensors: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
+
+
 def has_compiled_parts(root: Any) -> bool:
     """Whether `torch.compile` has been applied to a function, or to a module or anything that a module holds."""
     modules = list(root.modules()) if isinstance(root, nn.Module) else []
@@ -172,7 +181,11 @@ def _cross_entropies() -> list[tuple[Any, str, Any, Any]]:
         chunked = importlib.import_module("torch.nn.modules.linear_cross_entropy")
         places.append((chunked, "_linear_cross_entropy_batch_chunked", _observed_in_chunks))
     found = [(owner, name, getattr(owner, name), wrap) for owner, name, wrap in places if hasattr(owner, name)]
-    return [(owner, name, function, partial(wrap, function)) for owner, name, function, wrap in found]
+    entries = [(owner, name, function, partial(wrap, function)) for owner, name, function, wrap in found]
+    for owner, name, _, wrapper in entries:
+        if owner is torch._C._nn:  # So that a hook can still script a model.
+            torch.jit._builtins._register_builtin(wrapper, f"aten::{name}")
+    return entries
 
 
 def _observed(function: Callable[..., torch.Tensor], *arguments: Any, **keywords: Any) -> torch.Tensor:

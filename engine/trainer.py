@@ -226,6 +226,7 @@ class EpochBasedTrainer:
             raise self._engine_core.plan.place.error(
                 "there is no validation data. Set dataset.val, or pass eval_dataset."
             )
+        preflight.check_config_is_unchanged(self._engine_core, self.cfg)
         return self._engine_core.session.evaluate(checkpoint_path, strict)
 
     def predict(
@@ -430,7 +431,7 @@ class EpochBasedTrainer:
         self._engine_core.state.progress.max_updates = limit
 
 
-_ARGUMENTS = ("train_dataset", "eval_dataset", "data_collator", "samplers", "callbacks")
+_ARGUMENTS = ("train_dataset", "eval_dataset", "data_collator", "samplers")
 _CORES_OWN = (
     *("epoch", "iter", "inner_iter", "updates", "max_epochs", "max_iters", "max_updates", "stop_reason", "is_finished"),
     *(

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from ..builder import HOOKS
 from ..errors import ConfigError
+from .core import core_of
 from .hook import Hook
 from .intervals import Strategy, Unset, check_count, counts_updates, occasion, strategy_of
 from .traits import Traits
@@ -55,4 +56,5 @@ class EvaluationHook(Hook):
     def after_train_iter(self, trainer: EpochBasedTrainer) -> None:
         is_due = occasion(trainer, self.strategy, self._given_interval())
         if is_due or (self.strategy != "no" and self.is_last_iter(trainer)):
+            core_of(trainer).state.scored_at.closing = None if is_due else trainer.iter + 1
             trainer.request_evaluation(all_ranks=True)

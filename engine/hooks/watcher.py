@@ -19,6 +19,9 @@ TRAIN_LOSS = "train_loss"
 class MetricWatcher(Hook, ABC):
     """Checks after each of the run's own evaluations, or without validation data at each epoch's end."""
 
+    # Whether it checks an evaluation that is made only because the run ends. A longer run would not have had that.
+    _checks_closing = False
+
     @property
     @abstractmethod
     def watched(self) -> str | None:
@@ -42,7 +45,8 @@ class MetricWatcher(Hook, ABC):
             )
 
     def after_val(self, trainer: EpochBasedTrainer) -> None:
-        if trainer.evaluation_counts:
+        is_closing = core_of(trainer).state.scored_at.closing == trainer.iter
+        if trainer.evaluation_counts and (self._checks_closing or not is_closing):
             self._look(trainer)
 
     def after_train_epoch(self, trainer: EpochBasedTrainer) -> None:

@@ -36,10 +36,10 @@ def is_stateless(cls: type) -> bool:
 
 
 def left_in_eval_mode(model: nn.Module) -> dict[str, nn.Module]:
-    """`from_pretrained` leaves its path in the model, and all of it in eval mode. The models inside it count too."""
+    """`from_pretrained` leaves its path in the model, and all of it in eval mode."""
     found: dict[str, nn.Module] = {}
     for prefix, module in named_modules(model):
-        if serves(module) and not module.training and (module.name_or_path or prefix.startswith(tuple(found))):
+        if serves(module) and not module.training and module.name_or_path and not prefix.startswith(tuple(found)):
             found[prefix] = module
     return found
 

@@ -125,7 +125,7 @@ class Accuracy:
 class Perplexity:
     """e to the mean negative log-likelihood of a token.
 
-    That is the batch's mean cross entropy, without label smoothing, class weights or any term that was added to it.
+    That is the mean cross entropy in the batch's loss, without label smoothing, class weights or any added term.
     Where the batch has no such mean, it is the `loss`, over `loss_weight` tokens or else over the labels other than
     -100. A fused kernel hides even those. Then, with `shifted`, each row's first label does not count if the batch has
     `input_ids` of the labels' shape, as in a causal language model.
@@ -151,7 +151,12 @@ class Perplexity:
         if "loss" not in outputs:
             raise ConfigError("perplexity needs a loss in the model's outputs.")
         calls = self._task.counter.calls or []
+        calls = [call for call in calls if not call.is_mean or call.is_part_of(outputs["loss"])]
         means = [call for call in calls if call.plain is not None]
+        if "loss_weight" in outputs:  # Another count is that of an auxiliary term.
+            means = [
+                call for call in means if float(outputs["loss_weight"]) in map(float, (call.labels(), call.count()))
+            ]
         loss: Any
         if len(means) == 1:
             loss, tokens = means[0].plain, means[0].labels()

@@ -18,7 +18,8 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from ..torch_private import is_traced, observing_cross_entropy, sequence_number
+from ..torch_private import as_plain_tensors, is_traced, is_transformed, observing_cross_entropy, sequence_number
+from ..trees import leaves
 
 # torch's cross entropies, with the names of their positional arguments.
 _ARGUMENTS: list[tuple[Any, tuple[str, ...]]] = [
@@ -34,7 +35,8 @@ class CrossEntropy:
     Attributes:
         is_mean: Whether its reduction was `mean`.
         has_gradient: Whether its input had one.
-        node: Its node in the autograd graph. None without a gradient, and in compiled code.
+        is_compiled: Whether it is in compiled code, which shows no result.
+        node: Else its node in the autograd graph, if it has a gradient.
         plain: Its mean without smoothing and class weights, if that was asked for.
     """
 
@@ -44,6 +46,7 @@ class CrossEntropy:
         self.ignored = ignored
         self.is_mean = is_mean
         self.has_gradient = scores.requires_grad
+        self.is_compiled = True
         self.node: Any = None
         self.plain: torch.Tensor | None = None
         self._count: Any = None
@@ -63,10 +66,24 @@ class CrossEntropy:
             self._count = (self.weights.detach().float()[self.target.long() * is_scored] * is_scored).sum()
         return self._count
 
-    def identity(self) -> tuple[Any, ...]:
-        """Equal for calls that score the very same labels, as an auxiliary head does. They share their count."""
-        place = self.target.data_ptr() if type(self.target) is torch.Tensor else id(self.target)
-        return place, self.target.numel(), self.ignored, id(self.weights)
+    def shares_count_with(self, other: CrossEntropy) -> Any:
+        """Whether both score the same places alike, as two heads or two passes do. It may be a tensor on a device."""
+        if self.target.numel() != other.target.numel() or self.target.dtype != other.target.dtype:
+            return False
+        if self.target.is_floating_point():
+            return self.count() == other.count()
+        places = (self.target != self.ignored).flatten() == (other.target != other.ignored).flatten()
+        return places.all() & (self.count() == other.count())
+
+    def is_part_of(self, loss: Any) -> bool:
+        """Whether `loss` is made of its result. Where that can't be told, as in compiled code, it counts as such."""
+        if isinstance(loss, _Followed):
+            return self in loss.sources or self.is_compiled
+        if not isinstance(loss, torch.Tensor) or (self.is_compiled and loss.grad_fn is None):
+            return True
+        if self.is_compiled:
+            return self.has_gradient
+        return self.node is not None and _leads_to(loss.grad_fn, self.node)
 
 
 class Weight:
@@ -74,12 +91,12 @@ class Weight:
 
     Args:
         given: The user's `loss_weight`, or None.
-        loss: What is weighed. If it has a graph, a cross entropy counts only if it is part of that.
+        loss: What is weighed. A cross entropy counts only if it is part of that.
         calls: The cross entropies that the batch has computed.
         samples: Gives the batch's samples.
     """
 
-    __slots__ = ("_calls", "_count", "_loss", "_samples", "is_given", "may_divide_by_zero")
+    __slots__ = ("_calls", "_count", "_loss", "_room", "_samples", "is_given", "may_divide_by_zero")
 
     def __init__(self, given: Any, loss: Any, calls: Sequence[CrossEntropy], samples: Callable[[], int]) -> None:
         self.is_given = self.may_divide_by_zero = given is not None
@@ -91,22 +108,61 @@ class Weight:
     def count(self) -> Any:
         """A number, or a tensor that may be on a device."""
         if self._count is None:
-            call = self._cross_entropy()
-            self._count = self._samples() if call is None else call.count()
-            # An ignored label gets no gradient. One whose class has the weight 0 gets 0/0.
-            self.may_divide_by_zero = call is not None and call.weights is not None
+            self._count = self._counted()
             self._loss, self._calls = None, ()
         return self._count
 
-    def _cross_entropy(self) -> CrossEntropy | None:
-        """The one whose count stands for all means in the loss."""
-        means = [call for call in self._calls if call.is_mean]
-        root = getattr(self._loss, "grad_fn", None)
-        if root is None:  # An evaluation can't tell which of them it has used, but it may wait for their counts.
-            is_one = len(means) == 1 or (not torch.is_grad_enabled() and len({float(e.count()) for e in means}) == 1)
-            return means[0] if is_one else None
-        used = [call for call in means if call.has_gradient and (call.node is None or _leads_to(root, call.node))]
-        return used[0] if len(used) == 1 or len({call.identity() for call in used}) == 1 else None
+    def room(self) -> int:
+        """How many labels the batch has room for, scored or not."""
+        self.count()
+        return self._room
+
+    def _counted(self) -> Any:
+        loss, self._room = self._loss, 0
+        means = [call for call in self._calls if call.is_mean and call.is_part_of(loss)]
+        if not means:
+            return self._samples()
+        first, *others = means
+        # An ignored label gets no gradient. One whose class has the weight 0 gets 0/0.
+        self.may_divide_by_zero = first.weights is not None
+        self._room = 0 if first.target.is_floating_point() else first.target.numel()
+        count, holds = first.count(), True
+        for other in others:
+            holds = holds & first.shares_count_with(other)
+        if isinstance(loss, torch.Tensor) and (first.node is None or loss.grad_fn is not first.node):
+            # Without labels a mean is NaN. A loss that has a value even so has other terms, which must not be lost.
+            holds = holds & ((count != 0) | (loss.detach().nan_to_num() == 0).all())
+        if isinstance(holds, torch.Tensor):
+            return torch.where(holds, count, self._samples())
+        return count if holds else self._samples()
+
+
+class _Followed(torch.Tensor):
+    """In an evaluation, the class of whatever is made of a cross entropy, until the batch ends.
+
+    Without gradients there is no graph to tell a loss's `sources` by. One that is detached loses them, as in training.
+    """
+
+    sources: frozenset[CrossEntropy]
+    followed: list[torch.Tensor]  # All of the batch's, which get their own class back at its end.
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        with as_plain_tensors():
+            result = function(*arguments, **(keywords or {}))
+        made = arguments[0] if function is torch.Tensor.__setitem__ else result
+        if type(made) in (torch.Tensor, cls) and function is not torch.Tensor.detach:
+            inputs = [leaf for _, leaf in leaves((arguments, keywords)) if isinstance(leaf, cls)]
+            if inputs:
+                _follow(made, frozenset().union(*(each.sources for each in inputs)), inputs[0].followed)
+        return result
+
+
+def _follow(tensor: Any, sources: frozenset[CrossEntropy], followed: list[torch.Tensor]) -> None:
+    if type(tensor) is torch.Tensor:
+        tensor.__class__ = _Followed
+        followed.append(tensor)
+    tensor.sources, tensor.followed = sources, followed
 
 
 def _leads_to(root: Any, node: Any) -> bool:
@@ -139,19 +195,21 @@ class LossCounter:
         self.calls: list[CrossEntropy] | None = None
         self.has_compiled_code = has_compiled_code
         self.has_missed = False
-        self._wants_likelihood = False
+        self._is_evaluating = self._wants_likelihood = False
+        self._followed: list[torch.Tensor] = []
         self._mode = _Tracing(self)
 
     @contextlib.contextmanager
-    def attached(self, *, wants_likelihood: bool = False) -> Iterator[None]:
+    def attached(self, *, is_evaluating: bool = False, wants_likelihood: bool = False) -> Iterator[None]:
         """Around training, or a pass over validation data, which may come in the middle of a training batch."""
-        found = self.calls, self._wants_likelihood
-        self.calls, self._wants_likelihood = None, wants_likelihood
+        found = self.calls, self._is_evaluating, self._wants_likelihood
+        self.calls, self._is_evaluating, self._wants_likelihood = None, is_evaluating, wants_likelihood
         try:
             with observing_cross_entropy(self._observe):
                 yield
         finally:
-            self.calls, self._wants_likelihood = found
+            self.end()
+            self.calls, self._is_evaluating, self._wants_likelihood = found
 
     def begin(self) -> None:
         self.calls = []
@@ -159,6 +217,10 @@ class LossCounter:
 
     def end(self) -> None:
         self.calls = None
+        while self._followed:
+            tensor: Any = self._followed.pop()
+            del tensor.sources, tensor.followed
+            tensor.__class__ = torch.Tensor
 
     def tracing(self) -> contextlib.AbstractContextManager[Any]:
         return self._mode if self.has_compiled_code else contextlib.nullcontext()
@@ -169,18 +231,20 @@ class LossCounter:
 
     def _observe(self, function: Callable[..., Any], result: torch.Tensor, arguments: tuple[Any, ...]) -> None:
         scores, target, weights, reduction, ignored, *smoothing = arguments
-        if self.calls is None:
+        if self.calls is None or is_transformed(scores):  # Inside `vmap` it is no mean over the batch.
             return
         if is_traced(scores):
             self.has_missed = self.has_missed or not self.has_compiled_code
             self.has_compiled_code = True
             return
         call = CrossEntropy(scores, target, weights, ignored, reduction == 1)
-        call.node = result.grad_fn
+        call.is_compiled, call.node = False, result.grad_fn
         self.calls.append(call)
         if self._wants_likelihood and call.is_mean:
             is_plain = weights is None and not any(smoothing)
             call.plain = result.clone() if is_plain else function(scores, target, None, 1, ignored)
+        if self._is_evaluating and type(result) is torch.Tensor and call.is_mean:
+            _follow(result, frozenset([call]), self._followed)
 
     def note_traced(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
         """While a call is being compiled. What this does becomes part of the compiled code."""

@@ -94,8 +94,8 @@ class Forward:
         if is_scored.sum() > 4 and bool((labels == ids)[is_scored].all()):
             raise ConfigError(
                 f"The batch's {key} are its input_ids, and the config's {type(self.loss).__name__} does not shift "
-                "them, so the model would learn to copy its input. Take `loss` out if the model computes its own, or "
-                "name one of yours that scores each position against the next label."
+                "them, so the model would learn to copy its input. Take `loss` out if the model computes its own. Else "
+                "name a loss of yours, which scores each position against the next label unless the model has shifted."
             )
 
     def _check(self, shape: Any, what: str, arguments: Any, keywords: Any) -> None:

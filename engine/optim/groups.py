@@ -18,12 +18,15 @@ def has_conditions(selection: Selection) -> bool:
     return (selection.match, selection.min_ndim, selection.max_ndim) != (None, None, None)
 
 
+def fits(selection: Selection, name: str, parameter: nn.Parameter) -> bool:
+    """Whether a parameter of this name meets the conditions."""
+    return _fits_name(selection, name) and _fits_ndim(selection, name, parameter)
+
+
 def select(selection: Selection, model: nn.Module) -> dict[nn.Parameter, None]:
     """The parameters that meet the conditions, in the model's order. A tied one may fit by any of its names."""
     named = named_parameters(model, aliases=True)
-    fitting = {
-        each for name, each in named.items() if _fits_name(selection, name) and _fits_ndim(selection, name, each)
-    }
+    fitting = {each for name, each in named.items() if fits(selection, name, each)}
     return dict.fromkeys(parameter for parameter in named.values() if parameter in fitting)
 
 

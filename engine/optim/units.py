@@ -53,6 +53,7 @@ def doubt(scheduler: Any, epochs: int, epoch_updates: int | None) -> str | None:
     argument = _BY_EPOCH[kind]
     reach = getattr(scheduler, argument) if argument else 0
     horizon = max(reach, default=0) if argument == "milestones" else reach  # type: ignore[arg-type]
-    if horizon <= max(epochs, epoch_updates or 0):
+    is_runs_updates = epochs < horizon == epochs * (epoch_updates or 0)  # As in a fine-tune of one epoch.
+    if horizon <= max(epochs, epoch_updates or 0) and not is_runs_updates:
         return None
     return f"{name} reaches to {horizon} by its {argument}, and the run has {epochs} epochs, so it may count updates."

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from ..metrics.task import TARGET_KEYS
 from ..plan import RunPlan
 from ..trees import leaves
 from .stopwatch import Stopwatch
@@ -267,7 +268,11 @@ class Throughput:
 
 
 def size_of(batch: Any) -> int:
-    """The samples in a batch: the length of its first array."""
+    """The samples in a batch: the length of its labels, or else of its first array, which may have time in front."""
+    if isinstance(batch, Mapping):
+        batch = [next((batch[key] for key in TARGET_KEYS if key in batch), None), batch]
+    elif type(batch) in (list, tuple) and batch and isinstance(batch[-1], torch.Tensor):
+        batch = [batch[-1], batch]
     arrays = (leaf for _, leaf in leaves(batch) if isinstance(getattr(leaf, "ndim", None), int) and leaf.ndim)
     return next((leaf.size(0) if isinstance(leaf, torch.Tensor) else len(leaf) for leaf in arrays), 1)
 

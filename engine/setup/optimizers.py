@@ -75,7 +75,10 @@ def build_optimization(plan: RunPlan, modules: Modules, given: Pairs) -> Optimiz
         if optimizer is None:
             continue
         if name == takes_rest and any(each.requires_grad for each in modules.loss_parameters):
-            _add_parameters(optimizer, modules.loss_parameters)
+            for group in grouping.of_loss(
+                dict(modules.named_loss_parameters()), section.optimizer, place / "optimizer"
+            ):
+                _add_group(optimizer, group)
         if scheduler is None and section is not None and section.lr_scheduler is not None:
             build = grouped[name].build_scheduler if name in grouped else partial(build_lr_scheduler, optimizer)
             scheduler = build(section.lr_scheduler, place=place / "lr_scheduler")
@@ -94,12 +97,11 @@ def build_optimization(plan: RunPlan, modules: Modules, given: Pairs) -> Optimiz
     return Optimization(entries, model, plan, is_joint=is_joint, layout=grouping.table(grouped))
 
 
-def _add_parameters(optimizer: Any, parameters: list[nn.Parameter]) -> None:
-    """As a group of their own, since under FSDP they alone are not sharded. LBFGS can have only one."""
-    if isinstance(optimizer, torch.optim.LBFGS):
-        optimizer.param_groups[0]["params"] += parameters
+def _add_group(optimizer: Any, group: dict[str, Any]) -> None:
+    if isinstance(optimizer, torch.optim.LBFGS):  # It can have only one.
+        optimizer.param_groups[0]["params"] += group["params"]
     else:
-        optimizer.add_param_group({"params": list(parameters)})
+        optimizer.add_param_group(group)
 
 
 def _takes_rest(name: str, section: NamedOptimizer | TrainSettings, model: nn.Module) -> bool:

@@ -105,6 +105,18 @@ class Grouping:
         self._used |= made.keys()
         return GroupedOptimizer(optimizer, [*made.values(), *rest])
 
+    def of_loss(self, named: Mapping[str, nn.Parameter], spec: Any, place: ConfigPath) -> list[dict[str, Any]]:
+        """Groups for the loss's parameters, whose names begin with `loss.`. Under FSDP they alone are not sharded."""
+        factory, given = split_spec(spec, OPTIMIZERS, place)
+        members: dict[int | None, list[nn.Parameter]] = {}
+        for name, parameter in named.items():
+            fitting = (at for at, rule in enumerate(self.rules) if groups.fits(rule, f"loss.{name}", parameter))
+            members.setdefault(next(fitting, None), []).append(parameter)
+        return [
+            {"params": chosen, **({} if at is None else self._settings(at, factory, given))}
+            for at, chosen in members.items()
+        ]
+
     def _settings(self, index: int, factory: Any, given: Mapping[str, Any]) -> dict[str, Any]:
         """What a rule sets for its group, checked as the optimizer would check its own arguments."""
         rule, place, known = self.rules[index], self._place / index, parameters(factory)[0]

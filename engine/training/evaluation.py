@@ -31,6 +31,7 @@ class Evaluator:
     ) -> None:
         self.validation = validation
         self._seed = rng.derive(plan.seed, "evaluation")
+        self._world = plan.world
         self._state = state
         self._scores = state.scores
         self._sums = sums
@@ -71,8 +72,9 @@ class Evaluator:
         state = self._state
         if not state.feeds.has_validation:
             return dict(self._scores.metric_values)
-        values = state.own_metrics
-        if not values and state.records.stopwatch.iterations and self._hooks.evaluates():
+        values = self._scores.metric_values if state.scored_at.is_this_iteration else {}
+        has_trained = state.records.stopwatch.iterations > 0
+        if has_trained and self._hooks.evaluates() and self._world.any(not state.own_metrics):
             with self.inferring("eval"):
                 values = self.evaluate(keeps_result=False)
         return {key: value for key, value in values.items() if key != TRAIN_LOSS}
@@ -154,7 +156,7 @@ class Evaluator:
         self._state.widen_trained()  # A checkpoint may have widened some weights.
         self._state.modules.share_buffers()
         try:
-            with self._sums.aligned(), self.with_scored_weights(), self._state.modules.without_cache:
+            with self._sums.aligned(), self.with_scored_weights():
                 yield
         finally:
             self._state.batch.data_batch = batch

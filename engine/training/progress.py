@@ -117,23 +117,40 @@ class Scores:
 
 @dataclass
 class ScoredAt:
-    """The iteration at which `metric_values` were taken. Those of a checkpoint that does not say count as its own."""
+    """Which weights `metric_values` are of. Those of a checkpoint that does not say count as its own.
+
+    Attributes:
+        closing: The iteration of an evaluation that is made only because the run ends there.
+    """
 
     progress: Progress
+    model: torch.nn.Module
     iteration: int | None = None
+    closing: int | None = None
+    _writes: list[int] | None = None  # The weights' counts of writes by then. None once they are known to differ.
+
+    def note(self) -> None:
+        """The weights have just been scored."""
+        self.iteration, self._writes = self.progress.iter, self._count_writes()
+
+    @property
+    def is_this_iteration(self) -> bool:
+        return self.iteration in (None, self.progress.iter)
 
     @property
     def is_now(self) -> bool:
-        return self.iteration in (None, self.progress.iter)
+        """Also a hook may have changed the weights since, as by pruning them."""
+        return self.iteration is None or (self.is_this_iteration and self._writes == self._count_writes())
 
-    def note(self) -> None:
-        self.iteration = self.progress.iter
+    def _count_writes(self) -> list[int]:
+        return [write_count(each) for each in self.model.parameters() if not torch.nn.parameter.is_lazy(each)]
 
-    def state_dict(self) -> int | None:
-        return self.iteration
+    def state_dict(self) -> dict[str, Any]:
+        return {"iteration": self.iteration, "closing": self.closing, "is_now": self.is_now}
 
-    def load_state_dict(self, state: int | None) -> None:
-        self.iteration = state
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.iteration, self.closing = state["iteration"], state["closing"]
+        self._writes = self._count_writes() if state["is_now"] else None
 
 
 class SkippedError(KeyError):

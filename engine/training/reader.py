@@ -6,6 +6,7 @@ import os
 from typing import Any
 
 from ..checkpoint.checkpointer import Checkpointer
+from ..checkpoint.format.encoding import decode
 from ..checkpoint.loading import LoadedCheckpoint, RunShape
 from ..checkpoint.snapshot import Snapshot
 from ..checkpoint.state.weights import Purpose
@@ -51,6 +52,19 @@ class CheckpointReader:
         self._weights.check(loaded.snapshot, str(loaded.location), purpose, strict, base)
         if base is not None:
             self._weights.restore(base)
+        if purpose == "evaluate":
+            self._weights.widen_like(loaded.snapshot)
+
+    def restore_loss(self, loaded: LoadedCheckpoint) -> None:
+        """Weights alone go with the loss's trained parameters, which are in the trainer state."""
+        modules = self._state.modules
+        if (
+            any(each.requires_grad for each in modules.loss_parameters)
+            and loaded.stored
+            and loaded.stored.summary.resumable
+        ):
+            state = self._checkpointer.read(loaded.location, True).snapshot.trainer_state or {}
+            modules.loss.load_state_dict(decode(state.get("objects", {}).get("loss", {})), strict=False)
 
     def read_for_rollback(self, name: Location, strict: bool | None) -> tuple[LoadedCheckpoint, Snapshot | None]:
         """A checkpoint that the run can go back to, and the frozen base that must be restored first, if any."""

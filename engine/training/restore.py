@@ -152,6 +152,7 @@ class Restorer:
         self.carryover.has_loaded_weights = True
         self._state.weights.restore(snapshot)
         if snapshot.trainer_state is None:
+            self._reader.restore_loss(loaded)
             self._logger.info(f"{verb} the weights of {loaded.describe()}.")
         else:
             self._state.restore_counters(snapshot.trainer_state)

@@ -78,7 +78,7 @@ class TrainState(Checkpointable):
         self.records = records
         self.batch = Batch()
         self.scores = Scores()
-        self.scored_at = ScoredAt(progress)
+        self.scored_at = ScoredAt(progress, modules.trained)
         self.log_buffer = LogBuffer(plan, on_non_finite=partial(hooks.invoke, "_engine_on_non_finite"))
         self.scored = ScoredWeights(modules.trained, optimization.optimizers.values())
         self.length = RunLength(progress, self.batch, optimization, feeds, hooks, records.logger)

@@ -135,6 +135,7 @@ class Step:
         self._counter = task.counter
         self._before_update = before_update
         self._is_mixed = plan.autocast_type is not None
+        self._needs_contexts = self._is_mixed or not isinstance(self._without_cache, nullcontext)
         self._is_on_gpu = plan.device.type == "cuda"
         self._late_weights = 0  # How often `train_step` has returned a `loss_weight` after its update.
         self._idle_windows = 0  # In a row, without an update.
@@ -185,11 +186,10 @@ class Step:
         """The micro-batches, and then `after_train_iter`."""
         hooks = self._hooks
         self._state.log_buffer.throughput.batches += 1
-        with self._without_cache:
-            hooks.invoke("_engine_before_batch")
-            self._dealer.for_each(self._micro_batch)
-            hooks.invoke("_engine_after_batch")
-            hooks.invoke("after_train_iter")
+        hooks.invoke("_engine_before_batch")
+        self._dealer.for_each(self._micro_batch)
+        hooks.invoke("_engine_after_batch")
+        hooks.invoke("after_train_iter")
 
     def _micro_batch(self) -> None:
         self._dealer.before_micro_batch()
@@ -256,8 +256,8 @@ class Step:
             batch.data_batch = widened(batch.data_batch)
         if self._is_on_gpu:
             self._state.modules.prepare_gpu_step()
-        if self._is_mixed or counter.has_compiled_code:
-            with self._hooks.autocast() if self._is_mixed else nullcontext(), counter.tracing():
+        if self._needs_contexts or counter.has_compiled_code:
+            with self._hooks.autocast() if self._is_mixed else nullcontext(), self._without_cache, counter.tracing():
                 outputs = self._hooks.train_step(self._sums.model, batch.data_batch)
         else:
             outputs = self._hooks.train_step(self._sums.model, batch.data_batch)
@@ -340,8 +340,8 @@ class Step:
         batch.is_loss_added = True
         weight = self._counter.weight(given, loss, batch.count_samples)
         batch.weights.append(weight)
-        if self._is_mixed:
-            with precision.without_autocast(self._plan):
+        if self._needs_contexts:  # The backward pass may run layers again.
+            with precision.without_autocast(self._plan) if self._is_mixed else nullcontext(), self._without_cache:
                 self._backward(updater, loss, weight)
         else:
             self._backward(updater, loss, weight)

@@ -67,7 +67,8 @@ class Validation:
         count = 0
         terms: dict[str, list[tuple[Any, Any]]] = {}  # For each logged value, the batches' with their weights.
         limit = self._plan.config.settings.evaluation.val_iters_per_epoch
-        observing = self._counter.attached(wants_likelihood=any(isinstance(each, Perplexity) for each in metrics))
+        has_perplexity = any(isinstance(each, Perplexity) for each in metrics)
+        observing = self._counter.attached(is_evaluating=True, wants_likelihood=has_perplexity)
         with observing, contextlib.closing(self._batches(feed, limit, should_stop)) as batches:
             for batch, size in batches:
                 count += 1
@@ -115,7 +116,8 @@ class Validation:
         losses, log_vars = map_tensors(torch.Tensor.clone, logged_in(outputs))
         if outputs.get(keys[0]) is not None:
             losses["loss"] = sum(torch.as_tensor(outputs[key]).mean() for key in keys)
-        weight = self._counter.weight(outputs.get("loss_weight"), None, lambda: samples).count()
+        loss = losses["loss"] if isinstance(outputs.get(keys[0]), torch.Tensor) else None
+        weight = self._counter.weight(outputs.get("loss_weight"), loss, lambda: samples).count()
         terms = {key: (value, weight) for key, value in losses.items()}
         by_samples = {key: (value, samples * ((value == value) | (weight != 0))) for key, value in log_vars.items()}
         return terms | by_samples | {key: terms[key] for key in terms.keys() & {"loss"}}
@@ -142,7 +144,7 @@ class Validation:
             torch.compiler.cudagraph_mark_step_begin()
         if self._state.modules.widening.widens_batches:
             batch = widened(batch)
-        with self._hooks.autocast():
+        with self._hooks.autocast(), self._state.modules.without_cache:
             outputs = self._hooks.evaluation_step(batch)
         # A metric may keep them, and the graph's next run would overwrite them.
         return map_tensors(torch.Tensor.clone, outputs) if self._plan.has_cuda_graphs else outputs

@@ -88,6 +88,11 @@ def test_one_whose_unit_is_in_doubt_is_refused_before_the_first_batch(tmp_path, 
     assert not probe.iterations
 
 
+def test_so_is_one_that_reaches_to_the_last_update_of_a_single_epoch(tmp_path):
+    with pytest.raises(ConfigError, match="reaches to 10 by its T_max"):
+        make(tmp_path, max_epochs=1, lr_scheduler={"type": "CosineAnnealingLR", "T_max": 10}).train()
+
+
 def test_so_is_a_warm_up_that_would_count_more_epochs_than_there_are(tmp_path):
     options = {"warmup": {"type": "LinearWarmup", "warmup_iters": 10}}
     with pytest.raises(ConfigError, match="warm-up of 10 would count epochs"):

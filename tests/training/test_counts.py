@@ -58,7 +58,9 @@ LOSSES = {
     "a class of weight 0": lambda logits, y: cross_entropy(logits, y, torch.tensor([0.0, 1, 0]).to(y.device)),
     "smoothed and scaled": lambda logits, y: 2 * cross_entropy(logits, y, label_smoothing=0.2),
     "nll": lambda logits, y: nn.functional.nll_loss(logits.log_softmax(1), y),
-    "an auxiliary head": lambda logits, y: cross_entropy(logits, y) + cross_entropy(logits.tanh(), y.view(y.shape)),
+    "an auxiliary head": lambda logits, y: cross_entropy(logits, y) + cross_entropy(logits.tanh(), y.clone()),
+    "one that is only logged": lambda logits, y: logits.square().mean() + 0 * cross_entropy(logits, y).detach(),
+    "one that replaces another": lambda logits, y: [cross_entropy(logits, y), LOSSES["class weights"](logits, y)][1],
     "no cross entropy": lambda logits, y: mse_loss(logits, logits.detach().sign()),
 }
 
@@ -156,6 +158,43 @@ def test_a_cross_entropy_that_the_loss_does_not_use_does_not_count(tmp_path, spl
     torch.testing.assert_close(model.state_dict(), plain_update(Tagger(None), over_rows)[0])
 
 
+def test_other_terms_still_train_in_batches_without_labels(tmp_path):
+    def semi_supervised(logits, y):
+        return logits.square().mean() + cross_entropy(logits, torch.full_like(y, -100)).nan_to_num()
+
+    loss = trainer_for(tmp_path, model := Tagger(semi_supervised), 4, 3).train().metrics["val_loss"]
+    torch.testing.assert_close((model.state_dict(), loss), plain_update(Tagger(None), semi_supervised))
+
+
+def test_in_fp16_a_first_batch_with_few_labels_does_not_make_the_next_overflow(tmp_path):
+    x, y = torch.randn(2, 4, 512), torch.zeros(2, 512, dtype=torch.long)
+    y[0, 1:] = -100
+    train = {"max_epochs": 5, "precision": "fp16", "dataloader": {"shuffle": False}}
+    train["optimizer"] = {"type": "SGD", "lr": 0.01, "options": {"cumulative_iters": 2}}
+    model = Tagger(lambda logits, y: cross_entropy(logits, y) / 8)
+    trainer = EpochBasedTrainer(model, cfg={"train": train}, train_dataset=list(zip(x, y, strict=True)), device="cpu")
+    trainer.train()
+    assert trainer.updates == 5
+
+
+def test_a_cross_entropy_under_vmap_counts_by_samples_and_a_hook_can_script_one(tmp_path):
+    class Scripts(Hook):
+        def after_train_iter(self, trainer):
+            torch.jit.script(nn.CrossEntropyLoss(label_smoothing=0.1))
+
+    def by_task(logits, y):
+        return torch.vmap(lambda scores, labels: cross_entropy(scores.T, labels))(logits, y).mean()
+
+    loss = trainer_for(tmp_path, model := Tagger(by_task), 4, 3, hooks=[Scripts()]).train().metrics["val_loss"]
+    torch.testing.assert_close((model.state_dict(), loss), plain_update(Tagger(None), by_task))
+
+
+def test_an_evaluation_leaves_plain_tensors(tmp_path):
+    kept = []
+    trainer_for(tmp_path, Tagger(lambda logits, y: kept.append(2 * cross_entropy(logits, y)) or kept[-1]), 4).evaluate()
+    assert [(type(each), vars(each)) for each in kept] == [(torch.Tensor, {})] * 3
+
+
 def test_samples_are_counted_by_the_loader_whatever_axis_they_are_on(tmp_path):
     def time_first(samples):
         return [each.movedim(0, -1) for each in default_collate(samples)]
@@ -216,6 +255,11 @@ def test_torch_is_left_as_it_was_and_other_threads_are_not_counted(tmp_path):
         LOSSES["smoothed and scaled"],
         lambda logits, y: cross_entropy(logits, y) + logits.square().mean(),
         by_hand_over_tokens,
+        lambda logits, y: [cross_entropy(-logits, y), cross_entropy(logits, y) + logits.square().mean()][1],
+        lambda logits, y: {
+            "loss": by_hand_over_tokens(logits, y) + 0 * cross_entropy(logits.repeat(1, 1, 2), y.repeat(1, 2)),
+            "loss_weight": (y != -100).sum(),
+        },
     ],
 )
 def test_perplexity_is_of_the_plain_likelihood(tmp_path, finish, batch):

@@ -50,6 +50,11 @@ def test_so_it_does_on_16_bit_data(tmp_path):
     assert regression(tmp_path / "b", narrow_net(), data=data).train().metrics == wide.train().metrics
 
 
+def test_a_new_16_bit_model_scores_the_checkpoint_as_it_was_trained(tmp_path):
+    result = regression(tmp_path, narrow_net()).train()
+    assert regression(tmp_path, narrow_net(), optimizer=None).evaluate(result.last_checkpoint) == result.metrics
+
+
 def test_bf16_true_trains_the_weights_as_they_are_and_needs_some(tmp_path):
     data = [(x, x[:1]) for x in torch.randn(16, 4).bfloat16()]
     regression(tmp_path, model := narrow_net(), data=data, precision="bf16-true").train()
@@ -190,9 +195,27 @@ def test_a_pretrained_model_is_in_train_mode_once_it_is_trained_however_deep_it_
     assert modes.seen == [[{True}, {False}, {False}]] * 2 + [[{True}, {True}, {False}]] * 2
 
 
-def test_so_is_one_with_adapters(tmp_path, pretrained):
+def test_that_goes_through_the_users_own_train_and_covers_frozen_parts(tmp_path, pretrained):
+    class Careful(Distilling):
+        def train(self, mode=True):
+            super().train(mode)
+            self.student.lm_head.eval()
+            return self
+
+    model = Careful(pretrained)
+    model.student.model.requires_grad_(False)
+    modes = Modes(model.student.model, model.student.lm_head, model.teacher, model.norm)
+    regression(tmp_path, model, modes, data=TEXTS, loss=None, max_epochs=1).train()
+    assert modes.seen == [[{True}, {False}, {False}, {False}]] * 2
+
+
+@pytest.mark.parametrize("kind", ["LoraConfig", "PromptTuningConfig"])
+def test_so_is_one_with_adapters(tmp_path, pretrained, kind):
     peft = pytest.importorskip("peft")
-    model = peft.get_peft_model(pretrained(), peft.LoraConfig(task_type="CAUSAL_LM"))
+    model = peft.get_peft_model(
+        pretrained(),
+        getattr(peft, kind)(task_type="CAUSAL_LM", **({"num_virtual_tokens": 2} if "Prompt" in kind else {})),
+    )
     regression(tmp_path, model, modes := Modes(model), data=TEXTS, loss=None, max_epochs=1).train()
     assert modes.seen == [[{True}]] * 2
 
@@ -268,6 +291,16 @@ def test_the_parameters_of_the_loss_are_trained_as_in_a_plain_loop(tmp_path, ran
     assert with_learned_loss("a", 4) == with_learned_loss("b", 4, stop=5) == pytest.approx(loss.scale.item())
     for parallel in ("ddp", "fsdp"):
         assert ranks(2, with_learned_loss, parallel, 2, parallel, 5) == pytest.approx([loss.scale.item()] * 2, rel=1e-5)
+
+
+def test_they_follow_the_rules_for_groups_and_go_with_the_weights_that_are_scored(tmp_path):
+    def trainer():
+        settings = {"optimizer": {"type": "AdamW", "lr": 0.05}, "param_groups": [{"max_ndim": 1, "weight_decay": 0}]}
+        return regression(tmp_path, nn.Linear(4, 1), loss=Tempered, **settings)
+
+    result = trainer().train()
+    assert trainer().evaluate(result.last_checkpoint) == result.metrics
+    assert [group["weight_decay"] for group in trainer().optimizer.param_groups] == [0, 0.01, 0]
 
 
 def test_rules_for_groups_are_refused_beside_an_optimizer_that_was_passed(tmp_path):
@@ -387,6 +420,27 @@ def test_a_run_ends_with_an_evaluation_and_a_manifest_has_its_own_scores_or_none
     for name in saved(tmp_path):
         own = trainer.evaluate(tmp_path / name)["val_loss"] if name[-1] in "245" else None
         assert manifest(tmp_path / name)["metrics"].get("val_loss") == own
+
+
+def test_the_closing_evaluation_does_not_change_a_run_that_is_made_longer(tmp_path):
+    def rate_after(name, *limits):
+        plateau = {"type": "ReduceLROnPlateau", "patience": 0, "threshold": 0.99}
+        for epochs in limits:
+            settings = {"lr_scheduler": plateau, "max_epochs": epochs, "resume": True}
+            (trainer := make(tmp_path / name, options={"evaluation.period.interval": 2}, **settings)).train()
+        return trainer.optimizer.param_groups[0]["lr"]
+
+    assert rate_after("longer", 3, 4) == rate_after("straight", 4) == pytest.approx(0.001)
+
+
+def test_weights_that_a_hook_changes_after_the_evaluation_do_not_get_its_scores(tmp_path):
+    class Shrink(Hook):
+        def after_train_epoch(self, trainer):
+            trainer.model.head.weight.detach().mul_(0.5)
+
+    trainer = make(tmp_path, Shrink(), max_epochs=1)
+    assert trainer.train().metrics == trainer.evaluate(tmp_path / "epoch_1")
+    assert manifest(tmp_path / "epoch_1")["metrics"] == {}
 
 
 def test_a_run_that_is_stopped_between_evaluations_returns_the_scores_of_its_last_weights(tmp_path):

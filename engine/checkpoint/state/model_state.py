@@ -137,6 +137,11 @@ class ModelState:
             averages.update(weights.as_averages(self.model, saved))
         self.base.reset(state.get("trained") or (snapshot.model if snapshot.meta.get("base") else ()))
 
+    def widen_like(self, snapshot: Snapshot) -> None:
+        """Before weights are loaded to be scored: a model in 16 bits would round away most of what was trained."""
+        if self._built_types:
+            weights.widen_like(self.model, snapshot.model)
+
     def drop_averages(self) -> None:
         if self._scored.averages:
             self._scored.averages.clear()

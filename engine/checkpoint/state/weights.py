@@ -187,7 +187,7 @@ def widen_like(model: nn.Module, saved: Mapping[str, Any]) -> None:
     sharded = [key for key, tensor in due.items() if is_sharded(tensor)]
     if sharded:
         raise CheckpointError(
-            f"The checkpoint has {first_few(sharded)} in fp32, and the sharded model has 16 bits there, so the resume "
+            f"The checkpoint has {first_few(sharded)} in fp32, and the sharded model has 16 bits there, so loading "
             "would round them. Call .float() on these layers when the model is built."
         )
     for tensor in due.values():

@@ -36,6 +36,8 @@ class BestCkptSaverHook(SaveHook, MetricWatcher):
     interval: int = 1
     restore_best: bool = False
 
+    _checks_closing = True
+
     def __post_init__(self) -> None:
         super().__post_init__()
         check_count(self.interval, "interval")

@@ -128,8 +128,11 @@ class GradientSum:
         length, world = self._optimization.window.length, self._world
         if not updater.losses:
             is_only_batch = length == 1 and world.size == 1
-            weighting = None if is_only_batch else Weighting(world, self._plan.device, length, is_local=self.is_local)
-            self._weightings[updater] = weighting
+            self._weightings[updater] = (
+                None
+                if is_only_batch
+                else Weighting(world, self._plan.device, length, is_local=self.is_local, is_fp16=bool(updater.scaler))
+            )
         updater.losses.append((loss if length == 1 else loss.detach().clone(), weight.count))
         weighting = self._weightings[updater]
         weighted = loss if weighting is None else weighting.scale(loss, weight)

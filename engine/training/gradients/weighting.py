@@ -26,17 +26,19 @@ class Weighting:
     Args:
         is_local: Whether this rank's gradients stay its own until they have been divided. Else the first batch is a
             collective, since the ranks must agree on the count that it stands for.
+        is_fp16: Whether large factors overflow. The first batch then counts as if all its labels were scored.
 
     Attributes:
         first: This rank's count in the first batch.
     """
 
-    def __init__(self, world: World, device: torch.device, length: int, *, is_local: bool) -> None:
+    def __init__(self, world: World, device: torch.device, length: int, *, is_local: bool, is_fp16: bool) -> None:
         self.first: Any = None
         self._world = world
         self._device = device
         self._length = length
         self._is_local = is_local
+        self._is_fp16 = is_fp16
         self._is_given: bool | None = None
         self._unit: Number = 1.0  # The count that stands for a batch on each rank.
         self._sum: Number = 0.0
@@ -50,11 +52,13 @@ class Weighting:
             given = weight_beside(loss, weight.count())
             self._sum = self._sum + given
             return loss * given
+        room = weight.room() if self._is_fp16 and is_first else 0
         count, ranks = as_number(weight.count()), self._world.size
         self._sum = self._sum + count
         if is_first:
             self.first = weight.count()
-            self._unit = _or_one(count * ranks if self._is_local else self._of_all_ranks(count))
+            unit = count.clamp(min=room) if isinstance(count, torch.Tensor) else max(count, room)
+            self._unit = _or_one(unit * ranks if self._is_local else self._of_all_ranks(unit))
         factor = count * ranks / self._unit
         loss = loss if is_one(factor) else loss * factor
         return loss if self._length == 1 else loss / self._length
@@ -64,7 +68,7 @@ class Weighting:
         if self._is_given:
             assert isinstance(self._sum, torch.Tensor)
             return self._world.mean(self._sum).clamp(min=1e-30)
-        if self._length == 1 and not self._is_local:
+        if self._length == 1 and not (self._is_local or self._is_fp16):
             return 1.0
         return _or_one(self._of_all_ranks(self._sum)) / (self._unit * self._length)
 

@@ -48,12 +48,14 @@ class ModelModes:
             for prefix, module in self.resting.items()
             if any(each.requires_grad and self._is_trained(each) for each in module.parameters())
         ]
-        for prefix in woken:
-            self.resting[prefix].train()
+        if not woken:
+            return
+        inside = {each for prefix in woken for each in self.resting[prefix].modules()}
+        others = [(module, module.training) for module in self._model.modules() if module not in inside]
+        self._model.train()  # The user's own `train` may keep some of it in eval mode, such as a frozen batch norm.
+        modes = {module: module.training for module in inside} | dict(others)
+        restore_modes([(module, modes[module]) for module in self._model.modules()])
         self.resting = {prefix: module for prefix, module in self.resting.items() if prefix not in woken}
-        for prefix, module in self.resting.items():
-            if prefix.startswith(tuple(woken)):
-                module.eval()
 
     def keep(self) -> None:
         """Note the modes that the model trains in, for `begin_training`."""
