@@ -140,7 +140,7 @@ class Weight:
 class _Followed(torch.Tensor):
     """In an evaluation, the class of whatever is made of a cross entropy, until the batch ends.
 
-    Without gradients there is no graph to tell a loss's `sources` by. One that is detached loses them, as in training.
+    Without gradients there is no graph to tell a loss's `sources` by.
     """
 
     sources: frozenset[CrossEntropy]
@@ -151,7 +151,7 @@ class _Followed(torch.Tensor):
         with as_plain_tensors():
             result = function(*arguments, **(keywords or {}))
         made = arguments[0] if function is torch.Tensor.__setitem__ else result
-        if type(made) in (torch.Tensor, cls) and function is not torch.Tensor.detach:
+        if type(made) in (torch.Tensor, cls):
             inputs = [leaf for _, leaf in leaves((arguments, keywords)) if isinstance(leaf, cls)]
             if inputs:
                 _follow(made, frozenset().union(*(each.sources for each in inputs)), inputs[0].followed)

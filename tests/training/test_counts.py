@@ -59,7 +59,7 @@ LOSSES = {
     "smoothed and scaled": lambda logits, y: 2 * cross_entropy(logits, y, label_smoothing=0.2),
     "nll": lambda logits, y: nn.functional.nll_loss(logits.log_softmax(1), y),
     "an auxiliary head": lambda logits, y: cross_entropy(logits, y) + cross_entropy(logits.tanh(), y.clone()),
-    "one that is only logged": lambda logits, y: logits.square().mean() + 0 * cross_entropy(logits, y).detach(),
+    "one that is only logged": lambda logits, y: [cross_entropy(logits, y), logits.square().mean()][1],
     "one that replaces another": lambda logits, y: [cross_entropy(logits, y), LOSSES["class weights"](logits, y)][1],
     "no cross entropy": lambda logits, y: mse_loss(logits, logits.detach().sign()),
 }
@@ -187,6 +187,13 @@ def test_a_cross_entropy_under_vmap_counts_by_samples_and_a_hook_can_script_one(
 
     loss = trainer_for(tmp_path, model := Tagger(by_task), 4, 3, hooks=[Scripts()]).train().metrics["val_loss"]
     torch.testing.assert_close((model.state_dict(), loss), plain_update(Tagger(None), by_task))
+
+
+@pytest.mark.parametrize("hand_on", [torch.Tensor.detach, torch.Tensor.item, lambda loss: torch.stack([loss]).cpu()])
+def test_a_score_is_weighed_however_the_step_hands_it_on(tmp_path, hand_on):
+    scorer = trainer_for(tmp_path, Tagger(lambda logits, y: {"loss": hand_on(cross_entropy(logits, y))}), 4)
+    expected = Tagger(cross_entropy)(*default_collate(padded_rows())).item()
+    assert scorer.evaluate()["val_loss"] == pytest.approx(expected)
 
 
 def test_an_evaluation_leaves_plain_tensors(tmp_path):
