@@ -204,7 +204,7 @@ def _observed_in_chunks(function: Callable[..., Any], *arguments: Any) -> Any:
         hidden, matrix, target, bias, weight, reduction, ignored, *rest = arguments
 
         def without_weights(*_: Any) -> Any:
-            return function(hidden, matrix, target, bias, None, reduction, ignored, *rest)[0]
+            return function(hidden, matrix, target, bias, None, "mean", ignored, *rest)[0]
 
         observers[-1](without_weights, results[0], (results[0], target, weight, int(reduction == "mean"), ignored))
     return results

@@ -15,6 +15,7 @@ import torch
 
 from ..builder import METRICS
 from ..errors import ConfigError
+from .counting import CrossEntropy
 from .task import IGNORED, TARGET_KEYS, Task
 
 _PREDICTIONS = ("logits", "predictions", "preds", "output")
@@ -150,25 +151,36 @@ class Perplexity:
         """Count one batch's tokens. Raises ConfigError if the outputs have no loss."""
         if "loss" not in outputs:
             raise ConfigError("perplexity needs a loss in the model's outputs.")
-        calls = self._task.counter.calls or []
-        calls = [call for call in calls if not call.is_mean or call.is_part_of(outputs["loss"])]
-        means = [call for call in calls if call.plain is not None]
-        if "loss_weight" in outputs:  # Another count is that of an auxiliary term.
-            means = [
-                call for call in means if float(outputs["loss_weight"]) in map(float, (call.labels(), call.count()))
-            ]
-        loss: Any
-        if len(means) == 1:
-            loss, tokens = means[0].plain, means[0].labels()
+        noted = self._task.counter.calls or []
+        calls = [call for call in noted if not call.is_mean or call.is_part_of(outputs["loss"])]
+        call = self._main_call(calls, outputs.get("loss_weight"))
+        loss: Any = outputs["loss"] if call is None else call.plain
+        counts = {float(each.labels()) for each in calls}
+        if call is not None:
+            tokens = call.labels()
         elif "loss_weight" in outputs:
-            loss, tokens = outputs["loss"], outputs["loss_weight"]
+            tokens = outputs["loss_weight"]
+        elif len(calls) == 1 or (len(counts) == 1 and all(each.is_mean for each in calls)):
+            tokens = counts.pop()
         else:
-            counts = {float(call.labels()) for call in calls}
-            is_one_count = len(calls) == 1 or (len(counts) == 1 and len(means) == len(calls))
-            loss, tokens = outputs["loss"], counts.pop() if is_one_count else self._labels_in(inputs)
+            tokens = self._labels_in(inputs)
         if float(tokens):
             self.losses.append(float(loss) * float(tokens))
             self.tokens.append(float(tokens))
+
+    @staticmethod
+    def _main_call(calls: list[CrossEntropy], weight: Any) -> CrossEntropy | None:
+        """The cross entropy that scores the tokens, if one is known to. One that is no mean may be masked later."""
+        means = [call for call in calls if call.is_mean]
+        if weight is None or (means and len(calls) == 1):
+            return means[0] if len(means) == 1 else None
+        fitting = [call for call in calls if float(weight) in (float(call.labels()), float(call.count()))]
+        if means and not fitting:
+            raise ConfigError(
+                "perplexity can't take an auxiliary cross entropy out of this loss, since no other scores loss_weight "
+                "labels. Set the labels that your mask leaves out to -100."
+            )
+        return fitting[0] if len(fitting) == 1 else None
 
     def _labels_in(self, inputs: Any) -> Any:
         labels = targets_of(inputs)

@@ -240,8 +240,8 @@ class LossCounter:
         call = CrossEntropy(scores, target, weights, ignored, reduction == 1)
         call.is_compiled, call.node = False, result.grad_fn
         self.calls.append(call)
-        if self._wants_likelihood and call.is_mean:
-            is_plain = weights is None and not any(smoothing)
+        if self._wants_likelihood:
+            is_plain = call.is_mean and weights is None and not any(smoothing)
             call.plain = result.clone() if is_plain else function(scores, target, None, 1, ignored)
         if self._is_evaluating and type(result) is torch.Tensor and call.is_mean:
             _follow(result, frozenset([call]), self._followed)
@@ -254,8 +254,8 @@ class LossCounter:
         ignored = -100 if ignored is None else ignored
         is_mean = options.get("reduction", "mean") == "mean"
         call = CrossEntropy(scores, target, options.get("weight"), ignored, is_mean)
-        if self._wants_likelihood and is_mean:
-            plain = {key: options[key] for key in options if key not in ("weight", "label_smoothing")}
+        if self._wants_likelihood:
+            plain = {key: options[key] for key in options if key not in ("weight", "label_smoothing", "reduction")}
             call.plain = function(**plain)
         self.calls.append(call)
 

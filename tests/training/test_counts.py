@@ -264,7 +264,7 @@ def test_torch_is_left_as_it_was_and_other_threads_are_not_counted(tmp_path):
         by_hand_over_tokens,
         lambda logits, y: [cross_entropy(-logits, y), cross_entropy(logits, y) + logits.square().mean()][1],
         lambda logits, y: {
-            "loss": by_hand_over_tokens(logits, y) + 0 * cross_entropy(logits.repeat(1, 1, 2), y.repeat(1, 2)),
+            "loss": by_hand_over_tokens(logits, y) + cross_entropy(logits.repeat(1, 1, 2), y.repeat(1, 2)),
             "loss_weight": (y != -100).sum(),
         },
     ],
