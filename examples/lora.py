@@ -29,10 +29,9 @@ class LoraLM(nn.Module):
         peft = import_extra("peft", "lora")
         model = pretrained("AutoModelForCausalLM", base, dtype=torch.float32)
         self.lm = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **lora))
-        self.train()  # A pretrained model arrives in eval mode.
 
     def forward(self, **batch: torch.Tensor) -> Any:
-        return self.lm(**batch, use_cache=False)
+        return self.lm(**batch)
 
 
 def read_text(path: Path, encoding: str | None) -> str:
