@@ -116,10 +116,13 @@ def check_resume(
 
         among_ranks = None
         if ranks != [1, 1]:
-            parts = [
-                trial("moved", f"Training up to {f'iteration {stop}' if stop else 'the end'}", count, stop)
-                for count, stop in zip(ranks, [*stops, None], strict=True)
-            ]
+            parts: list[Trial] = []
+            for count, stop in zip(ranks, [*stops, None], strict=True):
+                parts.append(
+                    trial("moved", f"Training up to {f'iteration {stop}' if stop else 'the end'}", count, stop)
+                )
+                if _first_difference(first, {**parts[-1], "end": first["end"]}):  # A resume from it may be refused.
+                    break
             among_ranks = _judge_ranks(first, second, parts, ranks, stops)
             if among_ranks.passed:
                 return among_ranks
@@ -200,7 +203,7 @@ def _judge_resume(first: Trial, second: Trial, resumed: Trial, stop: int) -> Ver
 
 def _judge_ranks(first: Trial, second: Trial, parts: list[Trial], ranks: list[int], stops: list[int]) -> Verdict:
     """Compare the `parts` of one run, each on its number of `ranks`, with the two unbroken runs."""
-    for part, count, done in zip(parts, ranks, [0, *stops], strict=True):
+    for part, count, done in zip(parts, ranks, [0, *stops], strict=False):
         if _first_iteration(part) != done + 1:
             return _not_exact(f"the run was stopped after iteration {done}, and did not go on from there.")
         # Only the last part has reached the end of the run.

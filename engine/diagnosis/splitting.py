@@ -22,6 +22,7 @@ from ..data.indexed import IndexedFeed
 from ..data.source import DataSource
 from ..distributed.world import World
 from ..errors import EngineError
+from ..metrics.counting import backward
 from ..model import precision
 from ..model.forward import as_outputs, loss_in
 from ..model.widening import widened
@@ -169,8 +170,8 @@ class _Collecting:
         given = batch.train_outputs.get("loss_weight") if given is None else given
         weight = float(core.task.counter.weight(given, loss, batch.count_samples).count())
         self.weights[name] = self.weights.get(name, 0.0) + weight
-        with precision.without_autocast(core.plan):
-            loss.backward(retain_graph=True)
+        with precision.without_autocast(core.plan), core.task.counter.tracing():
+            backward(loss, keeps_graph=True)
         for parameter in optimization.updater(name).parameters:
             if parameter.grad is not None and weight:
                 gradient = local(parameter.grad.to_dense()) * weight

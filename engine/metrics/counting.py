@@ -15,8 +15,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.autograd.graph import get_gradient_edge
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, has_torch_function_unary
 
 from ..torch_private import as_plain_tensors, is_traced, is_transformed, observing_cross_entropy, sequence_number
 from ..trees import leaves
@@ -223,7 +224,8 @@ class LossCounter:
             tensor.__class__ = torch.Tensor
 
     def tracing(self) -> contextlib.AbstractContextManager[Any]:
-        return self._mode if self.has_compiled_code else contextlib.nullcontext()
+        """Around forward and backward passes. A layer that is computed again must be compiled as it first was."""
+        return self._mode if self.has_compiled_code and not self._mode.is_active else contextlib.nullcontext()
 
     def weight(self, given: Any, loss: Any, samples: Callable[[], int]) -> Weight:
         """The weight of `loss`, which the current batch has computed."""
@@ -266,6 +268,15 @@ class _Tracing(TorchFunctionMode):
     def __init__(self, counter: LossCounter) -> None:
         super().__init__()
         self._counter = counter
+        self.is_active = False
+
+    def __enter__(self) -> Any:
+        self.is_active = True
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self.is_active = False
+        super().__exit__(*error)
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         keywords = keywords or {}
@@ -274,3 +285,12 @@ class _Tracing(TorchFunctionMode):
                 if function is each:
                     self._counter.note_traced(function, {**dict(zip(names, arguments, strict=False)), **keywords})
         return function(*arguments, **keywords)
+
+
+def backward(loss: torch.Tensor, inputs: Sequence[torch.Tensor] | None = None, *, keeps_graph: bool) -> None:
+    """`loss.backward`, in which `LossCounter.tracing` stays in force. Given tensors, torch would suspend it."""
+    if type(loss) is torch.Tensor and has_torch_function_unary(loss):
+        edges = None if inputs is None else list(map(get_gradient_edge, inputs))
+        torch.autograd.backward([get_gradient_edge(loss)], [torch.ones_like(loss)], keeps_graph, inputs=edges)
+    else:
+        torch.autograd.backward(loss, retain_graph=keeps_graph, inputs=inputs)

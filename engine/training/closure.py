@@ -48,7 +48,7 @@ class ClosureStep(Step):
     def _backward(self, updater: Updater, loss: torch.Tensor, weight: Weight) -> None:
         """Inside a closure, the losses of other optimizers are ignored."""
         if updater is self._repeating:
-            self._sums.add(updater, loss, weight, may_share=False)
+            self._add_gradients(updater, loss, weight, may_share=False)
         elif self._repeating is None:
             key = self._changed_loss() if updater.has_closure and self._changed_loss else None
             if key is not None:

@@ -347,9 +347,15 @@ class Step:
             self._backward(updater, loss, weight)
 
     def _backward(self, updater: Updater, loss: torch.Tensor, weight: Weight) -> None:
-        is_complete = self._sums.add(updater, loss, weight)
-        if is_complete:
+        if self._add_gradients(updater, loss, weight):
             self._update(updater)
+
+    def _add_gradients(self, updater: Updater, loss: torch.Tensor, weight: Weight, *, may_share: bool = True) -> bool:
+        """Returns whether the updater has all its gradients."""
+        if not self._counter.has_compiled_code:
+            return self._sums.add(updater, loss, weight, may_share=may_share)
+        with self._counter.tracing():
+            return self._sums.add(updater, loss, weight, may_share=may_share)
 
     def _update(self, updater: Updater) -> None:
         """Make the gradients final, and step the optimizer between its two stages."""

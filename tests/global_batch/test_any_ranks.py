@@ -65,7 +65,7 @@ def test_each_feature_has_the_same_bits_on_three_ranks(ranks, tmp_path, column):
         ranks(3, life, folder, on(parallel, options), None, "stop", kind)
         assert_same_run(folder, tmp_path / "alone")
         log, spikes = (folder / "train.log").read_text(), incidents(folder, "spike")
-        assert log.count("WARNING") == log.count("autocast keeps a copy of the weights") + len(spikes)
+        assert log.count("WARNING") == len(spikes)
 
 
 def with_each_optimizer(folder, parallel):

@@ -183,10 +183,10 @@ def test_a_loaders_batch_sampler_says_how_large_a_micro_batch_is():
     assert sizes_with(train_dataset=Own(Points(28), batch_sampler=batches)) == [12, 12, 4]
 
 
-def test_micro_batches_of_another_size_than_was_said_are_named(caplog):
+def test_micro_batches_of_another_size_than_was_said_are_refused():
     batches = [list(range(first, first + 4)) for first in range(0, 32, 4)]
-    assert sizes_with(train_dataset=Points(32), samplers={"train": batches}) == [16, 16]
-    assert caplog.text.count("The first micro-batches have 4 samples each, and not the 3") == 1
+    with pytest.raises(ConfigError, match="have 4 samples each, and batch_size_per_gpu is 3"):
+        sizes_with(train_dataset=Points(32), samplers={"train": batches})
 
 
 @pytest.mark.parametrize("by_sampler", [False, True])

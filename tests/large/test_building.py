@@ -90,10 +90,10 @@ def built_whole(folder, options, stop_at=None):
     return sum(BUILDS)
 
 
-def warnings_of(options):
+def said_in_building(options):
     logging.getLogger("engine").addHandler(handler := logging.handlers.BufferingHandler(100))
     make("run", options=options)
-    return " ".join(record.getMessage() for record in handler.buffer if record.levelno >= logging.WARNING)
+    return " ".join(record.getMessage() for record in handler.buffer)
 
 
 @pytest.fixture
@@ -143,7 +143,7 @@ def test_a_constructor_that_needs_more_than_shapes_still_gives_the_run_of_one_pr
     ranks(2, life, "run", job("fsdp", build, trait=trait), 2)
     ranks(2, life, "run", job("fsdp", build, trait=trait))
     assert_same_run("run", "alone")
-    said = ranks(2, warnings_of, job("fsdp", build, trait=trait))[0]
+    said = ranks(2, said_in_building, job("fsdp", build, trait=trait))[0]
     assert ("the model can't be deferred" in said) == (build == "deferred")
     assert ("1 more rank(s) build the whole model" in said) == (trait != "unsaved_draw")
 

@@ -225,8 +225,8 @@ def test_a_model_that_was_put_in_eval_mode_between_two_runs_trains_in_its_earlie
     model[3].eval()
     trainer = regression(tmp_path, model, modes := Modes(model[2], model[3]), max_epochs=1)
     for trainer.max_epochs in (1, 2):
-        model.eval()
         trainer.train()
+        model.eval()
     assert modes.seen == [[{True}, {False}]] * 8
 
 

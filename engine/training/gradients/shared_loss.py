@@ -18,6 +18,7 @@ from torch import nn
 
 from ... import rng
 from ...errors import ConfigError
+from ...metrics import counting
 from ...model.modules import Modules
 from ...optim.optimization import Updater, weight_beside
 from ...state.savepoint import Savepoint
@@ -94,7 +95,7 @@ class SharedLoss:
         # A pass of its own, which leaves no trace. Under activation checkpointing it would run layers again.
         savepoint = Savepoint(self._modules.by_role)
         with contextlib.suppress(RuntimeError), rng.preserved(), self._taking(updater, guests, ready):
-            scaled.backward(inputs=wanted, retain_graph=True)
+            counting.backward(scaled, wanted, keeps_graph=True)
         savepoint.restore()
         self._backward(updater, scaled)
 

@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ...distributed.ddp import silence_unused_parameters_hint
 from ...distributed.tensors import average_in_place
-from ...metrics.counting import Weight
+from ...metrics.counting import Weight, backward
 from ...model import gathered
 from ...model.modules import Modules
 from ...optim.optimization import Number, Optimization, Updater, is_one, value_of
@@ -150,13 +150,13 @@ class GradientSum:
         if guests:
             others = list(set(others).difference(guests))
         if not others:
-            torch.autograd.backward(loss, retain_graph=keeps_graph)
+            backward(loss, keeps_graph=keeps_graph)
         elif updater.is_alone or self.is_hooked:
             with gradients_kept(others):
-                loss.backward(retain_graph=keeps_graph)
+                backward(loss, keeps_graph=keeps_graph)
         else:
             wanted = [parameter for parameter in (*updater.parameters, *guests) if parameter.requires_grad]
-            loss.backward(inputs=wanted, retain_graph=keeps_graph)
+            backward(loss, wanted, keeps_graph=keeps_graph)
 
     def end_batch(self) -> None:
         """After the batch's `after_train_iter`."""

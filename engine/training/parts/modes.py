@@ -39,7 +39,7 @@ class ModelModes:
         self._pretrained = self.resting
         self._usual = self._flags()
         self._by_start = self._since(self._usual)
-        self.keep()
+        self._kept: list[tuple[nn.Module, bool]] = []
 
     def wake(self) -> None:
         """Put those of `resting` in train mode that are trained by now."""
@@ -58,7 +58,7 @@ class ModelModes:
         self.resting = {prefix: module for prefix, module in self.resting.items() if prefix not in woken}
 
     def keep(self) -> None:
-        """Note the modes that the model trains in, for `begin_training`."""
+        """Note the modes that the model has trained in, for `begin_training`."""
         self._kept = [(module, module.training) for module in self._model.modules()]
 
     def begin_training(self) -> None:
