@@ -19,7 +19,7 @@ import sys
 import threading
 import traceback
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from types import TracebackType
 from typing import Any
@@ -251,6 +251,13 @@ def safe_name(name: str) -> str:
     # A password stays out of the checksum too, against which guesses could be tried.
     rest = _URL_LOGIN.sub("", _hide_values(name, (), _SHORTEST))
     return f"{hidden[: _LONGEST_NAME - 10]} {checksum_of(rest)}"
+
+
+def are_safe_names(names: Collection[Any]) -> bool:
+    """Whether `safe_name` would leave them all. For a whole record it is much quicker than asking for each."""
+    joined = " ".join(map(str, names))
+    is_short = len(joined) <= _LONGEST_NAME or max(map(len, map(str, names))) <= _LONGEST_NAME
+    return is_short and hide(joined) == joined
 
 
 def checksum_of(text: str) -> str:

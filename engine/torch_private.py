@@ -116,13 +116,11 @@ sequence_number: Callable[[Any], int] = methodcaller("_sequence_nr")
 
 def is_traced(tensor: torch.Tensor) -> bool:
     """Whether it is one of the stand-ins without values, on which `torch.compile` runs the code that it compiles."""
-    return type(tensor) is not torch.Tensor and bool(is_fake(tensor))
+    return bool(is_fake(tensor))
 
 
-def is_transformed(tensor: torch.Tensor) -> bool:
-    """Whether it lives only inside a call of `torch.vmap` or `torch.func.grad`."""
-    return bool(torch._C._functorch.is_functorch_wrapped_tensor(tensor))
-
+# Whether a tensor lives only inside a call of `torch.vmap` or `torch.func.grad`.
+is_transformed: Callable[[torch.Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
 
 # A context in which a subclass's `__torch_function__` is not called. Unlike `super()`, it leaves results plain.
 as_plain_tensors: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ..builder import HOOKS
-from ..redaction import escape, hide, safe_name
+from ..redaction import are_safe_names, escape, hide, safe_name
 from .core import core_of
 from .logger import LoggerHook
 
@@ -52,6 +52,8 @@ def _safe(value: Any) -> Any:
     """A copy of a row's values without secrets, and with names of a bounded length."""
     if type(value) is float:
         return value
+    if type(value) is dict and {float, int}.issuperset(map(type, value.values())) and are_safe_names(value):
+        return dict(value)
     if isinstance(value, Mapping):
         return {safe_name(key) if isinstance(key, str) else key: _safe(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):

@@ -35,22 +35,22 @@ class CrossEntropy:
 
     Attributes:
         is_mean: Whether its reduction was `mean`.
-        has_gradient: Whether its input had one.
-        is_compiled: Whether it is in compiled code, which shows no result.
-        node: Else its node in the autograd graph, if it has a gradient.
+        node: Its node in the autograd graph, if it has a gradient.
+        is_compiled: Whether it is in compiled code, which shows neither its result nor its node.
+        has_gradient: There, whether its input has one.
         plain: Its mean without smoothing and class weights, if that was asked for.
     """
 
-    def __init__(self, scores: torch.Tensor, target: torch.Tensor, weights: Any, ignored: int, is_mean: bool) -> None:
+    is_compiled = has_gradient = False
+    plain: torch.Tensor | None = None
+    _count: Any = None
+
+    def __init__(self, target: torch.Tensor, weights: Any, ignored: int, is_mean: bool, node: Any) -> None:
         self.target = target
         self.weights = weights
         self.ignored = ignored
         self.is_mean = is_mean
-        self.has_gradient = scores.requires_grad
-        self.is_compiled = True
-        self.node: Any = None
-        self.plain: torch.Tensor | None = None
-        self._count: Any = None
+        self.node = node
 
     def labels(self) -> Any:
         """How many labels it has scored. Probabilities count by their rows, whatever the class weights are."""
@@ -232,20 +232,21 @@ class LossCounter:
         return Weight(given, loss, self.calls or (), samples)
 
     def _observe(self, function: Callable[..., Any], result: torch.Tensor, arguments: tuple[Any, ...]) -> None:
-        scores, target, weights, reduction, ignored, *smoothing = arguments
+        scores, target, weights, reduction, ignored = arguments[:5]
         if self.calls is None or is_transformed(scores):  # Inside `vmap` it is no mean over the batch.
             return
-        if is_traced(scores):
+        if type(scores) is not torch.Tensor and is_traced(scores):
             self.has_missed = self.has_missed or not self.has_compiled_code
             self.has_compiled_code = True
             return
-        call = CrossEntropy(scores, target, weights, ignored, reduction == 1)
-        call.is_compiled, call.node = False, result.grad_fn
+        call = CrossEntropy(target, weights, ignored, reduction == 1, result.grad_fn)
         self.calls.append(call)
+        if not self._is_evaluating:
+            return
         if self._wants_likelihood:
-            is_plain = call.is_mean and weights is None and not any(smoothing)
+            is_plain = call.is_mean and weights is None and not any(arguments[5:])
             call.plain = result.clone() if is_plain else function(scores, target, None, 1, ignored)
-        if self._is_evaluating and type(result) is torch.Tensor and call.is_mean:
+        if type(result) is torch.Tensor and call.is_mean:
             _follow(result, frozenset([call]), self._followed)
 
     def note_traced(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
@@ -255,7 +256,8 @@ class LossCounter:
         scores, target, ignored = options["input"], options["target"], options.get("ignore_index")
         ignored = -100 if ignored is None else ignored
         is_mean = options.get("reduction", "mean") == "mean"
-        call = CrossEntropy(scores, target, options.get("weight"), ignored, is_mean)
+        call = CrossEntropy(target, options.get("weight"), ignored, is_mean, None)
+        call.is_compiled, call.has_gradient = True, scores.requires_grad
         if self._wants_likelihood:
             plain = {key: options[key] for key in options if key not in ("weight", "label_smoothing", "reduction")}
             call.plain = function(**plain)

@@ -241,7 +241,7 @@ class Step:
 
     def _release(self) -> None:
         """Let go of all that refers to the iteration's graph."""
-        self._counter.end()
+        self._counter.calls = None
         self._batch.weights = []
         self._dealer.release()
 
@@ -250,7 +250,7 @@ class Step:
         batch, counter = self._batch, self._counter
         batch.train_outputs = {}
         batch.weights = []
-        counter.begin()
+        counter.calls = []
         self._state.log_buffer.throughput.add(batch.data_batch)
         if self._widening.widens_batches:
             batch.data_batch = widened(batch.data_batch)
@@ -338,7 +338,7 @@ class Step:
                 "of an update are weighed. Return that count as loss_weight, or compile by train.compile instead."
             )
         batch.is_loss_added = True
-        weight = self._counter.weight(given, loss, batch.count_samples)
+        weight = Weight(given, loss, self._counter.calls or (), batch.count_samples)
         batch.weights.append(weight)
         if self._needs_contexts:  # The backward pass may run layers again.
             with precision.without_autocast(self._plan) if self._is_mixed else nullcontext(), self._without_cache:
@@ -347,13 +347,12 @@ class Step:
             self._backward(updater, loss, weight)
 
     def _backward(self, updater: Updater, loss: torch.Tensor, weight: Weight) -> None:
-        if self._add_gradients(updater, loss, weight):
+        add = self._add_gradients if self._counter.has_compiled_code else self._sums.add
+        if add(updater, loss, weight):
             self._update(updater)
 
     def _add_gradients(self, updater: Updater, loss: torch.Tensor, weight: Weight, *, may_share: bool = True) -> bool:
-        """Returns whether the updater has all its gradients."""
-        if not self._counter.has_compiled_code:
-            return self._sums.add(updater, loss, weight, may_share=may_share)
+        """`GradientSum.add`, also for compiled code."""
         with self._counter.tracing():
             return self._sums.add(updater, loss, weight, may_share=may_share)
 
