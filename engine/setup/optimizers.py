@@ -75,9 +75,8 @@ def build_optimization(plan: RunPlan, modules: Modules, given: Pairs) -> Optimiz
         if optimizer is None:
             continue
         if name == takes_rest and any(each.requires_grad for each in modules.loss_parameters):
-            for group in grouping.of_loss(
-                dict(modules.named_loss_parameters()), section.optimizer, place / "optimizer"
-            ):
+            named = dict(modules.named_loss_parameters())
+            for group in grouping.of_loss(named, section.optimizer, place / "optimizer"):
                 _add_group(optimizer, group)
         if scheduler is None and section is not None and section.lr_scheduler is not None:
             build = grouped[name].build_scheduler if name in grouped else partial(build_lr_scheduler, optimizer)
