@@ -247,7 +247,7 @@ def test_lightning_with_accumulation_no_scheduler_a_model_prefix_and_early_stopp
     optimizer = {"type": "AdamW", "lr": 0.3, "options": {"cumulative_iters": 4}}
     start = resumed(path, hook := EarlyStopHook(), until=20, optimizer=optimizer, lr_scheduler=None)
     assert (start.positions[0], start.updates, start.rates) == ((1, 16, 4), 4, [0.0025] * 4)
-    assert (hook.best, hook.misses) == (0.25, 3)  # The evaluation at the end was the third miss.
+    assert (hook.best, hook.misses) == (0.25, 2)  # The closing evaluation was not due, and is no third miss.
     assert_same(start.weights, weights)
 
 
