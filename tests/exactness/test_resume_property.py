@@ -233,6 +233,8 @@ def draw_job(dice):
             "save_trainer_state": chance(0.6),
             "restore_best": chance(0.2),
         }
+        # A run that ends before `train_loss` has been checked has no best, and restoring that is an error.
+        checkpoint["best"]["restore_best"] &= checkpoint["best"]["metric_key"] != "train_loss"
     hooks = [{"type": "EMAHook", "decay": 0.8}] if chance(0.3) else []
     hooks += [{"type": "EarlyStopHook", "patience": 3, "min_delta": 0.03}] if chance(0.25) else []
     hooks += [{"type": "NonFiniteHook", "action": "skip"}] if chance(0.15) else []
@@ -356,11 +358,11 @@ class Detour(Hook):
     def after_optimizer_step(self, trainer):
         trainer.model.head.bias.data.add_(torch.tensor([0.01, 0, -0.01], device=trainer.device) * len(self.taken))
 
-    def state_dict(self):
-        return {}
-
-    def load_state_dict(self, state):
+    def before_run(self, trainer):
         self.is_leaving = False
+
+    # Not `load_state_dict`, which is called for a dropped window too.
+    _engine_after_rollback = before_run
 
 
 def is_behind(trainer, name):
@@ -380,7 +382,8 @@ def test_a_run_that_goes_back_ends_as_a_new_trainer_that_resumes_from_there(draw
     dies_after = dice.choice([None, 1, 2])
 
     def request(detour, trainer, targets):
-        detour.taken.append(target := dice.choice(targets))
+        # A dropped window asks again, and its first request stands. So the choice must be the same.
+        detour.taken.append(target := random.Random(f"{draw} {len(detour.taken)}").choice(targets))
         landings.append(manifest(Path(trainer.work_dir, target))["iter"])
         if dice.random() < 0.3:
             LoadCheckpointHook.load_checkpoint(Path(trainer.work_dir, target), trainer)
@@ -397,6 +400,7 @@ def test_a_run_that_goes_back_ends_as_a_new_trainer_that_resumes_from_there(draw
                     raise Crash
 
     landings, went_on_at, detour = [], [], Detour(turns, request)
+    detour.landings = landings  # A dropped window takes back what a hook has noted in its attributes.
     trainer = build(tmp_path / "back", detour, Landed())
     try:
         result = trainer.train()
