@@ -102,6 +102,12 @@ def scoring_of(model: nn.Module) -> Scoring | None:
     return library.scoring_of(model) if library else None
 
 
+def heads_of(model: nn.Module) -> dict[str, str]:
+    """By the key of each language model's output weights, that of its embeddings, where the two are not tied."""
+    library = _integration("transformers")
+    return library.heads_of(model) if library else {}
+
+
 def pretrained_in(model: nn.Module) -> Pretrained | None:
     """The model itself if it is a library's, or else the only such module in it.
 

@@ -19,7 +19,7 @@ import sys
 import threading
 import traceback
 import zlib
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import TracebackType
 from typing import Any
@@ -27,12 +27,13 @@ from urllib.parse import quote, quote_plus, unquote
 
 HIDDEN = "***"
 
-_SHORTEST = 6  # A shorter secret is hidden in its place alone. Searched for, it would match ordinary words.
+_SHORTEST = 6  # A shorter secret may be a part of an ordinary word, or be one.
 _LONGEST_NAME = 200
 _LONGEST_MESSAGE = 10_000
 
 # Keys, with their words in lower case and joined by `_`.
-_PASSWORD_KEY = re.compile(r"(password|passwd|passphrase)s?$|(^|_)(db|mysql|redis|smtp|user|admin)_(pass|pwd)$")
+_PASSWORD_KEY = re.compile(r"(password|passwd|passphrase)s?$|(^|_)(db|mysql|redis|smtp|user|admin)_pass$")
+_SHORT_PASSWORD_KEY = re.compile(r"^pass$|(^|_)pwd?$")  # Also a pass over the data, or the working directory.
 _SECRET_KEY = re.compile(
     r"(^|_)(secrets?|credentials?|authorization|cookie|apikeys?|connection_string|webhook(_url)?|access_key_id"
     r"|(api|access|secret|private|account|license|subscription)_keys?"
@@ -43,6 +44,7 @@ _SECRET_KEY = re.compile(
 _TOKEN_KEY = re.compile(r"_token$")
 _OTHER_KEY = re.compile(r"(^|_)(key|sig|signature)$")
 _LONG_WORD = re.compile(r"[\w.:/+=%-]{16,}")
+_PATH = re.compile(r"[/~]|\.\.?(/|$)|[A-Za-z]:[\\/]")
 _RANDOM = re.compile(r"(\d[A-Za-z]+){3}|([a-z]{1,2}[A-Z]{1,2}){5}")
 # A vocabulary's token, a reference to a variable, a template's field, a version, or what is hidden already.
 _PLACEHOLDER = re.compile(r"<.*>|\[.*\]|(\w+ )?\$?\{.*\}|\$\(.*|\$[A-Z_]+|[<>=~^]*\d+(\.\d+)+|\*\*\*.*")
@@ -57,16 +59,24 @@ _SERVICE_TOKEN = re.compile(
     r"\b(hf_[A-Za-z0-9]{30,}|gh[pousr]_[A-Za-z0-9]{30,}|github_pat_\w{30,}|glpat-[\w-]{20,}|sk-[\w-]{32,}"
     r"|hooks\.slack\.com/services/[\w/]{20,}|xox[abps]-[\w-]{20,}|A[KS]IA[A-Z0-9]{16})"
 )
-# `key: value`, `key=value`, `"key": "value"` and `os.environ["KEY"] = "value"`. The value is only looked ahead at,
-# since it may hold the next pair.
+# `key: value`, `key=value`, `"key": "value"`, `os.environ["KEY"] = "value"`, `--key value` and `"--key", "value"`.
+# The value is only looked ahead at, since it may hold the next pair.
 _PAIR = re.compile(
-    r"(?<![\w-])(?=[\w-]{0,80}?(?i:auth|cookie|credential|key|pass|secret|sig|string|token|webhook))"
-    r"(?P<key>[\w-]{1,80})(?:['\"]\]?)?(?:: str)?[ \t]*(?:=(?!=)|:)[ \t]*"
+    r"(?<![\w-])(?=[\w-]{0,80}?(?i:auth|cookie|credential|key|pass|pw|secret|sig|string|token|webhook))"
+    r"(?P<flag>--)?(?P<key>[\w-]{1,80})"
+    r"(?:(?:['\"]\]?)?(?:: str)?[ \t]*(?:=(?!=)|:)[ \t]*|(?(flag)(?:['\"],\s*(?=['\"])|[ \t]+)(?!['\"]?-)|(?!)))"
     r"(?=(?P<quote>['\"])(?P<quoted>[^'\"\n]{1,4000})(?P=quote)"
     r"|(?:(?:Bearer|Basic) )?(?P<bare>[^\s'\",;&(){}\[\]]{1,4000})(?![^\s'\",;&)}\]]))"
 )
 
 _known: dict[str, re.Pattern[str]] = {}  # Each spelling of a secret, longest first. It is replaced, never changed.
+
+
+def is_secret_argument(words: Sequence[object], index: int) -> bool:
+    """Whether the word at `index` of a command line is a secret, by the flag before it."""
+    flag, word = words[index - 1] if index else None, words[index]
+    is_flag = isinstance(flag, str) and re.fullmatch(r"--[\w-]+", flag) is not None
+    return is_flag and not str(word).startswith("-") and is_secret(str(flag)[2:], word)
 
 
 def is_secret(key: object, value: object) -> bool:
@@ -78,6 +88,8 @@ def is_secret(key: object, value: object) -> bool:
         return False
     if _PASSWORD_KEY.search(words) or _SECRET_KEY.search(words):
         return True
+    if _SHORT_PASSWORD_KEY.search(words):
+        return not _PATH.match(value) and (words != "pass" or not _is_plain_word(value))
     if not _LONG_WORD.fullmatch(value):
         return False
     return bool(_TOKEN_KEY.search(words) or (_OTHER_KEY.search(words) and _RANDOM.search(value)))
@@ -96,7 +108,7 @@ def secrets_in_urls(text: str) -> list[str]:
 def note_secrets(secrets: Iterable[str]) -> None:
     """Have `hide` take these out of every text from now on."""
     global _known
-    new = _patterns(secrets, _SHORTEST)
+    new = _patterns(secrets, shortest=1)
     if new:
         _known = _longest_first(_known | new)
         guard_tracebacks()
@@ -112,7 +124,7 @@ def note_environment(variables: Mapping[str, str]) -> None:
 def hide(text: str, also: Iterable[str] = ()) -> str:
     """`text` with `***` for each secret in it. `also` are further values to hide, down to four characters."""
     text = _hide_values(text, also, shortest=4)
-    if "=" in text or ":" in text:
+    if "=" in text or ":" in text or "--" in text:
         text = hide_in_urls(_hide_pairs(text, _is_unlike_prose))
     return text
 
@@ -177,18 +189,22 @@ def _hide_pairs(text: str, is_value: Callable[[re.Match[str]], bool]) -> str:
 
 
 def _patterns(secrets: Iterable[str], shortest: int) -> dict[str, re.Pattern[str]]:
-    """A pattern for each way in which a URL, JSON or `repr` may spell the secrets. A plain word matches only whole."""
+    """A pattern for each way in which a URL, JSON or `repr` may spell the secrets."""
     spellings = set()
     for secret in secrets:
         raw = secret.encode(errors="replace")
         spellings |= {secret, unquote(secret), quote(raw), quote(raw, safe=""), quote_plus(raw)}
         spellings |= {json.dumps(secret)[1:-1], repr(secret)[1:-1], re.sub(r"^(Bearer|Basic|Token) ", "", secret)}
         spellings.add(secret.strip())
-    return {
-        each: re.compile(rf"\b{each}\b" if _is_plain_word(each) else re.escape(each))
-        for each in spellings
-        if len(each) >= shortest and HIDDEN not in each
-    }
+    return {each: _pattern(each) for each in spellings if len(each) >= shortest and HIDDEN not in each}
+
+
+def _pattern(spelling: str) -> re.Pattern[str]:
+    """A plain word or a short secret matches only whole. One that is both matches only between quotes."""
+    text, is_short, is_word = re.escape(spelling), len(spelling) < _SHORTEST, _is_plain_word(spelling)
+    if is_short and (is_word or len(spelling) < 4):
+        return re.compile(rf"(?<=['\"]){text}(?=['\"])")
+    return re.compile(rf"(?<!\w){text}(?!\w)" if is_short or is_word else text)
 
 
 def _longest_first(patterns: dict[str, re.Pattern[str]]) -> dict[str, re.Pattern[str]]:

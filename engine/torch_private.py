@@ -12,7 +12,7 @@ import sys
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import timedelta
 from functools import cache, partial
@@ -24,11 +24,10 @@ from torch import nn
 from torch._subclasses.fake_tensor import is_fake
 from torch.nn.utils import prune
 
-# What torch keeps in the `__dict__` of every module, as opposed to what a subclass adds.
-MODULE_INTERNALS = frozenset(vars(nn.Module())) | {"_compiled_call_impl"}
-# A recurrent layer lists its weights again under this name, and renews the list by itself.
-RNN_WEIGHT_LISTS = frozenset({"_flat_weights"})
-RNN_WEIGHT_NOTES = RNN_WEIGHT_LISTS | {"_flat_weight_refs"}
+# A recurrent layer lists its weights again under these names, and renews the lists by itself.
+_RNN_WEIGHT_LISTS = frozenset({"_flat_weights", "_flat_weight_refs"})
+# What torch keeps in the `__dict__` of a module, as opposed to what a subclass adds.
+MODULE_INTERNALS = frozenset(vars(nn.Module())) | {"_compiled_call_impl"} | _RNN_WEIGHT_LISTS
 # The base of torch's batch and instance norms.
 NORM_BASE = nn.modules.batchnorm._NormBase
 # The methods in which every collective of `torch.distributed` ends. Each release of torch has some of them.
@@ -89,6 +88,13 @@ def pruned_names(module: nn.Module) -> Iterator[str]:
     for hook in module._forward_pre_hooks.values():
         if isinstance(hook, prune.BasePruningMethod):
             yield hook._tensor_name
+
+
+def renewed_attributes(module: nn.Module) -> Collection[str]:
+    """Those that torch computes anew before a forward pass, such as a pruned or a normalized weight."""
+    names = module._parameters.keys() if getattr(module, "_forward_pre_hooks", None) else ()
+    derived = [name.rpartition("_")[0] for name in names if name.endswith(("_orig", "_v"))]
+    return [*derived, *_RNN_WEIGHT_LISTS] if isinstance(module, nn.RNNBase) else derived
 
 
 def state_loader_of(module: nn.Module) -> Any:

@@ -64,6 +64,8 @@ class LoadedCheckpoint:
             state["narrow_weights"] = {key: each.dtype for key, each in trained.items() if weights.is_narrow(each)}
         elif not (snapshot.meta.get("base") or snapshot.meta.get("left_out")):
             self._fit_under_adapters(model)
+        if source is not None and (source.get("hugging_face") or {}).get("is_tied"):
+            hugging_face.fill_tied_head(snapshot, model)
 
     def _fit_under_adapters(self, model: nn.Module) -> None:
         """For the weights of `model` as it was before it got adapters, if it has any. Those are noted as `new`."""

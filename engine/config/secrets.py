@@ -14,7 +14,16 @@ from collections.abc import Iterator, Mapping
 from pathlib import PurePath
 from typing import Any
 
-from ..redaction import HIDDEN, has_hidden_login, hide, hide_in_urls, is_secret, note_secrets, secrets_in_urls
+from ..redaction import (
+    HIDDEN,
+    has_hidden_login,
+    hide,
+    hide_in_urls,
+    is_secret,
+    is_secret_argument,
+    note_secrets,
+    secrets_in_urls,
+)
 from .paths import ConfigPath, Keys, References
 
 _REFERENCE = re.compile(r"\$\{env:([^}]*)\}")
@@ -70,7 +79,16 @@ def secrets_in(content: Any) -> list[str]:
             found.append(value)
         if isinstance(value, str):
             found += secrets_in_urls(value)
-    return found
+    return found + [str(word) for word in _secret_arguments(content)]
+
+
+def _secret_arguments(content: Any) -> Iterator[Any]:
+    """The values that follow a flag such as `--password` in a list."""
+    if isinstance(content, (list, tuple)):
+        yield from (word for index, word in enumerate(content) if is_secret_argument(content, index))
+    if isinstance(content, (Mapping, list, tuple)):
+        for item in content.values() if isinstance(content, Mapping) else content:
+            yield from _secret_arguments(item)
 
 
 def opaque_options(options: Mapping[str, Any] | None) -> list[str]:
@@ -116,7 +134,8 @@ def storable(value: Any, references: References, keys: Keys = ()) -> Any:
             for key, item in value.items()
         }
     if isinstance(value, (list, tuple)):
-        return [storable(item, references, (*keys, index)) for index, item in enumerate(value)]
+        items = [storable(item, references, (*keys, index)) for index, item in enumerate(value)]
+        return [_QUOTED if is_secret_argument(items, index) else item for index, item in enumerate(items)]
     if keys in references and references[keys][0] == value:
         return _unresolved(references[keys][1], keys)
     if isinstance(value, (str, PurePath)):

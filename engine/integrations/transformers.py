@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import re
@@ -16,7 +17,7 @@ from torch import nn
 from .. import libraries, rng
 from ..metrics.task import IGNORED
 from ..torch_private import own_buffers
-from ..wrappers import class_of, named_modules
+from ..wrappers import class_of, named_modules, named_parameters
 from .transformers_files import Model as Model
 
 # The output classes of the models that score each position against the next label.
@@ -55,6 +56,16 @@ def left_in_eval_mode(model: nn.Module) -> dict[str, nn.Module]:
         if serves(module) and not module.training and module.name_or_path and not prefix.startswith(tuple(found)):
             found[prefix] = module
     return found
+
+
+def heads_of(model: nn.Module) -> dict[str, str]:
+    keys = {parameter: key for key, parameter in named_parameters(model).items()}
+    heads = {}
+    models: list[Any] = list(filter(serves, model.modules()))
+    for module in models:
+        with contextlib.suppress(AttributeError, KeyError, NotImplementedError):  # It lacks one of the two.
+            heads[keys[module.get_output_embeddings().weight]] = keys[module.get_input_embeddings().weight]
+    return {head: embeddings for head, embeddings in heads.items() if head != embeddings}
 
 
 def without_cache(model: nn.Module) -> WithoutCache | None:

@@ -22,9 +22,9 @@ from .. import rng
 from ..config.schema import TrainSettings
 from ..distributed import fsdp
 from ..errors import ConfigError
-from ..state.attributes import SMALL_TENSOR, attributes_of, copy_state
-from ..state.savepoint import Savepoint, refill
-from ..torch_private import RNN_WEIGHT_LISTS, own_buffers
+from ..state.attributes import SMALL_TENSOR, Kind, attributes_of, copy_state, find_state, namespace_of
+from ..state.savepoint import Savepoint, refill, set_items
+from ..torch_private import own_buffers
 from ..wrappers import class_of
 from .casts import Casts, write_marks
 
@@ -80,9 +80,10 @@ class _RecomputedForward:
         inputs: list[torch.Tensor] = []
         given = copy_state((arguments, keywords), partial(_shared_or_copied, -math.inf, inputs), objects=True)
         uncopied = [*inputs, *(each for each in self._layer.parameters() if not nn.parameter.is_lazy(each))]
-        modules = list(self._layer.modules())
+        objects = [each for _, kind, each in find_state({"layer": self._layer}) if kind is Kind.OBJECT]
+        holders = [*self._layer.modules(), *objects]
         found = copy_state(
-            list(map(_state_of, modules)), partial(_shared_or_copied, SMALL_TENSOR, uncopied), objects=False
+            list(map(_state_of, holders)), partial(_shared_or_copied, SMALL_TENSOR, uncopied), objects=False
         )
         restore_streams = rng.remember()
         marks = write_marks(uncopied, by_content=self._is_first_batch)
@@ -91,7 +92,7 @@ class _RecomputedForward:
         def run(*_: torch.Tensor) -> Any:
             if first_run:
                 return self._call(self.__wrapped__, *first_run.pop())
-            with self._as_found(modules, found):
+            with self._as_found(holders, found):
                 restore_streams()
                 again = copy_state(given, partial(_shared_or_copied, -math.inf, []), objects=True)
                 return self._call(self.__wrapped__, *again)
@@ -107,19 +108,18 @@ class _RecomputedForward:
         return outputs
 
     @contextmanager
-    def _as_found(self, modules: list[nn.Module], found: list[Any]) -> Iterator[None]:
-        """For the second run, the modules have new copies of their state as the first run found it.
+    def _as_found(self, holders: list[Any], found: list[Any]) -> Iterator[None]:
+        """For the second run, the modules and objects have new copies of their state as the first run found it.
 
         The live containers are not written to. If they were held until now, one that collects activations would
         close a cycle through the autograd graph, which Python can't collect.
         """
         with rng.preserved(), Savepoint({"layer": self._layer}, largest_buffer=0).restoring(), ExitStack() as stack:
             copies = copy_state(found, partial(_shared_or_copied, SMALL_TENSOR, []), objects=False)
-            for module, (attributes, buffers, is_training) in zip(modules, copies, strict=True):
-                for name in attributes_of(module).keys() - attributes.keys() - RNN_WEIGHT_LISTS:
-                    del vars(module)[name]
-                vars(module).update(attributes, training=is_training)
-                refill(own_buffers(module), buffers)
+            for holder, (attributes, buffers) in zip(holders, copies, strict=True):
+                set_items(namespace_of(holder), attributes_of(holder).keys() | attributes.keys(), attributes)
+                if buffers is not None:
+                    refill(own_buffers(holder), buffers)
             if self._casts is not None:
                 self._casts.enter(self._layer)
                 stack.callback(self._casts.leave, self._layer)
@@ -130,9 +130,11 @@ def _call(forward: Callable[..., Any], arguments: tuple[Any, ...], keywords: dic
     return forward(*arguments, **keywords)
 
 
-def _state_of(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], bool]:
-    attributes = {name: value for name, value in attributes_of(module).items() if name not in RNN_WEIGHT_LISTS}
-    return attributes, dict(own_buffers(module)), module.training
+def _state_of(holder: Any) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    """The attributes and the buffers of a module, or the attributes of another object."""
+    if not isinstance(holder, nn.Module):
+        return attributes_of(holder), None
+    return attributes_of(holder) | {"training": holder.training}, dict(own_buffers(holder))
 
 
 def _shared_or_copied(largest: float, shared: list[torch.Tensor], value: Any) -> Any:

@@ -20,7 +20,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ..state.attributes import attributes_of
 from ..storage.checksum import content_mark, mark_of_copy
-from ..torch_private import RNN_WEIGHT_LISTS, hooks_of, own_buffers, own_parameters
+from ..torch_private import hooks_of, own_buffers, own_parameters, renewed_attributes
 from ..wrappers import class_of, local, named_modules
 
 NO_VALUES = "meta"
@@ -39,13 +39,9 @@ def signature_of(model: nn.Module) -> dict[str, Any]:
             if tensor is not None and not nn.parameter.is_lazy(tensor):
                 tied_to = first_names.setdefault(tensor, prefix + name)
                 found[prefix + name] = tuple(tensor.shape), str(tensor.dtype), tensor.requires_grad, tied_to
-        attributes = attributes_of(module)
-        attributes = {name: attributes[name] for name in sorted(attributes.keys() - RNN_WEIGHT_LISTS)}
-        for name, value in (attributes | hooks_of(module)).items():
-            is_derived = any(
-                name + end in own_parameters(module) for end in ("_v", "_orig")
-            )  # Before each forward pass.
-            numbers = [] if is_derived else list(_numbers_in(value, seen, _DEPTH))
+        renewed = renewed_attributes(module)
+        for name, value in (dict(sorted(attributes_of(module).items())) | hooks_of(module)).items():
+            numbers = [] if name in renewed else list(_numbers_in(value, seen, _DEPTH))
             if numbers:
                 found[prefix + name] = numbers
     return found

@@ -73,7 +73,7 @@ class Updater:
         self.exact_among = plan.world if plan.is_global else None
         self.clip = entry.clip
         self.needs_closure = self.has_closure = entry.has_closure or kinds.needs_closure(entry.optimizer)
-        self.losses: list[tuple[torch.Tensor, Callable[[], Any] | None]] = []
+        self.losses: list[tuple[torch.Tensor, Callable[[], Any]]] = []
         self.mean_loss: Any = 0
         self.share: Any = None
         self.is_vetoed = False
@@ -104,7 +104,7 @@ class Updater:
 
     def loss_sum(self) -> Any:
         """The sum of the window's losses on this rank."""
-        return sum(value_of(loss, count and count()) for loss, count in self.losses)
+        return sum(value_of(loss, count()) for loss, count in self.losses)
 
     def copy_gradients(self) -> None:
         """Move the gradients out of memory that a CUDA graph will write to again."""
@@ -237,7 +237,7 @@ def is_one(number: Number) -> bool:
 
 def value_of(loss: torch.Tensor, weight: Any) -> torch.Tensor:
     """A batch's loss without its graph. In a batch of weight 0 it may be 0/0, and counts as 0."""
-    return loss.detach() if weight is None else loss.detach().masked_fill(weight_beside(loss, weight) == 0, 0)
+    return loss.detach().masked_fill(weight_beside(loss, weight) == 0, 0)
 
 
 def weight_beside(loss: torch.Tensor, weight: Any) -> torch.Tensor:

@@ -48,6 +48,11 @@ def check_can_train(core: Core) -> None:
         raise EngineError("train() can't be called inside scored_weights().")
     if all(limit is None for limit in state.progress.limits().values()):
         raise plan.place.error("the run has no end. Set train.max_epochs or train.max_iters, or train.max_updates.")
+    if torch.version.cuda and _passes_gpu_over(plan):
+        raise ConfigError(
+            "This machine has NVIDIA's driver, but torch can't start CUDA. See what `nvidia-smi` says. "
+            "To train on the CPU, pass device='cpu' (--device cpu)."
+        )
     if plan.is_global:
         global_batch.check_hooks(plan, state, hooks)
     if hooks.spike_rules and not state.feeds.train.can_rewind:
@@ -84,14 +89,18 @@ def describe_computing(plan: RunPlan, modules: Modules, logger: logging.Logger) 
     device, placement = plan.device, modules.placement
     name = f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""
     logger.info(f"Training on {device}{name}, with {torch.get_num_threads()} thread(s) and torch {torch.__version__}.")
-    has_driver = os.path.exists(_DRIVER) and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
-    if device.type == "cpu" and not plan.is_device_chosen and has_driver:
-        cause = "it can't start CUDA" if torch.version.cuda else "this is its build for the CPU"
-        logger.warning(f"This machine has NVIDIA's driver, but torch uses no GPU: {cause}.")
+    if _passes_gpu_over(plan):
+        logger.info("This machine has NVIDIA's driver, but this torch is a build for the CPU.")
     if placement.recomputed:
         logger.info(f"Activation checkpointing computes {len(placement.recomputed)} layers twice.")
     if placement.is_sharded and plan.autocast_type is not None and placement.casts is None:
         _describe_copy(modules, plan.train.precision, logger)
+
+
+def _passes_gpu_over(plan: RunPlan) -> bool:
+    """Whether the run is on the CPU by default, although the machine seems to have a GPU."""
+    has_driver = os.path.exists(_DRIVER) and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
+    return plan.device.type == "cpu" and not plan.is_device_chosen and has_driver
 
 
 def _describe_copy(modules: Modules, precision: str, logger: logging.Logger) -> None:

@@ -69,9 +69,9 @@ class Baseline:
         self._functions = {each.name: functions_of(each.live) for each in self._modules}
         self._iterators: list[Place] = []
         self._near: dict[Any, list[Record]] = {}
-        before = {} if earlier is None else {id(each.live): each for each in earlier.records()}
+        before = {} if earlier is None else {(type(each), id(each.live)): each for each in earlier.records()}
         for record in self.records():
-            self._begin(record, before.get(id(record.live)), is_first=earlier is None)
+            self._begin(record, before.get((type(record), id(record.live))), is_first=earlier is None)
         for values in sorted(
             (each for each in self.records() if isinstance(each, Values)), key=lambda each: each.bytes
         ):

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..torch_private import RNN_WEIGHT_NOTES, gradient_hooks_of, hooks_of, own_buffers, own_children, own_parameters
+from ..torch_private import gradient_hooks_of, hooks_of, own_buffers, own_children, own_parameters
 from ..trees import KeyPath
-from ..wrappers import named_modules
+from ..wrappers import is_sharded, named_modules
 from .attributes import (
     ENGINE,
     LONG,
@@ -28,7 +28,7 @@ from .attributes import (
 )
 from .marks import has_values, is_scalar
 from .packing import Names
-from .records import Attributes, Contents, Declared, Draws, Record, Values, ignored_in_modules
+from .records import Attributes, Contents, Declared, Draws, Gradient, Record, Values, ignored_in_modules
 
 
 @dataclass
@@ -76,7 +76,9 @@ def records_of(job: Job, names: Names) -> list[Record]:
             records.append(Draws(value, name, root, holder))
         elif _can_change(value) and not (kind is Kind.BUFFER and names.objects[holder] in saved):
             records.append(Values(value, name, root, holder))
-    return records + [each for record in records for each in _name_the_rest(record, names)]
+    records += [each for record in records for each in _name_the_rest(record, names)]
+    tensors = [each for each in records if isinstance(each, Values) and _may_get_gradient(each.live)]
+    return records + [Gradient(each.live, f"{each.name}.grad", each.root, each.holder) for each in tensors]
 
 
 def _records_of_module(module: nn.Module, name: str, root: str, names: Names, *, is_saved: bool) -> list[Record]:
@@ -131,7 +133,7 @@ def _without_declared(job: Job, saved: Collection[nn.Module]) -> Iterator[Found]
     """What the walker finds, but for what lies inside an object that says by itself what its state is."""
     closed: dict[int, set[KeyPath]] = {}  # By their length.
     for path, kind, value in find_job_state(job.roots, job.outside.values()):
-        if not RNN_WEIGHT_NOTES.isdisjoint(path) or any(path[:length] in some for length, some in closed.items()):
+        if any(path[:length] in some for length, some in closed.items()):
             continue
         yield path, kind, value
         if kind is Kind.MODULE and value in saved and _has_extra_state(value):
@@ -158,6 +160,11 @@ def _can_change(value: Any) -> bool:
     if isinstance(value, np.ndarray):
         return value.flags.writeable and not isinstance(value, np.memmap)
     return has_values(value) and not value.is_inference() and value.grad_fn is None
+
+
+def _may_get_gradient(value: Any) -> bool:
+    is_trainable = isinstance(value, nn.Parameter) or getattr(value, "requires_grad", False)
+    return is_trainable and not is_sharded(value)
 
 
 def functions_of(module: nn.Module) -> dict[int, Any]:

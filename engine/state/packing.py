@@ -17,7 +17,7 @@ import inspect
 import random
 import sys
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import MethodType
 from typing import Any
 
@@ -123,10 +123,12 @@ class Packer:
     Args:
         names: The objects to store by name.
         copies: Whether to copy tensors and arrays. Else the result shares them with the live values.
+        accepts: Says whether an object that has no name may be packed.
     """
 
-    def __init__(self, names: Names, *, copies: bool) -> None:
+    def __init__(self, names: Names, *, copies: bool, accepts: Callable[[Any], bool] = lambda value: True) -> None:
         self._names = names
+        self._accepts = accepts
         self._copies = copies
         self._packed: dict[int, tuple[str, Any]] = {}  # By id, each new object's label. It is kept alive.
         self._entry = ""
@@ -152,7 +154,7 @@ class Packer:
             return {"is": "named", "name": name}
         if id(value) in self._packed:
             return {"is": "same", "as": self._packed[id(value)][0]}
-        if is_scalar(value) or depth > _DEEPEST:
+        if is_scalar(value) or depth > _DEEPEST or not self._accepts(value):
             raise UnstorableError
         if is_tuple:
             named = {"class": self._code(type(value))} if hasattr(value, "_fields") else {}
@@ -196,6 +198,8 @@ class Packer:
             packed["like"] = self._sharded_like(value)
         if isinstance(value, nn.Parameter) or (value.requires_grad and value.is_leaf):
             packed |= {"requires_grad": value.requires_grad, "is_parameter": isinstance(value, nn.Parameter)}
+            if value.grad is not None and not is_sharded(value):
+                packed["grad"] = value.grad.clone() if self._copies else value.grad
         return packed
 
     def _sharded_like(self, tensor: Any) -> str:
@@ -344,8 +348,12 @@ class Unpacker:
             values, saved = torch.empty_like(like.detach(), dtype=values.dtype), values
             fill(values, saved)
         if packed.get("is_parameter"):
-            return nn.Parameter(values, packed["requires_grad"])
-        return values.requires_grad_() if packed.get("requires_grad") else values
+            values = nn.Parameter(values, packed["requires_grad"])
+        elif packed.get("requires_grad"):
+            values.requires_grad_()
+        if "grad" in packed:
+            values.grad = packed["grad"]
+        return values
 
     def _fill(self, packed: Mapping[str, Any]) -> Any:
         """A container or an object. It is made before its parts, which may refer to it."""

@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..torch_private import MODULE_INTERNALS, RNN_WEIGHT_NOTES, own_parameters, write_count
+from ..torch_private import MODULE_INTERNALS, renewed_attributes, write_count
 from ..trees import bytes_of
 from ..wrappers import local
 from .attributes import (
@@ -35,7 +35,7 @@ from .attributes import (
 )
 from .marks import has_values, is_scalar, mark_of, mark_of_values
 from .packing import UnstorableError, fill, has_secret
-from .savepoint import refill
+from .savepoint import is_equal, refill
 from .withheld import Withheld
 
 Key = str | None
@@ -165,12 +165,9 @@ class Attributes(Record):
         return [key for key in keys if self.is_state(key)]
 
     def is_state(self, key: str) -> bool:
-        """torch computes some attributes of a layer anew before each forward pass, such as a pruned weight."""
         if key in self.ignored or key in left_out(self.live):
             return False
-        return not isinstance(self.live, nn.Module) or own_parameters(self.live).keys().isdisjoint(
-            {f"{key}_orig", f"{key}_v"}
-        )
+        return not isinstance(self.live, nn.Module) or key not in renewed_attributes(self.live)
 
     def value(self, key: Key) -> Any:
         assert key is not None
@@ -193,7 +190,7 @@ def ignored_in_modules(*, has_saved_modes: bool) -> frozenset[str]:
     return _OF_TORCH if has_saved_modes else _OF_TORCH - {"training"}
 
 
-_OF_TORCH = MODULE_INTERNALS | RNN_WEIGHT_NOTES | {"forward"}
+_OF_TORCH = MODULE_INTERNALS | {"forward"}
 
 
 class Contents(Record):
@@ -228,10 +225,10 @@ class Contents(Record):
             return [] if self.live.issuperset(self.kept[0]) else [None]
         pairs = list(zip([self.live] if type(self.live) is list else self._columns(), self.kept, strict=True))
         if self._is_long:
-            is_equal = all(_is_equal(*pair) for pair in pairs)
+            is_alike = all(is_equal(*pair) for pair in pairs)
         else:
-            is_equal = all(all(map(operator.is_, *pair)) or all(map(is_same, *pair)) for pair in pairs)
-        return [] if is_equal and _is_equal(self._rows and self.kept[-1], self._rows) else [None]
+            is_alike = all(all(map(operator.is_, *pair)) or all(map(is_same, *pair)) for pair in pairs)
+        return [] if is_alike and is_equal(self._rows and self.kept[-1], self._rows) else [None]
 
     @property
     def _is_long(self) -> bool:
@@ -239,7 +236,7 @@ class Contents(Record):
 
     def _edited_rows(self) -> list[int]:
         rows = zip(self.kept[-1], self._rows, strict=False)
-        return [position for position, (row, first) in enumerate(rows) if not _is_equal(row, first)]
+        return [position for position, (row, first) in enumerate(rows) if not is_equal(row, first)]
 
     def value(self, key: Key) -> Any:
         columns = self._columns()
@@ -279,14 +276,6 @@ def _by_position(now: list[Any], kept: list[Any]) -> tuple[Any, list[Any]]:
 def _placed(positions: Any, others: list[Any], *, kept: list[Any]) -> list[Any]:
     rest = iter(others)
     return [next(rest) if position < 0 else kept[position] for position in positions.tolist()]
-
-
-def _is_equal(one: Any, other: Any) -> bool:
-    """Python compares items by identity first, so this is quick for what has not changed."""
-    try:
-        return bool(one == other)
-    except Exception:  # Two different tensors, say, which have no single truth.
-        return False
 
 
 class Values(Record):
@@ -340,6 +329,35 @@ def _overwrite(live: Any, value: Any) -> None:
         live[...] = value
     else:
         raise UnstorableError
+
+
+class Gradient(Record):
+    """A tensor's `grad`. The trainer's optimizers have none between two windows, but one of the user's may."""
+
+    def name_of(self, key: Key) -> str:
+        return self.name
+
+    def describe(self) -> None:
+        """No constructor sets one."""
+
+    def note(self) -> None:
+        self._mark = self._mark_now()
+        self._kept = None if self.live.grad is None else self.live.grad.clone()
+
+    def _mark_now(self) -> Any:
+        return None if self.live.grad is None else mark_of_values(self.live.grad)
+
+    def changes(self) -> list[Key]:
+        return [None] if self._mark_now() != self._mark else []
+
+    def value(self, key: Key) -> Any:
+        return self.live.grad
+
+    def load(self, key: Key, value: Any) -> None:
+        self.live.grad = None if value is None else value.to(self.live.device, self.live.dtype)
+
+    def put_back(self, key: Key) -> None:
+        self.load(key, None if self._kept is None else self._kept.clone())
 
 
 class Draws(Record):

@@ -7,6 +7,7 @@ and an evaluation or an epoch's end that is cut short. They differ only in what 
 from __future__ import annotations
 
 import copy
+import itertools
 import math
 import operator
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -17,10 +18,18 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..torch_private import hook_tables, non_persistent_buffers, own_buffers, own_children, own_parameters, write_count
+from ..torch_private import (
+    hook_tables,
+    non_persistent_buffers,
+    own_buffers,
+    own_children,
+    own_parameters,
+    renewed_attributes,
+    write_count,
+)
 from ..trees import KeyPath
 from ..wrappers import local
-from .attributes import Kind, find_state, generator_state, left_out, namespace_of, set_generator_state
+from .attributes import GENERATORS, Kind, find_state, generator_state, left_out, namespace_of, set_generator_state
 
 # Puts one thing back as it was. An object with state of its own returns one from a method named `remember`.
 Undo = Callable[[], Any]
@@ -45,7 +54,8 @@ class Savepoint:
         self.buffers: dict[KeyPath, ValueCopy] = {}
         self.values: dict[KeyPath, ValueCopy] = {}  # The other tensors, the arrays and the generators.
         self._others = list(others)
-        for path, kind, value in find_state(roots):
+        self.found = find_state(roots)
+        for path, kind, value in self.found:
             if kind is Kind.MODULE:
                 self.modules[path] = ModuleCopy(value)
             elif kind is Kind.BUFFER:
@@ -55,6 +65,8 @@ class Savepoint:
                 self.containers[path] = ContainerCopy(namespace_of(value), spared=left_out(value))
             elif kind in (Kind.DICT, Kind.COLLECTION):
                 self.containers[path] = ContainerCopy(value)
+            elif kind is Kind.TABLE:
+                self.containers[path] = TableCopy(value)
             elif kind is Kind.GENERATOR or (kind is not Kind.TUPLE and _size_to_copy(value) < math.inf):
                 self.values[path] = ValueCopy(value)
         if any(isinstance(each.live, torch.Tensor) for each in self.values.values()):
@@ -92,6 +104,12 @@ class Savepoint:
                 module.restore()
         for buffer in self.buffers.values():
             buffer.restore()
+
+    def restore_generators(self) -> None:
+        """Put back the random generators alone."""
+        for value in self.values.values():
+            if isinstance(value.live, GENERATORS):
+                value.restore()
 
     @contextmanager
     def restoring(self) -> Iterator[None]:
@@ -138,6 +156,14 @@ class ContainerCopy:
         now = dict(self.live.items())
         return [key for key in self.kept | now if now.get(key, self) is not self.kept.get(key, self)]
 
+    def same_at_start(self) -> int:
+        """How many of a sequence's first items are as they were."""
+        return sum(itertools.takewhile(bool, map(operator.is_, self.live, self.kept)))
+
+    def earlier_items(self) -> list[Any]:
+        """A sequence's items, to compare its values with."""
+        return list(self.kept)
+
     def limit_to_changes(self) -> None:
         if not self.has_changed():
             self._only = []
@@ -149,6 +175,42 @@ class ContainerCopy:
             set_items(self.live, self._only, self.kept)
         elif self.has_changed():
             refill(self.live, self.kept)
+
+
+class TableCopy(ContainerCopy):
+    """Of a long list of flat rows, which have no copies of their own."""
+
+    def __init__(self, live: Any) -> None:
+        super().__init__(live)
+        kind = type(self.kept[0])
+        self._rows = self.kept if kind is tuple else list(map(kind.copy, self.kept))
+
+    def has_changed(self) -> bool:
+        return super().has_changed() or self._edited() != []
+
+    def same_at_start(self) -> int:
+        return min([super().same_at_start(), *self._edited()])
+
+    def earlier_items(self) -> list[Any]:
+        return self._rows
+
+    def restore(self) -> None:
+        for position in self._edited() if self._only is None else ():
+            refill(self.kept[position], self._rows[position])
+        super().restore()
+
+    def _edited(self) -> list[int]:
+        if is_equal(self.kept, self._rows):
+            return []
+        return [at for at, pair in enumerate(zip(self.kept, self._rows, strict=True)) if not is_equal(*pair)]
+
+
+def is_equal(one: Any, other: Any) -> bool:
+    """Python compares items by identity first, so this is quick for what has not changed."""
+    try:
+        return bool(one == other)
+    except Exception:  # Two different tensors, say, which have no single truth.
+        return False
 
 
 def set_items(live: Any, keys: Iterable[Any], values: dict[Any, Any]) -> None:
@@ -186,7 +248,7 @@ class ModuleCopy:
         self._tables = (vars(module), own_buffers(module), non_persistent_buffers(module), *hook_tables(module))
         # Most tables of most modules are empty, and a large model has thousands.
         self._copies = {index: ContainerCopy(table) for index, table in enumerate(self._tables) if index and len(table)}
-        self._copies[0] = ContainerCopy(vars(module), spared=left_out(module))
+        self._copies[0] = ContainerCopy(vars(module), spared=(*left_out(module), *renewed_attributes(module)))
         self._is_limited = False
         self.has_extra_state = type(module).set_extra_state is not nn.Module.set_extra_state
         self._extra_state = copy.deepcopy(module.get_extra_state()) if self.has_extra_state else None

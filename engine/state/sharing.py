@@ -1,29 +1,31 @@
 """Gives all ranks the changes that rank 0 has made to some modules since a savepoint.
 
 Rank 0 calls `changes_since`, and the result travels with whatever else the ranks exchange. It describes tensors by
-their form alone. The others call `apply_changes`. Both return the tensors in one order, and a broadcast of those then
-brings their values from device to device, so that no rank waits for its GPU.
+their form alone. A broadcast then brings their values from device to device, so that no rank waits for its GPU.
 
-Only plain data travels. An object, a function or an activation is made by each rank's own forward pass, and stays.
+Whatever a checkpoint could store travels, but for layers and weights. Those, and a function or a file that a forward
+pass has made, stay each rank's own.
 """
 
 from __future__ import annotations
 
-import operator
-import sys
-from collections import OrderedDict, deque
+import functools
+import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
+from torch import nn
 
+from ..torch_private import own_parameters
 from ..trees import KeyPath, map_leaves
 from ..wrappers import is_sharded
-from .attributes import Kind, kind_of
+from .attributes import Kind, kind_of, name_of_path
+from .packing import Names, Packer, Unpacker, UnstorableError
 from .savepoint import ContainerCopy, ModuleCopy, Savepoint, ValueCopy, refill, set_items
 
-_ATOMS = (type(None), bool, int, float, complex, str, bytes, np.generic, torch.Size, torch.dtype, torch.device)
+_ABSENT = object()
 
 
 @dataclass(frozen=True)
@@ -42,19 +44,29 @@ class _Form:
         return torch.empty(self.shape, dtype=self.dtype, device="cpu" if self.is_cpu else device)
 
 
-class _Edit(NamedTuple):
-    """What has become of a container."""
+# A packed value, in a list that is empty if it can't travel.
+_Packed = list[Any]
 
-    keys: list[Any] | None  # The keys or indices that have changed. None if `content` replaces the items.
-    content: Any  # The new values of these keys, or else all items after the first `same`.
-    same: int = 0  # A log that has only grown sends only its end.
+
+class _ListEdit(NamedTuple):
+    """What has become of a list, a deque or a set. A log that has only grown sends only its end."""
+
+    same: int  # So many of its first items are as they were.
+    rest: _Packed
+
+
+class _DictEdit(NamedTuple):
+    """What has become of a mapping."""
+
+    gone: list[_Packed]  # The keys to take out first. Those that have only moved are among them.
+    items: list[tuple[_Packed, _Packed]]
 
 
 @dataclass
 class Changes:
     """Rank 0's state, as far as the other ranks can't know it. Each entry is under its path in the modules."""
 
-    edits: dict[KeyPath, _Edit] = field(default_factory=dict)
+    edits: dict[KeyPath, _ListEdit | _DictEdit] = field(default_factory=dict)
     values: dict[KeyPath, Any] = field(default_factory=dict)  # Of arrays and generators.
     extra_states: dict[KeyPath, Any] = field(default_factory=dict)
     written: dict[KeyPath, _Form] = field(default_factory=dict)  # The tensors that may have changed in place.
@@ -71,10 +83,18 @@ def changes_since(start: Savepoint) -> tuple[Changes, list[torch.Tensor]]:
         tensors.append(leaf)
         return _Form.of(leaf)
 
-    for path, container in _containers_of(start).items():
-        edit = _edit_of(container)
-        if edit is not None:
-            changes.edits[path] = edit._replace(content=map_leaves(describe, edit.content))
+    changed = {path: each for path, each in _containers_of(start).items() if each.has_changed()}
+    if changed:
+        packer = Packer(_names_in(start), copies=False, accepts=_can_travel)
+        labels = map(str, itertools.count())
+
+        def pack(key: Any, value: Any) -> _Packed:
+            try:
+                return [map_leaves(describe, packer.pack(next(labels), key, value))]
+            except UnstorableError:
+                return []
+
+        changes.edits = {path: _edit_of(each, pack) for path, each in changed.items()}
     for path, module in start.modules.items():
         if module.has_extra_state:
             changes.extra_states[path] = module.module.get_extra_state()
@@ -82,13 +102,18 @@ def changes_since(start: Savepoint) -> tuple[Changes, list[torch.Tensor]]:
         if not isinstance(value.live, torch.Tensor):
             changes.values[path] = ValueCopy(value.live).kept
         # Another rank may have its own data under that path, so an attribute is sent only if it may have changed.
-        elif _is_shared(value.live) and (path in start.buffers or not value.live.is_cpu or value.has_changed()):
+        elif _can_travel(value.live) and (path in start.buffers or not value.live.is_cpu or value.has_changed()):
             changes.written[path] = describe(value.live)
     return changes, tensors
 
 
-def apply_changes(changes: Changes, start: Savepoint, device: torch.device) -> list[torch.Tensor]:
-    """On the other ranks: undo their own changes since `start`, and make rank 0's. Returns the tensors to receive."""
+def apply_changes(
+    changes: Changes, start: Savepoint, device: torch.device, receive: Callable[[list[torch.Tensor]], None]
+) -> None:
+    """On the other ranks: undo their own changes since `start`, and make rank 0's.
+
+    `receive` fills tensors with the values of those that `changes_since` has returned.
+    """
     tensors: list[torch.Tensor] = []
 
     def make(leaf: Any) -> Any:
@@ -97,31 +122,31 @@ def apply_changes(changes: Changes, start: Savepoint, device: torch.device) -> l
         tensors.append(leaf.empty(device))
         return tensors[-1]
 
-    containers = _containers_of(start)
-    for container in containers.values():
-        own = _edit_of(container)
-        if own is not None:
-            _apply(container.live, own.keys, container.kept)
+    edits = {path: map_leaves(make, edit) for path, edit in changes.edits.items()}
     for value in start.values.values():
         value.restore()
-    for path, state in changes.extra_states.items():
-        start.modules[path].module.set_extra_state(state)
-    for path, edit in changes.edits.items():
-        content = map_leaves(make, edit.content)
-        if path in containers:
-            container = containers[path]
-            _apply(container.live, edit.keys, [*container.kept[: edit.same], *content] if edit.same else content)
-    for path in changes.values.keys() & start.values.keys():
-        received = ValueCopy(start.values[path].live)
-        received.kept = changes.values[path]
-        received.restore()
     for path, form in changes.written.items():
         kept = start.buffers.get(path) or start.values.get(path)
         tensor = form.empty(device) if kept is None else kept.live
         if _Form.of(tensor) != form or 0 in tensor.stride():
             tensor.data = form.empty(device)
         tensors.append(tensor)
-    return tensors
+    receive(tensors)
+
+    for path, state in changes.extra_states.items():
+        start.modules[path].module.set_extra_state(state)
+    containers = _containers_of(start)
+    for path, container in containers.items():
+        if path not in edits:
+            container.restore()
+    unpack = functools.partial(_unpacked, Unpacker(_names_in(start) if edits else Names()))
+    for path, edit in edits.items():
+        if path in containers:
+            _apply(edit, containers[path], unpack)
+    for path in changes.values.keys() & start.values.keys():
+        received = ValueCopy(start.values[path].live)
+        received.kept = changes.values[path]
+        received.restore()
 
 
 def _containers_of(start: Savepoint) -> dict[KeyPath, ContainerCopy]:
@@ -131,53 +156,60 @@ def _containers_of(start: Savepoint) -> dict[KeyPath, ContainerCopy]:
     return tables | start.containers
 
 
-def _edit_of(container: ContainerCopy) -> _Edit | None:
-    """The changes to a container, as far as they can travel."""
-    if not container.has_changed():
-        return None
-    live, kept = container.live, container.kept
-    if type(live) is list and len(live) == len(kept):  # Its other items stay, also those that can't travel.
-        places = [at for at, item in enumerate(live) if item is not kept[at] and _can_travel(item)]
-        return _Edit(places, {at: live[at] for at in places})
-    if not isinstance(kept, dict):
-        has_grown = type(live) is list and len(live) > len(kept) and all(map(operator.is_, live, kept))
-        same = len(kept) if has_grown else 0
-        items = list(live)[same:]
-        return _Edit(None, items, same) if _can_travel(items) else None
-    now = dict(live.items())
-    keys = [key for key in container.changed_keys() if _is_key(key) and _can_travel(now.get(key))]
-    return _Edit(keys, {key: now[key] for key in keys if key in now})
-
-
-def _apply(live: Any, keys: list[Any] | None, content: Any) -> None:
-    if keys is None:
-        refill(live, content)
-    else:
-        set_items(live, keys, dict(enumerate(content)) if isinstance(content, list) else content)
-
-
-def _is_key(key: Any) -> bool:
-    return all(map(_is_key, key)) if type(key) is tuple else isinstance(key, _ATOMS)
+def _names_in(start: Savepoint) -> Names:
+    """What every rank had at `start`, and so need not travel."""
+    names = Names()
+    for path, kind, value in start.found:
+        name = names.add(name_of_path(path), value)
+        for key, parameter in own_parameters(value).items() if kind is Kind.MODULE else ():
+            if parameter is not None:
+                names.add(f"{name}.{key}", parameter)
+    return names
 
 
 def _can_travel(value: Any) -> bool:
-    if type(value) in (dict, OrderedDict):
-        return all(map(_is_key, value)) and all(map(_can_travel, value.values()))
-    if type(value) in (list, tuple) or _is_named_tuple(value):
-        return all(map(_can_travel, value))
-    if type(value) in (set, frozenset, deque):
-        return all(map(_is_key, value))
-    return isinstance(value, _ATOMS) or (type(value) is np.ndarray and not value.dtype.hasobject) or _is_shared(value)
+    if isinstance(value, torch.Tensor):
+        is_whole = value.layout is torch.strided and not (is_sharded(value) or value.is_meta or value.is_nested)
+        return is_whole and not isinstance(value, nn.Parameter)
+    return kind_of(type(value)) not in (Kind.MODULE, Kind.COMPONENT)
 
 
-def _is_named_tuple(value: Any) -> bool:
-    """One whose class the other ranks can find by its name."""
-    kind = type(value)
-    is_named = isinstance(value, tuple) and hasattr(kind, "_fields")
-    return is_named and getattr(sys.modules.get(kind.__module__), kind.__qualname__, None) is kind
+def _edit_of(container: ContainerCopy, pack: Callable[[Any, Any], _Packed]) -> _ListEdit | _DictEdit:
+    live, kept = container.live, container.kept
+    if not isinstance(kept, dict):
+        same = 0 if isinstance(live, set) else container.same_at_start()
+        return _ListEdit(same, pack(None, list(live)[same:]))
+    now = dict(live.items())
+    # From the first key that is out of its old place, all are set anew, so that the order is the same too.
+    staying = (key for key in kept if key in now)
+    moved = dict.fromkeys(itertools.dropwhile(lambda key: key is next(staying, _ABSENT), now))
+    changed = [key for key in container.changed_keys() if key in now and key not in moved]
+    return _DictEdit(
+        [pack(None, key) for key in kept if key in moved or key not in now],
+        [(pack(None, key), pack(key, now[key])) for key in [*changed, *moved]],
+    )
 
 
-def _is_shared(value: Any) -> bool:
-    if kind_of(type(value)) is not Kind.TENSOR or is_sharded(value):
-        return False
-    return value.layout is torch.strided and not (value.requires_grad or value.is_meta or value.is_nested)
+def _unpacked(unpacker: Unpacker, packed: _Packed) -> Any:
+    """`_ABSENT` for a value that could not travel, or that refers to something which this rank lacks."""
+    try:
+        return unpacker.unpack(packed[0]) if packed else _ABSENT
+    except UnstorableError:
+        return _ABSENT
+
+
+def _apply(edit: _ListEdit | _DictEdit, container: ContainerCopy, unpack: Callable[[_Packed], Any]) -> None:
+    """Where a value has not travelled, this rank keeps its own."""
+    live = container.live
+    if isinstance(edit, _ListEdit):
+        rest = unpack(edit.rest)
+        if rest is not _ABSENT:
+            container.restore()
+            refill(live, [*container.kept[: edit.same], *rest])
+        return
+    own = dict(live.items())
+    container.restore()
+    set_items(live, map(unpack, edit.gone), {})
+    for packed in edit.items:
+        key, value = map(unpack, packed)
+        set_items(live, [key], own if key is _ABSENT or value is _ABSENT else {key: value})

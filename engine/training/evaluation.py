@@ -49,6 +49,8 @@ class Evaluator:
             self._state.scored_at.note()
         except AbandonedError:
             return False
+        finally:
+            self.validation.end_evaluation()
         return True
 
     def with_trained_weights(self, look: Callable[[], bool]) -> bool:

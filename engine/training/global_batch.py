@@ -40,8 +40,9 @@ from .progress import HIDDEN, NO_BATCH
 from .state import TrainState
 from .step import Dealer
 
-# What micro-batches leave and exchange is looked at in a process's first iterations, and then in each so many.
-_FIRST_LOOKS, _LOOK_EVERY = 4, 16
+# torch does not count a write through `.data`, and comparing a GPU's values waits for it. So that is done in a
+# process's first iterations, and then in each so many: a prime, which no period of the user's divides.
+_FIRST_LOOKS, _LOOK_EVERY = 4, 17
 
 
 class GlobalDealer(Dealer):
@@ -49,7 +50,7 @@ class GlobalDealer(Dealer):
 
     Under FSDP every rank must gather each layer. So a rank that has no micro-batch in the last round trains a filler,
     which gets no stages and counts for nothing. So does one that has none in the first iteration of its process, since
-    a model may set itself up in its first call, and rank 0 can send it only the part of that which is plain data.
+    a model may set itself up in its first call, and rank 0 can't send it the functions that this makes.
     """
 
     has_rounds = True
@@ -107,11 +108,10 @@ class GlobalDealer(Dealer):
         if batch.data_batch is not HIDDEN:
             raise ConfigError(NO_BATCH)
         writes = self._weight_writes() if self._is_first else {}
-        looks = self._iterations < _FIRST_LOOKS or not state.progress.iter % _LOOK_EVERY
-        with noticing_collectives(_refuse_collective) if looks and self._world.size > 1 else nullcontext():
+        with noticing_collectives(_refuse_collective) if self._world.size > 1 else nullcontext():
             results = self._rounds(
                 lambda turn: self._train_own(train) if self._has_own else self._train_filler(train),
-                compares=looks and self._data.count > 1 and self._plan.train.dataloader.buffers == "alike",
+                compares=self._data.count > 1 and self._plan.train.dataloader.buffers == "alike",
             )
         if self._is_first:
             self._check_first_iteration(writes)
@@ -142,6 +142,7 @@ class GlobalDealer(Dealer):
         start = Savepoint(roots)
         after_first: Savepoint | None = None
         own: list[MicroBatchResult] = []
+        may_wait = self._iterations < _FIRST_LOOKS or not self._state.progress.iter % _LOOK_EVERY
         for turn, first in enumerate(range(0, count, world.size)):
             if turn == 1 and self._trains_in(turn):
                 after_first = Savepoint(roots)
@@ -159,7 +160,7 @@ class GlobalDealer(Dealer):
             result.logged = [(key, as_number(value), times) for key, value, times in logged]
             result.terms = self._sums.end_round()
             if self._has_own:
-                result.left = self._left.marks(start) if compares else {}
+                result.left = self._left.marks(start, may_wait=may_wait) if compares else {}
                 own.append(result)
         if after_first is not None:
             after_first.restore()
@@ -173,8 +174,10 @@ class GlobalDealer(Dealer):
         world, device = self._world, self._plan.device
         changes, tensors = changes_since(start) if world.is_main and world.size > 1 else (None, [])
         results = MicroBatchResults(own, (changes, self._sums.layers_run()), world, device)
-        if world.size > 1:
-            broadcast_in_place(tensors if world.is_main else apply_changes(results.notes[0][0], start, device))
+        if not world.is_main:
+            apply_changes(results.notes[0][0], start, device, broadcast_in_place)
+        elif world.size > 1:
+            broadcast_in_place(tensors)
         self._sums.compare_layers([layers for _, layers in results.notes])
         return results
 

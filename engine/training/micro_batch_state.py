@@ -46,15 +46,18 @@ class MicroBatchState:
     def __init__(self) -> None:
         self._items: dict[str, _Item] = {}  # Those that any micro-batch of this rank has changed.
 
-    def marks(self, start: Savepoint) -> Marks:
-        """What the micro-batch that has just ended has changed since `start`."""
+    def marks(self, start: Savepoint, *, may_wait: bool) -> Marks:
+        """What the micro-batch that has just ended has changed since `start`.
+
+        Unless it `may_wait` for a GPU, it reads only those of its tensors that torch has counted a write to.
+        """
         marks: Marks = {}
         for path, module in start.modules.items():
-            if not _keeps_first(start, path):
-                marks |= self._marks_of_items(path, module.table("attributes"))
+            attributes, buffers = module.table("attributes"), module.table("buffers")
+            if (module.has_extra_state or attributes.has_changed()) and not _keeps_first(start, path):
+                marks |= self._marks_of_items(path, attributes)
                 if module.has_extra_state:
                     marks[name_of_path((*path, "get_extra_state()"))] = mark_of(module.module.get_extra_state()), True
-            buffers = module.table("buffers")
             for key in buffers.changed_keys() if buffers.has_changed() else ():
                 if not _keeps_first(start, path, key):
                     marks[name_of_path((*path, key))] = mark_of(dict(buffers.live.items()).get(key)), True
@@ -63,11 +66,11 @@ class MicroBatchState:
                 continue
             if isinstance(container.kept, dict):
                 marks |= self._marks_of_items(path, container)
-            elif mark_of(list(container.live)) != mark_of(container.kept):  # Equal items may be other objects.
+            elif mark_of(list(container.live)) != mark_of(container.earlier_items()):  # They may be equal, and new.
                 marks[name_of_path(path)] = mark_of(container.live), _builds_on_itself(container)
         for path, value in (start.buffers | start.values).items():
             is_exempt = _keeps_first(start, path, path[-1] if path in start.buffers else None)
-            if not is_exempt and kind_of(type(value.live)) is not Kind.GENERATOR:
+            if not is_exempt and kind_of(type(value.live)) is not Kind.GENERATOR and (may_wait or value.has_changed()):
                 now = mark_of_values(value.live)
                 marks |= {} if now == mark_of_values(value.kept) else {name_of_path(path): (mark_of(now), True)}
         return marks

@@ -130,4 +130,5 @@ class CheckpointReader:
             samples_per_step=feed.samples_per_step,
             hooks=hooks,
             has_averages=state.scored.averages is not None,
+            max_epochs=state.progress.max_epochs,
         )

@@ -39,6 +39,7 @@ from .progress import NoOutputs, SkippedError
 from .state import TrainState
 
 _MAX_IDLE_WINDOWS = 1000
+_MAX_VOID_UPDATES = 100
 
 
 class Dealer:
@@ -144,10 +145,12 @@ class Step:
         self._is_on_gpu = plan.device.type == "cuda"
         self._late_weights = 0  # How often `train_step` has returned a `loss_weight` after its update.
         self._idle_windows = 0  # In a row, without an update.
+        self._lacks_labels = False  # Whether all batches since the run's start have had the weight 0.
 
     @contextmanager
     def attached(self) -> Iterator[None]:
         """Around the loop."""
+        self._lacks_labels = not self._progress.iter
         with self._sums.attached(), self._counter.attached(), self._dealer.attached():
             try:
                 yield
@@ -365,6 +368,8 @@ class Step:
         """Make the gradients final, and step the optimizer between its two stages."""
         state, progress, hooks = self._state, self._progress, self._hooks
         self._optimization.stepping = updater
+        if self._lacks_labels:
+            self._look_for_labels(updater)
         self._sums.finish(updater)
         updater.unscale()
         hooks.invoke("_engine_before_clip")
@@ -382,6 +387,17 @@ class Step:
                 progress.updates += 1
             hooks.invoke("after_optimizer_step")
         updater.close_window()
+
+    def _look_for_labels(self, updater: Updater) -> None:
+        """Refuse data in which nothing counts. It waits for the device, which ends with the first label."""
+        progress = self._progress
+        self._lacks_labels = not self._plan.world.any(any(bool(count() != 0) for _, count in updater.losses))
+        is_last = progress.batches_left == 0 or progress.iter + 1 == progress.max_iters
+        if self._lacks_labels and (is_last or progress.updates + 1 in (progress.max_updates, _MAX_VOID_UPDATES)):
+            raise ConfigError(
+                f"None of the first {progress.updates + 1} updates has had a label that counts: each is ignored, as "
+                "-100 is, or loss_weight is 0. Look at the labels that the dataset and the collator give."
+            )
 
     def _step_optimizer(self, updater: Updater) -> bool:
         """Returns whether the weights have changed."""

@@ -56,6 +56,9 @@ class Validation:
         self._hooks = hooks
         self._counter = task.counter
 
+    def end_evaluation(self) -> None:
+        """After the last stage of an evaluation, however it has ended."""
+
     def predict(self, feed: Feed, saving_fn: Callable[[Any, Any], Any]) -> None:
         """Hand each of this rank's batches to `saving_fn`, with its outputs."""
         with contextlib.closing(self._batches(feed, None, lambda: False)) as batches:
@@ -215,19 +218,29 @@ class _Lockstep:
 class GlobalValidation(Validation):
     """With a global batch, a validation batch finds and leaves the same on whichever rank it is scored.
 
-    Each is seeded by its position, the buffers are put back after it, and what it has logged is shared in order.
+    Each is seeded by its position, what it has changed in the modules is put back, and what it has logged is shared in
+    order. Attributes may collect something for the user's code, though, as a metric in a model does. So where there is
+    such code they go back only at the end of a run's evaluation, and not at all after a direct call.
     """
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._has_compared = False
         self._named: set[Feed] = set()
+        self._passes: list[Savepoint] = []  # Those of the current evaluation.
+
+    def end_evaluation(self) -> None:
+        while self._passes:
+            self._passes.pop().restore_attributes()
 
     def _batches(self, feed: Feed, limit: int | None, should_stop: Callable[[], bool]) -> _Batches:
         """Reading them to their end is a collective."""
         world, log_buffer = self._world, self._state.log_buffer
         savepoint = Savepoint(self._state.modules.by_role)
         marks = {} if self._has_compared else self._buffer_marks()
+        is_of_run = self._state.scores.evaluation_counts
+        may_collect = not is_of_run or self._state.feeds.tracker.has_users_code
+        restore_others = savepoint.restore_generators if may_collect else savepoint.restore_attributes
         logged = []
         try:
             with contextlib.closing(super()._batches(feed, limit, should_stop)) as batches:
@@ -239,8 +252,12 @@ class GlobalValidation(Validation):
                     if not self._has_compared:
                         self._compare(marks)
                     savepoint.restore_buffers()
+                    restore_others()
         finally:
             savepoint.restore_buffers()
+            if is_of_run:
+                savepoint.limit_to_changes()
+                self._passes.append(savepoint)
         self._seed(0)
         own = [[(key, float(as_number(value)), count) for key, value, count in rows] for rows in logged]
         for row in itertools.chain.from_iterable(in_turn(world.gather(own))):

@@ -170,6 +170,20 @@ class OwnOptimizer(Hook):
         nudge(trainer, self.log_alpha.item())
 
 
+class OwnWindow(OwnOptimizer):
+    """Adds up gradients over several iterations, in a parameter that it has from the start and in one that it makes."""
+
+    late = None
+
+    def after_train_iter(self, trainer):
+        self.late = torch.zeros((), requires_grad=True) if self.late is None else self.late
+        (self.log_alpha.exp() + self.late - trainer.train_outputs["loss"].item()).square().backward()
+        if trainer.iter % 5 == 4:
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+        nudge(trainer, self.log_alpha.item() + self.late.grad.item())
+
+
 class Anchor(Hook):
     """`before_run` copies the weights, which in a resume are the trained ones: one way anew, and the other in place."""
 
@@ -283,7 +297,11 @@ class CountsValidation(Hook):
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize(
-    "kind", [Summing, OnlyDumps, SharedList, LateAverage, OwnOptimizer, Anchor, HooksOnFirstUse, OpensOnFirstUse, Timer]
+    "kind",
+    [
+        *(Summing, OnlyDumps, SharedList, LateAverage, OwnOptimizer, OwnWindow),
+        *(Anchor, HooksOnFirstUse, OpensOnFirstUse, Timer),
+    ],
 )
 def test_a_hook_resumes_exactly(kind):
     assert_exact(with_hook(kind))

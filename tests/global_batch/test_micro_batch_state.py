@@ -1,6 +1,9 @@
 """What the micro-batches of a global batch leave in the model and the trainer is the same on any ranks, or refused."""
 
+import random
 import time
+from collections import OrderedDict
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -106,6 +109,99 @@ def test_counts_and_notes_are_fine_and_an_idle_ranks_repeat_leaves_no_trace(rank
     assert_same(ranks(3, noting, "three", parallel), [expected] * 3)
 
 
+@dataclass(frozen=True)
+class Phase:
+    calls: int
+    scale: torch.Tensor
+    dice: random.Random
+    layer: nn.Module
+
+
+class Renewing(Net):
+    """Each call replaces an object, uses an entry of a table that is ordered by use, and keeps an activation."""
+
+    def __init__(self):
+        super().__init__()
+        self.phase = Phase(0, torch.ones(()), random.Random(0), self.head)
+        self.table = OrderedDict(a=0.1, b=0.2, c=0.3)
+        self.memory = torch.zeros(())
+
+    def forward(self, x, y):
+        old = self.phase
+        assert old.layer is self.head
+        self.phase = Phase(old.calls + 1, old.scale * 0.9, random.Random(old.dice.random()), old.layer)
+        self.table.move_to_end(key := next(iter(self.table)))
+        outputs = super().forward(x * old.scale + old.dice.random() + self.table[key] + self.memory.detach(), y)
+        self.memory = outputs["loss"] / 10
+        return outputs
+
+
+def renewing(folder):
+    """The last batch of each epoch has one micro-batch, so the other ranks are idle in it."""
+    arguments = {"train_dataset": Points(18)}
+    loader = GLOBAL | {"buffers": "first"}
+    trainer = make(folder, options={"model.type": Renewing}, arguments=arguments, dataloader=loader, max_epochs=2)
+    trainer.train()
+    return trainer.model.phase.calls, trainer.model.head.weight.detach()
+
+
+def test_objects_and_activations_that_the_first_micro_batch_leaves_reach_every_rank(ranks):
+    assert_same(ranks(3, renewing, "three"), [renewing("one")] * 3)
+
+
+class Drawing(Net):
+    """Counts, draws and collects in validation too."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.dice, self.labels = 0, random.Random(0), []
+
+    def forward(self, x, y):
+        self.calls += 1
+        self.labels += [] if self.training else y.tolist()
+        return super().forward(x + self.dice.random() + self.training / self.calls, y)
+
+
+class ReadsLabels(Hook):
+    _should_save = False
+
+    def after_val(self, trainer):
+        self.count = sum(trainer.world.gather(len(trainer.model.labels)))
+
+
+def drawing(folder, has_hook):
+    hooks = [ReadsLabels()] if has_hook else []
+    arguments = {"eval_dataset": Points(9)}
+    trainer = make(
+        folder, *hooks, options={"model.type": Drawing}, arguments=arguments, dataloader=GLOBAL, max_epochs=2
+    )
+    metrics = trainer.train().metrics
+    assert [hook.count for hook in hooks] == [9] * has_hook
+    return trainer.model.calls, metrics, trainer.model.head.weight.detach()
+
+
+@pytest.mark.parametrize("has_hook", [False, True])
+def test_what_validation_leaves_in_the_model_is_there_for_its_hooks_and_not_for_training(ranks, has_hook):
+    expected = drawing("one", has_hook)
+    assert expected[0] == 10
+    assert_same(ranks(3, drawing, "three", has_hook), [expected] * 3)
+
+
+class LateQueue(Queue):
+    """Fills its queue in one iteration alone."""
+
+    calls = 0
+
+    def forward(self, x, y):
+        self.calls += self.training
+        return Queue.forward(self, x, y) if self.calls == 6 else Net.forward(self, x + self.queue.mean(0), y)
+
+
+def test_state_that_differs_in_any_one_iteration_is_refused():
+    with pytest.raises(ConfigError, match=r"different values in model\.queue"):
+        make("run", options={"model.type": LateQueue}, dataloader=GLOBAL, max_epochs=2).train()
+
+
 class WithMomentum(Net):
     def __init__(self):
         super().__init__()
@@ -145,6 +241,24 @@ def gathering(loader):
 
 def test_a_collective_in_a_micro_batch_is_refused(ranks):
     assert all("A micro-batch exchanges values with other ranks" in each for each in ranks.errors(2, gathering, GLOBAL))
+
+
+class LateGathering(Gathering):
+    calls = 0
+
+    def forward(self, x, y):
+        self.calls += self.training
+        logits = self.layer(x)
+        return super().forward(x, y) if self.calls == 6 else {"loss": logits.square().mean(), "logits": logits}
+
+
+def late_gathering():
+    make("run", arguments={"model": LateGathering()}, dataloader=GLOBAL, max_epochs=2).train()
+
+
+def test_a_collective_in_any_one_iteration_is_refused(ranks):
+    errors = ranks.errors(2, late_gathering)
+    assert all("A micro-batch exchanges values with other ranks" in each for each in errors), errors
 
 
 @pytest.mark.parametrize("size", [2, 5], ids=["three batches", "one batch"])

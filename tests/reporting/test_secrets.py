@@ -196,12 +196,36 @@ def test_a_secret_is_hidden_under_any_key_that_repeats_it_and_storing_again_chan
         ("no login: host=db password=hunter22 port=5", "no login: host=db password=*** port=5"),
         ("{'Authorization': 'Bearer a.b.c', 'Accept': 'text/html'}", "{'Authorization': '***', 'Accept': 'text/html'}"),
         ("Authorization: Bearer abc123def", "Authorization: Bearer ***"),
+        ("psql --password hunter22 --port 5 --api-key 'a b c d e'", "psql --password *** --port 5 --api-key '***'"),
+        ("Command '['psql', '--password', 'hunter22']' failed", "Command '['psql', '--password', '***']' failed"),
+        ("Server=db;Uid=ann;Pwd=hunter22;", "Server=db;Uid=ann;Pwd=***;"),
+        ("PWD=/home/ann2 --pad-token end42 --password --verbose1 pass: forward", None),
         ("model.token: expected a valid integer", None),
         ("Unexpected token: banana, pad_token='<pad>', load(token=self.token)", None),
     ],
 )
 def test_a_secret_that_no_config_has_is_found_by_its_place(text, shown):
     assert hide(text) == (shown or text)
+
+
+def test_short_words_for_a_password_name_a_secret_unless_they_mean_something_else():
+    secret = {"pwd": "planted", "pass": "planted-1", "login_pw": "planted"}
+    other = {"PWD": "/home/ann", "pass": "forward"}
+    stored = load_config(mapping={"own": secret, "other": other}).stored
+    assert "planted" not in str(stored)
+    assert stored["other"] == other
+
+
+def test_a_flags_value_in_a_list_is_a_secret_by_the_flags_name():
+    stored = load_config(mapping={"own": {"command": ["psql", "--password", "planted", "--port", "5432"]}}).stored
+    assert stored["own"]["command"] == ["psql", "--password", "***hidden***", "--port", "5432"]
+    assert storable(stored, {}) == stored
+    assert hide("planted was refused") == "*** was refused"
+
+
+def test_a_short_secret_is_hidden_where_it_cannot_be_another_word():
+    load_config(mapping={"own": {"password": "x9!z", "db": {"password": "abc"}, "pin": {"password": 1234}}})
+    assert hide("x9!z, 'abc' and '1234' at iteration 1234 of abc") == "***, '***' and '***' at iteration 1234 of abc"
 
 
 def test_a_secret_that_is_a_plain_word_does_not_spoil_other_words():

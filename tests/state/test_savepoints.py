@@ -257,6 +257,30 @@ def test_attributes_that_are_declared_no_state_are_left_alone(tmp_path, way):
     assert model.in_attribute == model.in_tensor > expected
 
 
+def test_the_rows_of_a_long_history_are_copied_together_and_still_come_back():
+    hook = Hook()
+    hook.history = [{"iter": index, "loss": 0.5} for index in range(5000)]
+    hook.pairs = [(index, 0.5) for index in range(5000)]
+    expected, row = copy.deepcopy(hook.history), hook.history[7]
+    savepoint = Savepoint({"hook": hook})
+    assert len(savepoint.found) == 3
+    row["loss"] = hook.history[9]["more"] = 1.0
+    hook.history.reverse()
+    hook.history.append({})
+    savepoint.restore()
+    assert hook.history == expected
+    assert hook.history[7] is row
+
+
+def rows_of_an_idle_rank():
+    trained("run", model := CountingInLargePlaces(), eight_batches()[:10], dataloader={"global_batch_size": 8})
+    return model.counts()
+
+
+def test_a_changed_row_of_a_long_table_reaches_an_idle_rank(ranks):
+    assert ranks(2, rows_of_an_idle_rank) == [{2}] * 2
+
+
 def test_data_that_is_declared_and_a_librarys_config_are_not_copied():
     transformers = pytest.importorskip("transformers")
     model = transformers.ViTModel(transformers.ViTConfig(hidden_size=12, num_hidden_layers=1, num_labels=5000))
@@ -360,3 +384,29 @@ def test_recomputing_finds_a_cache_as_it_was_and_copies_no_object_of_the_layers(
         return [each.tolist() for each in model.parameters()]
 
     assert weights("twice", True) == weights("once", False)
+
+
+class Noise:
+    def __init__(self):
+        self.calls, self.generator, self.scale = 0, random.Random(0), torch.ones(())
+
+    def __call__(self, x):
+        self.calls += 1
+        self.scale *= 0.9
+        return x * (self.calls + self.generator.random()) * self.scale.item()
+
+
+class Noisy(Cached):
+    def forward(self, x):
+        return self.helper(self.layer(x)).tanh()
+
+
+def test_recomputing_finds_the_objects_in_a_layer_as_they_were(tmp_path):
+    def result(name, recomputes):
+        torch.manual_seed(0)
+        noise = Noise()
+        model = nn.Sequential(Noisy(noise), Noisy(noise), nn.Linear(4, 1))
+        trained(tmp_path / name, model, eight_batches(), activation_checkpointing=recomputes)
+        return noise.calls, [each.tolist() for each in model.parameters()]
+
+    assert result("twice", ["Noisy"]) == result("once", False)

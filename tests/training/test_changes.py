@@ -140,9 +140,13 @@ def test_a_gpu_that_torch_cannot_use_is_named(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(preflight, "_DRIVER", str(tmp_path))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     make(tmp_path / "a", max_iters=1).train()
-    assert "uses no GPU" not in caplog.text
+    assert "NVIDIA" not in caplog.text
     make(tmp_path / "b", max_iters=1, arguments={"device": None}).train()
-    assert "has NVIDIA's driver, but torch uses no GPU" in caplog.text
+    assert [each.levelname for each in caplog.records if "torch is a build for the CPU" in each.message] == ["INFO"]
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    with pytest.raises(ConfigError, match=r"has NVIDIA's driver, but torch can't start CUDA.*device='cpu'"):
+        make(tmp_path / "c", max_iters=1, arguments={"device": None}).train()
+    assert not (tmp_path / "c").exists()
 
 
 @pytest.mark.cuda

@@ -302,3 +302,27 @@ def scored_by_padding_sampler(batched):
 def test_the_repeats_with_which_a_sampler_pads_the_ranks_are_not_scored(ranks, batched):
     expected = Tagger(cross_entropy)(*default_collate(padded_rows())).item()
     assert ranks(2, scored_by_padding_sampler, batched) == pytest.approx([expected] * 2)
+
+
+def without_labels(folder, settings, scored=0, count=9):
+    data = padded_rows([0] * (count - scored) + [3] * scored)
+    cfg = {"train.max_epochs": 2, "train.optimizer.lr": 0.1}
+    kind = lambda *model, **options: EpochBasedTrainer(*model, **options | {"train_dataset": data})  # noqa: E731
+    return trainer_for(folder, Tagger(cross_entropy), kind=kind, cfg=cfg, **settings).train().stop_reason
+
+
+@pytest.mark.parametrize("settings", [{"batch": 2}, *SPLITS.values()], ids=str)
+def test_data_without_any_scored_label_is_refused_and_one_label_is_enough(settings):
+    with pytest.raises(ConfigError, match="has had a label that counts"):
+        without_labels("none", settings)
+    assert without_labels("one", settings, scored=1) == "max_epochs"
+
+
+def test_a_long_epoch_without_labels_is_refused_early():
+    with pytest.raises(ConfigError, match="None of the first 100 updates has had"):
+        without_labels("run", {"batch": 1}, count=500)
+
+
+def test_a_label_on_one_rank_is_enough_for_all(ranks):
+    assert ranks(2, without_labels, "one", {"batch": 1}, 1, 8) == ["max_epochs"] * 2
+    assert all("label that counts" in each for each in ranks.errors(2, without_labels, "none", {"batch": 1}))

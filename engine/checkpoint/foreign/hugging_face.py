@@ -16,7 +16,7 @@ from typing import Any
 from torch import nn
 
 from ...errors import CheckpointError
-from ...libraries import AdaptedModel, FullModel, pretrained_in
+from ...libraries import AdaptedModel, FullModel, heads_of, pretrained_in
 from ...wrappers import named_modules, named_parameters
 from ..snapshot import Snapshot
 from .files import ForeignFiles
@@ -98,17 +98,27 @@ def _window_in(arguments: Path, files: ForeignFiles) -> int | None:
 def kind_of(weights: Path, files: ForeignFiles) -> dict[str, Any] | None:
     """What `fit` must know of the folder that a file of weights is in. None if it is not one of Hugging Face's.
 
-    Under `adapter` are the adapter's settings, or None for a whole model. `convert` stores this in the manifest.
+    Under `adapter` are the adapter's settings, or None for a whole model. `is_tied` says whether that one's output
+    layer is its table of embeddings. `convert` stores this in the manifest.
     """
     config = weights.with_name(ADAPTER_CONFIG)
     has_model = weights.with_name(CONFIG).is_file()
     if not config.is_file() or (has_model and not weights.name.startswith("adapter_")):
-        return {"adapter": None} if has_model else None
+        return {"adapter": None, "is_tied": _is_tied(weights.with_name(CONFIG))} if has_model else None
     try:
         settings = json.loads(config.read_bytes())
         return {"adapter": {key: settings[key] for key in _ADAPTER_SETTINGS if key in settings}}
     except (OSError, ValueError, TypeError):
         raise CheckpointError(f"{files.shown(config)} is damaged: it is not an adapter's config.") from None
+
+
+def _is_tied(config: Path) -> bool:
+    """Before version 5, transformers left the setting out where it was true. The file may be another program's."""
+    try:
+        settings = json.loads(config.read_bytes())
+        return bool((settings.get("text_config", {}) | settings).get("tie_word_embeddings", "model_type" in settings))
+    except (OSError, ValueError, TypeError, AttributeError):
+        return False
 
 
 def fit(snapshot: Snapshot, model: nn.Module, live: Mapping[str, Any], kind: Mapping[str, Any], shown: str) -> None:
@@ -131,6 +141,13 @@ def fit(snapshot: Snapshot, model: nn.Module, live: Mapping[str, Any], kind: Map
         children = {key.removeprefix(inner.prefix).partition(".")[0] for key in live}
         beside = [key for key in snapshot.model if key.removeprefix(inner.prefix).partition(".")[0] not in children]
         snapshot.meta["spare"] = beside
+
+
+def fill_tied_head(snapshot: Snapshot, model: nn.Module) -> None:
+    """A tied model's file has its output layer only as the embeddings. A model without that tie needs them twice."""
+    for head, embeddings in heads_of(model).items():
+        if head not in snapshot.model and embeddings in snapshot.model:
+            snapshot.model[head] = snapshot.model[embeddings]
 
 
 def name_parameters(optimizer: Mapping[str, Any], model: nn.Module) -> None:

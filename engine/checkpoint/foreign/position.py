@@ -29,6 +29,7 @@ class RunShape(NamedTuple):
     samples_per_step: int
     hooks: Mapping[str, str]  # Each hook's class, by the hook's name.
     has_averages: bool
+    max_epochs: int | None
 
 
 class Position(NamedTuple):
@@ -138,6 +139,7 @@ def _as_in_this_run(state: Mapping[str, Any], shape: RunShape) -> tuple[int, int
     named = state.get("named_epoch")
     count = counters.get("iter")
     is_updates = count is None or state.get("iter_counts_updates")
+    unit = "updates" if is_updates else "batches"
     if count is None:
         count = state.get("steps") or counters.get("updates", 0)
     if not length:
@@ -148,6 +150,8 @@ def _as_in_this_run(state: Mapping[str, Any], shape: RunShape) -> tuple[int, int
         inner = windows * shape.window
     else:
         epoch, inner = divmod(count, length)
+    if named is None and shape.max_epochs is not None and epoch >= shape.max_epochs:
+        raise _refusal(f"has done {count} {unit}, which in this run are all of its {shape.max_epochs} epochs")
     if named is None:
         return epoch, inner, epoch * length + inner
     # The file's epoch may count from 0 or from 1, and may be over or not.
@@ -158,7 +162,6 @@ def _as_in_this_run(state: Mapping[str, Any], shape: RunShape) -> tuple[int, int
     # A loop that saves no count of its own can go on from an epoch's end alone, so that is where it saves.
     their_inner = counters.get("inner_iter", inner if "iter" in counters else 0)
     if not fits or their_inner not in (inner, inner or length):
-        unit = "updates" if is_updates else "batches"
         raise _refusal(
             f"is of epoch {named} after {count} {unit}, which in this run are {epoch} epochs and {inner} batches"
         )

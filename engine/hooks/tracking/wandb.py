@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from ... import rng
 from ...builder import HOOKS
 from ...errors import EngineError, import_extra
-from ...redaction import HIDDEN, hide, hide_in_source, is_secret
+from ...redaction import HIDDEN, hide, hide_in_source, is_secret_argument
 from ...reporting.outbox import Head, Outbox, Point
 from ..core import core_of
 from .dashboard import OutboxHook, run_id_for
@@ -198,10 +198,8 @@ def _command_line_hidden() -> Iterator[None]:
     """wandb sends `sys.argv`, and has no setting for it. So for the block it is without the secrets of any flag."""
     given = sys.argv
     sys.argv = [
-        HIDDEN
-        if flag.startswith("--") and is_secret(flag[2:], word)
-        else hide(hide_in_source(word, has_bare_values=True))
-        for flag, word in zip(["", *given], given, strict=False)
+        HIDDEN if is_secret_argument(given, index) else hide(hide_in_source(word, has_bare_values=True))
+        for index, word in enumerate(given)
     ]
     try:
         yield

@@ -97,7 +97,7 @@ class OrderedSum(GradientSum):
         if isinstance(count, float) and count < 0:
             raise ConfigError(f"loss_weight must be 0 or more, found {count:g}.")
         terms[index] = Term(as_number(loss), count, weight.is_given)
-        updater.losses = [(loss.detach(), None)]  # Until `set_mean`, it only shows that the updater is in use.
+        updater.losses = [(loss.detach(), lambda: count)]  # Until `set_mean`, it only shows that it is in use.
         weighted = loss * (count / self._size)
         scaled = weighted if updater.scaler is None else updater.scaler.scale(weighted)
         # No weight moves until the last micro-batch is done, so another optimizer can use the same graph.
@@ -136,7 +136,7 @@ class OrderedSum(GradientSum):
 
     def set_mean(self, updater: Updater, loss: torch.Tensor, weight: Number) -> None:
         """The mean of the losses that `updater` has had on all ranks, and the sum of their weights."""
-        updater.losses = [(loss, None)]
+        updater.losses = [(loss, lambda: weight)]
         updater.mean_loss = loss
         share = weight / self._size
         updater.share = share.clamp(min=1e-30) if isinstance(share, torch.Tensor) else share or 1

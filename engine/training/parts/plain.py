@@ -318,8 +318,9 @@ class PlainState(Part):
             if place is not None and None not in (now, entry["built"]) and now != entry["built"]:
                 raise CheckpointError(
                     f"{name} is {now} as it is built now, and was {entry['built']} in the checkpoint's run, whose "
-                    "training has changed it since. The resume would overwrite your new value. Build it as it was, or "
-                    f"keep yours with `_not_saved = ({place.attribute!r},)` in its class."
+                    "training has changed it since. The resume would overwrite your new value. Build it as it was "
+                    "(after engine.set_seed, if it is random), or keep yours with "
+                    f"`_not_saved = ({place.attribute!r},)` in its class."
                 )
 
     def restore(self, saved: SavedState, remarks: Remarks) -> None:

@@ -85,6 +85,7 @@ def test_one_from_inside_an_epoch_leaves_the_rest_of_its_samples():
         (lambda: lightning_file(0, 8, 8), 4, 2, "has made 8 updates in 8 batches, and here an update has 2"),
         (lambda: lightning_file(1, 5, 2), 8, 1, "each of which had 25 to 47 samples"),
         (lambda: written(by_hand(SAMPLE["virtex"]) | {"epoch": 0}), 32, 1, "in this run are 4 epochs and 0 batches"),
+        (lambda: SAMPLE["virtex"], 32, 1, "12 updates, which in this run are all of its 3 epochs"),
     ],
 )
 def test_a_file_that_shows_other_batches_and_not_their_size_is_refused(file, batch, window, finding):

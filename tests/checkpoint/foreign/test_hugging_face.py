@@ -171,6 +171,17 @@ def test_a_bases_folder_loads_into_a_peft_model_as_if_that_were_built_from_it(na
     assert not [record for record in caplog.records if record.name.startswith("engine") and record.levelname != "INFO"]
 
 
+@pytest.mark.parametrize("has_adapter", [False, True])
+def test_a_tied_models_folder_gives_an_untied_model_its_head(has_adapter):
+    for folder in ("tied", "untied"):
+        config = CONFIGS["llama"]()
+        config.tie_word_embeddings = folder == "tied"
+        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    model = adapted("untied") if has_adapter else transformers.AutoModelForCausalLM.from_pretrained("untied")
+    trainer_for(model, "run", load_from="tied", max_updates=1, optimizer={"type": "SGD", "lr": 0.0}).train()
+    torch.testing.assert_close(logits_of(model), logits_of(transformers.AutoModelForCausalLM.from_pretrained("tied")))
+
+
 def test_so_does_our_own_checkpoint_of_the_base_and_an_adapter_on_top(base):
     expected = logits_of(saved_adapter(base, "adapter"))
     trainer_for(causal(), "plain").save_checkpoint("base")
