@@ -1,5 +1,5 @@
 # All of distilgpt2, fine-tuned as a model too large for one device would be. Needs the extra `lora`.
-#   NPROC=2 tools/torchrun.sh configs/fsdp.yaml
+#   engine train configs/fsdp.yaml --nproc 2
 custom_imports: [../examples/lora.py]
 model:
   type: transformers.AutoModelForCausalLM.from_pretrained

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterable
 from types import ModuleType
 
-from .redaction import hide
+from .redaction import hide, safe_lines
 
 
 class EngineError(RuntimeError):
@@ -20,6 +20,14 @@ class EngineError(RuntimeError):
 
 class ConfigError(EngineError, ValueError):
     """A config or an argument is wrong."""
+
+
+class FolderInUseError(EngineError):
+    """Another run has the folder."""
+
+
+class PeerError(EngineError):
+    """Another rank has failed or is gone, and this one can't go on without it."""
 
 
 class CheckpointError(EngineError):
@@ -35,6 +43,11 @@ class DivergedStateError(CheckpointError):
 
     def __str__(self) -> str:
         return str(self.args[0])
+
+
+def as_shown(error: EngineError) -> str:
+    """An error with its notes, as the command line shows it."""
+    return safe_lines("\n".join([f"Error: {error}", *getattr(error, "__notes__", ())]))
 
 
 def add_note(error: BaseException, note: str, otherwise: Callable[[str], None]) -> None:

@@ -102,6 +102,12 @@ def scoring_of(model: nn.Module) -> Scoring | None:
     return library.scoring_of(model) if library else None
 
 
+def never_saved(model: nn.Module) -> set[str]:
+    """The keys of the constants that a library leaves out of its files, such as a table of sinusoids."""
+    library = _integration("transformers")
+    return library.never_saved(model) if library else set()
+
+
 def heads_of(model: nn.Module) -> dict[str, str]:
     """By the key of each language model's output weights, that of its embeddings, where the two are not tied."""
     library = _integration("transformers")
@@ -180,8 +186,8 @@ def is_stateless(cls: type) -> bool:
     return any(library.is_stateless(cls) for library in map(_integration, ("transformers", "datasets")) if library)
 
 
-def pickles_as_data(cls: type) -> bool:
-    """Whether it is a library's class whose `__getstate__` gives data, and whose `__setstate__` only takes that."""
+def is_metric(cls: type) -> bool:
+    """Whether it is a library's metric. Its `__getstate__` gives data, and its `__setstate__` only takes that."""
     library = _integration("torchmetrics")
     return bool(library and library.is_metric(cls))
 

@@ -32,12 +32,12 @@ _LONGEST_NAME = 200
 _LONGEST_MESSAGE = 10_000
 
 # Keys, with their words in lower case and joined by `_`.
-_PASSWORD_KEY = re.compile(r"(password|passwd|passphrase)s?$|(^|_)(db|mysql|redis|smtp|user|admin)_pass$")
-_SHORT_PASSWORD_KEY = re.compile(r"^pass$|(^|_)pwd?$")  # Also a pass over the data, or the working directory.
+_PASSWORD_KEY = re.compile(r"(password|passwd|passphrase)s?$|(^|_)(db|mysql|redis|smtp|user|admin|login)_(pass|pw)$")
+_SHORT_PASSWORD_KEY = re.compile(r"^pass$|(^|_)pwd$")  # Also a pass over the data, or the working directory.
 _SECRET_KEY = re.compile(
-    r"(^|_)(secrets?|credentials?|authorization|cookie|apikeys?|connection_string|webhook(_url)?|access_key_id"
-    r"|(api|access|secret|private|account|license|subscription)_keys?"
-    r"|(api|access|auth|bearer|hf|hub|private|refresh|sas|secret|security|session)_token)$"
+    r"(^|_)(secrets?|credentials?|authorization|cookie|connection_string|webhook(_url)?|access_key_id"
+    r"|(api|access|secret|private|account|license|subscription)_?keys?"
+    r"|(api|access|auth|bearer|hf|hub|private|refresh|sas|secret|security|session)_?token)$"
     r"|^token$|^((basic|http|proxy)_)?auth$"
 )
 # Under these the value decides, since most are a `pad_token` or a `metric_key`.
@@ -45,19 +45,24 @@ _TOKEN_KEY = re.compile(r"_token$")
 _OTHER_KEY = re.compile(r"(^|_)(key|sig|signature)$")
 _LONG_WORD = re.compile(r"[\w.:/+=%-]{16,}")
 _PATH = re.compile(r"[/~]|\.\.?(/|$)|[A-Za-z]:[\\/]")
-_RANDOM = re.compile(r"(\d[A-Za-z]+){3}|([a-z]{1,2}[A-Z]{1,2}){5}")
-# A vocabulary's token, a reference to a variable, a template's field, a version, or what is hidden already.
-_PLACEHOLDER = re.compile(r"<.*>|\[.*\]|(\w+ )?\$?\{.*\}|\$\(.*|\$[A-Z_]+|[<>=~^]*\d+(\.\d+)+|\*\*\*.*")
+_PHRASE = re.compile(r"[a-z]+(_[a-z]+)+")
+_UNBROKEN = re.compile(r"[A-Za-z0-9]{16,}")
+_SYLLABLE = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[0-9]+")
+_MIXED = re.compile(r"(\d[A-Za-z]+){3}|[0-9a-f]{24}|[0-9A-F]{24}")
+# A vocabulary's token, a reference to a variable, a template's field, a version, a float, or what is hidden already.
+_PLACEHOLDER = re.compile(r"<.*>|\[.*\]|(\w+ )?\$?\{.*\}|\$\(.*|\$[A-Z_]+|[<>=~^]*\d+(\.\d+)+(e[-+]\d+)?|\*\*\*.*")
 
 # A password may hold slashes and @, but `host:9000/run@2` has none. On the web, a user name alone is a token.
 _URL_LOGIN = re.compile(
     r"(?<=://)[^/@\s:]*:(?!\d+/)([^@\s]{0,2000}(?:@[^/@\s]*)*)@|(?:(?<=http://)|(?<=https://))([^/@\s:]+)@"
 )
-_URL_QUERY = re.compile(r"(://[^\s?]{0,2000}\?)([^\s'\"]+)")
+_URL_QUERY = re.compile(r"(://[^\s?]{0,2000}\?)(?![?*.]|\w{0,8}[?*.]\w{0,8}(?:[\s'\"]|$))([^\s'\"]+)")  # No glob.
 _LITERAL_PASSWORD = re.compile(r"(://[\w.%+-]*:)[^@\s/{}$'\"\\\[\]()]+@")
+_CURL_LOGIN = re.compile(r"(\bcurl\b[^|;\n]{0,500}? (?:-u|--user)[ =]?['\"]?[^\s:'\"]+:)[^\s'\"$][^\s'\"]*")
 _SERVICE_TOKEN = re.compile(
     r"\b(hf_[A-Za-z0-9]{30,}|gh[pousr]_[A-Za-z0-9]{30,}|github_pat_\w{30,}|glpat-[\w-]{20,}|sk-[\w-]{32,}"
-    r"|hooks\.slack\.com/services/[\w/]{20,}|xox[abps]-[\w-]{20,}|A[KS]IA[A-Z0-9]{16})"
+    r"|hooks\.slack\.com/services/[\w/]{20,}|xox[abps]-[\w-]{20,}|A[KS]IA[A-Z0-9]{16}"
+    r"|discord\.com/api/webhooks/[\w/-]{20,}|bot\d{6,}:[\w-]{16,}|(?<=Bearer )(?=[\w.~+/-]{0,99}\d)[\w.~+/=-]{12,})"
 )
 # `key: value`, `key=value`, `"key": "value"`, `os.environ["KEY"] = "value"`, `--key value` and `"--key", "value"`.
 # The value is only looked ahead at, since it may hold the next pair.
@@ -66,7 +71,7 @@ _PAIR = re.compile(
     r"(?P<flag>--)?(?P<key>[\w-]{1,80})"
     r"(?:(?:['\"]\]?)?(?:: str)?[ \t]*(?:=(?!=)|:)[ \t]*|(?(flag)(?:['\"],\s*(?=['\"])|[ \t]+)(?!['\"]?-)|(?!)))"
     r"(?=(?P<quote>['\"])(?P<quoted>[^'\"\n]{1,4000})(?P=quote)"
-    r"|(?:(?:Bearer|Basic) )?(?P<bare>[^\s'\",;&(){}\[\]]{1,4000})(?![^\s'\",;&)}\]]))"
+    r"|(?:(?:Bearer|Basic|[Tt]oken) )?(?P<bare>[^\s'\",;&(){}\[\]]{1,4000})(?![^\s'\",;&)}\]]))"
 )
 
 _known: dict[str, re.Pattern[str]] = {}  # Each spelling of a secret, longest first. It is replaced, never changed.
@@ -81,7 +86,7 @@ def is_secret_argument(words: Sequence[object], index: int) -> bool:
 
 def is_secret(key: object, value: object) -> bool:
     """Whether `value` is a secret, given that it stands under `key`, which may be that of a config or a variable."""
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", "_", str(key)).lower()
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", "_", str(key)).lower().rstrip("_0123456789")
     if not isinstance(value, str):
         return type(value) is int and _PASSWORD_KEY.search(words) is not None
     if not value or _PLACEHOLDER.fullmatch(value):
@@ -92,7 +97,20 @@ def is_secret(key: object, value: object) -> bool:
         return not _PATH.match(value) and (words != "pass" or not _is_plain_word(value))
     if not _LONG_WORD.fullmatch(value):
         return False
-    return bool(_TOKEN_KEY.search(words) or (_OTHER_KEY.search(words) and _RANDOM.search(value)))
+    if _TOKEN_KEY.search(words):
+        return not _PHRASE.fullmatch(value)
+    return _OTHER_KEY.search(words) is not None and _is_random(value)
+
+
+def _is_random(value: str) -> bool:
+    """Whether it has a long run of letters and digits that falls into shorter pieces than words are."""
+    runs = _UNBROKEN.findall(value)
+    return _MIXED.search(value) is not None or any(len(run) < 4 * len(_SYLLABLE.findall(run)) for run in runs)
+
+
+def holds_credential(text: str) -> bool:
+    """Whether `text` has a secret by its value or its form. `hide` also takes out what merely may be one."""
+    return bool(secrets_in_urls(text)) or _hide_values(text, (), _SHORTEST) != text
 
 
 def secrets_in_urls(text: str) -> list[str]:
@@ -173,6 +191,7 @@ def _hide_values(text: str, also: Iterable[str], shortest: int, *, in_code: bool
             text = re.sub(rf"(?<=['\"]){spelling}(?=['\"])", HIDDEN, text)
         elif spelling in text:
             text = pattern.sub(HIDDEN, text)
+    text = _CURL_LOGIN.sub(rf"\1{HIDDEN}", text) if "curl" in text else text
     return _SERVICE_TOKEN.sub(HIDDEN, text)
 
 
@@ -220,6 +239,8 @@ def _is_unlike_prose(pair: re.Match[str]) -> bool:
     """Whether a pair's value may be a credential. In a sentence, what follows "token:" is mostly a word or a number."""
     if pair["quoted"]:
         return len(pair["quoted"]) >= _SHORTEST or "pass" in pair["key"].lower()
+    if pair[0].endswith("=") and re.search("(?i)passw|pwd", pair["key"]):  # As in a connection string.
+        return pair["bare"].rpartition(".")[2].lower() not in (pair["key"].lower(), "none")
     return len(pair["bare"]) >= _SHORTEST and all(re.search(kind, pair["bare"]) for kind in (r"\d", "[A-Za-z]"))
 
 

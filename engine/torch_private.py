@@ -11,8 +11,9 @@ import inspect
 import sys
 import threading
 import warnings
-from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+import weakref
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import timedelta
 from functools import cache, partial
@@ -95,6 +96,20 @@ def renewed_attributes(module: nn.Module) -> Collection[str]:
     names = module._parameters.keys() if getattr(module, "_forward_pre_hooks", None) else ()
     derived = [name.rpartition("_")[0] for name in names if name.endswith(("_orig", "_v"))]
     return [*derived, *_RNN_WEIGHT_LISTS] if isinstance(module, nn.RNNBase) else derived
+
+
+def without_weak_references(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """A module's `__dict__` without those that torch keeps there.
+
+    They are in a recurrent layer's list of weights, and in the hooks by which a norm loads files of older releases.
+    """
+    emptied: dict[str, Any] = {"_flat_weight_refs": [], "_load_state_dict_pre_hooks": OrderedDict()}
+    return {name: emptied.get(name, value) for name, value in attributes.items()}
+
+
+def renew_weight_lists(layer: Any) -> None:
+    """For a recurrent layer that was made of what `without_weak_references` gives."""
+    layer._flat_weight_refs = [None if each is None else weakref.ref(each) for each in layer._flat_weights]
 
 
 def state_loader_of(module: nn.Module) -> Any:
@@ -263,6 +278,17 @@ def set_timeout(group: Any, seconds: float) -> None:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Set timeout is now only supported")
         torch.distributed.distributed_c10d._set_pg_timeout(timedelta(seconds=seconds), group)
+
+
+def process_groups() -> list[Any]:
+    """All that this process is a member of."""
+    return list(torch.distributed.distributed_c10d._world.pg_map)
+
+
+def gloo_backend_of(group: Any) -> Any:
+    """The part of a process group that serves the CPU, if that is gloo. Else None."""
+    has_gloo = "gloo" in torch.distributed.get_backend_config(group)
+    return group._get_backend(torch.device("cpu")) if has_gloo else None
 
 
 def abort_process_groups() -> None:

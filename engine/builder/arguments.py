@@ -24,6 +24,7 @@ from ..config.schema import describe
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 _SCALARS = (bool, int, float, str, Path, type(None))
 _CONTAINERS = (list, tuple, dict, collections.abc.Sequence, collections.abc.Mapping, collections.abc.Iterable)
+_TENSOR_OR_NONE = list[float] | None
 
 
 # Hooks build requests and evaluations build metrics while a run goes on, so the checks are cached.
@@ -64,7 +65,15 @@ def check_arguments(
     for key in given.keys() & known.keys():
         if given[key] is not known[key].default:  # Much code has `size: int = None`.
             checked[key] = _convert(given[key], _adapter(factory, key), place / key)
+            if isinstance(checked[key], list) and data_type(factory, known[key]) is _TENSOR_OR_NONE:
+                checked[key] = _as_tensor(checked[key])
     return checked
+
+
+def _as_tensor(numbers: list[float]) -> Any:
+    import torch
+
+    return torch.tensor(numbers, dtype=torch.get_default_dtype())
 
 
 def data_type(factory: Callable[..., Any], parameter: inspect.Parameter) -> Any:
@@ -86,6 +95,8 @@ def _expressible(annotation: Any) -> Any:
     if origin in (Union, types.UnionType):
         # torch's `lr: float | Tensor`: a file can't hold a tensor.
         kept = tuple(_expressible(member) for member in members if getattr(member, "__name__", "") != "Tensor")
+        if kept == (type(None),):  # A loss's `weight: Tensor | None`, for which it holds a list.
+            return _TENSOR_OR_NONE
         return Any if Any in kept else Union[kept]  # noqa: UP007
     if origin is Literal or annotation in _SCALARS or annotation in _CONTAINERS[:3]:
         return annotation

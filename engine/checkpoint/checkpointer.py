@@ -9,6 +9,8 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import time
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -16,20 +18,23 @@ from typing import NamedTuple, TypeVar
 
 from ..config.schema import MirrorSettings
 from ..distributed.world import World
-from ..errors import CheckpointError, DamagedCheckpointError
+from ..errors import CheckpointError, DamagedCheckpointError, FolderInUseError
+from ..process import link
 from ..storage import disk
 from ..storage.location import Location
 from ..wrappers import is_sharded
+from .deputy import Briefing, catch_up
 from .foreign.runs import last_of_other_trainer, last_of_own_loop
 from .format import shards
 from .format.manifest import MODEL_SUFFIX
-from .history import catalog
+from .history import catalog, commit
 from .history.catalog import CheckpointRef
+from .history.commit import STAGING
 from .history.folders import FolderLock
 from .history.mirror import Mirror
 from .history.nodes import Nodes
 from .history.request import SaveRequest, merge
-from .history.run_history import Origin, PlannedCheckpoint, RunIdentity, SavePoint
+from .history.run_history import Origin, RunIdentity, SavePoint
 from .history.run_storage import RollbackResult, RollbackTarget, RunStorage, metric_records_of
 from .history.uploaders import Uploaders
 from .loading import LoadedCheckpoint, Reader
@@ -39,6 +44,8 @@ from .state.checkpointable import Checkpointable
 
 Name = str | os.PathLike[str]
 T = TypeVar("T")
+
+_LOCK_SECONDS = 10.0
 
 
 class Outcome(NamedTuple):
@@ -104,6 +111,8 @@ class Checkpointer:
         self._nodes = Nodes(Path(), owns_folder=world.is_main)
         self._opened: RunStorage | None = None
         self._mirror: Mirror | None = None
+        self._briefing: Briefing | None = None
+        self._sees_main_folder = True  # Known once the deputy has been briefed.
         # These outlive `close`.
         self._home = Location(".")
         self._cwd_at_close: str | None = None
@@ -348,6 +357,10 @@ class Checkpointer:
             self._storage.hand_over_records(start, keep_copy=in_place)
         return None if start is None or in_place else metric_records_of(start)
 
+    def commit_to_start(self) -> None:
+        """Move what the start has abandoned now, and not at its first save, so that any resume finds this run."""
+        self._once_durable(lambda: self._storage.commit_to_start(self._world.timeout / 2))
+
     def keep_going(self, refusal: str | None) -> None:
         """Go on with the run that is in memory. With `refusal`, it is an error if another has taken the folder."""
         self._world.on_main(lambda: self._storage.keep_going(self._run or self._storage.history.run, refusal))
@@ -421,23 +434,26 @@ class Checkpointer:
         parameters = self._subject.weights.parameters()
         parts = self._world.size // self._replicas if any(map(is_sharded, parameters.values())) else 0
 
-        def plan() -> list[PlannedCheckpoint]:
+        def plan() -> Briefing | None:
             history = self._storage.history
             if unless_saved or any(target.manifest.policy.score is not None for target in self._saver.in_flight):
                 self.wait()  # The history must know of it to decide.
             asked = [*requests, *(request for request in unless_saved if not history.covers(request, point))]
             wanted = merge(request for request in asked if history.earns_place(request))
             if not wanted:
-                return []
+                return None
             self.wait()
             with disk.writing(self.work_dir, CheckpointError, verb="write to"):
                 self._storage.take_over()
-                return history.plan(wanted, point, parts)
+                return Briefing.of(history, history.plan(wanted, point, parts))
 
         with self._saving():
             self.wait_for_copy()
-            targets = self._world.on_main(plan)
+            briefing = self._world.on_main(plan)
+            targets = briefing.planned if briefing else []
             if targets:
+                self._briefing = briefing
+                self._saver.spare = None
                 # A job that was cancelled may outlive `close`, so it gets the storage itself.
                 record = self._opened.record if self._opened and not is_abandoned else lambda _: None
                 self._saver.start(targets, parameters.keys(), Codec(self.processor), record, self._nodes)
@@ -495,6 +511,65 @@ class Checkpointer:
     def cost(self) -> float:
         """Seconds that the last save took from training."""
         return self._saver.cost
+
+    # In place of rank 0
+
+    def brief_deputy(self) -> None:
+        """From now on one other rank keeps what it needs for `take_over`, which includes a copy of each save."""
+        marker = self.work_dir / STAGING / self._world.broadcast(uuid.uuid4().hex)
+
+        def brief() -> Briefing:
+            with disk.writing(self.work_dir, CheckpointError, verb="write to"):
+                commit.staging_prefix(self.work_dir, marker.name).touch()
+            return Briefing.of(self._storage.history, [])
+
+        self._briefing = self._once_durable(brief)
+        self._sees_main_folder = self._world.gather(marker.exists())[self._world.rank]
+        if self._world.is_main:
+            marker.unlink(missing_ok=True)
+        self._saver.keeps_spare = self._world.rank == link.attempt().deputy
+        self._saver.spare = None
+
+    def take_over(self, take_records: Callable[[Path], None], *, is_at_save: bool) -> bool:
+        """On the deputy, alone: open the run as rank 0 had it. Returns False if rank 0 has saved by itself.
+
+        Args:
+            take_records: Is called with the work folder, once that has the logs of rank 0 as far as they can be had.
+            is_at_save: Whether the last save was asked for at the point where the deputy stands.
+
+        Raises:
+            EngineError: What rank 0 had can't be made whole here.
+        """
+        briefing, spare = self._briefing, self._saver.take_spare()
+        assert briefing is not None
+        if not self._sees_main_folder and self._mirror_settings is None:
+            raise CheckpointError("its node shares neither the work folder nor a mirror with that of rank 0.")
+        self._reopen()
+        storage = self._storage
+        own = [each for each in storage.candidates() if each.summary.run_id == briefing.run.run_id]
+        if any(each.serial > briefing.run.serial for each in own):
+            return False
+        if not self._sees_main_folder:
+            storage.fetch_records()
+        storage.keep_going(briefing.run, None)
+        take_records(self.work_dir)
+        # A save in the foreground has been committed before this rank could go on.
+        is_due_again = is_at_save or not self._saver.async_save
+        catch_up(storage, briefing, spare, is_due_again=is_due_again)
+        return True
+
+    def _reopen(self) -> None:
+        """The processes of rank 0 may take a moment to end, and hold the folder's lock until then."""
+        assert self._home.anchor is not None
+        name, deadline = Path(self._home.anchor[0]), time.monotonic() + _LOCK_SECONDS
+        self.close()
+        while not self.is_open:
+            try:
+                self.open(name)
+            except FolderInUseError:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(0.01)
 
     # Ending
 

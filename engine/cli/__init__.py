@@ -1,7 +1,8 @@
 """The `engine` command line.
 
-The commands are in `training.py`, `predicting.py`, `diagnosing.py`, `checkpoints.py`, `runs.py` and `describing.py`.
-They read their arguments, call the package that does the work, and print its result. A command's docstring is its help.
+The commands are in `training.py`, `launching.py`, `predicting.py`, `diagnosing.py`, `checkpoints.py`, `runs.py` and
+`describing.py`. They read their arguments, call the package that does the work, and print its result. A
+command's docstring is its help.
 
 Those modules import the rest of the engine only inside a command, so `--help` answers without waiting for torch.
 """
@@ -10,15 +11,14 @@ from __future__ import annotations
 
 import os
 import sys
-import warnings
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from ..errors import EngineError
-from ..redaction import guard_tracebacks, note_environment, safe_lines, safe_message
+from ..errors import EngineError, as_shown
 from ..version import __version__
-from . import checkpoints, describing, diagnosing, predicting, runs, training
+from . import checkpoints, describing, diagnosing, launching, predicting, runs, training
+from .output import set_up_output
 
 app = typer.Typer(
     help="Train PyTorch models so that a stopped run, when resumed, ends with the same bits.\n\n"
@@ -29,7 +29,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _group in (training, predicting, diagnosing, checkpoints, runs, describing):
+for _group in (training, launching, predicting, diagnosing, checkpoints, runs, describing):
     app.add_typer(_group.commands)
 
 
@@ -49,24 +49,15 @@ def _before_any_command(version: Annotated[bool, _VERSION] = False) -> None:
         sys.path.append(os.getcwd())
 
 
-def _format_warning(message: Any, category: type[Warning], filename: str, lineno: int, line: str | None = None) -> str:
-    """Show our own warnings without a file and a line, which would mean nothing to the user."""
-    is_ours = filename.startswith(os.path.dirname(os.path.dirname(__file__)))
-    text = safe_message(str(message))
-    return f"WARNING: {text}\n" if is_ours else f"{filename}:{lineno}: {category.__name__}: {text}\n"
-
-
 def main() -> None:
     """Run the command that `sys.argv` names.
 
     An `EngineError` is shown as one message, with the exit status 1. An error in the user's code keeps its traceback.
     Neither shows a secret.
     """
-    warnings.formatwarning = _format_warning
-    guard_tracebacks()
-    note_environment(os.environ)
+    set_up_output()
     try:
         app(prog_name="engine")
     except EngineError as error:
-        sys.stderr.write(safe_lines("\n".join([f"Error: {error}", *getattr(error, "__notes__", ()), ""])))
+        sys.stderr.write(f"{as_shown(error)}\n")
         sys.exit(1)

@@ -33,15 +33,20 @@ Everything = Annotated[bool, typer.Option("--all", help=f"Show all rows of a tab
 def list_run(
     run: Annotated[str, typer.Argument(metavar="RUN", help="A run's folder, or a URL.")], as_json: AsJson = False
 ) -> None:
-    """List a run's checkpoints, and why each is kept, and then its incidents."""
+    """List a run's checkpoints, and why each is kept, and then its goodput and its incidents."""
     from ..checkpoint.tools import inspection
+    from ..reporting import goodput
     from ..reporting.incidents import LANDED, RECOVERED, read_incidents
     from ..storage.location import Location
 
     report = inspection.list_run(run)
     incidents = read_incidents(Location.parse(run))
     if as_json:
-        print_json(report | {"incidents": [each.model_dump() for each in incidents]})
+        more = {
+            "goodput": goodput.goodput_of(report["time_use"]),
+            "incidents": [each.model_dump() for each in incidents],
+        }
+        print_json(report | more)
         return
     rows = []
     for row in report["checkpoints"]:
@@ -53,6 +58,8 @@ def list_run(
     elif not report["damaged"]:
         say(f"{report['run']} has no checkpoints. For another trainer's file, use engine inspect.")
     say(*report["damaged"])
+    if report["time_use"]:
+        say("", goodput.in_words(report["time_use"]))
     shown = [[each.time[:19], each.iter, each.kind, each] for each in incidents if each.kind not in (LANDED, RECOVERED)]
     if shown:
         say("")

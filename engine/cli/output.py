@@ -7,13 +7,28 @@ import errno
 import json
 import os
 import sys
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from ..errors import EngineError
-from ..redaction import escape, hide, safe_line
+from ..redaction import escape, guard_tracebacks, hide, note_environment, safe_line, safe_message
 from ..storage import disk
+
+
+def set_up_output() -> None:
+    """Keep secrets out of this process's warnings and tracebacks."""
+    warnings.formatwarning = _format_warning
+    guard_tracebacks()
+    note_environment(os.environ)
+
+
+def _format_warning(message: Any, category: type[Warning], filename: str, lineno: int, line: str | None = None) -> str:
+    """Show our own warnings without a file and a line, which would mean nothing to the user."""
+    is_ours = filename.startswith(os.path.dirname(os.path.dirname(__file__)))
+    text = safe_message(str(message))
+    return f"WARNING: {text}\n" if is_ours else f"{filename}:{lineno}: {category.__name__}: {text}\n"
 
 
 def print_table(rows: Sequence[Iterable[Any]], indent: str = "", limit: int | None = None) -> None:

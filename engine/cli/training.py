@@ -5,7 +5,9 @@ from __future__ import annotations
 import os
 import shlex
 from collections.abc import Iterator
+from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from importlib import resources
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -15,6 +17,7 @@ from rich.filesize import decimal
 
 from ..errors import ConfigError, EngineError, first_few
 from .arguments import CHECKPOINT_HELP, AsJson, ConfigFile, Device, Overrides, read_config, trainer_arguments
+from .launching import Endpoint, Grace, JobId, MaxRestarts, Nnodes, Nproc, launch_job, wanted_launch
 from .output import as_pairs, as_text, print_json, print_table, say, stdout_kept_clean
 
 if TYPE_CHECKING:
@@ -22,7 +25,7 @@ if TYPE_CHECKING:
 
 commands = typer.Typer()
 
-_STARTER = ("config.yaml", "model.py", "dataset.py", "hook.py")
+_STARTER = ("config.yaml", "model.py", "dataset.py", "hook.py", "train.sbatch")
 # Undoes the settings that shorten a validation pass, since a test set is to be scored whole.
 _WHOLE = ("val_iters_per_epoch=null", "dataloader.drop_last=false", "dataloader.sampler=null")
 _DRY_RUN_HELP = "Try steps, an evaluation, a save and a resume in a scratch folder, and size up the run."
@@ -35,7 +38,7 @@ _SPLIT_ADVICE = (
 
 @commands.command()
 def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or an existing folder.")]) -> None:
-    """Write a small working project: a config, a model, a dataset and a hook.
+    """Write a small working project: a config, a model, a dataset, a hook, and a script for SLURM.
 
     If one of its files exists already, nothing is written.
     """
@@ -79,8 +82,16 @@ def train(
     overfit: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="Train on the first N batches alone, and save nothing.")
     ] = None,
+    nproc: Nproc = None,
+    nnodes: Nnodes = None,
+    endpoint: Endpoint = None,
+    job_id: JobId = None,
+    max_restarts: MaxRestarts = None,
+    grace: Grace = None,
 ) -> None:
     """Train the job that a config describes.
+
+    With --nproc or --nnodes it starts the ranks, and starts them again after a failure. It then resumes unless --fresh.
 
     Ctrl-C, SIGTERM and SIGUSR1 save and stop. The exit status is 0 when the run is finished, 75 when
     train.max_minutes has passed or the run has stalled, and 128 plus the number of a signal.
@@ -90,23 +101,43 @@ def train(
     if dry_run and overfit:
         raise typer.BadParameter("Give either --dry-run or --overfit.")
     arguments = trainer_arguments(config, overrides, work_dir=work_dir, device=device)
-    # Both trials return their findings on rank 0 alone.
+    flags = {"nnodes": nnodes, "endpoint": endpoint, "job_id": job_id, "max_restarts": max_restarts, "grace": grace}
+    options = wanted_launch(flags | {"nproc": nproc})
+    resume = resume or (options is not None and not fresh)
     if dry_run:
-        from ..diagnosis import dry_run as trial
-
-        found = trial.dry_run(arguments, checkpoint, not weights_only)
-        if found:
-            _report(found, may_reuse_folder=bool(resume or fresh or checkpoint))
+        program = partial(_dry_run, arguments, checkpoint, weights_only, bool(resume or fresh or checkpoint))
     elif overfit:
-        from ..diagnosis.overfit import overfit as repeat
-
-        outcome = repeat(arguments, overfit, checkpoint)
-        if outcome:
-            say(outcome)
+        program = partial(_overfit, arguments, overfit, checkpoint)
     else:
-        from ..builder import build_trainer
+        program = partial(_train, arguments, checkpoint, weights_only, resume, fresh)
+    if options is None:
+        program()
+    else:
+        launch_job(
+            program, replace(options, max_restarts=0) if dry_run or overfit else options, config, overrides, device
+        )
 
-        build_trainer(None, arguments).train(checkpoint, not weights_only, resume=resume or None, fresh=fresh)
+
+def _train(arguments: dict[str, Any], checkpoint: str | None, weights_only: bool, resume: bool, fresh: bool) -> None:
+    from ..builder import build_trainer
+
+    build_trainer(None, arguments).train(checkpoint, not weights_only, resume=resume or None, fresh=fresh)
+
+
+def _dry_run(arguments: dict[str, Any], checkpoint: str | None, weights_only: bool, may_reuse_folder: bool) -> None:
+    from ..diagnosis.dry_run import dry_run
+
+    found = dry_run(arguments, checkpoint, not weights_only)
+    if found:  # On rank 0 alone.
+        _report(found, may_reuse_folder)
+
+
+def _overfit(arguments: dict[str, Any], batches: int, checkpoint: str | None) -> None:
+    from ..diagnosis.overfit import overfit
+
+    outcome = overfit(arguments, batches, checkpoint)
+    if outcome:  # On rank 0 alone.
+        say(outcome)
 
 
 def _report(found: Findings, may_reuse_folder: bool) -> None:

@@ -112,6 +112,10 @@ class Feed(ABC):
         if self._has_unsaved_epochs or self.own_roots:
             self.state.put_back(DATASET)
 
+    @abstractmethod
+    def unread(self) -> bool:
+        """Have `state_dict` give the position before the latest batch, if it can. No more is read after that."""
+
     @property
     def own_roots(self) -> list[str]:
         """The objects whose plain state is in the feed's `state_dict` at present, and so not in the run's."""

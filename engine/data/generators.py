@@ -10,11 +10,10 @@ from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
 
-import numpy as np
 import torch
 
 from ..rng import derive
-from ..state.attributes import GENERATORS
+from ..state.attributes import GENERATORS, seed_generator
 from .mixture import Mixture
 
 _DEPTH = 5
@@ -55,10 +54,4 @@ def find_parts(owners: Iterable[Any], matches: Callable[[Any], bool]) -> list[An
 def seed_generators(generators: Iterable[Any], seed: int) -> None:
     """Give each generator a seed that follows from `seed` and its place in the list."""
     for index, generator in enumerate(generators):
-        own = derive(seed, index)
-        if isinstance(generator, torch.Generator):
-            generator.manual_seed(own)
-        elif isinstance(generator, np.random.Generator):
-            generator.bit_generator.state = type(generator.bit_generator)(own).state
-        else:
-            generator.seed(own)
+        seed_generator(generator, derive(seed, index))

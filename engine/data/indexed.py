@@ -51,7 +51,7 @@ class IndexedFeed(Feed):
     def __post_init__(self) -> None:
         super().__post_init__()
         source = self.source
-        self._position = 0
+        self._position = self._position_before = 0
         self._loader: DataLoader[Any] | None = None
         self._beginning: list[int] = []  # The first indices of the order in which the position counts.
         self._joint_beginning: list[int] = []  # The same of all ranks in turn, if the sampler splits itself.
@@ -127,7 +127,7 @@ class IndexedFeed(Feed):
                 raise
             rng.come_back(bookmark)
             self.has_advanced_streams = False
-            self._position = position
+            self._position_before, self._position = self._position, position
             self._latest = planned
             yield batch
 
@@ -329,6 +329,11 @@ class IndexedFeed(Feed):
     def samples(self) -> list[list[int | str]]:
         batches = [each[0] for each in self._latest] if self.source.micro_batches else [self._latest]
         return [list(map(self._bad.replacement_of, indices)) for indices in batches]
+
+    def unread(self) -> bool:
+        self._position = self._position_before
+        self._is_over = False
+        return True
 
     def rewind(self) -> None:
         super().rewind()

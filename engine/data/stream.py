@@ -22,6 +22,7 @@ from .. import rng
 from ..distributed.world import WHOLE, Share
 from ..errors import ConfigError
 from ..libraries import forget_start, is_library_stream, why_lossy
+from ..process import link
 from ..state.attributes import has_state
 from ..state.baseline import Entries
 from ..state.marks import mark_of
@@ -58,6 +59,9 @@ class StreamFeed(Feed):
         self._has_sought = False
         self._steps: Generator[Any, None, None] | None = None  # Reads the rest of the pass.
         self._journal = Journal(self.state)
+        # Where a rank may have to save by itself: the position before the latest step, and the collator's state then.
+        self._before_step: tuple[dict[str, Any], Entries | None] | None = None
+        self._unread_to: dict[str, Any] | None = None
         self._begin_pass(None)
 
     def _begin_pass(self, number: int | None) -> None:
@@ -158,8 +162,12 @@ class StreamFeed(Feed):
             reads, step = self._first_step(play)
             among = self.source.micro_batches or self._share.among
             keeps_collator = not self._workers and self.state.has(COLLATOR)
+            may_unread = bool(self.source.micro_batches) and link.attempt().may_save_alone(self.world.rank)
             while step:
                 collator = self.state.capture(COLLATOR) if keeps_collator else None
+                # A resume makes the step again, and needs the collator's state from before it for that.
+                can_unread = may_unread and (not collator or self._collator is not None)
+                self._before_step = (self.state_dict(), collator) if can_unread else None
                 following = self._next_step(reads, among)
                 play(math.inf)
                 self._collator = collator
@@ -383,7 +391,17 @@ class StreamFeed(Feed):
             self.state.names(DATASET) if self._has_journal and (self._seeks or self._journal.start is not None) else []
         )
 
+    def unread(self) -> bool:
+        if self._before_step is None:
+            return False
+        self._unread_to, collator = self._before_step
+        self._is_exhausted = False
+        if collator is not None:
+            self.state.restore(collator, COLLATOR)
+        return True
+
     def rewind(self) -> None:
+        self._unread_to = None
         self._stop_reading()
         super().rewind()
         forget_start(self.source.dataset)
@@ -396,6 +414,8 @@ class StreamFeed(Feed):
         - `ahead`, by which a resume notices that it is not exact;
         - `earlier`, the plain state that reading again has to find, if there is any.
         """
+        if self._unread_to is not None:
+            return self._unread_to
         journal = self._journal
         earlier = {"workers": self._for_workers, "collator": self._collator} if not self._is_exhausted else {}
         if self._has_journal:
@@ -425,6 +445,7 @@ class StreamFeed(Feed):
         """
         if self._steps is not None and not self.can_rewind and state["position"] == self.state_dict()["position"]:
             return
+        self._unread_to = None
         self._begin_pass(None)
         self._journal = Journal(self.state)
         self._load_common(state)

@@ -17,10 +17,12 @@ from typing import Any, NamedTuple
 
 from ..config.loading import load_config
 from ..errors import ConfigError, EngineError, first_few
+from ..launch.launcher import check_gpus
 
 Trial = Mapping[str, Any]  # What `trial.run_trial` returns, after a trip through JSON.
 
-_LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
+_ENGINE = __name__.partition(".")[0]
+_LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 # By the kind of state: how to mend an attribute that was found unsaved, and what to suspect if none was found.
 _REMEDIES = {
     "hook": "Take it out of `_not_saved`, or keep it in the hook's state_dict, or in a form that can be stored.",
@@ -98,7 +100,7 @@ def check_resume(
     if len(set(ranks)) > 1 and not is_global:
         heading = "the job has no global batch, so its batches and its sums depend on the number of ranks."
         return _not_exact(heading, "Set train.dataloader.global_batch_size.")
-    _check_gpus(device, max(ranks))
+    check_gpus(max(ranks), device)
     usual = 1 if is_global else ranks[0]  # The ranks of the unbroken runs.
     job = {"config": str(config), "options": options, "device": device, "iterations": iterations}
     with tempfile.TemporaryDirectory(prefix="engine-check-") as scratch:
@@ -133,24 +135,14 @@ def check_resume(
         return among_ranks if among_ranks and plain.passed else plain
 
 
-def _check_gpus(device: str | None, ranks: int) -> None:
-    """Refuse more ranks than GPUs before the first trial, and not when the one with that many starts."""
-    if ranks > 1 and (device or "cuda").startswith(("cuda", "gpu")):
-        import torch
-
-        gpus = torch.cuda.device_count()
-        if 0 < gpus < ranks:
-            raise ConfigError(f"{ranks} ranks need a GPU each, and torch sees {gpus}. Check with --device cpu.")
-
-
 def _run(job_file: Path, job: dict[str, Any], ranks: int) -> Trial:
-    """Run one trial in new processes, under torchrun if there are several ranks, and return its fingerprints."""
+    """Run one trial in new processes, by the launcher if there are several ranks, and return its fingerprints."""
     job_file.write_text(json.dumps(job))
     outcome_file = job_file.with_suffix(".out")
     outcome_file.unlink(missing_ok=True)
     environment = {name: value for name, value in os.environ.items() if name not in _LAUNCHER_VARIABLES}
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
-    command = [sys.executable, *(torchrun if ranks > 1 else []), "-m", f"{__package__}.trial", str(job_file)]
+    launcher = ["-m", _ENGINE, "launch", f"--nproc={ranks}", "--nnodes=1", "--max-restarts=0"]
+    command = [sys.executable, *(launcher if ranks > 1 else []), "-m", f"{__package__}.trial", str(job_file)]
     done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, check=False)
     if not outcome_file.exists():
         output = done.stdout.decode(errors="replace")

@@ -1,8 +1,9 @@
-"""Picks this process's device, and joins the ranks that torchrun or srun started."""
+"""Picks this process's device, and joins the ranks that a launcher has started: ours, torchrun or srun."""
 
 from __future__ import annotations
 
 import atexit
+import contextlib
 import os
 import re
 import socket
@@ -18,8 +19,11 @@ import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
 from ..errors import ConfigError, EngineError
-from ..torch_private import abort_process_groups
+from ..process import link
+from ..torch_private import abort_process_groups, gloo_backend_of, process_groups
 from .world import World
+
+_UNUSED_TAG = 2**30
 
 
 def launch_variables(environment: Mapping[str, str]) -> dict[str, str]:
@@ -79,7 +83,8 @@ def join(device: torch.device, timeout: float) -> World:
     os.environ.update(launched)
     limit = timedelta(seconds=timeout)
     store, rank, size = next(rendezvous("env://", timeout=limit))
-    store = dist.PrefixStore(_agree_on_attempt(store, rank, size, timeout), store)  # type: ignore[attr-defined]
+    attempt = "engine" if link.current() else _agree_on_attempt(store, rank, size, timeout)
+    store = dist.PrefixStore(attempt, store)  # type: ignore[attr-defined]
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
     world = World.current(timeout, store)
@@ -115,6 +120,24 @@ def _leave(world: World, device: torch.device) -> None:
     if not world.has_failed and not has_uncaught_error:
         torch.cuda.synchronize(device)
     abort_process_groups()
+
+
+def close_connections() -> None:
+    """From any thread: make each collective that waits for this rank fail, on this rank and on the others.
+
+    gloo has no call for that. But it closes all of a group's connections once a wait in it has timed out.
+    """
+    groups = process_groups() if dist.is_initialized() else []
+    for group in groups:
+        backend = gloo_backend_of(group)
+        for peer in range(group.size()) if backend else ():
+            if peer != group.rank():
+                with contextlib.suppress(RuntimeError):  # One that is closed already raises at once.
+                    backend.recv([torch.zeros(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+    for group in groups:
+        if "nccl" in dist.get_backend_config(group):
+            with contextlib.suppress(RuntimeError):
+                group.abort()
 
 
 def _agree_on_attempt(store: Any, rank: int, size: int, timeout: float) -> str:

@@ -8,14 +8,14 @@ import math
 import pickle
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from ..errors import EngineError
+from ..errors import EngineError, PeerError
 from ..process.threads import start_thread
 from ..torch_private import set_timeout
 from ..wrappers import is_sharded
@@ -54,6 +54,16 @@ def is_lost_contact(error: BaseException) -> bool:
     """Whether `error` only says that another rank is gone."""
     is_gloos = type(error) is RuntimeError and any(mark in str(error) for mark in _GLOO_MARKS)
     return is_gloos or isinstance(error, dist.DistError)
+
+
+@contextlib.contextmanager
+def unless_contact_is_lost() -> Iterator[None]:
+    """Around a collective that a rank can do without. The next one raises that error again."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not is_lost_contact(error):
+            raise
 
 
 def _within(seconds: float, ask: Callable[[], T]) -> T | None:
@@ -139,6 +149,16 @@ class World:
             groups = [dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout)) for _ in range(2)]
             _WORLDS[dist.group.WORLD] = cls(groups[0], background=cls(groups[1]), store=store, timeout=timeout)
         return _WORLDS[dist.group.WORLD]
+
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[None]:
+        """A block in which this rank is the only one, and so the first. Its `share` of the data stays."""
+        found = dict(vars(self))
+        vars(self).update(vars(World()), share=self.share)
+        try:
+            yield
+        finally:
+            vars(self).update(found)
 
     def mesh(self, shards: int) -> Mesh:
         """The grid in which each parameter is cut into `shards` parts."""
@@ -227,7 +247,7 @@ class World:
         except Exception as error:
             own = error
             is_ours = type(error).__module__ == EngineError.__module__
-            outcome = None, error if is_ours else EngineError(f"Rank {self.rank} failed: {error!r}")
+            outcome = None, error if is_ours else PeerError(f"Rank {self.rank} failed: {error!r}")
         outcomes = self.gather(outcome)
         for _, failure in outcomes:
             if failure is not None:

@@ -80,21 +80,26 @@ class LoggerHook(Hook, ABC):
         elif not occasion(trainer, self._strategy, self.interval):
             return
         means = trainer.log_buffer.read(self.name)
-        if trainer.world.is_main:
+        if self._writes_here(trainer):
             values = self._counted(
                 trainer, "train", core_of(trainer).state.length.updates_by_batch()[1], self._rates | means
             )
             self.write(trainer, "train", trainer.iter + 1, values | core_of(trainer).state.feeds.train.usage())
 
     def after_val(self, trainer: EpochBasedTrainer) -> None:
-        if trainer.evaluation_counts and trainer.world.is_main:
+        if trainer.evaluation_counts and self._writes_here(trainer):
             self.write(
                 trainer, "val", trainer.iter, self._counted(trainer, "val", trainer.updates, trainer.metric_values)
             )
 
     def _engine_write(self, trainer: EpochBasedTrainer, mode: str, values: dict[str, Any]) -> None:
-        if trainer.world.is_main and (mode == "val" or self._strategy != "no"):
+        if (mode == "val" or self._strategy != "no") and self._writes_here(trainer):
             self.write(trainer, mode, trainer.iter, self._counted(trainer, mode, trainer.updates, values))
+
+    def _writes_here(self, trainer: EpochBasedTrainer) -> bool:
+        """Every rank asks this when a write is due."""
+        core_of(trainer).state.records.logger_writes += 1
+        return trainer.world.is_main
 
     def _counted(self, trainer: EpochBasedTrainer, mode: str, updates: int, values: dict[str, Any]) -> dict[str, Any]:
         """A copy of `values`, with the count of updates if the run or this logger goes by them."""

@@ -44,6 +44,12 @@ class TextLoggerHook(LoggerHook):
             shown = {**shown, "updates": _of(shown["updates"], trainer.max_updates)}
         trainer.logger.info(f"{mode:<5} {position}  {_as_text(shown)}")
 
+    def _writes_here(self, trainer: EpochBasedTrainer) -> bool:
+        """The deputy keeps a copy of the rows. A subclass's `write` may do more, which is for rank 0 alone."""
+        if type(self).write is not TextLoggerHook.write:
+            return super()._writes_here(trainer)
+        return trainer.world.is_main or core_of(trainer).state.records.keeps_copy
+
     def write_text(self, trainer: EpochBasedTrainer, name: str, iteration: int, text: str) -> None:
         trainer.logger.info(f"{escape(name)} at iter {iteration}: {text}")
 

@@ -58,6 +58,11 @@ def left_in_eval_mode(model: nn.Module) -> dict[str, nn.Module]:
     return found
 
 
+def never_saved(model: nn.Module) -> set[str]:
+    models = [(prefix, module) for prefix, module in named_modules(model) if serves(module)]
+    return {prefix + key for prefix, module in models for key in getattr(module, "_keys_to_ignore_on_save", None) or ()}
+
+
 def heads_of(model: nn.Module) -> dict[str, str]:
     keys = {parameter: key for key, parameter in named_parameters(model).items()}
     heads = {}

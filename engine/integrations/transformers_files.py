@@ -65,7 +65,7 @@ class Model(libraries.FullModel):
         options = [saved, moved]
         if not live.keys() >= moved.keys():
             options.append({self.prefix + key: value for key, value in self._converted(saved).items()})
-        return max(options, key=lambda option: len(live.keys() & option.keys()))
+        return max(options, key=lambda option: (len(live.keys() & option.keys()), -len(option)))
 
     def _converted(self, saved: Mapping[str, Any]) -> dict[str, Any]:
         """A `save_pretrained` file under the module's keys.

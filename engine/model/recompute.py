@@ -100,9 +100,9 @@ class _RecomputedForward:
         outputs = checkpoint(run, *inputs, use_reentrant=False, preserve_rng_state=False)
         if marks != write_marks(uncopied, by_content=self._is_first_batch):
             raise ConfigError(
-                f"{_KEY}: {class_of(self._layer).__name__} changes one of its inputs, a parameter, or a buffer of "
-                "more than 1 MB, in place. So it can't be computed again. Name other classes, or take out the "
-                "operation, such as an `inplace=True` at its start."
+                f"{_KEY}: {class_of(self._layer).__name__} changes one of its inputs, a parameter, or a buffer or an "
+                "attribute of more than 1 MB, in place. So it can't be computed again. Name other classes, "
+                "or take out the operation, such as an `inplace=True` at its start or a sum in a helper object."
             )
         self._is_first_batch = False
         return outputs
@@ -138,9 +138,13 @@ def _state_of(holder: Any) -> tuple[dict[str, Any], dict[str, Any] | None]:
 
 
 def _shared_or_copied(largest: float, shared: list[torch.Tensor], value: Any) -> Any:
-    """A copy of an array, or of a tensor of up to `largest` bytes. Other tensors go to `shared`, to be watched."""
+    """A copy of a small array, or of a tensor of up to `largest` bytes. The others go to `shared`, to be watched."""
     if isinstance(value, np.ndarray):
-        return value.copy()
+        if value.nbytes <= SMALL_TENSOR or value.dtype.hasobject or not value.flags.c_contiguous:
+            return value.copy()
+        if value.flags.writeable:
+            shared.append(torch.from_numpy(value.reshape(-1).view(np.uint8)))
+        return value
     if nn.parameter.is_lazy(value):
         return value
     if not value.requires_grad and value.numel() * value.element_size() <= largest:

@@ -16,7 +16,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CyclicLR, LambdaLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
 
-from ..errors import ConfigError
+from ..errors import CheckpointError, ConfigError
 from ..torch_private import parts_of_scheduler
 from ..trees import leaves, map_leaves
 from .stable_decay import Outlook, WarmupStableDecay
@@ -28,6 +28,7 @@ _NOT_SETTINGS = ("params", "param_names")
 _STATE_FOR = {"amsgrad": "max_exp_avg_sq", "centered": "grad_avg", "momentum": "momentum_buffer"}
 _FIRST_GIVEN: weakref.WeakKeyDictionary[LRScheduler, Any] = weakref.WeakKeyDictionary()
 _BY_GROUP = ("base_lrs", "lr_lambdas", "min_lrs")  # What torch's schedulers list for each parameter group.
+_NO_CURVE = {"last_epoch", "verbose", "optimizer"}  # A scheduler's arguments that don't shape its curve.
 _PLATEAU_PROGRESS = ("best", "num_bad_epochs", "cooldown_counter", "last_epoch")
 
 
@@ -398,21 +399,56 @@ class Schedule:
 
     def catch_up(
         self, scheduler_state: Mapping[str, Any] | None, counters: Mapping[str, int], *, keeps_rate: bool
-    ) -> None:
-        """In place of `restore`, where no schedule was saved. With `keeps_rate`, the loaded optimizer has the rate."""
+    ) -> list[str]:
+        """In place of `restore`, for another trainer's file. Returns a line for each argument that the config changes.
+
+        With `keeps_rate` the loaded optimizer has the rate, which stays unless the schedule goes on otherwise.
+        """
         saved, self._regular = self._groups(), None
-        self.steps = counters[self.unit] if self.unit else 0
-        if scheduler_state and "last_epoch" in scheduler_state and not self.is_plateau:
-            self.steps = scheduler_state["last_epoch"]
+        state = dict(scheduler_state or {})
+        given = self._given_scheduler or {}
+        is_same_kind = bool(given and state) and state.keys() <= given.keys() | {"verbose", "_is_initial"}
+        changes = self._other_arguments(state) if is_same_kind else []
+        counted = None if self.is_plateau else state.get("last_epoch")
+        self.steps = self._position_in(counters, counted, is_same_curve=is_same_kind and not changes)
         # Our scheduler gets to the position by itself, since the file may hold little of it, or another kind's.
         self._rebuild()
-        known = self.scheduler_state() or {}
-        if known and scheduler_state and scheduler_state.keys() <= known.keys() | {"verbose", "_is_initial"}:
-            _load(self.scheduler, known | {key: scheduler_state[key] for key in known if key in scheduler_state})
+        is_as_saved = not changes and counted in (None, self.steps)
+        if is_same_kind and (is_as_saved or self.is_plateau):
+            taken = state.keys() & (_PLATEAU_PROGRESS if changes else given.keys())
+            _load(self.scheduler, (self.scheduler_state() or {}) | {key: state[key] for key in taken})
         self._apply_warmup()
         if keeps_rate:
             for group, values in zip(self.optimizer.param_groups, saved, strict=True):
-                group.update(values)
+                scheduled = () if is_as_saved or self.is_plateau else ("lr", "initial_lr")
+                group.update({key: value for key, value in values.items() if key not in scheduled})
+        return changes
+
+    def _other_arguments(self, state: Mapping[str, Any]) -> list[str]:
+        """A line for each argument that the scheduler has been given, and that is another in a file's `state`."""
+        given = self._given_scheduler or {}
+        names = (inspect.signature(type(self.scheduler)).parameters.keys() & given.keys() & state.keys()) - _NO_CURVE
+        pairs = {key: [map_leaves(_comparable, each[key]) for each in (state, given)] for key in sorted(names)}
+        return [f"{key}: {old} -> {new}" for key, (old, new) in pairs.items() if old != new]
+
+    def _position_in(self, counters: Mapping[str, int], counted: int | None, *, is_same_curve: bool) -> int:
+        """The steps that are done, where a file's scheduler has `counted` some in a unit that it does not name."""
+        own, epochs = counters[self.unit] if self.unit else 0, counters["epoch"]
+        if counted is None or self.unit is None:
+            return own if counted is None else counted
+        if self.unit == "epoch" and counted == epochs - 1 and not counters["inner_iter"]:
+            return epochs  # The loop has saved before its scheduler's step.
+        counts_more = counted > (epochs + 1 if counters["iter"] else 0)
+        counts_epochs = max(epochs - 1, 1) <= counted <= epochs < own / 2
+        if not (counts_more if self.unit == "epoch" or not counters["iter"] else counts_epochs):
+            return counted
+        if is_same_curve:
+            raise CheckpointError(
+                f"The checkpoint's scheduler has made {counted} steps, and by its counters the run has done {epochs} "
+                f"epochs and {counters['updates']} updates. Here it steps by {self.unit.removesuffix('s')}. Give it "
+                "the lr_strategy that it had, or start anew from the weights: load_all_state=False (--weights-only)."
+            )
+        return own
 
 
 def _entry(values: Sequence[Any], at: int | None, default: Any) -> Any:

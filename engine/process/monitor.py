@@ -20,6 +20,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Protocol
 
 from ..config.schema import TrainSettings
+from . import link
 from .threads import start_thread
 
 OUT_OF_TIME = 75  # The exit status EX_TEMPFAIL: "run me again".
@@ -75,7 +76,7 @@ class SignalMonitor:
     def watching(self, periodic: Periodic | None = None) -> Iterator[None]:
         """Python lets only the main thread handle signals, so on another they are left alone."""
         minutes = self._settings.max_minutes
-        self._deadline = None if minutes is None else time.monotonic() + 60 * minutes
+        self._deadline = None if minutes is None else time.monotonic() + 60 * minutes - link.attempt().spent
         self._status = self._first_ctrl_c = self._first_signal = None
         self._pid = os.getpid()
         self.is_forced = False

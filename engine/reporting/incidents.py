@@ -105,6 +105,15 @@ class IncidentLog:
         self.entries = self._world.on_main(lambda: read_incidents(Location(str(folder))))
         self.folder = folder
 
+    def take_over(self, folder: Path) -> None:
+        """On the deputy: add the decisions that the file lacks, as one from the mirror may."""
+        written, known = (
+            [each for each in entries if each.kind not in (BAD_SAMPLE, DEAD_WORKER, STALL)]
+            for entries in (read_incidents(Location(str(folder))), self.entries)
+        )
+        for incident in known[len(written) :]:
+            append_incident(folder, incident)
+
     def close(self) -> None:
         """Stop writing to the folder, and forget what was not shared."""
         self.folder = None

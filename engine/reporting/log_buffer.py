@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from ..distributed.world import unless_contact_is_lost
 from ..metrics.task import TARGET_KEYS
 from ..plan import RunPlan
 from ..trees import leaves
@@ -139,7 +140,10 @@ class LogBuffer:
     def read(self, name: str) -> dict[str, float]:
         """The means over iterations and ranks since `name` last read. A collective, which shares the throughput too."""
         self.flush()
-        ranks = self._world.gather((self._readers[name], self.throughput.own()))
+        ranks = [(self._readers[name], self.throughput.own())]
+        # With a global batch the others add only to the throughput, and an update that is made must reach its end.
+        with unless_contact_is_lost() if self._is_global else nullcontext():
+            ranks = self._world.gather(ranks[0])
         self._readers[name] = {}
         self.throughput.share([amounts for _, amounts in ranks])
         totals: Sums = {}

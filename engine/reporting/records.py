@@ -15,11 +15,12 @@ from typing import Any, BinaryIO
 from ..checkpoint.history.folders import CONFIG, CONFIG_HEADER, LOG, METRICS, own_records
 from ..config.reader import to_yaml
 from ..distributed.world import World
-from ..errors import EngineError
+from ..errors import CheckpointError, EngineError
 from ..logs import make_logger
 from ..redaction import guard_tracebacks, safe_message, safe_traceback
 from ..storage import disk
 from ..storage.json_lines import json_line, parse_lines
+from .goodput import TimeUse
 from .incidents import IncidentLog
 from .stopwatch import Stopwatch
 
@@ -53,6 +54,9 @@ class RunRecords:
     Args:
         config: As it may be stored, without secrets.
         passed: The names of what the trainer was given as objects, which no config describes.
+
+    Attributes:
+        logger_writes: How often a logger has written to a place that rank 0 alone has, such as a dashboard.
     """
 
     def __init__(self, world: World, config: Mapping[str, Any], passed: Collection[str] = ()) -> None:
@@ -66,6 +70,10 @@ class RunRecords:
         self._rows: BinaryIO | None = None
         self._path = Path(METRICS)
         self.last_rows = (0, 0)  # The iteration of the last row, and how many rows have it.
+        self.logger_writes = 0
+        self.time_use = TimeUse(self.stopwatch)
+        self._copy: list[bytes] | None = None  # On the deputy, the rows after `_before_copy`.
+        self._before_copy = (0, 0)
 
     def hold(self) -> None:
         """Keep the log's lines from now on, until `open` has a file for them."""
@@ -109,9 +117,12 @@ class RunRecords:
                     self._open_log()
 
     def add_row(self, row: dict[str, Any]) -> None:
-        """Append a record to `metrics.jsonl`. On rank 0 alone."""
+        """Append a record to `metrics.jsonl`. On rank 0, and on a rank that `keeps_copy`."""
         iteration, count = self.last_rows
         self.last_rows = (row["iter"], count + 1 if row["iter"] == iteration else 1)
+        if self._copy is not None:
+            self._copy.append(json_line(row).encode())
+            return
         with disk.writing(self._path):
             if self._rows is None:
                 self._rows = self._path.open("ab")
@@ -120,13 +131,47 @@ class RunRecords:
 
     def remember(self) -> Callable[[], None]:
         """Returns what drops the rows that are added from now on, for a savepoint."""
-        return partial(self._take_back, self.last_rows)
+        return partial(self._take_back, self.last_rows, len(self._copy or ()))
 
-    def _take_back(self, last_rows: tuple[int, int]) -> None:
+    def _take_back(self, last_rows: tuple[int, int], copied: int) -> None:
+        if self._copy is not None:
+            del self._copy[copied:]
         if self._rows is not None and last_rows != self.last_rows:
             with disk.writing(self._path):
                 _drop_later_rows(self._path, *last_rows)
         self.last_rows = last_rows
+
+    # On the deputy
+
+    def keep_copy(self, is_wanted: bool) -> None:
+        """From now on, keep in memory the rows that rank 0 writes."""
+        self._copy = [] if is_wanted else None
+        self._before_copy = self.last_rows
+
+    @property
+    def keeps_copy(self) -> bool:
+        return self._copy is not None
+
+    def take_over(self, work_dir: Path) -> None:
+        """Go on with the files that rank 0 has left in `work_dir`, and add what they lack.
+
+        Raises:
+            CheckpointError: They end before the copy begins.
+        """
+        path, copy, (iteration, count) = work_dir / METRICS, self._copy or [], self._before_copy
+        with disk.writing(path), disk.replacing(path, is_locked=True) as draft:
+            draft.write_bytes(path.read_bytes() if count and path.exists() else b"")
+            _drop_later_rows(draft, iteration, count)
+            if list(map(_iteration_of, draft.read_bytes().splitlines()[-count:])) != [iteration] * count:
+                raise CheckpointError(f"the rows up to iteration {iteration} are on the node of rank 0 alone.")
+            with draft.open("ab") as file:
+                file.writelines(copy)
+        self._copy = None
+        self._log.lines = []
+        self._open(work_dir, None)
+        self.incidents.take_over(work_dir)
+
+    # In a checkpoint
 
     def state_dict(self) -> tuple[int, int]:
         return self.last_rows

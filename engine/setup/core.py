@@ -48,6 +48,7 @@ from ..training.saves import Saves
 from ..training.session import Session
 from ..training.state import TrainState
 from ..training.step import Dealer, Step
+from ..training.survivor import NoSurvivor, Survivor, can_survive
 from ..training.validation import GlobalValidation, Validation
 from ..trees import KeyPath, leaves
 from ..wrappers import named_parameters
@@ -136,7 +137,9 @@ class Core:
             dealer: Dealer = GlobalDealer(plan, state, sums, hooks, task)
         else:
             dealer = Dealer(plan, state, sums, hooks, task)
-        before_update = saves.wait_for_copy if plan.train.checkpoint.async_save == "overlap" else None
+        survivor = Survivor(plan, state, saves, hooks, logger) if can_survive(plan, state) else NoSurvivor()
+        before_update = [saves.wait_for_copy] if plan.train.checkpoint.async_save == "overlap" else []
+        before_update += [survivor.before_update] if isinstance(survivor, Survivor) else []
         self.step = self._plain_step = Step(plan, state, dealer, sums, hooks, task, before_update)
         self._closure_step = ClosureStep(plan, state, dealer, sums, hooks, task, before_update)
 
@@ -150,7 +153,7 @@ class Core:
         signals = self.interrupts = SignalMonitor(
             plan.train, logger, lambda: saves.checkpointer.is_busy, is_launched=plan.world.size > 1
         )
-        boundary = Boundary(plan, state, healer, evaluator, saves, signals, logger)
+        boundary = Boundary(plan, state, healer, evaluator, saves, signals, survivor, logger)
         loop = Loop(plan, state, self._choose_step, boundary, healer, evaluator, saves, hooks)
         self.session = Session(plan, state, self.restorer, loop, healer, evaluator, saves, hooks, signals)
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
+from ..config.loading import LoadedConfig
 from ..config.paths import ConfigPath
 from ..data.batch_plan import is_split
 from ..data.source import DataSource
@@ -53,15 +54,33 @@ def divide(source: DataSource, plan: RunPlan) -> None:
         choices = f"{below} or {above}" if below else str(above)
         raise place.error(f"{size} is no multiple of a micro-batch, which has {micro} samples. Make it {choices}.")
     count = size // micro
+    _check_ranks(size, micro, ranks, place)
+    source.global_batch_size, source.micro_batches = size, count
+    if source.workers:  # A rank takes all its micro-batches at once, so that many must be ready.
+        ahead = -(-count // (ranks * source.workers)) + 1
+        source.worker_options["prefetch_factor"] = max(source.worker_options.get("prefetch_factor") or 2, ahead)
+
+
+def _check_ranks(size: int, micro: int, ranks: int, place: ConfigPath) -> None:
+    count = size // micro
     if ranks > count:
         raise place.error(
             f"{size} is {count} micro-batch(es) of {micro}, too few for {ranks} ranks. Start {count} at most. "
             "A smaller batch_size_per_gpu allows more, but gives other bits."
         )
-    source.global_batch_size, source.micro_batches = size, count
-    if source.workers:  # A rank takes all its micro-batches at once, so that many must be ready.
-        ahead = -(-count // (ranks * source.workers)) + 1
-        source.worker_options["prefetch_factor"] = max(source.worker_options.get("prefetch_factor") or 2, ahead)
+
+
+def check_launch(config: LoadedConfig, most_ranks: int, *, is_elastic: bool) -> None:
+    """Refuse, from the config alone, a job that can't run on all the numbers of ranks that it may get."""
+    loader, place = config.settings.train.dataloader, config.place / "train" / "dataloader" / "global_batch_size"
+    size, micro = loader.global_batch_size, loader.batch_size_per_gpu
+    if size is None and is_elastic:
+        raise place.error(
+            "with a range of nodes, each change would give the run another batch size. Set this key, or give --nnodes "
+            "one number."
+        )
+    if size is not None and isinstance(micro, int) and not size % micro:
+        _check_ranks(size, micro, most_ranks, place)
 
 
 def check_model(model: nn.Module, plan: RunPlan) -> None:

@@ -14,6 +14,7 @@ from .. import rng
 from ..errors import ConfigError, EngineError, first_few
 from ..model.modules import Modules
 from ..plan import RunPlan
+from ..process import link
 from ..trees import dotted
 from . import global_batch
 from .core import Core, settings_in
@@ -53,6 +54,7 @@ def check_can_train(core: Core) -> None:
             "This machine has NVIDIA's driver, but torch can't start CUDA. See what `nvidia-smi` says. "
             "To train on the CPU, pass device='cpu' (--device cpu)."
         )
+    global_batch.check_launch(plan.config, 1, is_elastic=link.attempt().is_elastic)
     if plan.is_global:
         global_batch.check_hooks(plan, state, hooks)
     if hooks.spike_rules and not state.feeds.train.can_rewind:
@@ -79,6 +81,8 @@ def describe(core: Core) -> None:
     describe_computing(core.plan, state.modules, logger)
     if core.plan.is_global:
         global_batch.describe(core.plan, state, logger)
+    if link.attempt().begun:  # The first start has shown the rest.
+        return
     if state.optimization.layout:
         logger.info(f"Parameter groups:\n{state.optimization.layout}")
     logger.info(f"Hooks, by stage and priority:\n{core.hooks.describe()}")

@@ -46,6 +46,8 @@ _COMPONENTS = (
     *(Dataset, Sampler, DataLoader),
     *(torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler),
 )
+# The parts of torch whose objects are plain Python, and hold a user's settings or state.
+_HELPERS = ("torch.distributions", "torch.ao.pruning", "torch.nn.utils")
 ENGINE = __name__.partition(".")[0]
 # A tensor of more bytes is too large to copy just in case. Where it must not change, it is watched instead.
 SMALL_TENSOR = 2**20
@@ -117,7 +119,8 @@ def kind_of(cls: type) -> Kind | None:
         return Kind.COMPONENT
     if hasattr(cls, "__del__"):
         return Kind.RESOURCE
-    is_foreign = packages[0] in sys.stdlib_module_names or not {"torch", ENGINE}.isdisjoint(packages)
+    is_torchs = any(package_of(base) == "torch" and not base.__module__.startswith(_HELPERS) for base in cls.__mro__)
+    is_foreign = packages[0] in sys.stdlib_module_names or ENGINE in packages or is_torchs
     return Kind.OBJECT if (cls.__dictoffset__ or _slots_of(cls)) and not is_foreign else None
 
 
@@ -412,3 +415,13 @@ def set_generator_state(generator: Any, state: Any) -> None:
         generator.setstate(state)
     else:
         generator.set_state(state)
+
+
+def seed_generator(generator: Any, seed: int) -> None:
+    """Seed a random generator of Python's, NumPy's or torch's."""
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    else:
+        generator.seed(seed)

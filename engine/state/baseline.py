@@ -325,7 +325,12 @@ def _entry(place: Place, packer: Packer) -> dict[str, Any]:
         "built": record.built.get(key),
     }
     value = record.value(key)
-    return entry if value is GONE else entry | {"value": packer.pack(place.name, key, value)}
+    return (
+        entry
+        if value is GONE
+        else entry
+        | {"value": packer.pack(place.name, key, value, keeps_views=isinstance(record, (Attributes, Contents)))}
+    )
 
 
 def _is_equal(entry: Mapping[str, Any], other: Mapping[str, Any]) -> bool:

@@ -24,20 +24,29 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.optim import swa_utils
 
 from .. import libraries
-from ..redaction import hide, is_secret
+from ..redaction import hide, hide_in_urls, holds_credential, is_secret
+from ..torch_private import renew_weight_lists, without_weak_references
 from ..wrappers import is_sharded, local, offset_of
 from .attributes import ENGINE, Kind, generator_state, kind_of, left_out, namespace_of, package_of, set_generator_state
 from .marks import SCALARS, has_values, is_scalar
-from .savepoint import write_into
+from .savepoint import memory_of, write_into
 from .withheld import Withheld
 
 _CONTAINERS: tuple[Any, ...] = (OrderedDict, defaultdict, dict, list, deque, set)  # A subclass before its base.
 _BUILT_IN = {kind.__name__: kind for kind in (*_CONTAINERS, int, float, str, bool)}
 _GENERATORS = {"python": random.Random, "legacy": np.random.RandomState}
+# Each makes a function for an `AveragedModel`, whose closure has its arguments alone.
+_AVERAGINGS = {
+    name: getattr(swa_utils, name)
+    for name in ("get_ema_multi_avg_fn", "get_swa_multi_avg_fn", "get_ema_avg_fn", "get_swa_avg_fn")
+}
 _MANY = 256  # So many numbers in a list are stored as an array, which is quicker.
 _DEEPEST = 100
+_CLASS_OF = "class of"
+_PURE = ("torch.nn.", "torch.optim.")  # The parts of torch whose functions only compute.
 
 
 class UnstorableError(Exception):
@@ -86,19 +95,27 @@ class Names:
         """Those of the objects, among which may be some that no module has, since a function defines them."""
         return {_name_of_code(kind): kind for kind in set(map(type, self.objects.values()))}
 
+    def name_of_code(self, code: Any) -> str | None:
+        """The name by which `code` finds it. A class that is made as the program runs goes by one of its instances."""
+        name = _name_of_code(code)
+        if self.code(name) is code:
+            return name
+        return next((f"{_CLASS_OF}:{name}" for name, each in self.objects.items() if type(each) is code), None)
+
     def code(self, name: str) -> Any:
         """The class or function that has this name, if a checkpoint may refer to it. Else None."""
         module, _, path = name.partition(":")
         found: Any = sys.modules.get(module)
         for part in path.split("."):
             found = inspect.getattr_static(found, part, None)
-        found = self.classes.get(name, found)
+        found = found.__func__ if isinstance(found, staticmethod) else self.classes.get(name, found)
+        found = type(self.objects.get(path)) if module == _CLASS_OF else found
         if isinstance(found, type):
             is_data = kind_of(found) not in (None, Kind.RESOURCE) or issubclass(found, enum.Enum)
             return found if is_data or found in _BUILT_IN.values() else None
         if module == "torch" or module.startswith("torch."):  # Only its operators.
             is_operator = inspect.isbuiltin(found) and module in ("torch", "torch._C._nn")
-            return found if is_operator or (inspect.isfunction(found) and module.startswith("torch.nn.")) else None
+            return found if is_operator or (inspect.isfunction(found) and module.startswith(_PURE)) else None
         is_own = inspect.isfunction(found) and found.__module__ == module
         return found if is_own and package_of(found) not in sys.stdlib_module_names else None
 
@@ -108,13 +125,18 @@ def _name_of_code(code: Any) -> str:
     return f"{getattr(code, '__module__', None)}:{path}"
 
 
-def has_secret(key: Any, value: Any) -> bool:
-    """Whether a text, which stands under `key`, is a secret or has one in it."""
+def has_secret(key: Any, value: Any, *, may_be_data: bool = False) -> bool:
+    """Whether a text, which stands under `key`, is a secret or has one in it.
+
+    Text that `may_be_data`, as that in a pool of web pages is, is not taken for one by a mere `password=`.
+    """
     text = value.decode("latin-1") if type(value) is bytes else value
     if type(text) is not str:
         return False
     is_word = key == "token" and len(text) < 12 and text.isalpha()  # Of a vocabulary.
-    return (is_secret(key, text) and not is_word) or hide(text) != text
+    if (is_secret(key, text) and not is_word) or holds_credential(text):
+        return True
+    return not may_be_data and hide(text) != hide_in_urls(text)
 
 
 class Packer:
@@ -133,10 +155,21 @@ class Packer:
         self._packed: dict[int, tuple[str, Any]] = {}  # By id, each new object's label. It is kept alive.
         self._entry = ""
         self._count_before = 0
+        self._keeps_views = True
 
-    def pack(self, entry: str, key: Any, value: Any) -> Any:
-        """The data for `value`, which stands under `key` and is stored as `entry`. Raises `UnstorableError`."""
+    @functools.cached_property
+    def _weights(self) -> dict[int | None, str]:
+        """The names of the whole parameters, by the address of their memory."""
+        named = ((name, each) for name, each in self._names.objects.items() if type(each) is nn.Parameter)
+        return {memory_of(each): name for name, each in named if memory_of(each)}
+
+    def pack(self, entry: str, key: Any, value: Any, *, keeps_views: bool = True) -> Any:
+        """The data for `value`, which stands under `key` and is stored as `entry`. Raises `UnstorableError`.
+
+        With `keeps_views`, a tensor that shares a weight's memory comes back as such, and has no values of its own.
+        """
         self._entry = entry
+        self._keeps_views = keeps_views
         self._count_before = len(self._packed)
         try:
             return self._pack(value, key, 0)
@@ -146,7 +179,7 @@ class Packer:
             raise
 
     def _pack(self, value: Any, key: Any, depth: int) -> Any:
-        if is_scalar(value) and not has_secret(key, value):
+        if is_scalar(value) and not has_secret(key, value, may_be_data=depth > 0):
             return value
         is_tuple = isinstance(value, (tuple, frozenset))
         name = None if is_tuple else self._names.of(value)
@@ -184,6 +217,10 @@ class Packer:
             return {"is": "method", "of": self._pack(value.__self__, None, depth), "name": value.__name__}
         if type(value) is functools.partial:
             return {"is": "partial", "items": self._items([value.func, value.args, value.keywords], None, depth)}
+        maker = _name_of_code(value).removeprefix(f"{swa_utils.__name__}:").partition(".<locals>")[0]
+        if maker in _AVERAGINGS:
+            arguments = inspect.getclosurevars(inspect.unwrap(value)).nonlocals
+            return {"is": "averaging", "by": maker, "arguments": dict(arguments)}
         return {"is": "code", "name": self._code(value)}
 
     def _pack_values(self, value: Any) -> dict[str, Any]:
@@ -193,6 +230,10 @@ class Packer:
             return {"is": "values", "values": value.copy() if self._copies else value}
         if not has_values(value):
             raise UnstorableError
+        weight = self._weights.get(memory_of(value)) if self._keeps_views and type(value) is torch.Tensor else None
+        if weight is not None and value.dtype is self._names.objects[weight].dtype:
+            offset = value.storage_offset() - self._names.objects[weight].storage_offset()
+            return {"is": "view", "of": weight, "shape": [*value.shape], "strides": [*value.stride()], "offset": offset}
         packed = {"is": "values", "values": value.detach().clone() if self._copies else value.detach()}
         if is_sharded(value):
             packed["like"] = self._sharded_like(value)
@@ -241,7 +282,7 @@ class Packer:
         if rows := self._names.among_rows(items):
             return {"of": rows[0], "positions": np.array(rows[1])}
         if type(first) is str:
-            return None if has_secret(key, "\n".join(set(items))) else items
+            return None if has_secret(key, "\n".join(set(items)), may_be_data=True) else items
         ids = set(map(id, items))
         if len(ids) < len(items) or not ids.isdisjoint(self._packed) or any(map(self._names.of, items)):
             return None
@@ -262,14 +303,15 @@ class Packer:
 
     def _attributes(self, value: Any, depth: int) -> dict[str, Any]:
         """Without the `forward` by which the engine has a layer computed twice, which a copy of the model gets too."""
-        table = value.__getstate__() if libraries.pickles_as_data(type(value)) else namespace_of(value)
+        table = value.__getstate__() if libraries.is_metric(type(value)) else namespace_of(value)
         is_recomputed = package_of(type(table.get("forward"))) == ENGINE
         skipped = [*left_out(value), *(["forward"] if is_recomputed else [])]
+        table = without_weak_references(table) if isinstance(value, nn.Module) else table
         return {name: self._pack(each, name, depth) for name, each in table.items() if name not in skipped}
 
     def _code(self, code: Any) -> str:
-        name = _name_of_code(code)
-        if self._names.code(name) is not code:
+        name = self._names.name_of_code(code)
+        if name is None:
             raise UnstorableError
         return name
 
@@ -326,6 +368,11 @@ class Unpacker:
         kind = packed["is"]
         if kind == "values":
             return self._values(packed)
+        if kind == "view":
+            weight = _look_up(self._names.objects, packed["of"]).detach()
+            return weight.as_strided(packed["shape"], packed["strides"], weight.storage_offset() + packed["offset"])
+        if kind == "averaging":
+            return _look_up(_AVERAGINGS, packed["by"])(**packed["arguments"])
         if kind == "generator":
             return _make_generator(packed["maker"], packed["state"])
         if kind == "member":
@@ -365,8 +412,10 @@ class Unpacker:
             made.default_factory = self.unpack(packed["factory"])
         for name, each in packed.get("attributes", {}).items():
             namespace_of(made)[name] = self.unpack(each)
-        if libraries.pickles_as_data(type(made)):
+        if libraries.is_metric(type(made)):
             made.__setstate__({})
+        if isinstance(made, nn.RNNBase):
+            renew_weight_lists(made)
         if "keys" in packed:
             for key, item in zip(self._items(packed["keys"]), self._items(packed["items"]), strict=True):
                 base.__setitem__(made, key, item)

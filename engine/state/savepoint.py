@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from ..rng import derive
 from ..torch_private import (
     hook_tables,
     non_persistent_buffers,
@@ -29,7 +30,17 @@ from ..torch_private import (
 )
 from ..trees import KeyPath
 from ..wrappers import local
-from .attributes import GENERATORS, Kind, find_state, generator_state, left_out, namespace_of, set_generator_state
+from .attributes import (
+    GENERATORS,
+    Kind,
+    find_state,
+    generator_state,
+    left_out,
+    namespace_of,
+    seed_generator,
+    set_generator_state,
+)
+from .marks import mark_of
 
 # Puts one thing back as it was. An object with state of its own returns one from a method named `remember`.
 Undo = Callable[[], Any]
@@ -71,8 +82,8 @@ class Savepoint:
                 self.values[path] = ValueCopy(value)
         if any(isinstance(each.live, torch.Tensor) for each in self.values.values()):
             # An attribute may share a parameter's memory, and putting it back would then undo an update.
-            weights = set(map(_memory_of, self.parameters())) - {None}
-            self.values = {path: each for path, each in self.values.items() if _memory_of(each.live) not in weights}
+            weights = set(map(memory_of, self.parameters())) - {None}
+            self.values = {path: each for path, each in self.values.items() if memory_of(each.live) not in weights}
 
     def parameters(self) -> Iterator[nn.Parameter]:
         """Those of the modules, which it does not copy."""
@@ -105,11 +116,21 @@ class Savepoint:
         for buffer in self.buffers.values():
             buffer.restore()
 
-    def restore_generators(self) -> None:
-        """Put back the random generators alone."""
-        for value in self.values.values():
+    def reseed_generators(self, position: int) -> None:
+        """Give each generator a seed that follows from its state here and from `position`, unless that is 0.
+
+        Batches that all start from this savepoint would else draw the same numbers.
+        """
+        for value in self.values.values() if position else ():
             if isinstance(value.live, GENERATORS):
-                value.restore()
+                seed_generator(value.live, derive(mark_of(value.kept), position))
+
+    def leave_out(self, paths: Collection[KeyPath]) -> None:
+        """Forget the state at these paths, and all below them."""
+        tables: tuple[dict[KeyPath, Any], ...] = (self.modules, self.containers, self.buffers, self.values)
+        for table, path in itertools.product(tables, paths):
+            for below in [each for each in table if each[: len(path)] == path]:
+                del table[below]
 
     @contextmanager
     def restoring(self) -> Iterator[None]:
@@ -156,8 +177,15 @@ class ContainerCopy:
         now = dict(self.live.items())
         return [key for key in self.kept | now if now.get(key, self) is not self.kept.get(key, self)]
 
+    def has_only_grown(self) -> bool:
+        """Whether all its items are still there, as they were."""
+        if isinstance(self.live, set):
+            return self.live.issuperset(self.kept)
+        has_same_values = not self._is_mapping or all(map(operator.is_, self.live.values(), self.kept.values()))
+        return has_same_values and self.same_at_start() == len(self.kept)
+
     def same_at_start(self) -> int:
-        """How many of a sequence's first items are as they were."""
+        """How many of its first items, or of a mapping's first keys, are as they were."""
         return sum(itertools.takewhile(bool, map(operator.is_, self.live, self.kept)))
 
     def earlier_items(self) -> list[Any]:
@@ -340,7 +368,7 @@ def _size_to_copy(value: Any) -> float:
     return float(value.numel() * value.element_size())
 
 
-def _memory_of(value: Any) -> int | None:
+def memory_of(value: Any) -> int | None:
     """The address of the storage that a tensor is a view of, if it has one."""
     if not isinstance(value, torch.Tensor) or nn.parameter.is_lazy(value):
         return None

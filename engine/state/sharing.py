@@ -33,15 +33,16 @@ class _Form:
     """Stands for a tensor."""
 
     shape: torch.Size
+    strides: tuple[int, ...]  # A kernel's order of sums may go by them.
     dtype: torch.dtype
     is_cpu: bool
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> _Form:
-        return cls(tensor.shape, tensor.dtype, tensor.is_cpu)
+        return cls(tensor.shape, _strides_of(tensor), tensor.dtype, tensor.is_cpu)
 
     def empty(self, device: torch.device) -> torch.Tensor:
-        return torch.empty(self.shape, dtype=self.dtype, device="cpu" if self.is_cpu else device)
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="cpu" if self.is_cpu else device)
 
 
 # A packed value, in a list that is empty if it can't travel.
@@ -100,7 +101,7 @@ def changes_since(start: Savepoint) -> tuple[Changes, list[torch.Tensor]]:
             changes.extra_states[path] = module.module.get_extra_state()
     for path, value in (start.buffers | start.values).items():
         if not isinstance(value.live, torch.Tensor):
-            changes.values[path] = ValueCopy(value.live).kept
+            changes.values |= {path: ValueCopy(value.live).kept} if value.has_changed() else {}
         # Another rank may have its own data under that path, so an attribute is sent only if it may have changed.
         elif _can_travel(value.live) and (path in start.buffers or not value.live.is_cpu or value.has_changed()):
             changes.written[path] = describe(value.live)
@@ -165,6 +166,11 @@ def _names_in(start: Savepoint) -> Names:
             if parameter is not None:
                 names.add(f"{name}.{key}", parameter)
     return names
+
+
+def _strides_of(tensor: torch.Tensor) -> tuple[int, ...]:
+    """Its own, or those of a copy if it has gaps."""
+    return tuple((tensor if tensor.is_contiguous() else torch.empty_like(tensor, device="meta")).stride())
 
 
 def _can_travel(value: Any) -> bool:

@@ -49,8 +49,6 @@ class Evaluator:
             self._state.scored_at.note()
         except AbandonedError:
             return False
-        finally:
-            self.validation.end_evaluation()
         return True
 
     def with_trained_weights(self, look: Callable[[], bool]) -> bool:
@@ -127,10 +125,14 @@ class Evaluator:
         scores = self._scores
         found = scores.mode, scores.evaluation_counts
         scores.mode, scores.evaluation_counts = mode, counts
+        waits = False  # For the epoch's end, whose hooks may read what the validation batches have left.
         try:
             with self._state.modules.computing():
                 yield
+            waits = counts and self._state.progress.epoch_is_read
         finally:
+            if not waits:
+                self.validation.put_back(keeps_notes=not counts)
             scores.mode, scores.evaluation_counts = found
 
     def _evaluate(

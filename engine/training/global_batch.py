@@ -148,6 +148,8 @@ class GlobalDealer(Dealer):
                 after_first = Savepoint(roots)
             if turn and self._trains_in(turn):
                 start.restore()
+            if self._trains_in(turn):
+                start.reseed_generators(first + world.rank)
             self._turn = turn
             self._result = result = MicroBatchResult()
             self._sums.begin_round(min(world.size, count - first))

@@ -25,6 +25,7 @@ from .hook_runner import HookRunner
 from .saves import Saves
 from .state import StageSavepoint, TrainState
 from .step import Step
+from .survivor import NoSurvivor
 
 
 class Loop:
@@ -46,6 +47,7 @@ class Loop:
         hooks: HookRunner,
     ) -> None:
         self.boundary = boundary
+        self._survivor = boundary.survivor
         self._device = plan.device
         self._state = state
         self._choose_step = choose_step
@@ -59,12 +61,14 @@ class Loop:
     def run(self) -> None:
         """Train until the run is finished, or the requests hold an interrupt or a rollback. It leaves at a boundary."""
         step = self._choose_step()
-        run_step = WindowFilter(step, self._state, self._healer).run if self._healer.may_skip() else step.run
+        runner = WindowFilter(step, self._state, self._healer) if self._healer.may_skip() else step
+        run_step = self._survivor.guarded(runner.run)
         self._has_updated = False
-        with step.attached():
+        with self._survivor.guarding_loop(), step.attached():
             while not self.boundary.serve():  # The first serves what was still pending at the checkpoint.
                 if not self._state.progress.in_epoch:
-                    self._begin_epoch()
+                    with self._survivor.guarding_epoch_start():
+                        self._begin_epoch()
                 if not self._state.progress.epoch_is_read and self._train_epoch(run_step):
                     return
                 self._end_epoch()
@@ -109,7 +113,10 @@ class Loop:
         progress = self._state.progress
         with self.boundary.saving_on_error("end", self._state.before_epoch_end()):
             self._evaluator.score_epoch()
-            self._invoke_epoch_stage("after_train_epoch")
+            try:
+                self._invoke_epoch_stage("after_train_epoch")
+            finally:
+                self._evaluator.validation.put_back()
         progress.epoch += 1
         progress.inner_iter = 0
         progress.in_epoch = progress.epoch_is_read = False
@@ -158,8 +165,10 @@ class Boundary:
         evaluator: Evaluator,
         saves: Saves,
         monitor: SignalMonitor,
+        survivor: NoSurvivor,
         logger: logging.Logger,
     ) -> None:
+        self.survivor = survivor
         self._world = plan.world
         self._state = state
         self._requests = state.requests
@@ -270,7 +279,8 @@ class Boundary:
     def saving_on_error(self, place: str, savepoint: StageSavepoint) -> Iterator[None]:
         """If the block fails, go back to `savepoint` and save there."""
         try:
-            yield
+            with self.survivor.guarding_stage(savepoint):
+                yield
         except Exception as error:
             self.save_before_raising(error, place, savepoint)
             raise

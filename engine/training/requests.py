@@ -64,6 +64,7 @@ class Requests(Part):
         """At the start of `train()`. The rest of the requests belongs to the state that it starts from."""
         self.at_end = {}
         self.best_at_end = self.interrupt = self.rollback = self._own_rollback = self._answer = None
+        self._posted = []
 
     def note_started(self) -> None:
         """No checkpoint holds `at_end`, so what `before_run` has asked for is all that a resume would have."""
@@ -152,8 +153,12 @@ class Requests(Part):
         """Before a save between two boundaries: what is on its way counts as not yet sent, as it did at the last."""
         if self._answer is not None:
             self._answer()
-            self.outbox = [message for message in self._posted if message[0] != "interrupt"] + self.outbox
-            self._answer = None
+        self.take_back_post()
+
+    def take_back_post(self) -> None:
+        """The same without waiting for the other ranks, of which one is gone."""
+        self.outbox = [message for message in self._posted if message[0] != "interrupt"] + self.outbox
+        self._posted, self._answer = [], None
 
     def collect(self) -> None:
         """Take what any rank has posted at the last boundary. Only if there is something do the ranks exchange it."""
@@ -164,6 +169,7 @@ class Requests(Part):
                 heard += [each for each in messages if not (self.acts_at_once and each in heard)]
             for kind, content in heard:
                 self.add(kind, content, all_ranks=True)
+            self._posted = []
             self.share_rollback()
 
     def share_rollback(self) -> None:
@@ -181,7 +187,7 @@ class Requests(Part):
         state.shared["run"]["requests"] = {
             "evaluation": self.evaluation,
             "saves": lasting(self.saves),
-            "served": lasting(self._serving),
+            "served": lasting([*self._serving, *self.unconfirmed]),
             "stop": self.lasting_stop(),  # Any other is served by this very save.
         }
         state.own["outbox"] = [each for each in self.outbox if each[0] != "save" or each[1]["series"] != RECOVERY]

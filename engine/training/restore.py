@@ -150,6 +150,8 @@ class Restorer:
         if snapshot.trainer_state is not None:
             restore.snapshot = partial(self._reader.snapshot_of, loaded)
             restore.replays = True
+            saved = loaded.stored and snapshot.meta.get("time_use")
+            self._state.records.time_use.go_on_from(saved or {}, is_rollback=restore.options is None)
         return snapshot.meta
 
     def _set_weights_and_counters(self, loaded: LoadedCheckpoint, verb: str) -> Snapshot:
@@ -357,6 +359,7 @@ class Restorer:
         joins_own = carryover.is_new and not is_resumed
         restore.in_place = self._checkpointer.begin(checkpoint, origin, refusal=refusal, joins_own=joins_own)
         self._begun_at = checkpoint, origin
+        self._state.records.time_use.begin_run()
         carryover.loaded = None  # From now on the folder knows where the run came from.
         if not is_resumed and not carryover.is_new and carryover.blank is not None:
             self._state.restore_parts(carryover.blank)

@@ -45,11 +45,13 @@ class Saves:
         self._stopwatch = state.records.stopwatch
         self._updates_at_start: int | None = None
         self._limits: LimitHistory = ()
+        self._last_asked: tuple[dict[str, int], list[SaveRequest]] = {}, []  # With the counters at that point.
 
     def begin_run(self) -> None:
         """Once the state is restored. The first save after an update looks for frozen weights that have changed."""
         self.last_resumable = 0.0
         self._updates_at_start = None
+        self._last_asked = {}, []
         self._limits = ((self._state.progress.iter, self._state.progress.limits()),)
         if any(traits.trainable_only for traits in self._hooks.traits()):
             self._state.weights.base.note_contents()
@@ -96,6 +98,7 @@ class Saves:
             requests = [replace(each, save_trainer_state=False) for each in requests]
             point = replace(point, metrics={})
         state, started = self._state, time.perf_counter()
+        self._last_asked = state.progress.counters(), [*requests, *unless_saved]
         state.log_buffer.flush()  # A loss that is not finite stops the run here.
         state.records.incidents.share()
         if self._hooks.replay is not None:
@@ -116,6 +119,22 @@ class Saves:
         self.save([], unless_saved=[self.recovery()])
         self.finish(finished=False)
 
+    def save_alone(self, *, as_deputy: bool) -> None:
+        """The same for a rank that has lost the others. The resume makes the saves that this has cut short."""
+        state, checkpointer = self._state, self.checkpointer
+        counters, asked = self._last_asked
+        is_at_save = counters == state.progress.counters()
+        state.check_is_whole()
+        if as_deputy and not checkpointer.take_over(state.records.take_over, is_at_save=is_at_save):
+            return
+        state.requests.unconfirmed += asked if is_at_save else []
+        self.save([], unless_saved=[self.recovery()])
+        checkpointer.finish(finished=False)
+        if as_deputy:
+            checkpointer.upload_rest()
+        else:
+            self.announce()
+
     def _point(self) -> SavePoint:
         progress = self._state.progress
         metrics = storable(self._state.own_metrics, {})
@@ -126,6 +145,7 @@ class Saves:
             config=self._config,
             between_epochs=between_epochs,
             limits=self._limits,
+            time_use=self._state.records.time_use.so_far(),
         )
 
     def is_about_to_make(self, checkpoint: str) -> bool:

@@ -15,10 +15,19 @@ from .. import rng
 from ..checkpoint.checkpointer import Name
 from ..checkpoint.history.folders import has_been_saved_to
 from ..checkpoint.history.request import SaveRequest
-from ..errors import CheckpointError, ConfigError, DamagedCheckpointError, DivergedStateError, EngineError, add_note
+from ..errors import (
+    CheckpointError,
+    ConfigError,
+    DamagedCheckpointError,
+    DivergedStateError,
+    EngineError,
+    PeerError,
+    add_note,
+)
 from ..plan import RunPlan
-from ..process import monitor
+from ..process import link, monitor
 from ..process.monitor import SignalMonitor
+from ..reporting import goodput
 from ..reporting.incidents import summary
 from .evaluation import Evaluator
 from .healing.healer import Healer
@@ -78,6 +87,7 @@ class Session:
     def train(self, options: StartOptions, work_dir: Path, describe: Callable[[], None]) -> TrainResult:
         """All of `trainer.train()`. `describe` writes the first lines of the run's log."""
         options = replace(options, resume_by_default=self._plan.train.resume, load_from=self._plan.train.load_from)
+        options = options.for_attempt(link.attempt(), str(work_dir))
         self._state.records.hold()
         with (
             rng.preserved(),
@@ -90,7 +100,7 @@ class Session:
         ):
             self._carryover.is_running = True
             try:
-                self._start(options, describe)
+                self._start(options, work_dir, describe)
                 self._run_loop()
                 self._saves.finish(finished=True)
             finally:
@@ -101,22 +111,27 @@ class Session:
             self._hooks.invoke("after_run")
             return self._conclude(metrics)
 
-    def _start(self, options: StartOptions, describe: Callable[[], None]) -> None:
+    def _start(self, options: StartOptions, work_dir: Path, describe: Callable[[], None]) -> None:
         """From the run's first log lines to the moment before its first batch."""
         state = self._state
         if options.fresh and options.resume:
             raise ConfigError("resume and fresh contradict each other. Choose one.")
         state.requests.begin_run()
+        state.records.time_use.begin_call()
         self._carryover.resume_streams()
         describe()
         if self._carryover.is_new:
             state.scores.metric_values = {}  # A baseline that the user has taken is not the run's result.
         self._restorer.start(options)
         self._was_finished = state.is_finished and not state.requests.evaluation
+        if link.current() is not None:
+            self._checkpointer.commit_to_start()
+            link.note_begun(str(work_dir))
         state.requests.note_started()
         self._hooks.refresh()
         self._healer.begin_run()
         state.records.stopwatch.restart()
+        state.records.time_use.note_started()
         state.log_buffer.throughput.restart()
 
     def _run_loop(self) -> None:
@@ -140,6 +155,7 @@ class Session:
                 break
             self._restorer.roll_back(requests.rollback)
         if requests.interrupt:
+            self._log_goodput()
             cause = monitor.describe(requests.interrupt)
             level = logging.INFO if requests.interrupt == monitor.OUT_OF_TIME else logging.WARNING
             self._logger.log(
@@ -147,6 +163,11 @@ class Session:
             )
             self._checkpointer.upload_rest()
             raise monitor.as_exception(requests.interrupt)
+
+    def _log_goodput(self) -> None:
+        records = self._state.records
+        if records.stopwatch.iterations:
+            self._logger.info(goodput.in_words(records.time_use.so_far()))
 
     def _restore_best(self) -> None:
         """Load the best weights, if a hook has asked for that."""
@@ -177,6 +198,7 @@ class Session:
         trouble = summary(incidents.entries, state.skips.done)
         if trouble:
             self._logger.info(trouble)
+        self._log_goodput()
         best = f" The best is {result.best_checkpoint}." if result.best_checkpoint else ""
         self._logger.info(f"Finished after {state.progress.iter} iterations ({result.stop_reason}).{best}")
         if not state.records.stopwatch.iterations and self._was_finished:
@@ -262,12 +284,13 @@ class Session:
             if type(error) is RuntimeError and self._state.modules.widening.widens_batches and "type" in str(error):
                 note = "The model was widened to fp32. If it needs 16 bits, set train.precision to bf16 or bf16-true."
                 add_note(error, note, otherwise=self._logger.error)
+            link.tell(iteration=self._state.progress.iter + 1 if self._carryover.held is Held.IN_PROGRESS else None)
             earlier = self._plan.world.first_failure(error) if isinstance(error, Exception) else None
             self._hooks.tell_of_error(error, lambda: self._logger.exception("A hook's on_exception failed too."))
             if isinstance(error, Exception):
                 records.note_failure(earlier or error)
             if earlier and not isinstance(error, EngineError):
-                raise EngineError(earlier) from None
+                raise PeerError(earlier) from None
             raise
 
     # Outside the loop

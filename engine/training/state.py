@@ -23,8 +23,9 @@ from ..checkpoint.format.encoding import decode, encode
 from ..checkpoint.format.forms import KEY as FORMS
 from ..checkpoint.state.checkpointable import Checkpointable
 from ..checkpoint.state.model_state import ModelState
-from ..checkpoint.state.parts import RngPart, SavedState
+from ..checkpoint.state.parts import SHARES, RngPart, SavedState
 from ..data.feed import Feeds
+from ..errors import CheckpointError
 from ..hooks.hook import EVALUATION_STAGES, ITERATION_STAGES, MICRO_BATCH_STAGES, PASS_STAGES, UPDATE_STAGES
 from ..model.modules import Modules
 from ..optim.optimization import Optimization
@@ -185,6 +186,9 @@ class TrainState(Checkpointable):
         """The state of a hook that gathers something from the batches is copied however large it is."""
         return self._before_stages(EVALUATION_STAGES, gathering=PASS_STAGES)
 
+    def before_epoch_start(self) -> StageSavepoint:
+        return self._before_stages(["before_train_epoch"], gathering=[])
+
     def before_epoch_end(self) -> StageSavepoint:
         return self._before_stages(["after_train_epoch"], gathering=[])
 
@@ -230,6 +234,11 @@ class TrainState(Checkpointable):
     def check_can_be_saved(self, only: str | None = None) -> None:
         """Raise the error that a save of all parts would, or that of one."""
         self._capture_parts(without=self._parts.keys() - {only} if only else ())
+
+    def check_is_whole(self) -> None:
+        """Raise `CheckpointError` if this rank has only its share of some state, as of a ZeRO optimizer's."""
+        if SHARES in self._capture_parts(without=self._parts.keys() - {"optimizers"}).own:
+            raise CheckpointError("each rank has only a share of the optimizer's state.")
 
     def private_copy(self, without: Collection[str] = ()) -> dict[str, Any]:
         """A trainer state that shares no tensor with the live one, for this rank to restore in this process."""

@@ -115,7 +115,7 @@ class Step:
     """Runs an iteration: its stages, its forward and backward passes, and the update that closes a window.
 
     Args:
-        before_update: Called before the weights change, for a save that needs them to hold still until then.
+        before_update: Each is called before the weights change, as for a save that needs them to hold still until then.
     """
 
     def __init__(
@@ -126,7 +126,7 @@ class Step:
         sums: GradientSum,
         hooks: HookRunner,
         task: Task,
-        before_update: Callable[[], None] | None,
+        before_update: Sequence[Callable[[], None]],
     ) -> None:
         self._plan = plan
         self._state = state
@@ -379,8 +379,8 @@ class Step:
             state.log_buffer.add(key, norm)
         if state.weights.base.has_untouched:
             state.weights.base.note_gradients()
-        if self._before_update is not None:
-            self._before_update()
+        for call in self._before_update:
+            call()
         if self._step_optimizer(updater):
             # In a run that counts updates, a window is one however many optimizers step in it.
             if progress.max_updates is None or progress.updates == self._optimization.window.updates_before:
@@ -392,7 +392,8 @@ class Step:
         """Refuse data in which nothing counts. It waits for the device, which ends with the first label."""
         progress = self._progress
         self._lacks_labels = not self._plan.world.any(any(bool(count() != 0) for _, count in updater.losses))
-        is_last = progress.batches_left == 0 or progress.iter + 1 == progress.max_iters
+        ends_last_epoch = progress.batches_left == 0 and progress.epoch + 1 == progress.max_epochs
+        is_last = ends_last_epoch or progress.iter + 1 == progress.max_iters
         if self._lacks_labels and (is_last or progress.updates + 1 in (progress.max_updates, _MAX_VOID_UPDATES)):
             raise ConfigError(
                 f"None of the first {progress.updates + 1} updates has had a label that counts: each is ignored, as "

@@ -23,13 +23,13 @@ from ..model.widening import widened
 from ..optim.optimization import as_number
 from ..plan import RunPlan
 from ..reporting.log_buffer import logged_in, size_of
-from ..state.savepoint import Savepoint
 from ..storage.checksum import content_mark
 from ..torch_private import own_buffers
 from ..trees import map_leaves, map_tensors, to_device
 from ..wrappers import local, named_modules
 from .hook_runner import HookRunner
 from .state import TrainState
+from .validation_state import ValidationState
 
 # Each batch with its samples, or None if the data came in batches.
 _Batches = Generator[tuple[Any, int | None], None, None]
@@ -56,8 +56,8 @@ class Validation:
         self._hooks = hooks
         self._counter = task.counter
 
-    def end_evaluation(self) -> None:
-        """After the last stage of an evaluation, however it has ended."""
+    def put_back(self, *, keeps_notes: bool = False) -> None:
+        """Once the hooks have seen what the batches have left in the modules: see `ValidationState`."""
 
     def predict(self, feed: Feed, saving_fn: Callable[[Any, Any], Any]) -> None:
         """Hand each of this rank's batches to `saving_fn`, with its outputs."""
@@ -218,46 +218,43 @@ class _Lockstep:
 class GlobalValidation(Validation):
     """With a global batch, a validation batch finds and leaves the same on whichever rank it is scored.
 
-    Each is seeded by its position, what it has changed in the modules is put back, and what it has logged is shared in
-    order. Attributes may collect something for the user's code, though, as a metric in a model does. So where there is
-    such code they go back only at the end of a run's evaluation, and not at all after a direct call.
+    Each is seeded by its position, what it has changed is put back, and what it has logged is shared in order.
     """
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._has_compared = False
-        self._named: set[Feed] = set()
-        self._passes: list[Savepoint] = []  # Those of the current evaluation.
+        self._named: set[Any] = set()
+        self._last_pass: ValidationState | None = None
 
-    def end_evaluation(self) -> None:
-        while self._passes:
-            self._passes.pop().restore_attributes()
+    def put_back(self, *, keeps_notes: bool = False) -> None:
+        last, self._last_pass = self._last_pass, None
+        if last is not None:
+            last.put_back(keeps_notes=keeps_notes)
 
     def _batches(self, feed: Feed, limit: int | None, should_stop: Callable[[], bool]) -> _Batches:
         """Reading them to their end is a collective."""
         world, log_buffer = self._world, self._state.log_buffer
-        savepoint = Savepoint(self._state.modules.by_role)
+        self.put_back()
+        found = self._last_pass = ValidationState(self._state.computing)
         marks = {} if self._has_compared else self._buffer_marks()
-        is_of_run = self._state.scores.evaluation_counts
-        may_collect = not is_of_run or self._state.feeds.tracker.has_users_code
-        restore_others = savepoint.restore_generators if may_collect else savepoint.restore_attributes
         logged = []
         try:
             with contextlib.closing(super()._batches(feed, limit, should_stop)) as batches:
                 for count, batch in enumerate(batches):
+                    if count:
+                        found.before_next_batch()
                     self._seed(1 + count * world.size + world.rank)
+                    found.start.reseed_generators(count * world.size + world.rank)
                     with log_buffer.diverted() as rows:
                         yield batch
                     logged.append(rows)
                     if not self._has_compared:
                         self._compare(marks)
-                    savepoint.restore_buffers()
-                    restore_others()
+                    found.start.restore_buffers()
         finally:
-            savepoint.restore_buffers()
-            if is_of_run:
-                savepoint.limit_to_changes()
-                self._passes.append(savepoint)
+            found.start.restore_buffers()
+            self._name([name for name in found.end_pass() if name not in self._named], "attributes")
         self._seed(0)
         own = [[(key, float(as_number(value)), count) for key, value, count in rows] for rows in logged]
         for row in itertools.chain.from_iterable(in_turn(world.gather(own))):
@@ -284,10 +281,13 @@ class GlobalValidation(Validation):
         """After the run's first batch alone, since it waits for the device."""
         self._has_compared = True
         now = self._buffer_marks()
-        changed = [key[1] for key, mark in before.items() if now.get(key) != mark]
+        self._name([key[1] for key, mark in before.items() if now.get(key) != mark], "buffers")
+
+    def _name(self, changed: list[str], kind: str) -> None:
+        self._named.update(changed)
         if changed:
             self._state.records.logger.info(
-                f"A validation batch has changed {first_few(changed)}. With a global batch, the buffers are put back "
+                f"A validation batch has changed {first_few(changed)}. With a global batch, the {kind} are put back "
                 "after each, so that they don't depend on the ranks."
             )
 

@@ -253,7 +253,9 @@ def test_more_ranks_than_gpus_are_refused(on_gpus):
 def test_and_by_check_resume_before_its_first_trial():
     count = torch.cuda.device_count()
     done = engine("check-resume", write_config("job.json", config("run")), "--ranks", count + 1)
-    assert f"{count + 1} ranks need a GPU each, and torch sees {count}. Check with --device cpu." in done.stderr
+    assert (
+        f"{count + 1} ranks need a GPU each, and torch sees {count}. Start fewer, or use --device cpu." in done.stderr
+    )
     assert (done.returncode, "Training" in done.stdout + done.stderr) == (1, False)
 
 

@@ -1,4 +1,4 @@
-"""Ranks that die, fail or hang; srun's variables; and the launch scripts."""
+"""Ranks that die, fail or hang with no launcher to watch them, and srun's variables."""
 
 import contextlib
 import json
@@ -11,11 +11,11 @@ from pathlib import Path
 import pytest
 import torch
 from faults import is_first_time
-from jobs import ROOT, assert_same, config, contents, manifest, saved, write_config
-from processes import LIMIT, TORCHRUN, forked_python, free_port, run_script, started, wait_for
+from jobs import config, manifest, saved, write_config
+from processes import forked_python, free_port, wait_for
 from rank_jobs import Start, stack, stack_options
 
-from engine import CheckpointProcessor, EpochBasedTrainer, Hook
+from engine import CheckpointProcessor, Hook
 from engine.distributed.launch import launch_variables
 from engine.distributed.world import World
 
@@ -52,10 +52,6 @@ class Fault(Hook):
             raise ValueError("a bad batch")
         if self.how == "hangs":
             wait_for(Path("one_has_ended").exists)
-        elif self.how in ("waits_for_signal", "dawdles_after_signal"):
-            wait_for(trainer._engine_core.interrupts.pending)
-            if self.how == "dawdles_after_signal":
-                time.sleep(20)  # Less than torchrun's own 30 s.
         else:
             os.kill(os.getpid(), getattr(signal, self.how))
 
@@ -155,72 +151,3 @@ def test_an_nccl_error_keeps_the_line_with_its_cause():
 
 def test_a_batch_script_without_srun_is_one_process():
     assert launch_variables({"SLURM_JOB_ID": "41", "SLURM_NTASKS": "8", "SLURM_PROCID": "0"}) == {}
-
-
-def noisy_config(folder, name, **train):
-    checkpoint = {"period": {"interval": 4, "save_strategy": "by_step"}, **train.pop("checkpoint", {})}
-    return write_config(folder / f"{name}.json", config(folder / name, parallel="fsdp", checkpoint=checkpoint, **train))
-
-
-def train(file):
-    EpochBasedTrainer(cfg_file=file, device="cpu").train()
-
-
-def test_two_machines_restart_after_a_kill_in_mid_save_and_end_with_the_same_bits(launched, tmp_path):
-    launched(2, train, noisy_config(tmp_path, "unbroken"))
-    writer = {"type": f"{__name__}.FaultyWriter", "how": "dies_saving"}
-    command = [TORCHRUN, noisy_config(tmp_path, "run", checkpoint={"processor": writer})]
-    endpoint = f"127.0.0.1:{free_port()}"
-    variables = {"NNODES": "2", "NPROC": "1", "ENDPOINT": endpoint}
-    with (
-        started(command, tmp_path / "a.log", **variables) as first,
-        started(command, tmp_path / "b.log", **variables) as second,
-    ):
-        statuses = [first.wait(LIMIT), second.wait(LIMIT)]
-    assert statuses == [0, 0], (tmp_path / "a.log").read_text() + (tmp_path / "b.log").read_text()
-    assert (tmp_path / "struck").exists()
-    assert "at epoch 1, after iteration 4." in (tmp_path / "run" / "train.log").read_text()
-    assert_same(contents(tmp_path / "run"), contents("unbroken"))
-
-
-def test_the_torchrun_script_passes_on_sigusr1_and_exits_with_its_status(tmp_path):
-    hook = {"type": f"{__name__}.Fault", "how": "waits_for_signal"}
-    command = [TORCHRUN, noisy_config(tmp_path, "run", hooks=[hook])]
-    with started(command, tmp_path / "log", NPROC="2") as script:
-        wait_for(lambda: Path("struck").exists() or script.poll() is not None, LIMIT)
-        assert script.poll() is None, Path("log").read_text()
-        script.send_signal(signal.SIGUSR1)
-        assert script.wait(LIMIT) == 138
-    assert "Stopped by SIGUSR1 after iteration 8." in (tmp_path / "run" / "train.log").read_text()
-    assert saved(tmp_path / "run") == ["iter_4", "iter_8"]
-
-
-def test_the_torchrun_script_sets_how_long_a_rank_lives_after_a_signal(tmp_path):
-    hook = {"type": f"{__name__}.Fault", "how": "dawdles_after_signal", "rank": 0}
-    command = [TORCHRUN, noisy_config(tmp_path, "run", hooks=[hook])]
-    with started(command, tmp_path / "log", NPROC="1", SHUTDOWN_TIMEOUT="1") as script:
-        wait_for(lambda: Path("struck").exists() or script.poll() is not None, LIMIT)
-        assert script.poll() is None, Path("log").read_text()
-        script.send_signal(signal.SIGTERM)
-        assert script.wait(LIMIT) == 143
-    assert saved(tmp_path / "run") == ["iter_4"]
-
-
-def test_the_torchrun_script_does_not_restart_a_run_that_is_out_of_time(tmp_path):
-    command = [TORCHRUN, noisy_config(tmp_path, "run", max_minutes=1e-9)]
-    run_script(command, tmp_path / "log", status=75, NPROC="1")
-    assert (tmp_path / "log").read_text().count("Stopped by max_minutes") == 1
-
-
-@pytest.mark.parametrize(("status", "requeues"), [(0, False), (1, False), (137, False), (75, True), (138, True)])
-def test_the_sbatch_script_requeues_only_a_run_that_has_saved_and_stopped(tmp_path, status, requeues):
-    for name, body in {
-        "srun": f'printf "%s\\n" "$@" > srun.txt; exit {status}',
-        "scontrol": 'echo "$@" > asked',
-    }.items():
-        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
-        (tmp_path / name).chmod(0o755)
-    command = ["bash", ROOT / "tools" / "slurm.sbatch", "my job.yaml"]
-    run_script(command, tmp_path / "log", status, PATH=f"{tmp_path}:{os.environ['PATH']}", SLURM_JOB_ID="41")
-    assert (tmp_path / "srun.txt").read_text().splitlines()[-3:] == ["train", "my job.yaml", "--resume"]
-    assert [path.read_text() for path in tmp_path.glob("asked")] == (["requeue 41\n"] if requeues else [])

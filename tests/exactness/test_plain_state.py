@@ -16,6 +16,7 @@ import torch
 import torchmetrics
 from jobs import Crash, GoBack, Net, Points, Probe, assert_same, cli, config, contents, make, manifest, state_of
 from torch import nn
+from torch.optim import swa_utils
 from torch.utils.data import Subset, default_collate
 
 from engine import CheckpointError, ConfigError, EpochBasedTrainer, Hook
@@ -156,6 +157,47 @@ class LateAverage(Hook):
             nudge(trainer, self.average.module.head.weight.sum().item())
 
 
+LATE_LAYERS = {
+    "an LSTM": lambda: nn.LSTM(4, 4),
+    "a parametrized norm": lambda: nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)),
+    "a spectral norm": lambda: nn.utils.spectral_norm(nn.Linear(4, 4)),
+}
+
+
+class Late(Hook):
+    """Makes some of torch's objects in mid-run, and changes one that it has had from the start."""
+
+    average = None
+
+    def __init__(self, layer):
+        self.layer, self.noise = layer, torch.distributions.Normal(0.0, 1.0)
+        self.optimizer = torch.optim.SGD(self.layer.parameters(), 0.1)
+
+    def after_train_iter(self, trainer):
+        if trainer.iter == 5:
+            self.average = swa_utils.AveragedModel(self.layer, multi_avg_fn=swa_utils.get_ema_multi_avg_fn(0.9))
+            self.schedule = swa_utils.SWALR(self.optimizer, 0.01, anneal_epochs=20)
+            self.prior = torch.distributions.Normal(1.0, 2.0)
+        self.noise.scale = self.noise.scale * 0.9
+        if self.average is not None:
+            next(self.layer.parameters()).data += 0.1
+            self.average.update_parameters(self.layer)
+            self.optimizer.step()
+            self.schedule.step()
+            with torch.no_grad():
+                total = self.average(torch.ones(1, 4))[0].sum()
+            nudge(trainer, total + self.schedule.get_last_lr()[0] + self.noise.scale + self.prior.scale)
+
+
+@pytest.mark.parametrize("layer", LATE_LAYERS)
+def test_torchs_own_objects_are_state_too(layer):
+    def build(folder, *hooks):
+        torch.manual_seed(0)
+        return make(folder, Late(LATE_LAYERS[layer]()), *hooks)
+
+    assert_exact(build)
+
+
 class OwnOptimizer(Hook):
     """As SAC tunes its temperature."""
 
@@ -277,6 +319,25 @@ def test_a_long_history_comes_back(make_item):
     assert_same(hook.items, list(map(make_item, range(500))))
 
 
+class TextPool(Hook):
+    """Text from the web has queries and the word "token" in it, and is no secret for that."""
+
+    TEXTS = (
+        "see https://example.org/watch?v=abc for more",
+        "SyntaxError: Unexpected token: 'return'",
+        "db(password=x)",
+    )
+
+    def __init__(self):
+        self.pool, self.counts = [], {}
+
+    def after_train_iter(self, trainer):
+        self.latest = self.TEXTS[trainer.iter % 2]
+        self.pool.append({"text": self.TEXTS[trainer.iter % 3]})
+        self.counts[self.latest] = self.counts.get(self.latest, 0) + 1
+        nudge(trainer, len(self.pool) + self.counts[self.latest])
+
+
 class Timer(Hook):
     def __init__(self):
         self.last, self.seconds = time.time(), {"start": time.perf_counter()}
@@ -300,7 +361,7 @@ class CountsValidation(Hook):
     "kind",
     [
         *(Summing, OnlyDumps, SharedList, LateAverage, OwnOptimizer, OwnWindow),
-        *(Anchor, HooksOnFirstUse, OpensOnFirstUse, Timer),
+        *(Anchor, HooksOnFirstUse, OpensOnFirstUse, TextPool, Timer),
     ],
 )
 def test_a_hook_resumes_exactly(kind):

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 import torch.distributed as dist
+import torchmetrics
 from jobs import Net, Points, Probe, assert_same, config, make
 from torch import nn
 
@@ -150,41 +151,107 @@ def test_objects_and_activations_that_the_first_micro_batch_leaves_reach_every_r
 
 
 class Drawing(Net):
-    """Counts, draws and collects in validation too."""
+    """Counts, draws and collects in validation too, and its scores depend on the first two."""
 
     def __init__(self):
         super().__init__()
-        self.calls, self.dice, self.labels = 0, random.Random(0), []
+        self.calls, self.dice, self.labels, self.draws = 0, random.Random(0), [], []
+        self._not_saved = ("draws",)
+        self.mean = torchmetrics.SumMetric()
 
     def forward(self, x, y):
         self.calls += 1
-        self.labels += [] if self.training else y.tolist()
-        return super().forward(x + self.dice.random() + self.training / self.calls, y)
+        draw = self.dice.random()
+        if torch.is_grad_enabled():
+            self.draws.append(draw)
+        else:
+            self.labels += y.tolist()
+            self.mean.update(len(y))
+        return super().forward(x + draw + 1 / self.calls, y)
 
 
 class ReadsLabels(Hook):
     _should_save = False
 
-    def after_val(self, trainer):
-        self.count = sum(trainer.world.gather(len(trainer.model.labels)))
+    def after_train_epoch(self, trainer):
+        self.counts = sum(trainer.world.gather(len(trainer.model.labels))), trainer.model.mean.compute().item()
+        trainer.model.mean.reset()
 
 
-def drawing(folder, has_hook):
+class DrawingTrainer(EpochBasedTrainer):
+    def __init__(self, **arguments):
+        super().__init__(**arguments)
+        self.generator = torch.Generator().manual_seed(0)
+
+    def train_step(self, model, inputs):
+        return super().train_step(model, [inputs[0] + torch.rand((), generator=self.generator), inputs[1]])
+
+    def evaluation_step(self, data):
+        self.model.train()  # As for Monte Carlo dropout.
+        outputs = super().evaluation_step([data[0] + torch.rand((), generator=self.generator), data[1]])
+        self.model.eval()
+        return outputs
+
+
+def drawing(folder, has_hook, kind=EpochBasedTrainer):
     hooks = [ReadsLabels()] if has_hook else []
-    arguments = {"eval_dataset": Points(9)}
-    trainer = make(
-        folder, *hooks, options={"model.type": Drawing}, arguments=arguments, dataloader=GLOBAL, max_epochs=2
-    )
+    cfg = config(folder, dataloader=GLOBAL, max_epochs=2) | {"model": {"type": Drawing}}
+    trainer = kind(cfg=cfg, eval_dataset=Points(9), callbacks=hooks, device="cpu")
     metrics = trainer.train().metrics
-    assert [hook.count for hook in hooks] == [9] * has_hook
+    assert [hook.counts for hook in hooks] == [(9, 9)] * has_hook
+    assert len(set(trainer.model.draws)) == len(trainer.model.draws)
     return trainer.model.calls, metrics, trainer.model.head.weight.detach()
 
 
-@pytest.mark.parametrize("has_hook", [False, True])
-def test_what_validation_leaves_in_the_model_is_there_for_its_hooks_and_not_for_training(ranks, has_hook):
-    expected = drawing("one", has_hook)
+def test_what_validation_leaves_in_the_model_is_there_for_its_hooks_and_not_for_training_or_a_score(ranks):
+    expected = drawing("one", has_hook=False)
     assert expected[0] == 10
-    assert_same(ranks(3, drawing, "three", has_hook), [expected] * 3)
+    assert_same([drawing("hook", True), *ranks(3, drawing, "three", True)], [expected] * 4)
+
+
+def test_the_same_holds_for_a_subclass_of_the_trainer(ranks):
+    assert_same(ranks(2, drawing, "two", False, DrawingTrainer), [drawing("one", False, DrawingTrainer)] * 2)
+
+
+class MonteCarlo(EpochBasedTrainer):
+    def evaluation_step(self, data):
+        self.model.train()
+        return super().evaluation_step(data)
+
+
+def test_a_mode_that_validation_has_set_does_not_reach_training():
+    (trainer := MonteCarlo(cfg=config("run", dataloader=GLOBAL, max_epochs=2), device="cpu")).train()
+    assert all(module.training for module in trainer.model.modules())
+
+
+class ReadsCalls(Hook):
+    def after_val(self, trainer):
+        trainer.log_buffer.add("calls", trainer.model.calls + 0)
+
+
+def test_a_sum_over_the_validation_batches_is_refused_and_not_cut_to_the_last():
+    with pytest.raises(ConfigError, match=r"Validation batches have changed model\.calls.*_not_saved"):
+        make("run", ReadsCalls(), options={"model.type": Drawing}, dataloader=GLOBAL).train()
+
+
+class Lazy(Net):
+    basis = None
+
+    def forward(self, x, y):
+        if self.basis is None:
+            self.basis, self.view = torch.eye(4).mT, self.head.weight.detach()[1:, :2]
+        return super().forward(x @ self.basis + self.view.sum(), y)
+
+
+def lazy(folder, at=None):
+    trainer = make(folder, Probe(at, "stop"), options={"model.type": Lazy}, dataloader=GLOBAL, max_epochs=2)
+    trainer.train(resume=True)
+    return trainer.model.basis.stride(), trainer.model.head.weight.detach()
+
+
+def test_a_tensor_keeps_its_strides_and_a_view_of_a_weight_stays_one_on_other_ranks_and_in_a_resume(ranks):
+    ranks(2, lazy, "two", 3)
+    assert_same(ranks(2, lazy, "two"), [lazy("one")] * 2)
 
 
 class LateQueue(Queue):

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 from faults import assert_same_end, calm, incidents, is_first_time
-from jobs import ROOT, Points, config, make, write_config
-from processes import TORCHRUN, engine, run_script
+from jobs import Points, config, make, write_config
+from processes import ENGINE, engine, run_script
 
 from engine import CheckpointProcessor, Hook
 
@@ -121,21 +121,14 @@ def test_evaluation_saving_and_compiling_count_as_progress(ranks, count):
     assert ranks(count, slow) == ["max_iters"] * count
 
 
-def test_torchrun_starts_the_job_again_after_a_rank_was_stopped(ranks):
-    run_script([TORCHRUN, job(how="stop")], "log", NPROC="2")
+def test_the_launcher_starts_the_job_again_after_a_rank_was_stopped(ranks):
+    run_script([*ENGINE, "train", job(how="stop"), "--nproc=2"], "log")
     assert "Rank 0 is late and does not answer" in Path("run/train.log").read_text()
     ranks(2, calm, "calm", [])
     assert_same_end("run", "calm")
 
 
-def test_slurm_requeues_a_job_that_stalls_but_not_for_ever(tmp_path):
-    """This `srun` goes on after its task has ended, as the real one does while another task is frozen."""
-    (folder := tmp_path / "bin").mkdir()
-    for name, script in (("srun", '"${@:3}"; exec sleep 600'), ("scontrol", 'echo "$@" >> requeued')):
-        (folder / name).write_text(f"#!/usr/bin/env bash\n{script}\n")
-        (folder / name).chmod(0o755)
-    command = ["bash", ROOT / "tools/slurm.sbatch", job(once=False)]
-    for status in (75, 75, 75, 1):
-        run_script(command, "log", status, SLURM_JOB_ID="7", PATH=f"{folder}:{os.environ['PATH']}")
-    assert Path("requeued").read_text() == "requeue 7\n" * 3
+def test_it_does_not_do_so_for_ever():
+    run_script([*ENGINE, "train", job(once=False), "--nproc=1"], "log", status=1)
+    assert Path("log").read_text().count("The run has stalled.") == 3
     assert "stalled 4 times without getting further" in Path("run/train.log").read_text()

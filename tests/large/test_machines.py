@@ -9,7 +9,7 @@ import pytest
 from faults import HEAL, flip
 from global_jobs import assert_same_run, bits_of, config, life, make
 from jobs import GoBack, Probe, cli, flip_byte, manifest, rows, saved, write_config
-from processes import LIMIT, TORCHRUN, free_port, started, wait_for
+from processes import ENGINE, LIMIT, free_port, started, wait_for
 
 from engine.checkpoint.tools.inspection import verify
 from engine.errors import CheckpointError
@@ -209,19 +209,18 @@ def test_a_resume_on_empty_machines_fetches_each_file_about_once(machines, remot
     assert size <= sum(count for _, count in gate.fetched) < 1.1 * size
 
 
-# torchrun's agents
+# Launchers
 
 
 @contextlib.contextmanager
-def agents(homes, job, **variables):
-    variables |= {"NPROC": "1", "NNODES": str(len(homes)), "MAX_RESTARTS": "0"}
-    variables |= {"ENDPOINT": f"127.0.0.1:{free_port()}"}
+def agents(homes, job):
+    flags = [f"--nnodes={len(homes)}", f"--endpoint=127.0.0.1:{free_port()}", "--max-restarts=0"]
     with contextlib.ExitStack() as stack:
         for home in map(Path, homes):
             (home / "tmp").mkdir(parents=True)
-        command = [TORCHRUN, job]
+        command = [*ENGINE, "train", job, *flags]
         yield [
-            stack.enter_context(started(command, home / "log", TMPDIR=str(home / "tmp"), **variables))
+            stack.enter_context(started(command, home / "log", TMPDIR=str(home / "tmp")))
             for home in (Path(home).absolute() for home in homes)
         ]
 

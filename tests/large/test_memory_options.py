@@ -235,7 +235,7 @@ class Codebook(nn.Linear):
 @pytest.mark.parametrize(
     ("holder", "train", "message"),
     [
-        (nn.Buffer, {"activation_checkpointing": ["Codebook"]}, "Codebook changes .* a buffer of more than 1 MB"),
+        (nn.Buffer, {"activation_checkpointing": ["Codebook"]}, "Codebook changes .* a buffer .* more than 1 MB"),
         (nn.Parameter, {"activation_checkpointing": ["Codebook"]}, "Codebook changes .* a parameter"),
         (nn.Parameter, {"parallel": {"param_dtype": "bf16"}}, "the forward pass changes 1.0.codes"),
     ],

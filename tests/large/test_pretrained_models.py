@@ -9,7 +9,7 @@ import transformers
 from global_jobs import assert_same_run
 from hugging_face_jobs import CONFIGS, adapted, causal, pad, texts
 from jobs import ROOT, Probe, cli, rows
-from processes import TORCHRUN, run_script
+from processes import ENGINE, run_script
 
 from engine import EpochBasedTrainer
 
@@ -97,8 +97,8 @@ def test_distilgpt2_is_fine_tuned_under_fsdp_from_a_config_and_its_export_opens(
     text = f"{ROOT}/examples/opticks.txt"
     options = [f"dataset.train.path={text}", "dataset.val=null", "train.max_updates=2", "train.logging.interval=1"]
     options += ["train.dataloader.global_batch_size=2", "train.checkpoint.period.save_trainer_state=false"]
-    command = [TORCHRUN, ROOT / "configs/fsdp.yaml", *(f"--set={option}" for option in options)]
-    run_script(command, tmp_path / "log", NPROC="2", MAX_RESTARTS="0")
+    command = [*ENGINE, "train", ROOT / "configs/fsdp.yaml", *(f"--set={option}" for option in options)]
+    run_script([*command, "--nproc=2", "--max-restarts=0"], tmp_path / "log")
     log = Path("runs/fsdp/train.log").read_text()
     assert "computes 6 layers twice" in log and "WARNING" not in log and "whole model" not in Path("log").read_text()
     assert [row["iter"] for row in rows("runs/fsdp")] == [1, 2]

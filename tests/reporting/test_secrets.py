@@ -2,7 +2,9 @@
 
 import json
 import logging
+import random
 import re
+import string
 import sys
 import tarfile
 import threading
@@ -169,6 +171,7 @@ def test_an_error_about_a_values_type_names_its_variable_and_not_the_value(optio
         {"pad_token": "<|endoftext|>", "mask_token": "***", "eos_token": "end", "token": "<mask>", "cls_token": True},
         {"metric_key": "validation_set/MulticlassAccuracyTop5", "key": "input_ids", "max_tokens": 5, "tokens": "a.bin"},
         {"separator": "***", "prompt": "Next token: the word", "tokenizer": "gpt2", "author": "Ann", "hf_token": None},
+        {"norm_pw": "bn", "cls_token": "learned_per_patch", "files": "s3://bucket/shard-????.tar"},
     ],
 )
 def test_values_that_only_sound_like_secrets_are_stored_and_load_again(own):
@@ -200,6 +203,7 @@ def test_a_secret_is_hidden_under_any_key_that_repeats_it_and_storing_again_chan
         ("Command '['psql', '--password', 'hunter22']' failed", "Command '['psql', '--password', '***']' failed"),
         ("Server=db;Uid=ann;Pwd=hunter22;", "Server=db;Uid=ann;Pwd=***;"),
         ("PWD=/home/ann2 --pad-token end42 --password --verbose1 pass: forward", None),
+        ("lr/token=2.95e-05 blocks.0.conv_pw: Conv2d", None),
         ("model.token: expected a valid integer", None),
         ("Unexpected token: banana, pad_token='<pad>', load(token=self.token)", None),
     ],
@@ -209,11 +213,35 @@ def test_a_secret_that_no_config_has_is_found_by_its_place(text, shown):
 
 
 def test_short_words_for_a_password_name_a_secret_unless_they_mean_something_else():
-    secret = {"pwd": "planted", "pass": "planted-1", "login_pw": "planted"}
+    secret = {"pwd": "planted", "pass": "planted-1", "db_pw": "planted"}
     other = {"PWD": "/home/ann", "pass": "forward"}
     stored = load_config(mapping={"own": secret, "other": other}).stored
     assert "planted" not in str(stored)
     assert stored["other"] == other
+
+
+@pytest.mark.parametrize(
+    ("letters", "length"),
+    [("0123456789abcdef", 32), ("0123456789abcdef", 40), (string.ascii_letters + string.digits, 25)],
+)
+def test_a_random_value_under_any_key_is_a_secret(letters, length):
+    dice = random.Random(0)
+    assert all(redaction.is_secret("wandb_key", "".join(dice.choices(letters, k=length))) for _ in range(1000))
+
+
+@pytest.mark.parametrize(
+    "own",
+    [
+        {"dsn": "host=db user=me password=Planted!Rain"},
+        {"odbc": "DRIVER=x;UID=me;PWD=plantedrain", "jdbc": "jdbc:sqlserver://h;user=a;password=plantedhorse"},
+        {"shards": "pipe:curl -H 'Authorization: token planted6c5b4a3' https://h/x.tar"},
+        {"shards": "pipe:curl -u me:planted4dor https://h/x.tar"},
+        {"headers": [["Authorization", "Bearer planted22xx33ww44"]]},
+        dict.fromkeys(("authtoken", "accesstoken", "secretkey", "api_key_2", "password2"), "planted"),
+    ],
+)
+def test_credentials_inside_a_text_or_under_a_run_together_key_are_not_stored(own):
+    assert "lanted" not in str(load_config(mapping={"own": own}).stored)
 
 
 def test_a_flags_value_in_a_list_is_a_secret_by_the_flags_name():

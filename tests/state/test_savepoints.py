@@ -72,6 +72,8 @@ def trained(folder, model, data, *callbacks, loss="MSELoss", options=None, datal
     return trainer
 
 
+# Each micro-batch draws another number from the model's generator, and keeps it.
+GLOBAL = {"global_batch_size": 8, "buffers": "first"}
 SKIP = {"type": "NonFiniteHook", "action": "skip"}
 WAYS = {
     "a skipped window": (7, 4, {"hooks": [SKIP]}),
@@ -80,8 +82,8 @@ WAYS = {
     "a dropped window of two batches": (6, 5, {"hooks": ["RollbackHook"], "options": {"cumulative_iters": 2}}),
     "a closure": (8, None, {"options": {"closure": True}}),
     "a closure over two batches": (8, None, {"options": {"closure": True, "cumulative_iters": 2}}),
-    "a global batch": (2, None, {"dataloader": {"global_batch_size": 8}}),
-    "a global batch with a closure": (2, None, {"dataloader": {"global_batch_size": 8}, "options": {"closure": True}}),
+    "a global batch": (2, None, {"dataloader": GLOBAL}),
+    "a global batch with a closure": (2, None, {"dataloader": GLOBAL, "options": {"closure": True}}),
 }
 
 
@@ -273,7 +275,7 @@ def test_the_rows_of_a_long_history_are_copied_together_and_still_come_back():
 
 
 def rows_of_an_idle_rank():
-    trained("run", model := CountingInLargePlaces(), eight_batches()[:10], dataloader={"global_batch_size": 8})
+    trained("run", model := CountingInLargePlaces(), eight_batches()[:10], dataloader=GLOBAL)
     return model.counts()
 
 
@@ -338,7 +340,7 @@ def remembering(folder, count, global_batch_size):
     batches = [(torch.randn(2, 4), torch.randn(2, 1)) for _ in range(count)]
     found = copy.deepcopy(batches)
     loader = torch.utils.data.DataLoader(batches, batch_size=None)
-    dataloader = {"global_batch_size": global_batch_size, "shuffle": None}
+    dataloader = GLOBAL | {"global_batch_size": global_batch_size, "shuffle": None}
     trained(folder, model := Remembering(), loader, dataloader=dataloader)
     torch.testing.assert_close(batches, found, rtol=0, atol=0)
     return model.counting.counts(), model.counting.in_list, model.eval()(torch.ones(4)).tolist()

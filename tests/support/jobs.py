@@ -230,7 +230,8 @@ def environment(**extra):
     inherited = [STARTED_IN / each for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each]
     folders = dict.fromkeys(map(str, [SUPPORT, ROOT, *TEST_FOLDERS, *inherited]))
     loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-    return {**os.environ, "PYTHONPATH": os.pathsep.join(folders), "OMP_NUM_THREADS": "1", **loopback, **extra}
+    variables = {**os.environ, "PYTHONPATH": os.pathsep.join(folders), "OMP_NUM_THREADS": "1", **loopback, **extra}
+    return {name: value for name, value in variables.items() if value is not None}
 
 
 def write_config(path, content):

@@ -196,13 +196,17 @@ def draw_job(seed, *, is_global=False):
     for place in {"module", "loss", "subclass"} & types.keys() if is_global else ():
         types[place].remove("module")  # Several ranks refuse a micro-batch that writes to weights.
     workers = dice.choice([0, 0, 0, 0, 1, 2])
+    kept = {place: (dice.choice(types[place]), dice.random() < 0.3) for place in places}
+    # Each micro-batch draws another number from a generator, and these jobs keep it.
+    keeps_draws = is_global and any(kind in GENERATORS for kind, _ in kept.values())
     return {
-        "kept": {place: (dice.choice(types[place]), dice.random() < 0.3) for place in places},
+        "kept": kept,
         "stage": dice.choice(["iteration", "epoch"]),
         "collator_counts": not workers and not is_global and dice.random() < 0.5,
         "dataloader": {
             "batch_size_per_gpu": 2 if is_global else 4,
             "global_batch_size": 6 if is_global else None,
+            "buffers": "first" if keeps_draws else "alike",
             "workers_per_gpu": workers,
             "persistent_workers": bool(workers) and dice.random() < 0.5,
         },

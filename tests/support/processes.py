@@ -13,7 +13,7 @@ Forks share their hash seed and their imports, which hides some faults. These re
     new_python("-c", code)                  a new interpreter
     call_in_new_python(function, ...)       a function's result in one
     in_new_pythons(2, function, ...)        its result on each of two such ranks
-    run_script(command, log)                a launch script or torchrun
+    run_script(command, log)                a launcher or a shell script
     with started(command, log) as job:      the same, while the test goes on
 
 Every process gets the test's folder and `jobs.environment()`. Keyword arguments in capitals add variables to it.
@@ -34,11 +34,11 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from jobs import ROOT, SUPPORT, environment
+from jobs import SUPPORT, environment
 from speed import UNTRACED
 
 LIMIT = 900  # Seconds after which a process counts as hung.
-TORCHRUN = ROOT / "tools" / "torchrun.sh"
+ENGINE = [sys.executable, "-m", "engine"]
 _RUN_TASK = "import fork_server, sys; fork_server.run_task(sys.argv[1])"
 
 

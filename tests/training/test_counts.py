@@ -318,6 +318,21 @@ def test_data_without_any_scored_label_is_refused_and_one_label_is_enough(settin
     assert without_labels("one", settings, scored=1) == "max_epochs"
 
 
+def test_short_first_epochs_without_labels_are_no_reason_to_refuse():
+    data = {"train_dataset": padded_rows([0, 0, 3, 3])}
+    kind = lambda *model, **options: EpochBasedTrainer(*model, **options | data)  # noqa: E731
+    cfg = {"train.max_epochs": 4, "train.train_iters_per_epoch": 1}
+    assert trainer_for("run", Tagger(cross_entropy), 1, kind=kind, cfg=cfg).train().stop_reason == "max_epochs"
+
+
+@pytest.mark.parametrize("weights", [[1, 5, 10], [1.0, 5.0, 10.0]])
+def test_a_list_in_the_config_is_a_losss_class_weights(weights):
+    model = Tagger(None).layer
+    trainer_for("run", model, 4, 3, cfg={"loss": {"type": "CrossEntropyLoss", "weight": weights}}).train()
+    expected = plain_update(Tagger(None), LOSSES["class weights"])[0]
+    torch.testing.assert_close(model.weight.detach(), expected["layer.weight"])
+
+
 def test_a_long_epoch_without_labels_is_refused_early():
     with pytest.raises(ConfigError, match="None of the first 100 updates has had"):
         without_labels("run", {"batch": 1}, count=500)

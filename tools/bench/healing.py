@@ -12,7 +12,7 @@ from engine import EpochBasedTrainer, Hook, Priority
 from .setting import Row, Setting
 from .timing import HandOver, Turns, now, paired, ratios
 
-_JOB = Path(__file__).parents[2] / "configs/gpt.yaml"
+JOB = Path(__file__).parents[2] / "configs/gpt.yaml"
 
 
 class _Clock(Hook):
@@ -30,7 +30,7 @@ def train_gpt(setting: Setting, name: str, changes: dict[str, Any], hand_over: H
     """Hands over after each iteration."""
     options = {"train.hooks": [], **changes, "model.width": min(128, setting.sizes.model_width)}
     arguments = {"work_dir": setting.folder / name, "callbacks": _Clock(hand_over), "device": setting.device}
-    EpochBasedTrainer(cfg_file=_JOB, cfg_options=options, **arguments).train()  # type: ignore[arg-type]
+    EpochBasedTrainer(cfg_file=JOB, cfg_options=options, **arguments).train()  # type: ignore[arg-type]
 
 
 def measure(setting: Setting) -> Iterator[Row]:

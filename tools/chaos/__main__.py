@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -22,11 +21,10 @@ _JOB, _FOLDER = Path(__file__).with_name("job.yaml"), Path("runs/chaos")
 
 def _train(name: str, *options: str) -> float:
     """Returns the seconds that it took."""
-    variables = {**os.environ, "PYTHON": sys.executable, "NPROC": "2", "MAX_RESTARTS": "10"}
-    command = [_JOB.parents[1] / "torchrun.sh", _JOB, "--work-dir", _FOLDER / name, *options]
+    command = [sys.executable, "-m", "engine", "train", _JOB, "--nproc=2", "--work-dir", _FOLDER / name, *options]
     started = time.monotonic()
     with (_FOLDER / f"{name}.out").open("w") as output:
-        if subprocess.run(list(map(str, command)), env=variables, stdout=output, stderr=output, check=False).returncode:
+        if subprocess.run(list(map(str, command)), stdout=output, stderr=output, check=False).returncode:
             sys.exit(f"The run has failed. See {output.name}.")
     return time.monotonic() - started
 

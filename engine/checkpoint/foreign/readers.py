@@ -386,10 +386,15 @@ def _guess_position(found: ForeignCheckpoint, content: dict[str, Any]) -> None:
         found.iter_counts_updates = counts[name] < margin * steps if steps else name in _UPDATE_NAMES
     if "epoch" not in counts:
         return
+    stepped = max((int(each.get("last_epoch", -1)) for each in found.schedulers.values()), default=-1)
     if "arch" in content and counts.get("version") == 2:  # timm's, whose epoch counts from 0 and is over.
         found.epoch, found.inner_iter = counts["epoch"] + 1, 0
     elif name or most_steps(found.optimizers):
         found.named_epoch = counts["epoch"]
+    elif (
+        max(counts["epoch"], 1) <= stepped <= counts["epoch"] + 1
+    ):  # A scheduler by epoch has counted those that are done.
+        found.epoch, found.inner_iter = stepped, 0
     elif found.optimizers:  # Whether `epoch` counts from 0 or from 1 is anyone's guess, so it is the last resort.
         found.epoch, found.inner_iter = counts["epoch"] + 1, 0
         found.lacks.append(f"whether its epoch {counts['epoch']} counts from 0, as is assumed")

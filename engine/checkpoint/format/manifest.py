@@ -105,6 +105,7 @@ class Manifest(Summary):
     root: str = "."  # The work folder, seen from here.
     origin: dict[str, Any] | None = None  # The checkpoint that the run was started from.
     limits: LimitHistory = ()  # Only a replay reads it.
+    time_use: dict[str, float] = {}  # When the run was first started, and where its seconds have gone since.
     base: dict[str, Any] | None = None  # The fingerprint of the weights that `trainable_only` left out.
     pretrained: dict[str, Any] | None = None  # What `export` needs to write a folder for `from_pretrained`.
     files: list[FileRecord] = []

@@ -20,7 +20,7 @@ from typing import Any
 
 import filelock
 
-from ...errors import CheckpointError, EngineError
+from ...errors import CheckpointError, EngineError, FolderInUseError
 from ...storage import disk
 from ...storage.location import Location
 from . import commit
@@ -287,7 +287,7 @@ class FolderLock:
             draft.write_text(json.dumps(self._claim))
 
     def _in_use(self, cause: str) -> EngineError:
-        return EngineError(f"{self._folder} is in use: {cause}. Stop that run, or choose another folder.")
+        return FolderInUseError(f"{self._folder} is in use: {cause}. Stop that run, or choose another folder.")
 
     def _owner(self) -> dict[str, Any]:
         with contextlib.suppress(FileNotFoundError, ValueError, TypeError):

@@ -69,6 +69,7 @@ class SavePoint:
     config: dict[str, Any] = dataclasses.field(default_factory=dict)
     between_epochs: bool = False
     limits: LimitHistory = ()
+    time_use: dict[str, float] = dataclasses.field(default_factory=dict)
 
     def name_for(self, request: SaveRequest) -> str:
         """The name that `request` asks for at this point, which may be taken already.

@@ -13,7 +13,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...errors import CheckpointError, DamagedCheckpointError
+from ...process import link
 from ...storage.location import Location
+from ..format.manifest import Summary
 from . import catalog
 from .catalog import CheckpointRef, Listing
 from .folders import METRICS, SUPERSEDED, RunFolders
@@ -90,6 +92,16 @@ class RunStorage:
     def candidates(self) -> list[CheckpointRef]:
         """The checkpoints to resume from, furthest first."""
         return catalog.resumable_first(self.history.listing.stored, self._mirrored)
+
+    def known(self) -> list[Summary]:
+        """All checkpoints of the folders and of the mirror, as they were when this was opened."""
+        return [entry.summary for entry in [*self.history.listing.stored, *self._mirrored]]
+
+    def fetch_records(self) -> None:
+        """Download the logs that go with the mirror's furthest checkpoint, if it has one."""
+        for entry in catalog.resumable_first([], self._mirrored)[:1] if self._mirror else ():
+            assert self._mirror is not None
+            self._mirror.store.fetch_records(entry)
 
     def offer_candidates(self, faults: list[str]) -> Iterator[CheckpointRef]:
         """Yield each of the `candidates` as a local checkpoint. To ask for the next means that the last was damaged.
@@ -355,8 +367,16 @@ class RunStorage:
     def settle(self, seconds: float) -> None:
         """After `go_back`, move what was abandoned at once, so that no resume finds it. The mirror has `seconds`."""
         self.take_over()
+        self._tell_launcher()
         if self._mirror is not None:
             self._mirror.catch_up(seconds)
+
+    def commit_to_start(self, seconds: float) -> None:
+        """`settle` for a start. A plain resume abandons nothing, and so does not wait for the mirror."""
+        if self.history.supersedes:
+            self.settle(seconds)
+        else:
+            self._tell_launcher()
 
     def record(self, targets: list[PlannedCheckpoint]) -> SavesInUse | None:
         """On the job's thread: enter checkpoints that have committed, prune, and upload. Says which shards stay."""
@@ -366,7 +386,14 @@ class RunStorage:
         if self._mirror is not None:
             kept = [entry for entry in entries if entry in self.history.entries]
             self._mirror.update(self.history.run.position, self.history.entries, self.history.shortlist, kept)
+        self._tell_launcher()
         return self._pruned_saves_in_use()
+
+    def _tell_launcher(self) -> None:
+        """Where a restart would go on."""
+        latest = self.history.latest
+        if latest is not None:
+            link.tell(checkpoint=(str(self._work_dir), str(latest), latest.summary.iter))
 
     def finish(self, *, finished: bool, has_trained: bool) -> None:
         """Prune at a run's end. One that has neither saved nor trained leaves an abandoned run in place."""

@@ -77,6 +77,10 @@ class HostCopy:
                     target.copy_(source)
         finally:
             self._copied.set()
+        self.finish_on_devices()
+
+    def finish_on_devices(self) -> None:
+        """Wait until the GPUs have made their copies."""
         for event, device in self._events:
             with torch.cuda.device(device):  # A new thread starts on the first GPU.
                 event.synchronize()

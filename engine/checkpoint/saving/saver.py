@@ -66,6 +66,8 @@ class Saver:
         self._warned_of_memory = False
         self.tolerates_divergence = False  # A state with NaN is then left unsaved with a warning, not an error.
         self.cost = 0.0  # Seconds that the last save took from training.
+        self.keeps_spare = False  # Whether this rank copies each save too, to write it should rank 0 die first.
+        self.spare: SaveJob | None = None  # The last such job. It has not been started.
 
     @property
     def in_flight(self) -> list[PlannedCheckpoint]:
@@ -101,7 +103,25 @@ class Saver:
                 snapshots = dict(zip(snapshots, copy.snapshots, strict=True))
             ranks = self.world.background if is_sharded else World()
             self._launch(SaveJob(targets, snapshots, parameters, codec, ranks, self.before_commit, record, nodes, copy))
+        elif self.keeps_spare and (copy := self._copy(list(snapshots.values()), is_sharded)):
+            snapshots = dict(zip(snapshots, copy.snapshots, strict=True))
+            self.spare = SaveJob(
+                targets, snapshots, parameters, codec, World(), self.before_commit, record, nodes, copy
+            )
+            start_thread("spare", copy.finish)
         self.cost = time.perf_counter() - started
+
+    def take_spare(self) -> SaveJob | None:
+        """The `spare`, once its copy is whole. None if that is not to be trusted."""
+        self.wait_for_copy()
+        spare, self.spare = self.spare, None
+        try:
+            if spare is not None and spare.copy is not None:
+                spare.copy.finish_on_devices()
+                spare.copy.confirm()
+        except CheckpointError:
+            return None
+        return spare
 
     def _capture(self, targets: list[PlannedCheckpoint]) -> dict[bool, Snapshot]:
         """Capture the state once, and note in each manifest what a reader must know of it.
@@ -115,7 +135,8 @@ class Saver:
         if whole.trainer_state is not None:
             whole.trainer_state["trained"] = sorted(base.trained)
         snapshots: dict[bool, Snapshot] = {}
-        note = self.subject.weights.pretrained.make(whole.model, base.trained) if self.world.is_main else None
+        may_commit = self.world.is_main or self.keeps_spare
+        note = self.subject.weights.pretrained.make(whole.model, base.trained) if may_commit else None
         for target in targets:
             target.manifest.pretrained = note
             snapshots.setdefault(target.trainable_only, whole)
@@ -153,10 +174,11 @@ class Saver:
 
     def wait_for_copy(self) -> float:
         """Call before the weights or the optimizers change. Returns the seconds that an overlapped copy held us."""
-        if self.job is None or self.job.copy is None:
+        job = self.job or self.spare
+        if job is None or job.copy is None:
             return 0.0
         started = time.perf_counter()
-        self.job.copy.wait_for_copy()
+        job.copy.wait_for_copy()
         waited = time.perf_counter() - started
         self.cost += waited
         return waited

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ... import libraries
 from ...distributed.world import World
 from ...errors import CheckpointError
 from ...model.deferred import MissingWeights
@@ -89,7 +90,8 @@ class ModelState:
         left_out = snapshot.meta.get("left_out", [])
         if base:
             left_out = check_base(live, snapshot.model, base, source, self._built_types)
-        fit = weights.compare(live, snapshot.model, set(left_out), weights.resizable_buffers(self.model))
+        left_out = {*left_out, *libraries.never_saved(self.model)}
+        fit = weights.compare(live, snapshot.model, left_out, weights.resizable_buffers(self.model))
         if fit.unexpected and purpose != "resume":  # What can't change the model's outputs is not held against a file.
             spare = {*snapshot.meta.get("spare", ()), *weights.buffer_names(self.model)} if strict is None else ()
             fit.unexpected = [key for key in fit.unexpected if key not in spare]

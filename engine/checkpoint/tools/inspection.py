@@ -40,7 +40,7 @@ def list_run(name: str) -> dict[str, Any]:
     """List the run in the folder or at the URL `name`, from its manifests alone.
 
     The report has the `checkpoints` in the order of training, each with why it is `kept` and its `aliases`, and a
-    message for each one that is `damaged`. Raises CheckpointError if `name` is no folder.
+    message for each one that is `damaged`, and the run's `time_use`. Raises CheckpointError if `name` is no folder.
     """
     folder = Location.parse(name)
     if not folder.is_dir():
@@ -49,6 +49,7 @@ def list_run(name: str) -> dict[str, Any]:
     reasons = _reasons(listing.stored)
     aliases = {"latest": catalog.latest(listing.stored), "best": retention.best(listing.stored)}
     rows = []
+    time_use: dict[str, float] = {}  # As of the furthest checkpoint.
     damaged = [str(error) for error in listing.broken.values()]
     for entry in sorted(listing.stored, key=lambda entry: entry.progress):
         try:
@@ -57,6 +58,7 @@ def list_run(name: str) -> dict[str, Any]:
             if (entry.prefix + SUFFIX).is_file():  # Else a run that is under way has just pruned it.
                 damaged.append(str(error))
             continue
+        time_use = manifest.time_use
         rows.append(
             {
                 "name": entry.name if manifest.save_dir == "." else f"{manifest.save_dir}/{entry.name}",
@@ -67,7 +69,7 @@ def list_run(name: str) -> dict[str, Any]:
                 "aliases": [alias for alias, meant in aliases.items() if meant is entry],
             }
         )
-    return {"run": str(folder), "checkpoints": rows, "damaged": damaged}
+    return {"run": str(folder), "checkpoints": rows, "damaged": damaged, "time_use": time_use}
 
 
 def _reasons(stored: list[CheckpointRef]) -> dict[CheckpointRef, str]:

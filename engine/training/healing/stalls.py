@@ -14,6 +14,7 @@ from ...checkpoint.history.folders import LOG
 from ...distributed.rank_store import RankStore
 from ...errors import EngineError
 from ...plan import RunPlan
+from ...process import link
 from ...process.monitor import OUT_OF_TIME, end_process
 from ...redaction import safe_lines
 from ...reporting.incidents import STALL, Incident, append_incident
@@ -100,9 +101,10 @@ class StallWatch:
             if not any(ranks[: world.rank]):
                 store.post("status", self._report(ranks))
             status = store.await_all(["status"], 2 * patience)[0] or status
-            if os.environ.get("ENGINE_STALL_FILE"):  # By this the launch scripts tell it from max_minutes.
+            if os.environ.get("ENGINE_STALL_FILE"):  # By this a script of the user's tells it from max_minutes.
                 Path(os.environ["ENGINE_STALL_FILE"]).write_text(str(status))
         finally:
+            link.tell(has_stalled=True)
             end_process(status)
 
     def _report(self, ranks: list[Whereabouts | None]) -> int:

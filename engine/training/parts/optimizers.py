@@ -127,7 +127,7 @@ class OptimizersPart(Part):
             lines += schedule.restore(history, scheduler, state["counters"], order)
         else:
             groups = [] if optimizer is None else decode(optimizer["param_groups"])
-            _catch_up(schedule, groups, order, scheduler, state["counters"])
+            lines += _catch_up(schedule, groups, order, scheduler, state["counters"])
         scaler = self.optimization.updaters[name].scaler
         if scaler_state and scaler is not None:
             scaler.load_state_dict(scaler_state)
@@ -136,7 +136,7 @@ class OptimizersPart(Part):
 
 def _catch_up(
     schedule: Schedule, groups: list[Any], order: list[Any], scheduler: Any, counters: Mapping[str, int]
-) -> None:
+) -> list[str]:
     """For another trainer's file, whose scheduler has lists with an entry for each of its own `groups`."""
     if scheduler and None in order:
         scheduler = {key: value for key, value in scheduler.items() if key == "last_epoch"}
@@ -144,4 +144,4 @@ def _catch_up(
         listed = {key: each for key, each in scheduler.items() if type(each) is list and len(each) == len(groups)}
         by_group = {key: each for key, each in listed.items() if "lr" in key or "momentum" in key}
         scheduler = scheduler | {key: [each[at] for at in order] for key, each in by_group.items()}
-    schedule.catch_up(scheduler, counters, keeps_rate=bool(order) and None not in order and "lr" in groups[0])
+    return schedule.catch_up(scheduler, counters, keeps_rate=bool(order) and None not in order and "lr" in groups[0])

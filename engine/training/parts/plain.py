@@ -245,6 +245,12 @@ class PlainState(Part):
                 self._named.add(name)
                 self._logger.info(f"Checkpoints hold {name}, of {size / 1e6:.0f} MB. `_not_saved` would leave it out.")
 
+    def marks_of_hooks(self) -> dict[str, int]:
+        """By name, a checksum of each piece of the hooks' and the trainer's state. A time has none."""
+        roots = [name for name in self._baseline.job.roots if name == _TRAINER or name.startswith("hooks.")]
+        entries = self._baseline.capture(roots)
+        return {name: mark_of(entry) for name, entry in entries.items() if not is_time(entry.get("value"))}
+
     def left_out(self) -> list[str]:
         """The names of what has changed, or may have, and can't be stored."""
         return self._baseline.pack(self._baseline.changed(), copies=False)[1] + self._baseline.iterators()

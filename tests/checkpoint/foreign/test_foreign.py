@@ -277,7 +277,9 @@ def test_an_epochs_end_that_the_file_had_not_reached_still_steps_the_schedule():
     content = by_hand(SAMPLE["modelscope_single"])
     content["meta"]["iter"] = 12
     content["lr_scheduler"].update(last_epoch=0, step_size=1)
-    start = resumed(written(content, "iter_12.pth"), until=13, lr_scheduler={"type": "StepLR", "step_size": 1})
+    start = resumed(
+        written(content, "iter_12.pth"), until=13, lr_scheduler={"type": "StepLR", "step_size": 1, "gamma": 0.5}
+    )
     assert (start.positions, start.rates) == ([(1, 12, 0)], [0.00125])
 
 
@@ -285,7 +287,7 @@ def test_packnets_schedule_by_epoch_takes_the_step_that_follows_its_save():
     content = by_hand(SAMPLE["packnet"])
     content["config"] = {}
     content["scheduler"].update(last_epoch=0, step_size=1)
-    start = resumed(written(content), until=13, lr_scheduler={"type": "StepLR", "step_size": 1})
+    start = resumed(written(content), until=13, lr_scheduler={"type": "StepLR", "step_size": 1, "gamma": 0.5})
     assert (start.positions, start.rates) == ([(1, 12, 0)], [0.00125])
 
 

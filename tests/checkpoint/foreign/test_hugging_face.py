@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from hugging_face_jobs import CONFIGS, SMALL, Holder, adapted, causal, logits_of, pad, texts, trainer_for
@@ -180,6 +181,22 @@ def test_a_tied_models_folder_gives_an_untied_model_its_head(has_adapter):
     model = adapted("untied") if has_adapter else transformers.AutoModelForCausalLM.from_pretrained("untied")
     trainer_for(model, "run", load_from="tied", max_updates=1, optimizer={"type": "SGD", "lr": 0.0}).train()
     torch.testing.assert_close(logits_of(model), logits_of(transformers.AutoModelForCausalLM.from_pretrained("tied")))
+
+
+def test_a_folder_opens_without_what_the_library_never_saves_and_with_what_it_no_longer_reads():
+    sizes = dict.fromkeys(("encoder_layers", "decoder_layers", "encoder_attention_heads", "decoder_attention_heads"), 1)
+    config = transformers.MarianConfig(vocab_size=50, d_model=8, pad_token_id=0, decoder_start_token_id=0, **sizes)
+    (saved := transformers.MarianMTModel(config)).save_pretrained("marian")
+    trainer = trainer_for(model := transformers.MarianMTModel(config), "a")
+    LoadCheckpointHook.load_checkpoint("marian", trainer, False, True)
+    assert_same(model.cpu().state_dict(), saved.state_dict())
+
+    (saved := causal("gpt2")).save_pretrained("gpt2")
+    weights = safetensors.torch.load_file("gpt2/model.safetensors") | {"transformer.h.0.attn.bias": torch.ones(1)}
+    safetensors.torch.save_file(weights, "gpt2/model.safetensors", {"format": "pt"})
+    untied = transformers.GPT2LMHeadModel(transformers.AutoConfig.from_pretrained("gpt2", tie_word_embeddings=False))
+    LoadCheckpointHook.load_checkpoint("gpt2", trainer_for(untied, "b"), False, True)
+    torch.testing.assert_close(logits_of(untied), logits_of(saved))
 
 
 def test_so_does_our_own_checkpoint_of_the_base_and_an_adapter_on_top(base):
