@@ -61,7 +61,7 @@ class ByteText:
             content = Path(__file__).with_name("opticks.txt").read_text("utf-8")
         else:  # The language reference, as `help()` shows it. Some topics have the same text.
             content = "\n".join(dict.fromkeys(topics.values()))
-        data = torch.tensor(list(content.encode()))
+        data = torch.frombuffer(bytearray(content.encode()), dtype=torch.uint8).long()
         border = len(data) * 19 // 20
         self.windows = (data[:border] if split == "train" else data[border:]).unfold(0, length + 1, length)
 

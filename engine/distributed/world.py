@@ -236,6 +236,17 @@ class World:
 
         return answer
 
+    def differs_later(self, number: int) -> Callable[[], bool]:
+        """Start asking whether the ranks have different numbers. The result waits for the answer."""
+        extremes = torch.tensor([number, -number], device="cpu")
+        work = dist.all_reduce(extremes, dist.ReduceOp.MAX, group=self._group, async_op=True)
+
+        def answer() -> bool:
+            work.wait()
+            return bool(extremes.sum().item())
+
+        return answer
+
     def on_each(self, action: Callable[[], T]) -> list[T]:
         """Every rank's result. If `action` fails on one rank it fails on all, with the same cause."""
         if self.size == 1:

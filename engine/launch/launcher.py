@@ -73,6 +73,8 @@ def _set_variables(options: LaunchOptions) -> None:
     """Those that libraries read when they are imported, and so before a rank is forked."""
     if options.nproc != 1:
         os.environ.setdefault("OMP_NUM_THREADS", "1")  # As under torchrun.
+    if options.endpoint is not None:  # Else torch prints a C++ stack for each call to a store that is lost.
+        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     if options.endpoint is None or is_loopback(options.endpoint[0]):
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(name, "lo" if sys.platform == "linux" else "lo0")
@@ -125,6 +127,7 @@ def _watch(ranks: local.LocalRanks, nodes: OneNode, signals: _Signals) -> set[Or
             if order is Order.END:
                 ranks.end()
             elif order is Order.MAKE_ROOM:
+                _say("Another node is waiting, so the run saves and stops.")
                 ranks.stop(signal.SIGUSR1)
             else:
                 ranks.tell(order)

@@ -212,7 +212,7 @@ def _after_kill(history: History, news: str, status: int, max_restarts: int) -> 
 
 
 def _going_on(history: History) -> str:
-    return f"The run goes on from {history.checkpoint}" if history.checkpoint else "The job starts again"
+    return f"The run goes on from {history.checkpoint}" if history.checkpoint else "The ranks start again"
 
 
 def _name_of(number: int) -> str:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import gc
 import multiprocessing
 import os
 import signal
@@ -38,6 +39,7 @@ def run_rank(
     grace: float,
 ) -> NoReturn:
     """Run `program`, and tell the launcher how it has ended. An exception is for the launcher to show."""
+    gc.freeze()  # A collection would write to every inherited object, and so copy its page.
     os.setsid()  # The launcher can then end it with its children, and a Ctrl-C comes once.
     os.environ.update(variables)
     multiprocessing.set_start_method(None, force=True)

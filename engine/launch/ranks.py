@@ -21,10 +21,10 @@ from ..process.link import Attempt
 from .policy import Order, RankReport
 
 _ENGINE = __name__.partition(".")[0]
-# torch imports the last three when the first optimizer or the first sharded model is built.
+# torch's are those that the first optimizer, loss or sharded model would import. One that is missing is passed over.
 _PRELOADED = [
     *(f"{_ENGINE}.{name}" for name in ("launch.rank", "trainer", "cli", "training.gradients.sharded")),
-    *("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor"),
+    *("torch._dynamo", "torch.nn.modules.linear_cross_entropy", "torch.distributed.fsdp", "torch.distributed.tensor"),
 ]
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 # What a rank gets once another is gone: to answer, and, if it has begun no run, to report an error of its own.

@@ -12,7 +12,8 @@ from torch import nn
 
 from ..distributed.fsdp import keeps_its_type
 from ..errors import ConfigError, first_few
-from ..storage.checksum import mark_of_copy
+from ..state.marks import mark_of_values
+from ..storage.checksum import DeviceMark
 from ..torch_private import own_parameters, write_count
 from ..wrappers import class_of, local
 
@@ -128,13 +129,15 @@ def write_marks(tensors: Iterable[torch.Tensor], *, by_content: bool) -> list[An
     """Values that differ once something has written to `tensors`.
 
     torch's counts of writes are free, but miss those through `.data`. A checksum of the content takes a pass over the
-    tensor, and a wait for its device.
+    tensor, and comparing two waits for its device.
     """
     return [(each.is_inference() or write_count(each), by_content and _checksum_of(local(each))) for each in tensors]
 
 
-def _checksum_of(tensor: torch.Tensor) -> int | None:
-    return mark_of_copy(tensor) if type(tensor) in (torch.Tensor, nn.Parameter) else None
+def _checksum_of(tensor: torch.Tensor) -> object:
+    if type(tensor) not in (torch.Tensor, nn.Parameter):
+        return None
+    return mark_of_values(tensor) if tensor.is_cpu or tensor.layout is not torch.strided else DeviceMark(tensor)
 
 
 def _needs_narrow_inputs(module: nn.Module) -> bool:

@@ -128,8 +128,7 @@ class Baseline:
         """The places that are state by now."""
         places = []
         for record in self.records(roots):
-            is_always = isinstance(record, Declared) or (isinstance(record, Values) and record.is_made)
-            keys = [None] if is_always else record.changes()
+            keys = [None] if record.is_made or type(record) is Declared else record.changes()
             if keys or record.pinned:
                 places += [Place(record, key) for key in [*keys, *sorted(record.pinned - set(keys), key=str)]]
         return places

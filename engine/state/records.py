@@ -66,9 +66,11 @@ class Record(ABC):
         built: By place, what the constructor left there, in words.
         pinned: Places that count as changed whatever they hold, since a checkpoint has had them.
         is_nested: It is a plain object inside another, and no module, dataset or hook.
+        is_made: It is a tensor that `before_run` has made or written to, so that a resume might do that otherwise.
     """
 
     is_nested = False
+    is_made = False
 
     def __init__(self, live: Any, name: str, root: str, holder: str) -> None:
         self.live = live
@@ -221,6 +223,8 @@ class Contents(Record):
     def changes(self) -> list[Key]:
         if len(self.live) != len(self.kept[0]):
             return [None]
+        if not self.kept[0]:  # As most of a model's are.
+            return []
         if isinstance(self.live, set):
             return [] if self.live.issuperset(self.kept[0]) else [None]
         pairs = list(zip([self.live] if type(self.live) is list else self._columns(), self.kept, strict=True))
@@ -279,13 +283,8 @@ def _placed(positions: Any, others: list[Any], *, kept: list[Any]) -> list[Any]:
 
 
 class Values(Record):
-    """A checksum of a tensor or an array, and perhaps a copy. Code writes through `.data`, which torch can't count.
+    """A checksum of a tensor or an array, and perhaps a copy. Code writes through `.data`, which torch can't count."""
 
-    Attributes:
-        is_made: `before_run` has made it or written to it, so that a resume might do that otherwise.
-    """
-
-    is_made = False
     copy: Any = None
 
     @property

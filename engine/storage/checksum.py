@@ -94,7 +94,17 @@ def content_mark(value: Any) -> int:
         value = value.dequantize() if value.is_quantized else value.to_dense()
     if value.is_cpu:
         return Digest.of(raw_bytes(value)).crc
-    flat = value.detach().resolve_conj().resolve_neg().contiguous().view(-1)
-    flat = flat.as_strided(flat.shape, (1,)).view(torch.int32 if flat.element_size() % 4 == 0 else torch.uint8)
-    weights = torch.arange(1, 2 * min(len(flat), _WORDS) + 1, 2, device=flat.device)  # So that the order counts.
-    return hash(tuple(torch.stack([(part * weights[: len(part)]).sum() for part in flat.split(_WORDS)]).tolist()))
+    return hash(tuple(DeviceMark(value).sums.tolist()))
+
+
+class DeviceMark:
+    """The fingerprint of a dense tensor, left on its GPU. Only comparing two waits for that."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
+        flat = flat.as_strided(flat.shape, (1,)).view(torch.int32 if flat.element_size() % 4 == 0 else torch.uint8)
+        weights = torch.arange(1, 2 * min(len(flat), _WORDS) + 1, 2, device=flat.device)  # So that the order counts.
+        self.sums = torch.stack([(part * weights[: len(part)]).sum() for part in flat.split(_WORDS)])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, DeviceMark) and torch.equal(self.sums, other.sums)

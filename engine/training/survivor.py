@@ -13,6 +13,7 @@ import contextlib
 import logging
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -21,8 +22,7 @@ from ..checkpoint.format.encoding import decode, encode
 from ..distributed.launch import close_connections
 from ..distributed.world import is_lost_contact, unless_contact_is_lost
 from ..errors import EngineError, PeerError, first_few
-from ..hooks import LoggerHook
-from ..hooks.hook import ITERATION_STAGES
+from ..hooks import LoggerHook, OptimizerHook
 from ..model.casts import write_marks
 from ..plan import RunPlan
 from ..process import link
@@ -78,8 +78,10 @@ class Survivor(NoSurvivor):
         self._is_deputy = plan.world.rank == own.attempt.deputy
         self._may_save = own.attempt.may_save_alone(plan.world.rank)
         self._go_back: Callable[[], None] | None = None  # To the start of the stage that is under way.
+        self._is_exposed = False  # Whether a hook of the user's may write to the weights before an iteration's update.
         self._updates_begun = 0  # In the current iteration.
         self._differing: list[str] = []  # What another rank has, and this one has otherwise.
+        self._comparison: tuple[dict[str, int], Callable[[], bool]] | None = None  # The one that is under way.
         self._writes_heard = 0  # The loggers' writes as of which this rank has their state.
 
     # Around the loop's parts
@@ -88,7 +90,11 @@ class Survivor(NoSurvivor):
     def guarding_loop(self) -> Iterator[None]:
         """If the loop loses a rank, save before that error goes on. Entering is a collective."""
         records = self._state.records
-        self._go_back = None
+        self._go_back = self._comparison = None
+        early = takewhile(lambda hook: not isinstance(hook, OptimizerHook), self._hooks.hooks)
+        self._is_exposed = bool(self._hooks.of_user(["before_train_iter", "before_optimizer_step"])) or any(
+            hook in self._hooks.of_user(["after_train_iter"]) for hook in early
+        )
         self._saves.checkpointer.brief_deputy()
         records.keep_copy(self._is_deputy)
         self._hear_of_loggers()
@@ -104,7 +110,8 @@ class Survivor(NoSurvivor):
         """Around an evaluation or an epoch's end."""
         self._go_back = partial(_restore, savepoint)
         yield
-        self._compare()
+        self._begin_comparing()
+        self._end_comparing()
         self._hear_of_news()
         self._go_back = None
 
@@ -135,9 +142,11 @@ class Survivor(NoSurvivor):
             nonlocal left
             self._updates_begun = 0
             self._go_back = self._way_back(left) if self._may_save else None
+            self._begin_comparing()
             has_closed_window = run_step(data)
             self._go_back, left = None, progress.batches_left
             with unless_contact_is_lost():
+                self._end_comparing()  # An iteration that is skipped has no update.
                 self._hear_of_news()
             return has_closed_window
 
@@ -145,8 +154,7 @@ class Survivor(NoSurvivor):
 
     def before_update(self) -> None:
         """Once an optimizer's gradients are whole."""
-        if not self._updates_begun:
-            self._compare()
+        self._end_comparing()
         if self._may_save and self._device.type == "cuda":
             # The exchange is only queued so far. If it is aborted, the update must not be made of what it has left.
             torch.cuda.current_stream(self._device).synchronize()
@@ -159,7 +167,7 @@ class Survivor(NoSurvivor):
         state, progress, optimization = self._state, self._state.progress, self._state.optimization
         savepoint, updates = state.before_window(), progress.updates
         weights = [each for each in savepoint.parameters() if not torch.nn.parameter.is_lazy(each)]
-        look = partial(write_marks, weights, by_content=bool(self._hooks.of_user(ITERATION_STAGES)))
+        look = partial(write_marks, weights, by_content=self._is_exposed)
         marks = look()
 
         def go_back() -> None:
@@ -176,16 +184,26 @@ class Survivor(NoSurvivor):
 
     # What the other ranks have
 
-    def _compare(self) -> None:
-        """A hook may keep something on one rank alone, which would be lost with it. A collective."""
+    def _begin_comparing(self) -> None:
+        """A hook may keep something on one rank alone, which would be lost with it. A collective that does not wait."""
         if not self._state.feeds.tracker.has_users_code:
             return
         declared = {name: hook for name, hook in self._hooks.stateful().items() if not is_built_in(hook)}
         own = self._state.plain.marks_of_hooks()
         own |= {f"hooks.{name}": mark_of(encode(hook.state_dict(), ("hooks", name))) for name, hook in declared.items()}
+        self._comparison = own, self._world.differs_later(mark_of(sorted(own.items())))
+
+    def _end_comparing(self) -> None:
+        if self._comparison is None:
+            return
+        (own, differs), self._comparison = self._comparison, None
+        if not differs():
+            self._differing = []
+            return
+        self._differing = self._differing or ["a hook's state"]  # In case the names can no longer be had.
         ranks = self._world.gather(own)
-        names = [name for marks in ranks for name, mark in marks.items() if own.get(name) != mark]
-        self._differing = list(dict.fromkeys([*names, *(name for name in own if name not in ranks[0])]))
+        names = dict.fromkeys(name for marks in ranks for name in marks)
+        self._differing = [name for name in names if len({marks.get(name) for marks in ranks}) > 1]
 
     def _hear_of_news(self) -> None:
         if self._state.records.logger_writes != self._writes_heard:
@@ -220,6 +238,8 @@ class Survivor(NoSurvivor):
 
     def _come_to_boundary(self) -> None:
         state = self._state
+        with unless_contact_is_lost():
+            self._end_comparing()
         if self._differing:
             raise UnknownStateError(
                 f"{first_few(self._differing)} differs between the ranks. If it has no effect on training, name it in "

@@ -79,6 +79,7 @@ def test_three_nodes_share_only_a_mirror_and_one_is_killed_whole_and_comes_back(
         job(stages([6, 3], [7, 3]), options={"train.checkpoint.mirror": {"url": remote.url}})
     nodes["again"] = node("d", "--nnodes=2:3", home=victim, is_host=victim == "a")
     assert [each.wait(LIMIT) for each in nodes.values()] == [0] * 3
+    assert "frame #" not in Path("b/b.log").read_text()
     assert has_made(15, 3)() and not any(repeats())
     assert_as_calm(fetched(remote), {"train.checkpoint.mirror": None})
 

@@ -50,7 +50,7 @@ def test_another_error_in_the_same_iteration_is_tried_again():
 def test_kills_are_no_failures_but_those_for_lack_of_memory_do_not_go_on_for_ever():
     verdicts = launch(*[{"status": -signal.SIGKILL}] * 40)
     assert [each.status for each in verdicts] == [None] * 30 + [137]
-    assert verdicts[0].message == "Rank 1 was killed by SIGKILL. The job starts again."
+    assert verdicts[0].message == "Rank 1 was killed by SIGKILL. The ranks start again."
 
 
 def test_a_crash_is_a_failure():
