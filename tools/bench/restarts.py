@@ -90,7 +90,7 @@ def measure_restart(setting: Setting) -> Iterator[Row]:
         name: partial(_restart_seconds, setting, command, itertools.count())
         for name, command in ((theirs, _TORCHRUN), (ours, _OURS))
     }
-    yield from ratios([paired(contenders, setting.sizes.few_rounds)], theirs, {ours: 0.15})
+    yield from ratios([paired(contenders, 2 * setting.sizes.few_rounds)], theirs, {ours: 0.15})
 
 
 def _goodput(setting: Setting, label: str, command: list[str], interval: int, target: float | None = None) -> Row:
