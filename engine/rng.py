@@ -65,7 +65,10 @@ def restore(state: Mapping[str, Any]) -> str | None:
     for device, stream in enumerate(saved[:present]):
         torch.cuda.set_rng_state(stream.clone(), device)
     if present and "cuda_device" in state and torch.cuda.is_initialized():  # The run may be on another GPU now.
-        torch.cuda.set_rng_state(saved[state["cuda_device"]].clone(), torch.cuda.current_device())
+        then, now = state["cuda_device"], torch.cuda.current_device()
+        if then < present and now < len(saved):  # The two change places, so that no stream is there twice.
+            torch.cuda.set_rng_state(saved[now].clone(), then)
+        torch.cuda.set_rng_state(saved[then].clone(), now)
     if len(saved) == present:
         return None
     return (

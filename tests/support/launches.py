@@ -9,7 +9,6 @@ import signal
 import time
 from pathlib import Path
 
-import psutil
 from faults import is_first_time
 from global_jobs import assert_same_run, config
 from jobs import saved, write_config
@@ -133,6 +132,8 @@ class Gate(Hook):
 
 def rank_processes(launcher):
     """Each leads a session of its own."""
+    import psutil  # Not above: `make test-gpu` does without it.
+
     found = set()
     for each in psutil.Process(launcher.pid).children(recursive=True):
         with contextlib.suppress(ProcessLookupError, psutil.NoSuchProcess):
@@ -169,26 +170,26 @@ def hook(name, **arguments):
     return {"type": name if "." in name else f"{__name__}.{name}", **arguments}
 
 
-def train(*flags, status=0):
+def train(*flags, status=0, **variables):
     """Runs `job.json` on two ranks. Returns what the terminal shows."""
-    run_script([*ENGINE, "train", "job.json", "--nproc=2", *flags], "log", status)
+    run_script([*ENGINE, "train", "job.json", "--nproc=2", *flags], "log", status, **variables)
     return Path("log").read_text()
 
 
-def _train_calmly(options):
+def _train_calmly(options, device):
     settings = json.loads(Path("job.json").read_text())
     settings["train"]["hooks"] = [each for each in settings["train"]["hooks"] if not each["type"].endswith(_OBSERVERS)]
-    EpochBasedTrainer(cfg=settings, cfg_options=options, work_dir="calm", device="cpu").train()
+    EpochBasedTrainer(cfg=settings, cfg_options=options, work_dir="calm", device=device).train()
 
 
-def train_calmly(options=None):
+def train_calmly(options=None, device="cpu"):
     """Runs `job.json` in the folder `calm`, as one process that nothing stops."""
-    call(_train_calmly, options)
+    call(_train_calmly, options, device)
 
 
-def assert_as_calm(folder="run", options=None):
+def assert_as_calm(folder="run", options=None, device="cpu"):
     """The run has the rows, the kept checkpoints and the bits of a calm one."""
-    train_calmly(options)
+    train_calmly(options, device)
     assert saved(folder) == saved("calm")
     assert_same_run(folder, "calm")
 

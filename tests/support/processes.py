@@ -264,8 +264,8 @@ def started(command, log, **variables):
     They don't count for coverage. These tests are about the launchers, and forked ranks run the same engine code.
     """
     log = Path(log).absolute()
-    variables = environment(PYTHON=sys.executable, PET_LOCAL_ADDR="127.0.0.1", CUDA_VISIBLE_DEVICES="", **variables)
-    variables |= UNTRACED
+    defaults = {"PYTHON": sys.executable, "PET_LOCAL_ADDR": "127.0.0.1", "CUDA_VISIBLE_DEVICES": ""}
+    variables = environment(**defaults | variables) | UNTRACED
     with log.open("w") as output:
         process = subprocess.Popen(list(map(str, command)), env=variables, stdout=output, stderr=output, cwd=log.parent)
     try:
