@@ -42,6 +42,10 @@ class _Logger(logging.Logger):
         record.exc_info = None
         super().handle(record)
 
+    def isEnabledFor(self, level: int) -> bool:
+        """`setLevel` does not clear the cache of a logger outside the registry."""
+        return level >= self.level and level > self.manager.disable
+
     def findCaller(self, stack_info: bool = False, stacklevel: int = 1) -> tuple[str, int, str, None]:
         """Walking the stack is a good part of a line's cost, and our lines say where they are from."""
         return "engine", 0, "", None

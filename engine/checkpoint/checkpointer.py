@@ -555,7 +555,7 @@ class Checkpointer:
         take_records(self.work_dir)
         # A save in the foreground has been committed before this rank could go on.
         is_due_again = is_at_save or not self._saver.async_save
-        catch_up(storage, briefing, spare, is_due_again=is_due_again)
+        self._saver.durable += catch_up(storage, briefing, spare, is_due_again=is_due_again)
         return True
 
     def _reopen(self) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable
+from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import CheckpointError
@@ -31,7 +32,7 @@ class Briefing(NamedTuple):
         return cls(history.run, history.best.policy if history.best else None, planned)
 
 
-def catch_up(storage: RunStorage, briefing: Briefing, spare: SaveJob | None, *, is_due_again: bool) -> None:
+def catch_up(storage: RunStorage, briefing: Briefing, spare: SaveJob | None, *, is_due_again: bool) -> list[Path]:
     """Write the checkpoints that rank 0 has not lived to commit or to upload, from the deputy's `spare` copy.
 
     Args:
@@ -39,6 +40,9 @@ def catch_up(storage: RunStorage, briefing: Briefing, spare: SaveJob | None, *, 
         briefing: The last one.
         spare: The job that holds the copy, or None if there is none.
         is_due_again: Whether the run still stands at the point of that save, so that a resume makes what it lacks.
+
+    Returns:
+        Their prefixes.
 
     Raises:
         CheckpointError: A checkpoint that the run would have kept can't be had.
@@ -54,12 +58,14 @@ def catch_up(storage: RunStorage, briefing: Briefing, spare: SaveJob | None, *, 
         raise CheckpointError(f"rank 0 has not finished {missing[0].manifest.name}, and this rank has no copy of it.")
     if briefing.best is not None and not _has_as_good([*found, *(each.manifest for each in missing)], briefing.best):
         raise CheckpointError("the best checkpoint is on the node of rank 0 alone.")
-    if missing and spare is not None:
-        storage.take_over()
-        job = dataclasses.replace(spare, targets=missing, record=storage.record, copy=None)
-        job.run()
-        if job.error is not None:
-            raise job.error
+    if not missing or spare is None:
+        return []
+    storage.take_over()
+    job = dataclasses.replace(spare, targets=missing, record=storage.record, copy=None)
+    job.run()
+    if job.error is not None:
+        raise job.error
+    return [each.prefix for each in missing]
 
 
 def _has_as_good(summaries: Iterable[Summary], best: Policy) -> bool:

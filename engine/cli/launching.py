@@ -94,7 +94,7 @@ def _run_script(script: str, arguments: list[str], *, is_module: bool) -> None:
     if is_module:
         runpy.run_module(script, run_name="__main__", alter_sys=True)
     else:
-        runpy.run_path(script, run_name="__main__")
+        runpy.run_path(os.path.abspath(script), run_name="__main__")
 
 
 def _checked_ranks(

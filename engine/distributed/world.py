@@ -236,16 +236,11 @@ class World:
 
         return answer
 
-    def differs_later(self, number: int) -> Callable[[], bool]:
-        """Start asking whether the ranks have different numbers. The result waits for the answer."""
+    def differs(self, number: int) -> bool:
+        """Whether the ranks have different numbers. It takes one exchange, where `gather` takes two."""
         extremes = torch.tensor([number, -number], device="cpu")
-        work = dist.all_reduce(extremes, dist.ReduceOp.MAX, group=self._group, async_op=True)
-
-        def answer() -> bool:
-            work.wait()
-            return bool(extremes.sum().item())
-
-        return answer
+        dist.all_reduce(extremes, dist.ReduceOp.MAX, group=self._group)
+        return bool(extremes.sum().item())
 
     def on_each(self, action: Callable[[], T]) -> list[T]:
         """Every rank's result. If `action` fails on one rank it fails on all, with the same cause."""

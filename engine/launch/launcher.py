@@ -101,7 +101,8 @@ def _run(program: Callable[[], object], options: LaunchOptions, nodes: OneNode, 
         began = began or time.monotonic() - place.history.spent
         history = replace(place.history, spent=time.monotonic() - began)
         attempt = _attempt_at(place, history, options)
-        with contextlib.closing(local.LocalRanks(program, _variables(place, options), attempt, options.grace)) as ranks:
+        ranks = local.LocalRanks(program, _variables(place, options), attempt, options.grace)
+        with contextlib.closing(ranks), _suspending(ranks):
             orders = _watch(ranks, nodes, signals)
         report = NodeReport(nodes.name, ranks.reports, bool(signals.received), Order.MAKE_ROOM in orders)
         verdict = nodes.agree(report, partial(judge, history, max_restarts=options.max_restarts))
@@ -122,7 +123,7 @@ def _watch(ranks: local.LocalRanks, nodes: OneNode, signals: _Signals) -> set[Or
         for number in signals.received[passed_on:]:
             ranks.stop(signal.SIGTERM if number == signal.SIGHUP else number)
             passed_on += 1
-        orders = nodes.exchange(orders_for(ranks.reports))
+        orders = nodes.exchange(orders_for(ranks.reports, followed))
         for order in sorted(orders - followed, key=lambda order: order.value):
             if order is Order.END:
                 ranks.end()
@@ -135,9 +136,25 @@ def _watch(ranks: local.LocalRanks, nodes: OneNode, signals: _Signals) -> set[Or
     return followed
 
 
+@contextlib.contextmanager
+def _suspending(ranks: local.LocalRanks) -> Iterator[None]:
+    """Have Ctrl-Z stop the ranks too, which the terminal does not reach."""
+
+    def suspend(number: int, frame: object) -> None:
+        ranks.signal_all(signal.SIGSTOP)
+        os.kill(os.getpid(), signal.SIGSTOP)
+        ranks.signal_all(signal.SIGCONT)
+
+    found = signal.signal(signal.SIGTSTP, suspend)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTSTP, found)
+
+
 def _attempt_at(place: Place, history: History, options: LaunchOptions) -> Attempt:
     deputy = place.sizes[0] if len(place.sizes) > 1 else 1 if place.sizes[0] > 1 else None
-    return Attempt(history.attempts > 0, history.begun, history.spent, options.is_elastic, deputy)
+    return Attempt(history.begun, history.unfinished, history.spent, options.is_elastic, deputy)
 
 
 def _variables(place: Place, options: LaunchOptions) -> Iterator[dict[str, str]]:

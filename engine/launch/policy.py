@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import enum
 import signal
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -47,7 +48,9 @@ class RankReport:
         has_answered: Whether it has answered the news that another rank is gone.
         has_saved: Whether it has saved the run after that.
         has_stalled: Whether it has ended for `train.stall_minutes`.
-        begun: The work folders in which it has begun a run.
+        is_waiting: Whether it is the deputy, has lost contact, and waits to hear that rank 0 is gone.
+        begun: The work folder of each run that it has begun.
+        is_training: Whether the last of those is unfinished.
         checkpoint: The work folder, the name and the iteration of the last checkpoint that the run can go on from.
         iteration: The one in which `train()` has raised, from 1.
     """
@@ -59,7 +62,9 @@ class RankReport:
     has_answered: bool = False
     has_saved: bool = False
     has_stalled: bool = False
+    is_waiting: bool = False
     begun: tuple[str, ...] = ()
+    is_training: bool = False
     checkpoint: tuple[str, str, int] | None = None
     iteration: int | None = None
     error: RankError | None = None
@@ -89,6 +94,7 @@ class History:
         failures: Those since the run last got further.
         kills: Likewise. A lost node is one.
         last_error: What tells the last failure from another, if it was an exception.
+        begun: See `Attempt`, also for `unfinished`.
         furthest: By work folder, the iteration of its furthest checkpoint.
         checkpoint: The name of the one that the run would go on from.
         spent: The seconds since the first attempt began.
@@ -98,7 +104,8 @@ class History:
     failures: int = 0
     kills: int = 0
     last_error: tuple[str, int | None] | None = None
-    begun: frozenset[str] = frozenset()
+    begun: tuple[str, ...] = ()
+    unfinished: str | None = None
     furthest: Mapping[str, int] = field(default_factory=dict)
     checkpoint: str | None = None
     spent: float = 0.0
@@ -113,14 +120,15 @@ class Verdict(NamedTuple):
     regroups: bool = False  # Whether the nodes must meet anew before that.
 
 
-def orders_for(ranks: Sequence[RankReport]) -> set[Order]:
-    """What follows from those of a node's ranks that have ended so far, for all that still run."""
+def orders_for(ranks: Sequence[RankReport], given: Collection[Order]) -> set[Order]:
+    """What follows from the reports of a node's ranks so far, and from the orders that any node has `given`."""
     ended = [rank for rank in ranks if rank.status is not None]
     if any(rank.has_stalled or rank.has_saved for rank in ended):
         return {Order.END}
     failed = [rank for rank in ended if rank.status and not (rank.is_deliberate and rank.status in _STOPPED)]
-    orders = {Order.PEER_LOST} if failed else set()
-    return orders | ({Order.TAKE_OVER} if any(rank.rank == 0 for rank in failed) else set())
+    if not failed and not any(rank.error or rank.is_waiting for rank in ranks) and Order.PEER_LOST not in given:
+        return set()
+    return {Order.PEER_LOST} | ({Order.TAKE_OVER} if any(rank.rank == 0 for rank in ended) else set())
 
 
 def judge(history: History, nodes: Sequence[NodeReport], max_restarts: int) -> Verdict:
@@ -154,12 +162,19 @@ def judge(history: History, nodes: Sequence[NodeReport], max_restarts: int) -> V
 
 def _with_progress(history: History, ranks: Sequence[RankReport]) -> History:
     """A checkpoint beyond all earlier ones is progress, after which the failures are counted anew."""
-    begun = history.begun.union(*(rank.begun for rank in ranks))
-    history = replace(history, attempts=history.attempts + 1, begun=begun)
+    history = replace(history, attempts=history.attempts + 1)
     for folder, name, iteration in (rank.checkpoint for rank in ranks if rank.checkpoint):
         if iteration > history.furthest.get(folder, 0):
             history = replace(history, failures=0, kills=0, furthest={**history.furthest, folder: iteration})
+            if history.last_error and history.last_error[1] is None:  # It was no iteration's, and has passed once.
+                history = replace(history, last_error=None)
         history = replace(history, checkpoint=name)
+    begun = max((rank.begun for rank in ranks), key=len, default=())
+    if begun:
+        is_open = all(rank.is_training for rank in ranks if rank.begun == begun) and begun[-1] in history.furthest
+        others = history.unfinished if history.unfinished not in begun else None
+        counts = Counter(history.begun) | Counter(begun)
+        history = replace(history, begun=tuple(counts.elements()), unfinished=begun[-1] if is_open else others)
     return history
 
 

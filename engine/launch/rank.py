@@ -6,9 +6,10 @@ have in common with the others.
 
 from __future__ import annotations
 
-import atexit
 import contextlib
+import ctypes
 import gc
+import io
 import multiprocessing
 import os
 import signal
@@ -29,6 +30,8 @@ from ..process.threads import start_thread
 from ..redaction import safe_line, safe_traceback
 from .policy import Order, RankError
 from .ranks import STOP_SIGNALS
+
+_ABOVE_PROGRAM = (__name__, f"{__name__.partition('.')[0]}.cli.launching", "runpy")
 
 
 def run_rank(
@@ -56,9 +59,18 @@ def run_rank(
             raise
         link.tell(error=_described(error, own))
         status = 1
-    if not own.has_lost_peer.is_set():
-        atexit._run_exitfuncs()  # noqa: SLF001  # multiprocessing skips them.
-    sys.exit(status)
+    if own.has_lost_peer.is_set():  # An orderly exit takes a second, for which the restart would wait.
+        _flush_files()
+        os._exit(status)
+    ctypes.pythonapi.Py_Exit(status)  # As an interpreter ends. multiprocessing would leave files unflushed.
+    raise AssertionError
+
+
+def _flush_files() -> None:
+    own = [each for each in gc.get_objects() if type(each) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)]
+    for file in [*own, sys.stdout, sys.stderr]:
+        with contextlib.suppress(OSError, ValueError):
+            file.flush()
 
 
 def _status_of(program: Callable[[], object]) -> int:
@@ -87,7 +99,7 @@ def _described(error: BaseException, own: link.Link) -> RankError:
 def _without_launcher(error: BaseException) -> BaseException:
     """Drop the frames above the user's program from a traceback."""
     trace = error.__traceback__
-    while trace and trace.tb_next and trace.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
+    while trace and trace.tb_next and trace.tb_frame.f_globals.get("__name__") in _ABOVE_PROGRAM:
         trace = trace.tb_next
     return error.with_traceback(trace)
 
@@ -102,6 +114,7 @@ def _listen(own: link.Link, grace: float) -> None:
             close_connections()
             if order is Order.TAKE_OVER:
                 own.may_take_over.set()
+    own.may_take_over.set()  # If rank 0 lives, it has the folder's lock.
     os.kill(os.getpid(), signal.SIGTERM)
     time.sleep(grace)
     os.killpg(0, signal.SIGKILL)

@@ -27,9 +27,11 @@ _PRELOADED = [
     *("torch._dynamo", "torch.nn.modules.linear_cross_entropy", "torch.distributed.fsdp", "torch.distributed.tensor"),
 ]
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
-# What a rank gets once another is gone: to answer, and, if it has begun no run, to report an error of its own.
+# What a rank gets once another is gone: to answer; if it has begun no run, to report an error of its own; and after
+# that error, to exit.
 _ANSWER_SECONDS = 10.0
 _REPORT_SECONDS = 0.5
+_EXIT_SECONDS = 30.0
 _CONTEXT = multiprocessing.get_context("forkserver")
 
 
@@ -91,8 +93,8 @@ class LocalRanks:
 
         self._grace = grace
         self._ranks: list[_Rank] = []
-        self._asked_at: float | None = None  # When they were first asked to end.
-        self._told_at: float | None = None  # When they were first given an order.
+        self._signalled_at: float | None = None  # When they first got a signal.
+        self._told_at: float | None = None  # When they were last given an order.
         start_server()  # In case it has been killed.
         for own in variables:
             ours, theirs = _CONTEXT.Pipe()
@@ -115,35 +117,43 @@ class LocalRanks:
     def watch(self, seconds: float) -> None:
         """Bring the reports up to date, after waiting up to `seconds` for a rank to end. Overdue ones are killed."""
         wait([rank.process.sentinel for rank in self._running()], seconds)
-        now = time.monotonic()
         for rank in self._running():
             status = rank.process.exitcode
             rank.read_news()
             if status is not None:
                 rank.send_signal(signal.SIGKILL, to_children=True)  # They may hold its sockets and its folder's lock.
                 rank.report.status = status
-            elif self._is_overdue(rank, now):
+            elif self._is_overdue(rank.report):
                 self._end(rank)
 
-    def _is_overdue(self, rank: _Rank, now: float) -> bool:
-        if self._asked_at is not None and now - self._asked_at > self._grace:
+    def _is_overdue(self, report: RankReport) -> bool:
+        now = time.monotonic()
+        if self._signalled_at is not None and now - self._signalled_at > self._grace:
             return True
-        if self._told_at is None:
+        if self._told_at is None or report.is_waiting:
             return False
-        if not rank.report.begun:  # It has nothing to save, and may be waiting for the other to connect.
-            return now - self._told_at > _REPORT_SECONDS
-        return not rank.report.has_answered and now - self._told_at > _ANSWER_SECONDS
+        if report.error is not None:
+            limit = _EXIT_SECONDS
+        elif not report.begun:  # It has nothing to save, and may be waiting for the other to connect.
+            limit = _REPORT_SECONDS
+        else:
+            limit = self._grace if report.has_answered else _ANSWER_SECONDS
+        return now - self._told_at > min(limit, self._grace)
+
+    def signal_all(self, number: int) -> None:
+        """To the ranks and their children."""
+        for rank in self._running():
+            rank.send_signal(number, to_children=True)
 
     def stop(self, number: int) -> None:
         """Pass a signal on, for the run to save and stop."""
-        self._asked_at = self._asked_at or time.monotonic()
+        self._signalled_at = self._signalled_at or time.monotonic()
         for rank in self._running():
             rank.send_signal(number)
 
     def tell(self, order: Order) -> None:
         """A rank that does not answer soon is frozen, and is killed."""
-        self._told_at = self._told_at or time.monotonic()
-        self._asked_at = self._asked_at or self._told_at
+        self._told_at = time.monotonic()
         for rank in self._running():
             with contextlib.suppress(OSError):
                 rank.connection.send(order)

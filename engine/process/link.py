@@ -9,21 +9,23 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import Any
 
+from ..errors import ConfigError
+
 
 @dataclass(frozen=True)
 class Attempt:
     """What a rank is told of the launch when it starts.
 
     Attributes:
-        is_restart: Whether ranks have been started before.
-        begun: The work folders whose runs this launch has begun. `fresh` must not supersede those again.
+        begun: The work folders in which earlier attempts have begun a run, each as often as one attempt has.
+        unfinished: The folder of the last call that was begun, if that has saved and has not ended.
         spent: The seconds of `max_minutes` that are used up.
         is_elastic: Whether the number of ranks may change.
         deputy: The rank that saves if rank 0 dies. It is on another node if there is one.
     """
 
-    is_restart: bool = False
-    begun: frozenset[str] = frozenset()
+    begun: tuple[str, ...] = ()
+    unfinished: str | None = None
     spent: float = 0.0
     is_elastic: bool = False
     deputy: int | None = None
@@ -81,9 +83,32 @@ def tell(**news: Any) -> None:
             link.connection.send(news)
 
 
+def goes_on_in(work_dir: str) -> bool:
+    """Whether a call of `train()` repeats one that an earlier attempt has begun, and so must resume its run.
+
+    Raises:
+        ConfigError: The program runs from its top again, and would not come back to where it was.
+    """
+    link = current()
+    if link is None or work_dir in link.begun:
+        return False
+    begun, unfinished = link.attempt.begun, link.attempt.unfinished
+    if begun.count(work_dir) > 1:
+        raise ConfigError(
+            f"The ranks can't start again: the script has called train() more than once in {work_dir}, and its first "
+            "call would now resume the run of a later one. Give each call a work_dir of its own."
+        )
+    if work_dir not in begun and unfinished is not None and unfinished not in link.begun:
+        raise ConfigError(
+            f"The ranks can't start again: the run in {unfinished} is not finished, and the job now trains in "
+            f"{work_dir}. A work_dir must be the same at each start, so take a time or a random name as an argument."
+        )
+    return work_dir in begun
+
+
 def note_begun(work_dir: str) -> None:
     """From now on a restart must resume the run in this folder."""
     link = current()
     if link is not None:
         link.begun += (work_dir,)
-        tell(begun=link.begun)
+        tell(begun=link.begun, is_training=True)

@@ -154,6 +154,10 @@ class LogBuffer:
         self.output = {key: value / count for key, (value, count) in totals.items() if count}
         return self.output
 
+    def unread_names(self) -> list[str]:
+        """The names of the values that some reader has yet to get."""
+        return sorted({row[0] for row in self._pending}.union(*self._readers.values()))
+
     def remember(self) -> Callable[[], None]:
         """Returns what takes back all that is added or read from now on. It does not wait for a device."""
         pending, has_tensors, output = list(self._pending), self._has_tensors, self.output

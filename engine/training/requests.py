@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
@@ -97,6 +97,11 @@ class Requests(Part):
             self._own_rollback = self._own_rollback or request
 
     @property
+    def has_any(self) -> bool:
+        """Whether the next boundary would find something to do."""
+        return bool(self.outbox or self.evaluation or self.saves or self.stop)
+
+    @property
     def is_rolling_back(self) -> bool:
         """Whether a rollback has been asked for, as far as this rank knows."""
         return self.rollback is not None or self._own_rollback is not None
@@ -149,6 +154,10 @@ class Requests(Part):
             self._posted.append(("interrupt", interrupt))
         self._answer = self._world.any_later(bool(self._posted) or self._own_rollback is not None)
 
+    def join_outboxes(self, outboxes: Iterable[list[Message]]) -> None:
+        """Where requests act at once: have all ranks' in this one's outbox, which changes nothing that follows."""
+        self.outbox = self._joined(outboxes)
+
     def unpost(self) -> None:
         """Before a save between two boundaries: what is on its way counts as not yet sent, as it did at the last."""
         if self._answer is not None:
@@ -164,13 +173,16 @@ class Requests(Part):
         """Take what any rank has posted at the last boundary. Only if there is something do the ranks exchange it."""
         answer, self._answer = self._answer, None
         if answer is not None and answer():
-            heard: list[Message] = []
-            for messages in self._world.gather(self._posted):
-                heard += [each for each in messages if not (self.acts_at_once and each in heard)]
-            for kind, content in heard:
+            for kind, content in self._joined(self._world.gather(self._posted)):
                 self.add(kind, content, all_ranks=True)
             self._posted = []
             self.share_rollback()
+
+    def _joined(self, ranks: Iterable[list[Message]]) -> list[Message]:
+        heard: list[Message] = []
+        for messages in ranks:
+            heard += [each for each in messages if not (self.acts_at_once and each in heard)]
+        return heard
 
     def share_rollback(self) -> None:
         """Learn at once of a rollback that one rank has asked for. The lowest rank's wins."""

@@ -150,8 +150,9 @@ class Restorer:
         if snapshot.trainer_state is not None:
             restore.snapshot = partial(self._reader.snapshot_of, loaded)
             restore.replays = True
-            saved = loaded.stored and snapshot.meta.get("time_use")
-            self._state.records.time_use.go_on_from(saved or {}, is_rollback=restore.options is None)
+            is_rollback = restore.options is None
+            if loaded.stored and (is_rollback or restore.in_place):
+                self._state.records.time_use.go_on_from(snapshot.meta.get("time_use") or {}, is_rollback=is_rollback)
         return snapshot.meta
 
     def _set_weights_and_counters(self, loaded: LoadedCheckpoint, verb: str) -> Snapshot:
@@ -227,6 +228,7 @@ class Restorer:
         self._reader.check(loaded, load_all_state, strict, carryover)
         if load_all_state:
             self._keep_blank("hooks")  # A hook may not have its state before `before_run`.
+            self._state.plain.take_first()
             carryover.held = Held.PAUSED
         elif not carryover.is_new:
             carryover.held = Held.REPLACED

@@ -132,8 +132,6 @@ class Saves:
         checkpointer.finish(finished=False)
         if as_deputy:
             checkpointer.upload_rest()
-        else:
-            self.announce()
 
     def _point(self) -> SavePoint:
         progress = self._state.progress

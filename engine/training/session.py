@@ -87,7 +87,7 @@ class Session:
     def train(self, options: StartOptions, work_dir: Path, describe: Callable[[], None]) -> TrainResult:
         """All of `trainer.train()`. `describe` writes the first lines of the run's log."""
         options = replace(options, resume_by_default=self._plan.train.resume, load_from=self._plan.train.load_from)
-        options = options.for_attempt(link.attempt(), str(work_dir))
+        options = options.for_restart() if link.goes_on_in(str(work_dir)) else options
         self._state.records.hold()
         with (
             rng.preserved(),
@@ -106,6 +106,7 @@ class Session:
             finally:
                 self._carryover.is_running = False
                 self._state.plain.end_run()
+            link.tell(is_training=False)
             metrics = self._evaluator.final_metrics()
             self._restore_best()
             self._hooks.invoke("after_run")

@@ -10,7 +10,6 @@ from .. import rng
 from ..checkpoint.checkpointer import Name
 from ..checkpoint.history.catalog import CheckpointRef
 from ..checkpoint.history.run_history import Origin
-from ..process.link import Attempt
 
 
 @dataclass(frozen=True)
@@ -29,11 +28,9 @@ class StartOptions:
     def resumes(self) -> bool:
         return not self.fresh and (self.resume_by_default if self.resume is None else self.resume)
 
-    def for_attempt(self, attempt: Attempt, work_dir: str) -> StartOptions:
-        """A restart goes on with the run that the launch has begun in this folder, whatever the first start asked."""
-        if work_dir not in attempt.begun:
-            return self
-        return replace(self, fresh=False, resume=self.resume or None, resume_by_default=True)
+    def for_restart(self) -> StartOptions:
+        """A restart goes on with the run that the launch has begun, whatever the first start asked."""
+        return replace(self, fresh=False, resume=True)
 
 
 class Held(Enum):

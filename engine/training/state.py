@@ -21,9 +21,10 @@ from torch import nn
 from .. import rng
 from ..checkpoint.format.encoding import decode, encode
 from ..checkpoint.format.forms import KEY as FORMS
+from ..checkpoint.snapshot import Snapshot
 from ..checkpoint.state.checkpointable import Checkpointable
 from ..checkpoint.state.model_state import ModelState
-from ..checkpoint.state.parts import SHARES, RngPart, SavedState
+from ..checkpoint.state.parts import SHARES, Remarks, RngPart, SavedState
 from ..data.feed import Feeds
 from ..errors import CheckpointError
 from ..hooks.hook import EVALUATION_STAGES, ITERATION_STAGES, MICRO_BATCH_STAGES, PASS_STAGES, UPDATE_STAGES
@@ -51,6 +52,7 @@ from .progress import Batch, Progress, ScoredAt, Scores
 from .requests import Requests
 
 # With a global batch, a checkpoint has rank 0's own state alone if all ranks agree on it. These keys need not agree.
+_OF_AN_UPDATE = {"buffers", "pruning", "progress", "optimizers", "skips", "healer"}
 _NOT_COMPARED = ("rng", "log_buffer", FORMS)
 
 
@@ -177,6 +179,27 @@ class TrainState(Checkpointable):
             rng.remember(),
         ]
         return Savepoint(self.computing | own, others)
+
+    def before_update(self, largest: int) -> Undo | None:
+        """What takes back an update, beside `before_window`. None if it would copy more than `largest` bytes."""
+        if sum(map(bytes_of, self._large_tensors())) > largest:
+            return None
+        model, raw = map_tensors(torch.Tensor.clone, self.weights.capture())
+        parts = self.private_copy(without=self._parts.keys() - _OF_AN_UPDATE)
+        snapshot = Snapshot(model, parts | {"raw_weights": raw, "trained": sorted(self.weights.base.trained)})
+        hooks = [_remember_hook(name, hook, math.inf) for name, hook in self._hooks.stateful(UPDATE_STAGES).items()]
+
+        def undo() -> None:
+            saved, chosen = self._saved(parts), [part for name, part in self._parts.items() if name in _OF_AN_UPDATE]
+            for part in chosen:
+                part.rewind(saved, saved)
+            self.weights.restore(snapshot)
+            for part in chosen:
+                part.restore(saved, Remarks())
+            for undo_hook in hooks:
+                undo_hook()
+
+        return undo
 
     def _hooks_with(self, stages: Sequence[str]) -> dict[str, Any]:
         """As roots of a savepoint, the user's hooks that have one of these stages."""

@@ -4,13 +4,15 @@ With a global batch under DDP every rank holds the whole run. Rank 0 saves it if
 the launcher has said that rank 0 is gone. Either is at most one update behind the furthest rank.
 
 A rank finds out in a collective, which is in the middle of a stage or between two. So each stage has a way back to its
-start. An iteration has one until its update, and after that it makes no collective that could fail.
+start. A stage with the user's code counts only once all ranks have confirmed its end, since that code may do on one
+rank what it does on no other. An iteration without such code after its update needs no way back from there on.
 """
 
 from __future__ import annotations
 
 import contextlib
 import logging
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import takewhile
@@ -21,17 +23,25 @@ import torch
 from ..checkpoint.format.encoding import decode, encode
 from ..distributed.launch import close_connections
 from ..distributed.world import is_lost_contact, unless_contact_is_lost
-from ..errors import EngineError, PeerError, first_few
+from ..errors import PeerError, first_few
 from ..hooks import LoggerHook, OptimizerHook
+from ..hooks.hook import UPDATE_STAGES
 from ..model.casts import write_marks
 from ..plan import RunPlan
 from ..process import link
 from ..state.marks import mark_of
+from ..state.savepoint import Savepoint, Undo
 from .hook_runner import HookRunner, is_built_in
 from .saves import Saves
 from .state import StageSavepoint, TrainState
 
 RunStep = Callable[[Any], bool]
+
+# To take back an update needs a copy of the state for each iteration. It is made if it has no more than so many bytes,
+# and as long as all copies together have taken no more than so many seconds and such a share of the iterations' time.
+_COPY_BYTES = 2**28
+_COPY_SECONDS = 10.0
+_COPY_SHARE = 0.01
 
 
 class UnknownStateError(Exception):
@@ -78,10 +88,10 @@ class Survivor(NoSurvivor):
         self._is_deputy = plan.world.rank == own.attempt.deputy
         self._may_save = own.attempt.may_save_alone(plan.world.rank)
         self._go_back: Callable[[], None] | None = None  # To the start of the stage that is under way.
-        self._is_exposed = False  # Whether a hook of the user's may write to the weights before an iteration's update.
+        self._has_early_code = self._has_late_code = False  # The user's hooks, before and after an iteration's update.
         self._updates_begun = 0  # In the current iteration.
+        self._copy_seconds = 0.0
         self._differing: list[str] = []  # What another rank has, and this one has otherwise.
-        self._comparison: tuple[dict[str, int], Callable[[], bool]] | None = None  # The one that is under way.
         self._writes_heard = 0  # The loggers' writes as of which this rank has their state.
 
     # Around the loop's parts
@@ -90,9 +100,10 @@ class Survivor(NoSurvivor):
     def guarding_loop(self) -> Iterator[None]:
         """If the loop loses a rank, save before that error goes on. Entering is a collective."""
         records = self._state.records
-        self._go_back = self._comparison = None
+        self._go_back = None
         early = takewhile(lambda hook: not isinstance(hook, OptimizerHook), self._hooks.hooks)
-        self._is_exposed = bool(self._hooks.of_user(["before_train_iter", "before_optimizer_step"])) or any(
+        self._has_late_code = bool(self._hooks.of_user(["after_train_iter", *UPDATE_STAGES]))
+        self._has_early_code = bool(self._hooks.of_user(["before_train_iter", "before_optimizer_step"])) or any(
             hook in self._hooks.of_user(["after_train_iter"]) for hook in early
         )
         self._saves.checkpointer.brief_deputy()
@@ -110,10 +121,7 @@ class Survivor(NoSurvivor):
         """Around an evaluation or an epoch's end."""
         self._go_back = partial(_restore, savepoint)
         yield
-        self._begin_comparing()
-        self._end_comparing()
-        self._hear_of_news()
-        self._go_back = None
+        self._end_stage()
 
     @contextlib.contextmanager
     def guarding_epoch_start(self) -> Iterator[None]:
@@ -130,7 +138,11 @@ class Survivor(NoSurvivor):
 
         self._go_back = go_back
         yield
+        self._end_stage()
+
+    def _end_stage(self) -> None:
         self._hear_of_news()
+        self._confirm()
         self._go_back = None
 
     def guarded(self, run_step: RunStep) -> RunStep:
@@ -142,11 +154,11 @@ class Survivor(NoSurvivor):
             nonlocal left
             self._updates_begun = 0
             self._go_back = self._way_back(left) if self._may_save else None
-            self._begin_comparing()
             has_closed_window = run_step(data)
+            if self._has_late_code or not self._updates_begun:
+                self._confirm()
             self._go_back, left = None, progress.batches_left
             with unless_contact_is_lost():
-                self._end_comparing()  # An iteration that is skipped has no update.
                 self._hear_of_news()
             return has_closed_window
 
@@ -154,7 +166,8 @@ class Survivor(NoSurvivor):
 
     def before_update(self) -> None:
         """Once an optimizer's gradients are whole."""
-        self._end_comparing()
+        if not self._has_late_code and not self._updates_begun:
+            self._confirm()
         if self._may_save and self._device.type == "cuda":
             # The exchange is only queued so far. If it is aborted, the update must not be made of what it has left.
             torch.cuda.current_stream(self._device).synchronize()
@@ -163,47 +176,65 @@ class Survivor(NoSurvivor):
         self._updates_begun += 1
 
     def _way_back(self, batches_left: int | None) -> Callable[[], None]:
-        """Before an iteration. The weights are too large to copy, so a write to them is only noticed."""
-        state, progress, optimization = self._state, self._state.progress, self._state.optimization
-        savepoint, updates = state.before_window(), progress.updates
-        weights = [each for each in savepoint.parameters() if not torch.nn.parameter.is_lazy(each)]
-        look = partial(write_marks, weights, by_content=self._is_exposed)
-        marks = look()
+        """Before an iteration."""
+        state, differing = self._state, self._differing
+        savepoint = state.before_window()
+        undo_update = (self._copy() if self._has_late_code else None) or self._watch_weights(savepoint)
 
         def go_back() -> None:
-            is_open = self._updates_begun == 1 and optimization.stepping.losses and not optimization.has_closures
-            if progress.updates != updates or (self._updates_begun and not is_open) or look() != marks:
-                raise UnknownStateError("the weights have changed in the iteration that it has cut short.")
-            optimization.discard()
+            self._saves.wait_for_copy()
+            undo_update()
+            state.optimization.discard()
             savepoint.restore()
-            progress.batches_left = batches_left
+            state.progress.batches_left, self._differing = batches_left, differing
             if not state.feeds.train.unread():
                 raise UnknownStateError("the data can't go back by one batch.")
 
         return go_back
 
+    def _copy(self) -> Undo | None:
+        """What takes back the update, if that is affordable."""
+        if self._copy_seconds > _COPY_SECONDS + _COPY_SHARE * self._state.records.stopwatch.step:
+            return None
+        started = time.perf_counter()
+        undo = self._state.before_update(_COPY_BYTES)
+        self._copy_seconds += time.perf_counter() - started
+        return undo
+
+    def _watch_weights(self, savepoint: Savepoint) -> Undo:
+        """In place of a copy: what raises if there is something to take back."""
+        progress, optimization = self._state.progress, self._state.optimization
+        weights = [each for each in savepoint.parameters() if not torch.nn.parameter.is_lazy(each)]
+        look = partial(write_marks, weights, by_content=self._has_early_code)
+        marks, updates = look(), progress.updates
+
+        def check() -> None:
+            is_open = self._updates_begun == 1 and optimization.stepping.losses and not optimization.has_closures
+            if progress.updates != updates or (self._updates_begun and not is_open) or look() != marks:
+                raise UnknownStateError("the weights have changed in an iteration whose hooks that rank has not ended.")
+
+        return check
+
     # What the other ranks have
 
-    def _begin_comparing(self) -> None:
-        """A hook may keep something on one rank alone, which would be lost with it. A collective that does not wait."""
-        if not self._state.feeds.tracker.has_users_code:
+    def _confirm(self) -> None:
+        """Learn what the user's code has done on other ranks alone, which would be lost with them. A collective."""
+        state = self._state
+        if not state.feeds.tracker.has_users_code:
             return
         declared = {name: hook for name, hook in self._hooks.stateful().items() if not is_built_in(hook)}
-        own = self._state.plain.marks_of_hooks()
+        own = state.plain.marks_of_hooks() | {"a request to roll back": state.requests.is_rolling_back}
         own |= {f"hooks.{name}": mark_of(encode(hook.state_dict(), ("hooks", name))) for name, hook in declared.items()}
-        self._comparison = own, self._world.differs_later(mark_of(sorted(own.items())))
-
-    def _end_comparing(self) -> None:
-        if self._comparison is None:
-            return
-        (own, differs), self._comparison = self._comparison, None
-        if not differs():
+        logged = state.log_buffer.unread_names()
+        if not self._world.differs(mark_of([sorted(own.items()), state.requests.outbox, logged])):
             self._differing = []
             return
-        self._differing = self._differing or ["a hook's state"]  # In case the names can no longer be had.
-        ranks = self._world.gather(own)
-        names = dict.fromkeys(name for marks in ranks for name in marks)
-        self._differing = [name for name in names if len({marks.get(name) for marks in ranks}) > 1]
+        marks, outboxes, all_logged = zip(*self._world.gather((own, state.requests.outbox, logged)), strict=True)
+        state.requests.join_outboxes(outboxes)
+        if any(each != logged for each in all_logged):  # Those of rank 0 are the ones that count.
+            state.log_buffer.load_state_dict(self._world.broadcast(state.log_buffer.state_dict()))
+        names = dict.fromkeys(name for each in marks for name in each)
+        self._differing = [name for name in names if len({each.get(name) for each in marks}) > 1]
 
     def _hear_of_news(self) -> None:
         if self._state.records.logger_writes != self._writes_heard:
@@ -225,26 +256,27 @@ class Survivor(NoSurvivor):
         """No error leaves this, since the run can still go on from its last checkpoint."""
         close_connections()  # The others would wait for this rank until it has saved.
         if self._is_deputy:
+            link.tell(is_waiting=True)
             self._link.may_take_over.wait()
+            link.tell(is_waiting=False)
             self._logger.setLevel(logging.INFO)
         try:
             if self._state.records.stopwatch.iterations:
                 self._come_to_boundary()
                 with self._world.alone():
                     self._saves.save_alone(as_deputy=self._is_deputy)
-            link.tell(has_saved=True)
-        except (UnknownStateError, EngineError, OSError, RuntimeError) as error:
+        except Exception as error:
             self._logger.warning(f"Another rank is gone, and rank {self._world.rank} can't save the run: {error}")
+            return
+        link.tell(has_saved=True)
+        try:
+            with self._world.alone():
+                self._saves.announce()
+        except Exception as error:  # The hook may have set itself up on rank 0 alone.
+            self._logger.warning(f"Rank {self._world.rank} has saved the run, but after_save has failed: {error!r}")
 
     def _come_to_boundary(self) -> None:
-        state = self._state
-        with unless_contact_is_lost():
-            self._end_comparing()
-        if self._differing:
-            raise UnknownStateError(
-                f"{first_few(self._differing)} differs between the ranks. If it has no effect on training, name it in "
-                "its class's `_not_saved`."
-            )
+        state, progress = self._state, self._state.progress
         if self._is_deputy and self._go_back is None and state.records.logger_writes != self._writes_heard:
             raise UnknownStateError("rank 0 may not have logged its last values.")
         if state.requests.is_rolling_back:
@@ -252,6 +284,11 @@ class Survivor(NoSurvivor):
         if self._go_back is not None:
             self._go_back()
         state.requests.take_back_post()
+        if self._differing:
+            advice = " If an attribute has no effect on training, name it in its class's `_not_saved`."
+            raise UnknownStateError(f"{first_few(self._differing)} differs between the ranks.{advice}")
+        if progress.in_epoch and not progress.inner_iter and state.requests.has_any:
+            raise UnknownStateError("a request from before_train_epoch waits for the epoch's first update.")
 
 
 def _restore(savepoint: StageSavepoint) -> None:

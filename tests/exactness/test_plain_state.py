@@ -10,6 +10,7 @@ import threading
 import time
 from pathlib import Path
 
+import global_jobs
 import numpy as np
 import pytest
 import torch
@@ -20,6 +21,7 @@ from torch.optim import swa_utils
 from torch.utils.data import Subset, default_collate
 
 from engine import CheckpointError, ConfigError, EpochBasedTrainer, Hook
+from engine.hooks import LoadCheckpointHook
 from engine.state import packing
 from engine.training.parts import plain
 from engine.wrappers import local
@@ -753,3 +755,12 @@ def test_each_rank_gets_its_own_value_and_its_own_shard(ranks, kind):
     assert expected[0][0] != expected[1][0]
     ranks(2, sharded_life, kind, "stopped", 1)
     assert_same(ranks(2, sharded_life, kind, "stopped", 2), expected)
+
+
+def test_a_cache_that_has_grown_may_be_loaded_by_hand_before_a_resume():
+    global_jobs.make("calm").train()
+    global_jobs.make("run", Probe(7, "stop")).train()
+    trainer = global_jobs.make("run")
+    LoadCheckpointHook.load_checkpoint("calm/iter_2", trainer, load_all_state=True)
+    trainer.train(resume=True)
+    global_jobs.assert_same_run("run", "calm", extra=["iter_7", "recovery_7"])

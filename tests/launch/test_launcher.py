@@ -2,14 +2,15 @@
 
 import os
 import signal
+import threading
 import time
 from pathlib import Path
 
 import psutil
 import pytest
 from faults import is_first_time
-from jobs import saved
-from launches import assert_as_calm, hook, job, ledger, rank_processes, train, wait_until
+from jobs import rows, saved
+from launches import assert_as_calm, hook, job, ledger, rank_processes, train, train_calmly, wait_until
 from processes import ENGINE, LIMIT, engine, run_script, started, wait_for
 
 from engine import Hook
@@ -113,6 +114,18 @@ def test_the_same_error_in_the_same_iteration_ends_the_launch():
     assert log.endswith("in iteration 7 again, with ValueError: a bad batch\nAnother start would not help.\n")
 
 
+class Guard(Hook):
+    def after_train_iter(self, trainer):
+        if trainer.world.rank == 1 and trainer.iter >= 6:
+            threading.Thread(target=time.sleep, args=[LIMIT]).start()  # An interpreter would wait for it.
+            raise ValueError("the loss is too high")
+
+
+def test_an_error_after_the_update_on_one_rank_is_not_stepped_over():
+    job(hook(f"{__name__}.Guard"))
+    assert "in iteration 7 again, with ValueError: the loss is too high" in train("--grace=3", status=1)
+
+
 def test_a_refusal_by_the_ranks_is_shown_once_and_not_tried_again():
     job(options={"model.depth": 3})
     log = train(status=1)
@@ -142,6 +155,8 @@ from engine import EpochBasedTrainer
 
 print("drew", random.random(), numpy.random.rand(), torch.rand(()).item(), flush=True)
 atexit.register(print, "exited", sys.argv[1:], os.environ["RANK"])
+notes = open(os.path.join(os.path.dirname(__file__), f"notes{os.environ['RANK']}"), "a")
+notes.write(os.path.dirname(__file__) + "\\n")
 if __name__ == "__main__":
     EpochBasedTrainer(cfg_file="job.json").train(fresh=True)
 """
@@ -156,8 +171,70 @@ def test_a_script_is_run_as_python_would_and_a_restart_resumes_although_it_asks_
     assert all(log.count(f"exited ['--nproc', 'a b'] {rank}") == 1 for rank in "01")
     draws = [draw for line in log.splitlines() if line.startswith("drew") for draw in line.split()[1:]]
     assert len(set(draws)) == 12
+    assert [Path(f"notes{rank}").read_text().splitlines() for rank in "01"] == [[os.getcwd()], [os.getcwd()] * 2]
     assert not Path("run/superseded").exists()
     assert_as_calm()
+
+
+def launch_script(body, status):
+    Path("script.py").write_text(f"import os\nfrom engine import *\nfrom engine.hooks import *\n{body}")
+    run_script([*ENGINE, "launch", "--nproc=2", "script.py"], "log", status)
+    return Path("log").read_text()
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (
+            "trainer = EpochBasedTrainer(cfg_file='job.json', cfg_options={'train.max_epochs': 1})\n"
+            "trainer.train()\ntrainer.max_epochs = 3\ntrainer.train()",
+            "has called train() more than once",
+        ),
+        (
+            "EpochBasedTrainer(cfg_file='job.json', work_dir=os.environ['TORCHELASTIC_RESTART_COUNT']).train()",
+            "is not finished, and the job now trains in",
+        ),
+    ],
+    ids=["twice", "elsewhere"],
+)
+def test_a_script_that_would_not_come_back_to_its_run_is_not_started_again(body, message):
+    job(hook("Strike", plan=[["before_train_iter", 6, 0]]))
+    assert launch_script(body, status=1).count(message) == 1
+    assert len(list(Path().glob("*/recovery_6.pth"))) == 1
+
+
+SEVERAL_RUNS = """
+EpochBasedTrainer(cfg_file="job.json", cfg_options={"train.max_epochs": 1}, work_dir="first").train()
+trainer = EpochBasedTrainer(cfg_file="job.json", work_dir="second")
+LoadCheckpointHook.load_checkpoint("first/iter_4", trainer, load_all_state=True)
+trainer.train()
+"""
+
+
+def test_a_script_with_several_runs_goes_on_in_the_last_although_it_loads_a_checkpoint_by_hand():
+    job(hook("Strike", plan=[["before_train_iter", 7, 0]]))
+    launch_script(SEVERAL_RUNS, status=0)
+    assert [each["iter"] for each in ledger("start") if each["rank"] == 0] == [0, 4, 5, 7]
+    train_calmly()
+    assert rows("second")[-1] == rows("calm")[-1]
+
+
+def test_a_traceback_begins_in_the_script():
+    log = launch_script("raise KeyError(1)", status=1)
+    assert log.splitlines()[1].startswith(f'  File "{Path("script.py").absolute()}", line 4'), log
+
+
+def test_ctrl_z_stops_the_ranks_too():
+    job(hook("Gate", at=6))
+    with launcher_at_gate() as launcher:
+        wait_until(is_waiting, launcher)
+        family = [psutil.Process(pid) for pid in (launcher.pid, *rank_processes(launcher))]
+        launcher.send_signal(signal.SIGTSTP)
+        wait_for(lambda: {each.status() for each in family} == {psutil.STATUS_STOPPED})
+        Path("open").touch()
+        launcher.send_signal(signal.SIGCONT)
+        assert launcher.wait(LIMIT) == 0
+    assert len(ledger("start")) == 2
 
 
 def test_a_scripts_own_status_is_the_launchers():

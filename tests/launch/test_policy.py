@@ -43,6 +43,12 @@ def test_only_a_checkpoint_beyond_all_earlier_ones_is_progress():
     assert saved(4, 8, 6) == [None, None, 1]
 
 
+def test_an_error_at_the_start_that_has_passed_once_is_tried_again():
+    kill = {"status": -signal.SIGKILL, "checkpoint": ("run", "run/iter_4", 4)}
+    assert [each.status for each in launch(raises("A", None), kill, raises("A", None))] == [None] * 3
+    assert [each.status for each in launch(raises("A", None), raises("A", None))] == [None, 1]
+
+
 def test_another_error_in_the_same_iteration_is_tried_again():
     assert [each.status for each in launch(raises("A", 7), raises("B", 7), raises("B", 7))] == [None, None, 1]
 
@@ -72,4 +78,4 @@ def test_without_restarts_a_kill_ends_the_launch_too():
     ],
 )
 def test_the_others_are_left_to_upload_after_a_rank_has_stopped_and_told_after_one_has_failed(ended, orders):
-    assert orders_for([ended, RankReport(2)]) == orders
+    assert orders_for([ended, RankReport(2)], ()) == orders

@@ -7,12 +7,14 @@ import time
 from pathlib import Path
 
 import pytest
+from faults import is_first_time
 from global_jobs import FEATURES
 from jobs import rows
 from launches import assert_as_calm, hook, job, rank_processes, repeats, strikes, train, train_calmly, wait_until
 from processes import ENGINE, LIMIT, started
 
 from engine import Hook
+from engine.training import survivor
 
 pytestmark = pytest.mark.long
 
@@ -81,20 +83,26 @@ def test_kills_at_random_moments_repeat_one_update_each_at_most(request):
 def test_so_it_is_with_other_data_and_optimizers_on_three_ranks(features):
     options = {key: value for name in features for key, value in FEATURES[name].items()}
     plan = [["before_micro_batch", 3, 0], ["after_train_iter", 4, 2], ["before_train_iter", 8, 0]]
-    job(striking(*plan, ["before_optimizer_step", 9, 1]), options=options)
+    job(striking(*plan, ["before_optimizer_step", 9, 1], ["after_train_iter", 11, 0]), options=options)
     log = train("--nproc=3")
-    assert strikes() == 4 and max(repeats()) <= 1, log
+    assert strikes() == 5 and max(repeats()) <= 1, log
     assert "WARNING" not in log
     assert_as_calm()
 
 
+class Announced(Hook):
+    def after_save(self, trainer, path):
+        Path(f"announced-{Path(path).stem}").touch()
+
+
 def test_the_checkpoint_that_rank_0_was_writing_when_it_died_is_kept_too():
-    job(hook("DiesSaving", at=12), hook("Gate", at=14))
+    job(hook("DiesSaving", at=12), hook("Gate", at=14), hook(f"{__name__}.Announced"))
     with started([*ENGINE, "train", "job.json", "--nproc=2"], "log") as launcher:
         wait_until(lambda: repeats(), launcher)
         Path("open").touch()
         assert launcher.wait(LIMIT) == 0
-    assert repeats() == [0] and Path("run/iter_12.pth").exists()
+    assert max(repeats()) <= 1 and Path("run/iter_12.pth").exists() and Path("announced-iter_12").exists()
+    assert "Saved run/iter_12." in Path("log").read_text()
     assert_as_calm()
 
 
@@ -124,6 +132,49 @@ def test_a_survivor_that_lacks_a_hooks_state_does_not_save_and_says_why():
     assert rows("run") == rows("calm")
 
 
+class Decides(Hook):
+    """On rank 0 alone, and after the update. That rank dies once, just before, and once a little later."""
+
+    def after_train_iter(self, trainer):
+        if trainer.world.is_main and trainer.iter in (6, 8):
+            if trainer.world.size > 1 and is_first_time(f"died{trainer.iter}"):
+                os.kill(os.getpid(), signal.SIGKILL)
+            trainer.log_buffer.update({"own": trainer.iter})
+            trainer.request_checkpoint(f"asked_at_{trainer.iter}")
+            trainer.request_evaluation()
+
+
+def test_what_the_dead_rank_alone_would_have_done_after_the_update_is_not_lost():
+    job(hook(f"{__name__}.Decides"), striking(["before_val", 7, 0], ["before_train_iter", 9, 0]))
+    assert "WARNING" not in train()
+    assert repeats() == [1, 0, 1, 0] and [row["own"] for row in rows("run") if "own" in row] == [6, 8]
+    assert_as_calm()
+
+
+class Large(Hook):
+    def before_run(self, trainer):
+        survivor._COPY_BYTES = 0
+
+
+def test_without_a_copy_of_the_state_such_a_kill_costs_the_updates_since_the_last_checkpoint():
+    plan = [["after_train_iter", 6, 0], ["before_micro_batch", 9, 0]]
+    job(hook(f"{__name__}.Large"), striking(*plan), options=PERIODIC_ALONE)
+    assert train().count("whose hooks that rank has not ended") == 1
+    assert repeats() == [3, 0]
+    assert_as_calm()
+
+
+class AsksEarly(Hook):
+    def before_train_epoch(self, trainer):
+        trainer.request_checkpoint(f"early_{trainer.epoch}")
+
+
+def test_a_request_from_the_start_of_an_epoch_is_not_served_an_iteration_early():
+    job(hook(f"{__name__}.AsksEarly"), striking(["before_micro_batch", 5, 1]))
+    train()
+    assert_as_calm()
+
+
 def test_a_sharded_run_goes_on_from_its_last_checkpoint():
     options = PERIODIC_ALONE | {"train.parallel": "fsdp"}
     job(striking(["before_train_iter", 7, 0], ["after_train_iter", 9, 1]), options=options)
@@ -133,7 +184,8 @@ def test_a_sharded_run_goes_on_from_its_last_checkpoint():
 
 
 def test_a_rank_that_is_frozen_costs_no_update_once_the_others_time_out():
-    job(hook("Strike", plan=[["before_train_iter", 7, 1]], how="SIGSTOP"), options={"train.parallel.timeout": 5})
-    train()
-    assert repeats() == [0]
+    plan = [["before_train_iter", 3, 0], ["before_train_iter", 7, 1]]
+    job(hook("Strike", plan=plan, how="SIGSTOP"), options={"train.parallel.timeout": 5})
+    train("--grace=5")
+    assert repeats() == [0, 0]
     assert_as_calm()

@@ -73,6 +73,13 @@ def test_the_last_lines_and_ls_give_it_and_a_fresh_run_counts_anew():
     assert f"Goodput: {report['goodput']:.1%} of " in cli("ls", "run")
 
 
+def test_a_run_that_starts_from_the_checkpoint_of_another_counts_anew():
+    make("other", max_iters=2).train()
+    started = time.time()
+    make("run", max_iters=4).train("other/latest")
+    assert use_of("run")["first_start"] >= started - 0.001
+
+
 def test_the_line_has_each_share():
     use = {"total": 2000.0, "updates": 1500.0, "evaluation": 100.0, "checkpoint": 20.0, "start": 40.0}
     assert in_words(use) == (

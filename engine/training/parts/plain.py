@@ -72,7 +72,7 @@ class PlainState(Part):
         self._tracker = feeds.tracker
         self._hooks = hooks
         self._progress = progress
-        self._has_baseline = False
+        self._has_started = False
         self._held: CapturedState | None = None  # During `before_run`: the state that the objects had until then.
         self._since_run: Callable[[], list[Place]] = list  # What the user has changed between two calls.
         self._trained: set[Place] = set()  # The attributes that the last call had changed.
@@ -161,8 +161,8 @@ class PlainState(Part):
         What the user has set in between stays.
         """
         self._hooks.calling = None
-        if not self._has_baseline:
-            self._take_first()
+        self.take_first()
+        self._has_started = True
         self._feeds.close()
         baseline = self._baseline
         changed = self._since_run()
@@ -184,13 +184,22 @@ class PlainState(Part):
         """Whether the user has set a number or a text that training leaves alone. Anything else goes on as state."""
         return is_scalar(place.value) and place not in self._trained
 
-    def _take_first(self) -> None:
-        """The objects as their constructors have left them."""
-        job = self._job()
+    def take_first(self) -> None:
+        """Note the objects as their constructors have left them, before anything is loaded into them.
+
+        A checkpoint may be loaded by hand before the data is built. The others then go back while that is added.
+        """
+        if self._has_started:
+            return
+        job, earlier = self._job(), self._baseline
+        if job.roots.keys() == earlier.job.roots.keys():
+            return
+        loaded = earlier.capture(copies=True)
+        earlier.restore({})
         baseline = self._tracker.baseline = Baseline(job, budget=_COPIED)
         for record in baseline.records([name for name, root in job.roots.items() if id(root) in _TRAINED]):
             record.built = {}
-        self._has_baseline = True
+        baseline.load(loaded)
 
     def take_baseline(self, *, is_resumed: bool) -> None:
         """After `before_run`. A new run on the weights in memory keeps the state of their modules too."""
@@ -333,16 +342,14 @@ class PlainState(Part):
         """A checkpoint without this part leaves the objects as they are."""
         if KEY not in saved.shared or self._held is not None:
             return
-        is_by_hand = not self._has_baseline
-        if is_by_hand:
-            self._take_first()
+        self.take_first()
         self.check(saved)
         entries, roots = self._saved_entries(saved), self._roots()
         missing = self._baseline.restore(entries, roots)
         if self._plan.is_global and saved.ranks != self._world.size:
             self._withhold_differing(saved)
         self._since_run = list
-        if is_by_hand:
+        if not self._has_started:  # It is loaded by hand.
             self._unplaced = {name: entries[name] for name in missing}
             return
         places = {name: self._baseline.place_of(entry) for name, entry in entries.items() if name not in missing}
