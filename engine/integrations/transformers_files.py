@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 
 from .. import libraries, rng
 from ..checkpoint.foreign.hugging_face import CONFIG
@@ -110,6 +111,7 @@ class Model(libraries.FullModel):
         """Those of the `keys` that `save_pretrained` keeps: one for a tied tensor, and none for some constants.
 
         It drops the others from the state dict that it is given, also on a process that it tells to write nothing.
+        Earlier versions write all the same, and take each key out as they do.
         """
         stand_ins = {id(tensor): torch.empty(1, device="cpu") for tensor in tensors.values()}
         state = {key: stand_ins[id(tensors[key])] if key in tensors else torch.empty(1, device="cpu") for key in keys}
@@ -122,7 +124,8 @@ class Model(libraries.FullModel):
                 )
             except RuntimeError:  # The user has tied weights that `from_pretrained` won't, so each needs its copy.
                 return keys
-        return list(state)
+            kept = set(state).union(*(load_file(file) for file in Path(folder).glob("*.safetensors")))
+        return [key for key in keys if key in kept]
 
 
 def empty_model(config: str, class_name: str) -> Model | None:

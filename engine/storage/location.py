@@ -173,7 +173,7 @@ class Location:
             # A key that is limited to one folder may not ask, and a wrong one shows at the next request.
             with self.reaching(), suppress(PermissionError):
                 try:
-                    self._ask("info", self.path.partition("/")[0])
+                    self._ask("call_s3", "head_bucket", Bucket=self.path.partition("/")[0])
                 except FileNotFoundError:
                     raise CheckpointError("the bucket does not exist.") from None
 
@@ -308,7 +308,8 @@ class Location:
     def _ask(self, method: str, *arguments: Any, **options: Any) -> Any:
         """Call a method of the file system, with retries."""
         request = partial(getattr(self.fs, method), *arguments, **options)
-        return with_retries(partial(self._in_time, request) if method in ("info", "cat_file") else request)
+        is_look = method in ("info", "cat_file") or arguments[:1] == ("head_bucket",)
+        return with_retries(partial(self._in_time, request) if is_look else request)
 
     def _transfer(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Call a function of `transfers` where the store's client lives."""

@@ -6,13 +6,13 @@ import os
 import pickle
 import shutil
 import tarfile
-import traceback
 from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.numpy
 import torch
+from jobs import notes_of
 
 from engine import ConfigError, EngineError, EpochBasedTrainer
 from engine.builder import build_dataset
@@ -223,8 +223,8 @@ def test_a_resume_names_a_file_that_was_written_anew_and_not_one_that_was_copied
 
 @pytest.mark.usefixtures("two_files")
 @pytest.mark.parametrize(("call", "workers", "stray"), [("train", 0, 64), ("train", 1, 64), ("evaluate", 0, -3)])
-def test_the_error_of_an_id_beyond_the_vocabulary_names_the_file(call, workers, stray):
+def test_the_error_of_an_id_beyond_the_vocabulary_names_the_file(call, workers, stray, caplog):
     np.where(IDS == 9, stray, IDS.astype(np.int16)).tofile("data/b.bin")
     with pytest.raises(IndexError) as caught:
         getattr(trainer_on("data", max_iters=4, workers=workers), call)()
-    assert f"is {stray}, in {os.path.abspath('data/b.bin')}" in "".join(traceback.format_exception(caught.value))
+    assert f"is {stray}, in {os.path.abspath('data/b.bin')}" in notes_of(caught.value, caplog)

@@ -6,7 +6,7 @@ from collections import deque
 
 import pytest
 import torch
-from jobs import GoBack, Net, Points, Probe, assert_same, make, manifest, state_of
+from jobs import GoBack, Net, Points, Probe, assert_same, make, manifest, notes_of, state_of
 from torch import nn
 
 from engine import CheckpointError, CheckpointManager, Hook, set_seed
@@ -226,7 +226,7 @@ def test_every_tensor_comes_back_as_it_was(tmp_path, owner, async_save, device):
 
 
 @pytest.mark.parametrize("kind", ["NAdam", "ASGD"])
-def test_the_numbers_in_torchs_state_are_not_cast_to_bf16(tmp_path, kind):
+def test_the_numbers_in_torchs_state_are_not_cast_to_bf16(tmp_path, kind, caplog):
     class Half(Net):
         def __init__(self):
             super().__init__()
@@ -238,8 +238,9 @@ def test_the_numbers_in_torchs_state_are_not_cast_to_bf16(tmp_path, kind):
     def factory(model):
         return getattr(torch.optim, kind)(model.parameters())
 
-    with pytest.raises(RuntimeError, match=r"set train\.precision to bf16 or bf16-true"):
+    with pytest.raises(RuntimeError) as caught:
         trainer_with(tmp_path / "wide", factory, model=Half).train()
+    assert "set train.precision to bf16 or bf16-true" in notes_of(caught.value, caplog)
     trainer = assert_resumes_exactly(tmp_path, factory, model=Half, precision="bf16-true")
     numbers = [value for state in trainer.optimizer.state.values() for value in state.values() if not value.ndim]
     assert {number.dtype for number in numbers} == {torch.float32}

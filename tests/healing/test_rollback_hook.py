@@ -353,7 +353,8 @@ def test_the_incidents_are_listed_drawn_and_summed_up(caplog):
     panel = draw([read_curves("run")], ["loss"]).axes[0]
     marks = {line.get_label(): list(line.get_xdata()) for line in panel.lines}
     assert (marks["spike"], marks["rollback"]) == ([8, 21, 22, 23, 21, 22, 23], [23, 23])
-    assert [(patch.get_x(), patch.get_width()) for patch in panel.patches] == [(15, 8)]
+    corners = [patch.get_patch_transform().transform(patch.get_path().vertices) for patch in panel.patches]
+    assert [(min(each[:, 0]), max(each[:, 0])) for each in corners] == [(15, 23)]
 
 
 def test_without_the_hook_a_divergence_prints_the_command():

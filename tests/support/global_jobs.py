@@ -275,7 +275,8 @@ CHOICES = [
     {
         "checkpointing": {"model.checkpoints": "plain"},
         "repeated_layer": {"model.repeats": True},
-        "reentrant": {"model.checkpoints": "reentrant", "model.repeats": True},
+        # In an earlier torch, FSDP itself fails on such a layer that runs twice.
+        "reentrant": {"model.checkpoints": "reentrant", "model.repeats": torch.__version__ >= "2.12"},
         "activation_checkpointing": {"train.activation_checkpointing": True},
     },
     {

@@ -4,6 +4,7 @@ import json
 import os
 import random
 import signal
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -232,6 +233,11 @@ def environment(**extra):
     loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     variables = {**os.environ, "PYTHONPATH": os.pathsep.join(folders), "OMP_NUM_THREADS": "1", **loopback, **extra}
     return {name: value for name, value in variables.items() if value is not None}
+
+
+def notes_of(error, caplog):
+    """What is shown below an error's traceback. Python 3.10 has no notes, so there it is logged."""
+    return "\n".join(getattr(error, "__notes__", ()) if sys.version_info >= (3, 11) else caplog.messages)
 
 
 def write_config(path, content):

@@ -139,6 +139,7 @@ def test_the_log_names_the_device_and_a_change_of_threads(tmp_path, caplog, two_
 def test_a_gpu_that_torch_cannot_use_is_named(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(preflight, "_DRIVER", str(tmp_path))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(torch.version, "cuda", None)
     make(tmp_path / "a", max_iters=1).train()
     assert "NVIDIA" not in caplog.text
     make(tmp_path / "b", max_iters=1, arguments={"device": None}).train()

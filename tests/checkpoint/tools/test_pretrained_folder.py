@@ -158,6 +158,8 @@ RENAMED = {
 @pytest.mark.parametrize("kind", RENAMED)
 def test_the_weights_have_the_keys_of_save_pretrained(kind):
     model = RENAMED[kind]()
+    if hasattr(model, "embed_out"):
+        pytest.skip("this release of transformers has the file's name for GPT-NeoX's head")
     save_untrained(model)
     export(["run/first"], "out/")
     model.save_pretrained("theirs")
