@@ -124,7 +124,6 @@ class Saves:
         state, checkpointer = self._state, self.checkpointer
         counters, asked = self._last_asked
         is_at_save = counters == state.progress.counters()
-        state.check_is_whole()
         if as_deputy and not checkpointer.take_over(state.records.take_over, is_at_save=is_at_save):
             return
         state.requests.unconfirmed += asked if is_at_save else []

@@ -24,9 +24,8 @@ from ..checkpoint.format.forms import KEY as FORMS
 from ..checkpoint.snapshot import Snapshot
 from ..checkpoint.state.checkpointable import Checkpointable
 from ..checkpoint.state.model_state import ModelState
-from ..checkpoint.state.parts import SHARES, Remarks, RngPart, SavedState
+from ..checkpoint.state.parts import Remarks, RngPart, SavedState
 from ..data.feed import Feeds
-from ..errors import CheckpointError
 from ..hooks.hook import EVALUATION_STAGES, ITERATION_STAGES, MICRO_BATCH_STAGES, PASS_STAGES, UPDATE_STAGES
 from ..model.modules import Modules
 from ..optim.optimization import Optimization
@@ -257,11 +256,6 @@ class TrainState(Checkpointable):
     def check_can_be_saved(self, only: str | None = None) -> None:
         """Raise the error that a save of all parts would, or that of one."""
         self._capture_parts(without=self._parts.keys() - {only} if only else ())
-
-    def check_is_whole(self) -> None:
-        """Raise `CheckpointError` if this rank has only its share of some state, as of a ZeRO optimizer's."""
-        if SHARES in self._capture_parts(without=self._parts.keys() - {"optimizers"}).own:
-            raise CheckpointError("each rank has only a share of the optimizer's state.")
 
     def private_copy(self, without: Collection[str] = ()) -> dict[str, Any]:
         """A trainer state that shares no tensor with the live one, for this rank to restore in this process."""

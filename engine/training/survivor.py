@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -27,6 +27,7 @@ from ..errors import PeerError, first_few
 from ..hooks import LoggerHook, OptimizerHook
 from ..hooks.hook import UPDATE_STAGES
 from ..model.casts import write_marks
+from ..optim.kinds import own_share
 from ..plan import RunPlan
 from ..process import link
 from ..state.marks import mark_of
@@ -48,6 +49,13 @@ class UnknownStateError(Exception):
     """Its text says why a survivor can't save."""
 
 
+class _UsersCode(NamedTuple):
+    anywhere: bool
+    at_epoch_start: bool
+    before_update: bool
+    after_update: bool
+
+
 class NoSurvivor:
     """For a run that goes on from its last checkpoint. `Survivor` explains the methods."""
 
@@ -67,7 +75,8 @@ class NoSurvivor:
 def can_survive(plan: RunPlan, state: TrainState) -> bool:
     """Whether each rank holds the whole run, and a launcher will start it again."""
     is_replicated = plan.is_global and plan.world.size > 1 and not state.modules.placement.is_sharded
-    return is_replicated and plan.train.checkpoint.on_signal and link.current() is not None
+    has_shares = any(own_share(each) is not None for each in state.optimization.optimizers.values())
+    return is_replicated and not has_shares and plan.train.checkpoint.on_signal and link.current() is not None
 
 
 class Survivor(NoSurvivor):
@@ -88,7 +97,7 @@ class Survivor(NoSurvivor):
         self._is_deputy = plan.world.rank == own.attempt.deputy
         self._may_save = own.attempt.may_save_alone(plan.world.rank)
         self._go_back: Callable[[], None] | None = None  # To the start of the stage that is under way.
-        self._has_early_code = self._has_late_code = False  # The user's hooks, before and after an iteration's update.
+        self._users_code = _UsersCode(False, False, False, False)
         self._updates_begun = 0  # In the current iteration.
         self._copy_seconds = 0.0
         self._differing: list[str] = []  # What another rank has, and this one has otherwise.
@@ -101,11 +110,7 @@ class Survivor(NoSurvivor):
         """If the loop loses a rank, save before that error goes on. Entering is a collective."""
         records = self._state.records
         self._go_back = None
-        early = takewhile(lambda hook: not isinstance(hook, OptimizerHook), self._hooks.hooks)
-        self._has_late_code = bool(self._hooks.of_user(["after_train_iter", *UPDATE_STAGES]))
-        self._has_early_code = bool(self._hooks.of_user(["before_train_iter", "before_optimizer_step"])) or any(
-            hook in self._hooks.of_user(["after_train_iter"]) for hook in early
-        )
+        self._note_users_code()
         self._saves.checkpointer.brief_deputy()
         records.keep_copy(self._is_deputy)
         self._hear_of_loggers()
@@ -115,6 +120,22 @@ class Survivor(NoSurvivor):
             if self._may_save and (isinstance(error, PeerError) or is_lost_contact(error)):
                 self._save()
             raise
+
+    def _note_users_code(self) -> None:
+        """Where any rank has some. A script may give rank 0 a hook that the others lack. A collective."""
+        of_user = self._hooks.of_user
+        early = takewhile(lambda hook: not isinstance(hook, OptimizerHook), self._hooks.hooks)
+        is_early = any(hook in of_user(["after_train_iter"]) for hook in early)
+        self._users_code = _UsersCode(
+            *self._world.any_each(
+                [
+                    self._state.feeds.tracker.has_users_code,
+                    bool(of_user(["before_train_epoch"])),
+                    is_early or bool(of_user(["before_train_iter", "before_optimizer_step"])),
+                    bool(of_user(["after_train_iter", *UPDATE_STAGES])),
+                ]
+            )
+        )
 
     @contextlib.contextmanager
     def guarding_stage(self, savepoint: StageSavepoint) -> Iterator[None]:
@@ -126,7 +147,7 @@ class Survivor(NoSurvivor):
     @contextlib.contextmanager
     def guarding_epoch_start(self) -> Iterator[None]:
         """Around all that opens an epoch."""
-        if not self._hooks.has_users_stage("before_train_epoch"):
+        if not self._users_code.at_epoch_start:
             yield
             return
         progress, savepoint = self._state.progress, self._state.before_epoch_start()
@@ -155,7 +176,7 @@ class Survivor(NoSurvivor):
             self._updates_begun = 0
             self._go_back = self._way_back(left) if self._may_save else None
             has_closed_window = run_step(data)
-            if self._has_late_code or not self._updates_begun:
+            if self._users_code.after_update or not self._updates_begun:
                 self._confirm()
             self._go_back, left = None, progress.batches_left
             with unless_contact_is_lost():
@@ -166,7 +187,7 @@ class Survivor(NoSurvivor):
 
     def before_update(self) -> None:
         """Once an optimizer's gradients are whole."""
-        if not self._has_late_code and not self._updates_begun:
+        if not self._users_code.after_update and not self._updates_begun:
             self._confirm()
         if self._may_save and self._device.type == "cuda":
             # The exchange is only queued so far. If it is aborted, the update must not be made of what it has left.
@@ -179,7 +200,7 @@ class Survivor(NoSurvivor):
         """Before an iteration."""
         state, differing = self._state, self._differing
         savepoint = state.before_window()
-        undo_update = (self._copy() if self._has_late_code else None) or self._watch_weights(savepoint)
+        undo_update = (self._copy() if self._users_code.after_update else None) or self._watch_weights(savepoint)
 
         def go_back() -> None:
             self._saves.wait_for_copy()
@@ -205,7 +226,7 @@ class Survivor(NoSurvivor):
         """In place of a copy: what raises if there is something to take back."""
         progress, optimization = self._state.progress, self._state.optimization
         weights = [each for each in savepoint.parameters() if not torch.nn.parameter.is_lazy(each)]
-        look = partial(write_marks, weights, by_content=self._has_early_code)
+        look = partial(write_marks, weights, by_content=self._users_code.before_update)
         marks, updates = look(), progress.updates
 
         def check() -> None:
@@ -220,7 +241,7 @@ class Survivor(NoSurvivor):
     def _confirm(self) -> None:
         """Learn what the user's code has done on other ranks alone, which would be lost with them. A collective."""
         state = self._state
-        if not state.feeds.tracker.has_users_code:
+        if not self._users_code.anywhere:
             return
         declared = {name: hook for name, hook in self._hooks.stateful().items() if not is_built_in(hook)}
         own = state.plain.marks_of_hooks() | {"a request to roll back": state.requests.is_rolling_back}

@@ -219,6 +219,22 @@ def test_a_script_with_several_runs_goes_on_in_the_last_although_it_loads_a_chec
     assert rows("second")[-1] == rows("calm")[-1]
 
 
+ON_RANK_0_ALONE = """
+class Prints(Hook):
+    def after_train_iter(self, trainer):
+        print(trainer.iter)
+
+EpochBasedTrainer(cfg_file="job.json", callbacks=[Prints()] if os.environ["RANK"] == "0" else []).train()
+"""
+
+
+def test_a_script_may_give_a_hook_to_rank_0_alone():
+    job(options={"train.hooks": []})
+    launch_script(ON_RANK_0_ALONE, status=0)
+    train_calmly()
+    assert rows("run") == rows("calm")
+
+
 def test_a_traceback_begins_in_the_script():
     log = launch_script("raise KeyError(1)", status=1)
     assert log.splitlines()[1].startswith(f'  File "{Path("script.py").absolute()}", line 4'), log

@@ -16,6 +16,9 @@ JOB = Path(__file__).parents[2] / "configs/gpt.yaml"
 
 
 class _Clock(Hook):
+    """It passes for one of the engine's hooks, so the job is not treated as one with code of the user's."""
+
+    __module__ = Hook.__module__
     PRIORITY = Priority.HIGHEST
 
     def __init__(self, hand_over: HandOver) -> None:

@@ -17,6 +17,7 @@ from pathlib import Path
 
 import torch
 
+from engine import EpochBasedTrainer, Hook
 from engine.checkpoint.tools.inspection import list_run
 from engine.reporting.goodput import goodput_of
 
@@ -95,7 +96,7 @@ def measure_restart(setting: Setting) -> Iterator[Row]:
 
 def _goodput(setting: Setting, label: str, command: list[str], interval: int, target: float | None = None) -> Row:
     """The figure is the share that is lost, since a target is an upper limit."""
-    updates = 30 * setting.sizes.steps if setting.sizes == FULL else setting.sizes.steps
+    updates = 600 if setting.sizes == FULL else setting.sizes.steps
     options = f"train.checkpoint.period.interval={interval}", f"train.max_updates={updates}"
     with _launched(setting, command, *options) as launch:
         launch.await_updates(lambda updates: len(updates) >= 2)
@@ -106,7 +107,6 @@ def _goodput(setting: Setting, label: str, command: list[str], interval: int, ta
                 break
             launch.kill_rank(kills)
         use = list_run(str(launch.folder / "run"))["time_use"]
-    print(label, use)
     lost = 100 * (1 - (goodput_of(use) or 0))
     return Row(label, Estimate.once(lost), f"{kills} kills in {use['total']:.0f} s", target, "%")
 
@@ -118,6 +118,14 @@ def measure_goodput(setting: Setting) -> Iterator[Row]:
 
 
 _UNARMED, _ARMED = "An update on two ranks, with no survivor's save", "with that armed"
+_WITH_HOOK = "and with a hook of the user's in after_train_iter"
+
+
+class _Count(Hook):
+    count = 0
+
+    def after_train_iter(self, trainer: EpochBasedTrainer) -> None:
+        self.count += 1
 
 
 def measure_step(setting: Setting) -> Iterator[Row]:
@@ -125,7 +133,9 @@ def measure_step(setting: Setting) -> Iterator[Row]:
     with _python(["-m", "engine", "launch", "--nproc=2", "-m", __name__, *arguments], sys.stdout.fileno()) as process:
         if process.wait():
             raise RuntimeError(f"The job has failed:\n{(setting.folder / 'console.log').read_text()}")
-    yield from ratios([json.loads((setting.folder / "rounds.json").read_text())], _UNARMED, {_ARMED: 1.02})
+    yield from ratios(
+        [json.loads((setting.folder / "rounds.json").read_text())], _UNARMED, {_ARMED: 1.02, _WITH_HOOK: 1.02}
+    )
 
 
 def _time_steps(folder: Path, *, is_quick: bool) -> None:
@@ -134,8 +144,9 @@ def _time_steps(folder: Path, *, is_quick: bool) -> None:
     turns = {
         _UNARMED: Turns(partial(train_gpt, setting, "unarmed", {"train.checkpoint.on_signal": False})),
         _ARMED: Turns(partial(train_gpt, setting, "armed", {})),
+        _WITH_HOOK: Turns(partial(train_gpt, setting, "hook", {"train.hooks": [{"type": _Count}]})),
     }
-    rounds = paired(turns, 18 * setting.sizes.rounds, collects=False)
+    rounds = paired(turns, 14 * setting.sizes.rounds, collects=False)
     if os.environ["RANK"] == "0":
         (folder / "rounds.json").write_text(json.dumps(rounds))
 
