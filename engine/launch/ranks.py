@@ -10,10 +10,11 @@ import contextlib
 import multiprocessing
 import os
 import signal
+import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from multiprocessing import forkserver, resource_tracker
+from multiprocessing import forkserver, resource_tracker, util
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 
@@ -32,6 +33,7 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 _ANSWER_SECONDS = 10.0
 _REPORT_SECONDS = 0.5
 _EXIT_SECONDS = 30.0
+_LONGEST_FOLDER = 70
 _CONTEXT = multiprocessing.get_context("forkserver")
 
 
@@ -41,6 +43,7 @@ def start_server() -> None:
     A scheduler signals every process of a job. The server must outlive that, since it alone learns the ranks' statuses.
     """
     _CONTEXT.set_forkserver_preload(_PRELOADED)
+    _make_socket_folder()
     found = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         resource_tracker.ensure_running()
@@ -48,6 +51,16 @@ def start_server() -> None:
         forkserver.ensure_running()
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, found)
+
+
+def _make_socket_folder() -> None:
+    """multiprocessing makes one, once, under `TMPDIR`. A cluster's may be too long for the path of a socket."""
+    found = tempfile.gettempdir()
+    tempfile.tempdir = found if len(os.fsencode(found)) <= _LONGEST_FOLDER else "/tmp"
+    try:
+        util.get_temp_dir()
+    finally:
+        tempfile.tempdir = found
 
 
 def await_server() -> None:

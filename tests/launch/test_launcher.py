@@ -253,9 +253,10 @@ def test_ctrl_z_stops_the_ranks_too():
     assert len(ledger("start")) == 2
 
 
-def test_a_scripts_own_status_is_the_launchers():
+def test_a_scripts_own_status_is_the_launchers_also_where_tmpdir_is_too_long_for_a_socket():
+    (scratch := Path("long" * 30).absolute()).mkdir()
     Path("quits.py").write_text("import sys; print('ran', flush=True); sys.exit(3)")
-    run_script([*ENGINE, "launch", "-m", "quits"], "log", 3)
+    run_script([*ENGINE, "launch", "-m", "quits"], "log", 3, TMPDIR=str(scratch))
     assert Path("log").read_text() == "ran\n"
 
 
