@@ -39,18 +39,19 @@ class Stages(Hook):
 
     _should_save = False
 
-    def __init__(self, ranks):
-        self.ranks = dict(ranks)
+    def __init__(self, ranks, folder):
+        self.ranks, self.folder = dict(ranks), folder
 
     def before_train_iter(self, trainer):
         while trainer.world.size != self.ranks.get(trainer.iter, trainer.world.size):
             if any(trainer.world.gather(trainer._engine_core.interrupts.pending())):
                 return
+            Path(self.folder, f"all-wait-at-{trainer.iter}").touch()
             time.sleep(0.02)
 
 
 def stages(*ranks):
-    return hook(f"{__name__}.Stages", ranks=ranks)
+    return hook(f"{__name__}.Stages", ranks=ranks, folder=str(Path.cwd()))
 
 
 def has_made(iteration, ranks):
@@ -70,7 +71,7 @@ def test_three_nodes_share_only_a_mirror_and_one_is_killed_whole_and_comes_back(
     plan = [[0, 3], [1, 3], [6, 2 if victim == "c" else 0], [10, 3]]
     job(stages(*plan), options={"train.checkpoint.mirror": {"url": remote.url}})
     nodes = {name: node(name, "--nnodes=2:3", is_host=name == "a") for name in "abc"}
-    wait_until(has_made(6, 3), nodes["a"], "a/a.log")
+    wait_until(Path("all-wait-at-6").exists, nodes["a"], "a/a.log")
     kill_family(nodes.pop(victim))
     if victim == "c":
         wait_until(has_made(10, 2), nodes["a"], "a/a.log")
