@@ -6,12 +6,13 @@ import json
 import shutil
 import subprocess
 import sys
-import time
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from engine.checkpoint.tools.inspection import list_run
+from engine.reporting import goodput
 from engine.reporting.incidents import BAD_SAMPLE, MACHINE_FAULT, SKIP, STALL, read_incidents, summary
 from engine.storage.location import Location
 from engine.trees import leaves
@@ -19,14 +20,11 @@ from engine.trees import leaves
 _JOB, _FOLDER = Path(__file__).with_name("job.yaml"), Path("runs/chaos")
 
 
-def _train(name: str, *options: str) -> float:
-    """Returns the seconds that it took."""
+def _train(name: str, *options: str) -> None:
     command = [sys.executable, "-m", "engine", "train", _JOB, "--nproc=2", "--work-dir", _FOLDER / name, *options]
-    started = time.monotonic()
     with (_FOLDER / f"{name}.out").open("w") as output:
         if subprocess.run(list(map(str, command)), stdout=output, stderr=output, check=False).returncode:
             sys.exit(f"The run has failed. See {output.name}.")
-    return time.monotonic() - started
 
 
 def _rows(name: str) -> list[dict[str, Any]]:
@@ -49,7 +47,8 @@ def main() -> None:
     shutil.rmtree(_FOLDER, ignore_errors=True)
     _FOLDER.mkdir(parents=True)
     print("Training through the faults ...", flush=True)
-    seconds, incidents = _train("faults"), read_incidents(Location(str(_FOLDER / "faults")))
+    _train("faults")
+    incidents = read_incidents(Location(str(_FOLDER / "faults")))
     skipped = [(first, last) for first, last in _state("faults")["run"]["skips"]["done"]]
     print(*incidents, summary(incidents, skipped), "Training calmly ...", sep="\n", flush=True)
     _train("calm", "--set", "train.hooks=[]", "--set", f"train.skip_iters={json.dumps(skipped)}")
@@ -60,11 +59,9 @@ def main() -> None:
         sys.exit("No resume has met the damaged checkpoint.")
     if _bits("faults") != _bits("calm"):
         sys.exit("The two runs differ.")
-    useful = sum(row["iter_time"] for row in _rows("faults") if "loss" in row and "iter_time" in row)
-    useful *= _rows("faults")[0]["iter"]
     starts = log.count("Training on ")
     print(f"The same weights, optimizer state and rows as the calm run, after {starts} starts.")
-    print(f"Useful steps took {useful:.0f} of {seconds:.0f} s: {useful / seconds:.0%}.")
+    print(goodput.in_words(list_run(str(_FOLDER / "faults"))["time_use"]))
 
 
 if __name__ == "__main__":

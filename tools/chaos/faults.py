@@ -47,20 +47,39 @@ class Garbage(Hook):
 @HOOKS.register_module()
 @dataclass
 class Mishaps(Hook):
-    """What happens to rank 1, by iteration. Each happens once, in whichever process gets there first."""
+    """What happens to rank 1, by iteration. Each happens once, in whichever process gets there first.
+
+    `damage` spoils the last checkpoint and kills both ranks, since a survivor would save a newer one.
+    """
 
     plan: dict[int, str]
 
+    def before_train_iter(self, trainer: EpochBasedTrainer) -> None:
+        if self.plan.get(trainer.iter + 1) == "damage" and trainer.world.on_main(lambda: self._damage(trainer)):
+            trainer.world.barrier()
+            os.kill(os.getpid(), signal.SIGKILL)
+
     def before_micro_batch(self, trainer: EpochBasedTrainer) -> None:
-        marker = Path(f"{trainer.work_dir}.{trainer.iter + 1}")
-        if (what := self.plan.get(trainer.iter + 1)) is None or trainer.world.rank != 1 or marker.exists():
+        what = self.plan.get(trainer.iter + 1)
+        if what in (None, "damage") or trainer.world.rank != 1 or not _is_first_time(trainer):
             return
-        marker.touch()
         if what == "flip":
             trainer.model.get_parameter("blocks.1.think.3.weight").detach().view(torch.int32)[0, 0] ^= _TOP_OF_EXPONENT
-            return
-        if what == "damage":
-            file = Path(trainer.work_dir, "latest.pth")
-            (content := bytearray(file.read_bytes()))[len(content) // 2] ^= 1
-            file.write_bytes(content)
-        os.kill(os.getpid(), signal.SIGSTOP if what == "stop" else signal.SIGKILL)
+        else:
+            os.kill(os.getpid(), signal.SIGSTOP if what == "stop" else signal.SIGKILL)
+
+    def _damage(self, trainer: EpochBasedTrainer) -> bool:
+        if not _is_first_time(trainer):
+            return False
+        file = Path(trainer.work_dir, "latest.pth")
+        content = bytearray(file.read_bytes())
+        content[len(content) // 2] ^= 1
+        file.write_bytes(content)
+        return True
+
+
+def _is_first_time(trainer: EpochBasedTrainer) -> bool:
+    marker = Path(f"{trainer.work_dir}.{trainer.iter + 1}")
+    is_first = not marker.exists()
+    marker.touch()
+    return is_first
