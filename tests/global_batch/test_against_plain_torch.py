@@ -70,6 +70,8 @@ def test_it_matches_one_large_batch_with_the_short_last_one(ranks, count, parall
 @pytest.mark.long
 @pytest.mark.parametrize("count", [1, 2])
 def test_a_layer_that_runs_twice_under_reentrant_checkpointing_is_updated_without_a_global_batch(ranks, count):
+    if count > 1 and torch.__version__ < "2.12":
+        pytest.skip("FSDP itself fails on such a layer")
     options = {**CALM, "model.type": f"{__name__}.Steady", "model.repeats": True, "dataset.train.size": 48}
     options |= {"train.dataloader": {"batch_size_per_gpu": 12, "shuffle": False}}
     [(_, expected)] = ranks(1, trained, "plain", options)
