@@ -5,15 +5,17 @@ give. That knowledge lives in `engine.integrations`, one module for each library
 functions here, and gets plain values or one of the protocols below.
 
 An integration is imported at the first question that it could answer, and only if the program has imported its library.
-Otherwise no object can be from that library, so the answer is known, and the engine never imports a library itself.
+Otherwise no object can be from that library, so the answer is known. Only `export` has one imported.
 """
 
 from __future__ import annotations
 
 import importlib
+import os
 import sys
-from collections.abc import Callable, Collection, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Any, Protocol, runtime_checkable
 
 from torch import nn
@@ -23,6 +25,7 @@ from .wrappers import named_modules
 # For each integration, the module of its library that any object of interest needs.
 _NEEDS = {
     "transformers": "transformers.modeling_utils",
+    "tokenizers": "transformers.tokenization_utils_base",
     "peft": "peft",
     "datasets": "datasets",
     "torchmetrics": "torchmetrics.metric",
@@ -37,6 +40,24 @@ def _integration(name: str) -> Any:
 
 
 # Models
+
+
+class ModelWrapper(nn.Module):
+    """The base of a built-in model that is nothing but a library's, and so is exported as that.
+
+    Attributes:
+        has_adapter: Whether checkpoints leave out its frozen weights by default.
+        has_chosen_type: Whether the user has chosen the type of its weights. Else they follow `train.precision`.
+        revision: That of its files on the hub, if the user has named one.
+    """
+
+    has_adapter = has_chosen_type = False
+    revision: str | None = None
+
+
+def wrappers_in(model: nn.Module) -> list[ModelWrapper]:
+    """Those that `model` is or holds."""
+    return [module for module in model.modules() if isinstance(module, ModelWrapper)]
 
 
 class Scoring(Protocol):
@@ -138,10 +159,22 @@ def pretrained_in(model: nn.Module) -> Pretrained | None:
 def empty_pretrained(config: str, class_name: str) -> FullModel | None:
     """A model without values, from the text of its config file. None if the library has no class of that name.
 
-    It is for `export`, which has no live model, and alone here in importing the library. That may raise ImportError.
+    It is for `export`, which has no live model, and so imports the library. That may raise ImportError.
     """
     files = importlib.import_module(".integrations.transformers_files", __package__)
     model: FullModel | None = files.empty_model(config, class_name)
+    return model
+
+
+def merge_adapter(
+    note: Mapping[str, Any], source: str, fill: Callable[[dict[str, Any]], Mapping[str, Any]]
+) -> FullModel:
+    """For `export`: the base that a manifest's `note` describes, with its active adapter added into its weights.
+
+    The base is read from `source`. `fill` gets the state dict with the adapter, under the run's keys, and returns the
+    tensors that replace its own. It raises CheckpointError if the adapter can't be merged.
+    """
+    model: FullModel = importlib.import_module(".integrations.peft_merging", __package__).merge(note, source, fill)
     return model
 
 
@@ -196,6 +229,50 @@ def keeps_only_caches(module: nn.Module) -> bool:
     """Whether what a library's layer keeps outside its state dict follows from its inputs, as RoPE's tables do."""
     library = _integration("transformers")
     return bool(library and library.keeps_only_caches(module))
+
+
+# Tokenizers
+
+_model_of_run: ContextVar[nn.Module | None] = ContextVar("model_of_run", default=None)
+
+
+@contextmanager
+def for_model(model: nn.Module) -> Iterator[None]:
+    """Around building a dataset, which may then ask for `source_of_model`, however deep in a mixture it lies."""
+    token = _model_of_run.set(model)
+    try:
+        yield
+    finally:
+        _model_of_run.reset(token)
+
+
+def source_of_model() -> tuple[str, str | None] | None:
+    """`source_of` the model of the run whose dataset is being built."""
+    model = _model_of_run.get()
+    return None if model is None else source_of(model)
+
+
+def source_of(model: nn.Module) -> tuple[str, str | None] | None:
+    """The hub name or the folder that the pretrained model in `model` is from, and its revision. None if unknown."""
+    inner = pretrained_in(model)
+    name = getattr(inner.module, "name_or_path", None) if inner else None
+    if not name:
+        return None
+    revision = next((each.revision for each in wrappers_in(model)), None)
+    return os.path.abspath(name) if os.path.isdir(name) else str(name), revision
+
+
+def describe_tokenizer(owners: list[Any]) -> dict[str, Any] | None:
+    """What `export` needs to write the one tokenizer that `owners` hold, as JSON data. None if there is no such one."""
+    library = _integration("tokenizers")
+    return library.describe_held(owners) if library else None
+
+
+def tokenizer_files(note: Mapping[str, Any]) -> tuple[dict[str, bytes], int | None]:
+    """For `export`: the files of a tokenizer that was so described, and its end token. May raise `EngineError`."""
+    library = importlib.import_module(".integrations.tokenizers", __package__)
+    found: tuple[dict[str, bytes], int | None] = library.files_of(note)
+    return found
 
 
 # Datasets

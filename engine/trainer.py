@@ -9,6 +9,7 @@ import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from operator import attrgetter
+from types import MappingProxyType
 from typing import Any, TypeVar, overload
 
 import torch
@@ -68,6 +69,7 @@ class EpochBasedTrainer:
         model: The model to train. Without one, the config's `model` is built.
         cfg_file: A YAML or JSON config.
         cfg: A config as a mapping.
+        frozen_models: Further models by name, such as a teacher, in place of the config's of those names.
         train_dataset: A dataset, a `DataLoader` or a stream, in place of the config's `dataset.train`.
         eval_dataset: The same for `dataset.val`, or a mapping of names to several.
         data_collator: Makes a batch of a list of samples. A mapping has one for `train` and one for `val`.
@@ -128,6 +130,7 @@ class EpochBasedTrainer:
         cfg_file: PathLike | None = None,
         *,
         cfg: Mapping[str, Any] | None = None,
+        frozen_models: Mapping[str, nn.Module] | None = None,
         train_dataset: Any = None,
         eval_dataset: Any = None,
         data_collator: Any = None,
@@ -149,7 +152,15 @@ class EpochBasedTrainer:
 
         has_own_step = type(self).train_step is not EpochBasedTrainer.train_step
         passed = Passed(
-            model, train_dataset, eval_dataset, data_collator, samplers, optimizers, callbacks, has_own_step
+            model,
+            frozen_models,
+            train_dataset,
+            eval_dataset,
+            data_collator,
+            samplers,
+            optimizers,
+            callbacks,
+            has_own_step,
         )
         with rng.preserved():  # The run has streams of its own, and the caller's stay the caller's.
             # The one private attribute, under a name that no subclass has.
@@ -306,6 +317,8 @@ class EpochBasedTrainer:
         `score` and `rule` if they have one, else by age. Further options are `metric_key`, `filename` (a
         template), `save_dir`, `save_trainer_state` and `trainable_only`.
         """
+        if options.get("trainable_only") is None:
+            options["trainable_only"] = self._engine_core.state.modules.has_adapter
         request = construct(
             SaveRequest, {"name": name, **map_leaves(_as_plain, options)}, ConfigPath(("request_checkpoint",))
         )
@@ -374,6 +387,11 @@ class EpochBasedTrainer:
     def model(self) -> nn.Module:
         """The model as a step calls it, so perhaps compiled or wrapped. See `unwrap_module`."""
         return self._engine_core.sums.model
+
+    @property
+    def frozen_models(self) -> Mapping[str, nn.Module]:
+        """The frozen models by name: on the device, sharded under FSDP, in eval mode, and never trained or saved."""
+        return MappingProxyType({name: each.compiled for name, each in self._engine_core.state.modules.frozen.items()})
 
     @staticmethod
     def unwrap_module(model: nn.Module) -> Any:

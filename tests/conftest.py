@@ -1,5 +1,6 @@
 import logging
 import os
+import tempfile
 
 import pytest
 import speed
@@ -87,7 +88,10 @@ def pytest_addoption(parser):
     parser.addoption("--kills", type=int, default=12, help="How many SIGKILLs each kill test sends.")
 
 
-def pytest_configure():
+def pytest_configure(config):
+    cache = tempfile.TemporaryDirectory(prefix="datasets-")  # Where `Chat` keeps its tokens.
+    config.add_cleanup(cache.cleanup)
+    os.environ["HF_DATASETS_CACHE"] = cache.name
     if "TMPDIR" not in os.environ and speed.has_memory_disk():
         os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", speed.MEMORY_DISK)
 

@@ -163,8 +163,8 @@ def _installed_entry_points(search_path: tuple[str, ...]) -> dict[str, dict[str,
 
 HOOKS = Registry("hooks", home="..hooks")
 TRAINERS = Registry("trainers", home="..trainer")
-MODELS = Registry("models")
-DATASETS = Registry("datasets", home="..data.builtin")
+MODELS = Registry("models", home="..integrations.builtin")
+DATASETS = Registry("datasets", home="..integrations.builtin")
 OPTIMIZERS = Registry("optimizers", adopt=("torch.optim", "Optimizer"))
 LR_SCHEDULERS = Registry(
     "lr_schedulers", home="..optim.stable_decay", adopt=("torch.optim.lr_scheduler", "LRScheduler")

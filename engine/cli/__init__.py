@@ -1,8 +1,8 @@
 """The `engine` command line.
 
-The commands are in `training.py`, `launching.py`, `predicting.py`, `diagnosing.py`, `checkpoints.py`, `runs.py` and
-`describing.py`. They read their arguments, call the package that does the work, and print its result. A
-command's docstring is its help.
+The commands are in `training.py`, `launching.py`, `predicting.py`, `tokenizing.py`, `diagnosing.py`,
+`checkpoints.py`, `runs.py` and `describing.py`. They read their arguments, call the package that does the work, and
+print its result. A command's docstring is its help.
 
 Those modules import the rest of the engine only inside a command, so `--help` answers without waiting for torch.
 """
@@ -17,7 +17,7 @@ import typer
 
 from ..errors import EngineError, as_shown
 from ..version import __version__
-from . import checkpoints, describing, diagnosing, launching, predicting, runs, training
+from . import checkpoints, describing, diagnosing, launching, predicting, runs, tokenizing, training
 from .output import set_up_output
 
 app = typer.Typer(
@@ -29,7 +29,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _group in (training, launching, predicting, diagnosing, checkpoints, runs, describing):
+for _group in (training, launching, predicting, tokenizing, diagnosing, checkpoints, runs, describing):
     app.add_typer(_group.commands)
 
 

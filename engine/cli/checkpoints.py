@@ -6,6 +6,7 @@ command puts it into words.
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -27,6 +28,12 @@ _SHORT = 20  # The rows of a table that are shown without --all.
 Checkpoint = Annotated[str, typer.Argument(metavar="CKPT", help=_ANY)]
 Processor = Annotated[str | None, typer.Option(metavar="CLASS", help=_PROCESSOR_HELP)]
 Everything = Annotated[bool, typer.Option("--all", help=f"Show all rows of a table, not the first {_SHORT}.")]
+
+
+class _Type(enum.Enum):
+    FP32 = "fp32"
+    BF16 = "bf16"
+    FP16 = "fp16"
 
 
 @commands.command("ls")
@@ -180,18 +187,21 @@ def export(
     base: Annotated[
         str | None, typer.Option(metavar="CKPT", help="Add the frozen weights that trainable_only left out from this.")
     ] = None,
+    merge: Annotated[bool, typer.Option("--merge", help="Add an adapter into its base, for a plain model.")] = False,
+    dtype: Annotated[_Type | None, typer.Option(help="Cast the weights to this type.")] = None,
     force: Force = False,
     as_json: AsJson = False,
     processor: Processor = None,
 ) -> None:
     """Write the weights as safetensors. Several checkpoints are averaged.
 
-    For a transformers or peft model, a folder also gets what from_pretrained needs.
+    For a transformers or peft model, a folder also gets what from_pretrained needs, and the run's tokenizer.
     """
     from ..checkpoint.tools.export import export
 
     with stdout_kept_clean():
-        report = export(checkpoints, out, force=force, raw=raw, base=base, processor=_build_processor(processor))
+        options: dict[str, Any] = {"raw": raw, "base": base, "merge": merge, "dtype": dtype and dtype.value}
+        report = export(checkpoints, out, force=force, processor=_build_processor(processor), **options)
     if as_json:
         print_json(report)
     else:

@@ -10,10 +10,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import torch
 
-from .. import rng
-from ..builder import DATASETS, build_trainer
-from ..builder.build import build
-from ..builder.imports import import_custom
+from ..builder import build_trainer
 from ..data.source import is_indexed
 from ..errors import EngineError
 from ..setup.datasets import split_named
@@ -32,13 +29,13 @@ def predict_split(
     config = read_config(file, overrides)
     name = split or ("test" if config.settings.dataset.get("test") is not None else "val")
     spec, place = split_named(config, name)
-    import_custom(config.settings.custom_imports, config.place / "custom_imports")
-    with rng.preserved(config.settings.seed):  # As the trainer does, so that a random split is the same.
-        dataset = build(spec, DATASETS, place)
-    # Workers would interleave their shares of a stream.
-    loader = _IN_ORDER if is_indexed(dataset) else [*_IN_ORDER, "workers_per_gpu=0"]
-    overrides = [*overrides, *(f"evaluation.dataloader.{setting}" for setting in loader)]
+    overrides = [*overrides, *(f"evaluation.dataloader.{setting}" for setting in _IN_ORDER)]
     trainer = build_trainer(None, trainer_arguments(file, overrides, device=device))
+    dataset = trainer._engine_core.state.feeds.build(spec, place)
+    if not is_indexed(dataset) and config.settings.evaluation.dataloader.workers_per_gpu:
+        del trainer  # Its workers would interleave their shares of the stream.
+        overrides.append("evaluation.dataloader.workers_per_gpu=0")
+        trainer = build_trainer(None, trainer_arguments(file, overrides, device=device))
     if trainer.world.size > 1:
         raise EngineError("predict writes one file in order, so start it as one process, without a launcher.")
     trainer.predict(dataset, predictions.add, checkpoint)

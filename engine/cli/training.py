@@ -165,6 +165,8 @@ def _report(found: Findings, may_reuse_folder: bool) -> None:
         rows.append(["not tried", ", ".join(found.left_out)])
     say(f"The dry run passed: {found.trained} iterations, a save, a resume and {found.resumed} more.")
     print_table(rows, "  ")
+    for sizes, row in found.texts:
+        say(sizes, "Its first row, with the scored tokens in [[ ]]:", *(f"  {line}" for line in row.split("\n")))
     if not isinstance(found.split, str) and not found.split.is_rounding:
         say(
             _SPLIT_ADVICE.format(

@@ -280,6 +280,8 @@ class Settings(Section):
     model: Component | None = None
     loss: Component | None = None
     """Only for a model that returns no loss."""
+    frozen_models: dict[str, Component] = {}
+    """Models by name that are never trained or saved, such as a teacher. `load_from` in one names its weights."""
     dataset: dict[str, Any] = {}
     """`train` and `val`; `val` may hold several datasets by name."""
     seed: int = Field(default=42, ge=0, lt=2**63)

@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from ..config.paths import ConfigPath
 from ..distributed.world import World
 from ..errors import CheckpointError
 from ..state.attributes import has_state
@@ -237,6 +238,9 @@ class Feeds(Protocol):
     @property
     def train(self) -> Feed:
         """The feed of the training data."""
+
+    def build(self, spec: Any, place: ConfigPath) -> Any:
+        """A dataset of the config's, as the run would build it."""
 
     @property
     def has_built_train(self) -> bool:

@@ -104,22 +104,30 @@ def _stamp_of(file: BinaryIO) -> tuple[int, int, int]:
 
 
 def find_files(patterns: Iterable[str], dtype: str | None) -> list[TokenFile]:
-    """The files that the patterns match, each once, in the order of the patterns and then of their names."""
+    """The token files that the patterns match."""
+    return [TokenFile(path, _as_dtype(dtype)) for path in find_paths(patterns, "*.bin")]
+
+
+def find_paths(patterns: Iterable[str], usual: str) -> list[str]:
+    """The files that the patterns match, each once, in the order of the patterns and then of their names.
+
+    `usual` is the pattern that an error suggests for the files in a folder.
+    """
     paths: dict[tuple[str, str], str] = {}
     for pattern in patterns:
-        for path in _matches(pattern):
+        for path in _matches(pattern, usual):
             folder, name = os.path.split(path)
             paths.setdefault((os.path.realpath(folder), name), path)
-    return [TokenFile(path, _as_dtype(dtype)) for path in paths.values()]
+    return list(paths.values())
 
 
-def _matches(pattern: str) -> list[str]:
+def _matches(pattern: str, usual: str) -> list[str]:
     """All but the folders that a pattern matches. A file of that very name wins, since a path may hold brackets."""
     pattern = os.path.expanduser(pattern)
     found = [pattern] if os.path.lexists(pattern) else sorted(glob.glob(pattern, recursive=True))
     paths = [os.path.abspath(path) for path in found if not os.path.isdir(path)]
     if not paths:
-        hint = f" For the files in that folder, write {os.path.join(pattern, '*.bin')}."
+        hint = f" For the files in that folder, write {os.path.join(pattern, usual)}."
         raise ConfigError(f"no file matches {pattern}.{hint if os.path.isdir(pattern) else ''}")
     for path in paths:
         if not os.path.exists(path):

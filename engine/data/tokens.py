@@ -1,9 +1,10 @@
-"""Files of tokens, cut into windows for a language model."""
+"""Datasets of tokens for a language model: what the trainer asks of them, and the one that cuts files into windows."""
 
 from __future__ import annotations
 
 import os
 import re
+from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
@@ -16,14 +17,42 @@ from torch.utils.data import Dataset
 from ..builder.registry import DATASETS
 from ..errors import ConfigError
 from .generators import find_parts
+from .padding import IGNORED
 from .token_files import find_files
 
 # What torch says of an id that an embedding or a loss has no place for. A GPU says no more than the last.
 _BEYOND_VOCABULARY = re.compile("out of range in self|out of bounds|Class values must be|device-side assert")
 
 
+class TokenRows(Dataset[dict[str, Any]], ABC):
+    """The base of the built-in datasets whose samples are rows of tokens. They are found inside mixtures and wrappers.
+
+    Attributes:
+        has_documents: Whether a row has several, which its `position_ids` are to keep apart.
+        needs_padding: Whether batches are made by `pad_rows`, unless the user has a collator.
+    """
+
+    has_documents = needs_padding = False
+
+    @abstractmethod
+    def checksums(self) -> dict[str, str]:
+        """For each file's path, a text that differs if its tokens do."""
+
+    @abstractmethod
+    def largest_ids(self) -> dict[str, int]:
+        """For each file's path, the largest id that it may have given, or a negative one if it has given any."""
+
+    def describe(self) -> str | None:
+        """A line for the log, if there is more to say than the config does."""
+        return None
+
+    def marked_row(self) -> str | None:
+        """The first row as text, with `[[` and `]]` around the scored tokens. None if there is no tokenizer."""
+        return None
+
+
 @DATASETS.register_module()
-class TokenDataset(Dataset[dict[str, torch.Tensor]]):
+class TokenDataset(TokenRows):
     """Windows of tokens from `.bin` and `.npy` files, for a language model.
 
     A sample has `input_ids` and `labels`. A window lies in one file, so less than a window at the end of each is left
@@ -34,16 +63,24 @@ class TokenDataset(Dataset[dict[str, torch.Tensor]]):
         length: The tokens of a window.
         dtype: The type of the tokens, such as `uint16`, for files whose header does not say.
         shift: Make the labels the next tokens. By default they equal the inputs, as transformers wants them.
+        eos: The id of the token that ends a document. A sample then has `position_ids`, which start again after each,
+            and no document's first token is scored.
 
     Raises:
         ConfigError: A file is missing, empty, cut short or of another kind, or none is as long as a window.
     """
 
-    def __init__(self, files: str | list[str], length: int, dtype: str | None = None, shift: bool = False) -> None:
+    def __init__(
+        self, files: str | list[str], length: int, dtype: str | None = None, shift: bool = False, eos: int | None = None
+    ) -> None:
         if length < 1:
             raise ConfigError(f"length is the tokens of a window, so 1 or more, found {length}.")
         self._files = find_files([files] if isinstance(files, (str, os.PathLike)) else files, dtype)
+        if eos is not None and eos < 0:
+            raise ConfigError(f"eos is the id of a token, so 0 or more, found {eos}.")
         self._length = length
+        self._eos = eos
+        self.has_documents = self.needs_padding = eos is not None
         self._shift = int(shift)
         # The index of each file's first window, and at the end the number of all windows.
         self._starts = [0, *accumulate(max(file.tokens - self._shift, 0) // length for file in self._files)]
@@ -66,20 +103,27 @@ class TokenDataset(Dataset[dict[str, torch.Tensor]]):
         largest = self._largest.numpy().view(np.uint64)
         largest[number] = max(tokens.view(np.uint64).max(), largest[number])
         window = torch.from_numpy(tokens)
-        return {"input_ids": window[: self._length], "labels": window[self._shift :].clone()}
+        if self._eos is None:
+            return {"input_ids": window[: self._length], "labels": window[self._shift :].clone()}
+        is_first = np.concatenate([[False], tokens[:-1] == self._eos])
+        places = np.arange(len(tokens))
+        positions = places - np.maximum.accumulate(places * is_first)
+        return {
+            "input_ids": window[: self._length],
+            "labels": torch.from_numpy(np.where(is_first, IGNORED, tokens)[self._shift :]),
+            "position_ids": torch.from_numpy(positions[: self._length]),
+        }
 
     def checksums(self) -> dict[str, str]:
-        """For each file's path, its number of tokens and a checksum of a sample of them."""
         return {file.path: f"{file.tokens} tokens with checksum {file.checksum}" for file in self._files}
 
     def largest_ids(self) -> dict[str, int]:
-        """For each file's path, the largest id that it has given so far, or a negative one if it has given any."""
         return dict(zip((file.path for file in self._files), self._largest.tolist(), strict=True))
 
 
-def token_datasets(dataset: Any) -> list[TokenDataset]:
+def token_datasets(dataset: Any) -> list[TokenRows]:
     """Those that `dataset` is or holds, as a mixture or a wrapper does."""
-    return find_parts([dataset], lambda value: isinstance(value, TokenDataset))
+    return find_parts([dataset], lambda value: isinstance(value, TokenRows))
 
 
 def file_settings(dataset: Any) -> dict[str, str]:
@@ -92,7 +136,7 @@ def file_settings(dataset: Any) -> dict[str, str]:
     return {f"the token file {path.removeprefix(folder).lstrip(os.sep)}": text for path, text in found.items()}
 
 
-def blame_for(error: Exception, datasets: Sequence[TokenDataset]) -> str | None:
+def blame_for(error: Exception, datasets: Sequence[TokenRows]) -> str | None:
     """If `error` is what an id beyond a model's vocabulary causes, a sentence that names the file. Else None.
 
     Nothing is checked beforehand, since only the model knows which ids it can take. But if any was too large, so is

@@ -17,6 +17,7 @@ from ..builder import build_trainer
 from ..checkpoint.format.manifest import SUFFIX
 from ..checkpoint.history import catalog
 from ..config.tree import Config
+from ..data.tokens import token_datasets
 from ..distributed.world import World
 from ..errors import EngineError
 from ..hooks import Hook, LrSchedulerHook, Priority
@@ -69,6 +70,7 @@ class Findings:
     splits_updates: bool = False  # Whether an update of the real run has several batches.
     without_gradient: list[str] = field(default_factory=list)  # Trained parameters that the trial has not reached.
     rates: dict[str, RateCourse | str] = field(default_factory=dict)  # By optimizer.
+    texts: list[tuple[str, str]] = field(default_factory=list)  # Of each dataset of text: its sizes, and a marked row.
 
     @property
     def total_time(self) -> float | None:
@@ -175,6 +177,7 @@ def dry_run(arguments: Mapping[str, Any], checkpoint: str | None, load_all_state
             raise EngineError("The run is at its end already, so there is no step to try.")
         _measure(trainer, pilot, found)
         found.rates = _rates(trainer)
+        found.texts = _texts(trainer)
         if not trainer._engine_core.plan.train.resume and any(work_dir.glob(f"*{SUFFIX}")):
             found.taken_folder = str(work_dir)
         stopped_at = trainer.iter
@@ -249,6 +252,11 @@ def _rates(trainer: EpochBasedTrainer) -> dict[str, RateCourse | str]:
             samples = [rates[round(index * (len(rates) - 1) / max(count - 1, 1))] for index in range(count)]
             courses[name] = RateCourse(str(schedule.unit), steps, samples, max(rates), rates.index(max(rates)) + 1)
     return courses
+
+
+def _texts(trainer: EpochBasedTrainer) -> list[tuple[str, str]]:
+    datasets = token_datasets(trainer._engine_core.state.feeds.train.source.dataset)
+    return [(each.describe() or "", row) for each in datasets if (row := each.marked_row())]
 
 
 def _size(tensors: Iterable[torch.Tensor]) -> int:

@@ -81,10 +81,11 @@ class LoggerHook(Hook, ABC):
             return
         means = trainer.log_buffer.read(self.name)
         if self._writes_here(trainer):
-            values = self._counted(
-                trainer, "train", core_of(trainer).state.length.updates_by_batch()[1], self._rates | means
-            )
-            self.write(trainer, "train", trainer.iter + 1, values | core_of(trainer).state.feeds.train.usage())
+            state = core_of(trainer).state
+            values = self._counted(trainer, "train", state.length.updates_by_batch()[1], self._rates | means)
+            if state.log_buffer.throughput.shared_tokens:
+                values.setdefault("tokens", state.log_buffer.throughput.shared_tokens)
+            self.write(trainer, "train", trainer.iter + 1, values | state.feeds.train.usage())
 
     def after_val(self, trainer: EpochBasedTrainer) -> None:
         if trainer.evaluation_counts and self._writes_here(trainer):

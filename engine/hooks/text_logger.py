@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from ..builder import HOOKS
@@ -26,19 +27,23 @@ class TextLoggerHook(LoggerHook):
 
     def write(self, trainer: EpochBasedTrainer, mode: str, iteration: int, values: dict[str, Any]) -> None:
         state, epoch = core_of(trainer).state, trainer.epoch + 1
+        limits = trainer.epoch, trainer.max_epochs, state.progress.max_iters
+        if self._limits != limits:
+            self._limits, self._total = limits, trainer.max_iters
         stopwatch = state.records.stopwatch
         times = stopwatch.report() if stopwatch.is_reported else {}
+        speeds = {}
         if mode == "train" and times:
             times["time"] |= state.log_buffer.throughput.report(stopwatch)
+            if self._total and stopwatch.iterations:
+                times["time"]["seconds_left"] = stopwatch.seconds_for(max(self._total - iteration, 0))
+            speeds = _speeds(times)
         values = _safe(values)
         own = {"mode": mode, "epoch": epoch, "iter": iteration}
         if not (own.keys().isdisjoint(values) and times.keys().isdisjoint(values)):  # A resume goes by the row's own.
             values = {f"{mode}/{key}" if key in own or key in times else key: value for key, value in values.items()}
         state.records.add_row({**own, **values, **times})
-        shown = {**values, "iter_time": times["iter_time"]} if mode == "train" and "iter_time" in times else values
-        limits = trainer.epoch, trainer.max_epochs, state.progress.max_iters
-        if self._limits != limits:
-            self._limits, self._total = limits, trainer.max_iters
+        shown = values | speeds
         position = f"epoch {_of(epoch, trainer.max_epochs)}  iter {_of(iteration, self._total)}"
         if trainer.max_updates and "updates" in shown:
             shown = {**shown, "updates": _of(shown["updates"], trainer.max_updates)}
@@ -52,6 +57,16 @@ class TextLoggerHook(LoggerHook):
 
     def write_text(self, trainer: EpochBasedTrainer, name: str, iteration: int, text: str) -> None:
         trainer.logger.info(f"{escape(name)} at iter {iteration}: {text}")
+
+
+def _speeds(times: dict[str, Any]) -> dict[str, Any]:
+    """What a line shows of a row's times."""
+    shown = {"iter_time": times["iter_time"]} if "iter_time" in times else {}
+    if "tokens_per_second" in times["time"]:
+        shown["tokens/s"] = round(times["time"]["tokens_per_second"])
+    if "seconds_left" in times["time"]:
+        shown["left"] = timedelta(seconds=round(times["time"]["seconds_left"]))
+    return shown
 
 
 def _safe(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """All that the engine knows of other libraries' live objects, one module for each library.
 
-The engine reaches these modules only through `engine.libraries`. They get their library when they are called, so
-importing one imports no library. Other trainers' files are read in `engine.checkpoint.foreign`.
+The core reaches these modules only through `engine.libraries` and the registries. They get their library when
+they are called, so importing one imports no library. Other trainers' files are read in
+`engine.checkpoint.foreign`.
 """

@@ -71,7 +71,15 @@ class Model(libraries.AdaptedModel):
             name: {"config": self._config_text(config), "keys": self._adapter_keys[name] | changed}
             for name, config in configs.items()
         }
-        return {"adapters": adapters}
+        return {"adapters": adapters, **self._describe_base()}
+
+    def _describe_base(self) -> dict[str, Any]:
+        """For merging: the config files of a base of transformers', and the prefix of its keys."""
+        base = self._base()
+        if not isinstance(base, getattr(sys.modules.get("transformers"), "PreTrainedModel", ())):
+            return {}
+        inside = self.prefix + next(prefix for prefix, module in named_modules(self.module) if module is base)
+        return {"base_files": transformers_files.config_files(base), "base_prefix": inside}
 
     def fit_adapter(
         self, saved: dict[str, Any], live: Mapping[str, Any], settings: Mapping[str, Any], shown: str

@@ -17,7 +17,7 @@ import torch
 from safetensors.torch import load_file
 
 from .. import libraries, rng
-from ..checkpoint.foreign.hugging_face import CONFIG
+from ..checkpoint.foreign.hugging_face import CONFIG, GENERATION_CONFIG
 from ..wrappers import class_of, named_modules, named_parameters, unwrapped
 
 # The names that a model's weights may have in its folder, in the order in which `from_pretrained` looks for them.
@@ -43,18 +43,10 @@ class Model(libraries.FullModel):
             except Exception:  # The configs are of use without it, and `export` then goes by them.
                 self._layout = None
             self._model_keys = list(keys)
-        model = self.module
-        config = copy.deepcopy(model.config)
-        config.architectures = [class_of(model).__name__]
-        config.dtype = model.dtype
-        vars(config).pop("transformers_weights", None)  # It names a file of the folder that the model came from.
-        files = {CONFIG: config.to_json_string()}
-        if model.can_generate() and model.generation_config is not None:
-            files["generation_config.json"] = model.generation_config.to_json_string()
-        return {"files": files, "layout": self._layout}
+        return {"files": config_files(self.module), "layout": self._layout}
 
     def as_saved(self, weights: Mapping[str, Any]) -> dict[str, Any]:
-        with unwrapped(self.module) as plain, _quietly():
+        with unwrapped(self.module) as plain, quietly():
             return dict(_library("core_model_loading").revert_weight_conversion(plain, dict(weights)))
 
     def fit_weights(self, saved: dict[str, Any], live: Mapping[str, Any]) -> dict[str, Any]:
@@ -115,7 +107,7 @@ class Model(libraries.FullModel):
         """
         stand_ins = {id(tensor): torch.empty(1, device="cpu") for tensor in tensors.values()}
         state = {key: stand_ins[id(tensors[key])] if key in tensors else torch.empty(1, device="cpu") for key in keys}
-        with unwrapped(self.module) as plain, _quietly(), tempfile.TemporaryDirectory(prefix="engine-") as folder:
+        with unwrapped(self.module) as plain, quietly(), tempfile.TemporaryDirectory(prefix="engine-") as folder:
             model = object.__new__(type(plain))  # A shallow copy, since it writes to the model's config.
             vars(model).update(vars(plain), config=copy.deepcopy(plain.config))
             try:
@@ -128,12 +120,24 @@ class Model(libraries.FullModel):
         return [key for key in keys if key in kept]
 
 
+def config_files(model: Any) -> dict[str, str]:
+    """The text of the config files that `save_pretrained` would write, by their names."""
+    config = copy.deepcopy(model.config)
+    config.architectures = [class_of(model).__name__]
+    config.dtype = model.dtype
+    vars(config).pop("transformers_weights", None)  # It names a file of the folder that the model came from.
+    files = {CONFIG: config.to_json_string()}
+    if model.can_generate() and model.generation_config is not None:
+        files[GENERATION_CONFIG] = model.generation_config.to_json_string()
+    return files
+
+
 def empty_model(config: str, class_name: str) -> Model | None:
     """The model of that class and config on the meta device. Only transformers' own code runs."""
     kind = getattr(_library(), class_name, None)
     if not (isinstance(kind, type) and issubclass(kind, _library("modeling_utils").PreTrainedModel)):
         return None
-    with _quietly(), tempfile.TemporaryDirectory(prefix="engine-") as folder:
+    with quietly(), tempfile.TemporaryDirectory(prefix="engine-") as folder:
         Path(folder, CONFIG).write_bytes(config.encode())
         # A config may name kernels on the hub in place of these.
         plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
@@ -189,7 +193,7 @@ def _load_twin(model: Any, config: Any, saved: Mapping[str, Any], **options: Any
     Returns:
         That model, its keys that got no value, and the file's that found no place.
     """
-    with _quietly():
+    with quietly():
         twin, report = class_of(model).from_pretrained(
             None,
             config=config,
@@ -204,7 +208,7 @@ def _load_twin(model: Any, config: Any, saved: Mapping[str, Any], **options: Any
 
 
 @contextlib.contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """Let transformers work on a stand-in, without its reports and progress bars, or a trace in the random streams."""
     logs = _library("utils.logging")
     with contextlib.ExitStack() as stack:

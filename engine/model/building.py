@@ -16,6 +16,7 @@ from torch import nn
 from .. import libraries, rng
 from ..builder import MODELS
 from ..builder.build import build
+from ..config.paths import ConfigPath
 from ..distributed import fsdp
 from ..errors import ConfigError, first_few
 from ..plan import RunPlan
@@ -28,20 +29,22 @@ _SHARDS = "its constructor shards it"
 
 
 class ModelBuilder:
-    """Makes the run's model from the user's or from the config. Every build starts from the same random streams.
+    """Makes a model from the user's, or from the `spec` at `place`. Every build starts from the same random streams.
 
     Attributes:
         is_deferred: Whether no rank has the weights. `build_whole` then makes those that no checkpoint gives.
     """
 
-    def __init__(self, plan: RunPlan, logger: logging.Logger) -> None:
+    def __init__(self, plan: RunPlan, spec: Any, place: ConfigPath, logger: logging.Logger) -> None:
         self.is_deferred = False
         self._plan = plan
+        self._spec = spec
+        self._place = place
         self._logger = logger
         self._streams = rng.capture()
         self._drawn: list[str] = []  # The buffers of a deferred model that only a whole build gets right.
 
-    def build(self, given: Any) -> nn.Module:
+    def build(self, given: Any, *, may_defer: bool) -> nn.Module:
         """The model that was passed, or else the config's. Weights without values are on the meta device.
 
         A collective.
@@ -49,9 +52,9 @@ class ModelBuilder:
         plan = self._plan
         if given is not None:
             return _checked_for_values(_checked(given))
-        if plan.config.settings.model is None:
+        if self._spec is None:
             raise plan.place.error("there is no model. Set `model` in the config, or pass one.")
-        if plan.train.parallel.build == "deferred":
+        if may_defer and plan.train.parallel.build == "deferred":
             model, own_cause = self._build_deferred()
             cause = next(filter(None, plan.world.gather(own_cause)), None)
             if model is not None and cause is None:
@@ -74,7 +77,7 @@ class ModelBuilder:
             return self._construct()
 
     def _construct(self) -> nn.Module:
-        return _checked(build(self._plan.config.settings.model, MODELS, self._plan.place / "model"))
+        return _checked(build(self._spec, MODELS, self._place))
 
     def _build_empty(self) -> tuple[nn.Module | None, str | None]:
         """The model, or why there is none. A constructor that fails anyway does so again in a whole build."""

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -111,6 +112,22 @@ def _take_sharded(model: nn.Module, plan: RunPlan, *, is_empty: bool) -> None:
             model.get_buffer(name).data = buffer.to(plan.device)
 
 
+@dataclass
+class FrozenModel:
+    """A placed model that is never trained or saved.
+
+    Attributes:
+        module: The plain one.
+        compiled: The same, inside `torch.compile` if the run has that.
+        fingerprint: Of its weights' values, however they are sharded. A checkpoint has this in their place.
+    """
+
+    module: nn.Module
+    compiled: nn.Module
+    placement: Placement
+    fingerprint: dict[str, Any]
+
+
 class Modules:
     """The modules of a run, by their roles.
 
@@ -118,6 +135,8 @@ class Modules:
         trained: The model as the user gave it or the config built it. Optimizers train it, and the model file has it.
         compiled: The same, inside `torch.compile` if the run has that.
         loss: The config's loss, which may be a function or None. A module's state is part of the trainer state.
+        frozen: The frozen models by name. They have no state, and so no role in `by_role`.
+        has_adapter: Whether checkpoints leave out the weights that were never trained, unless they are told not to.
         by_role: Those that are modules, by the name of their role. A savepoint takes this.
         placement: What `place_model` has returned for the trained one.
         missing: Its weights that have no values yet.
@@ -131,6 +150,7 @@ class Modules:
         plan: RunPlan,
         trained: nn.Module,
         loss: Any,
+        frozen: Mapping[str, FrozenModel],
         placement: Placement,
         missing: MissingWeights,
         widening: Widening,
@@ -138,7 +158,11 @@ class Modules:
     ) -> None:
         self.threads = precision.Threads(plan)
         self.widening = widening
-        self.without_cache = libraries.without_cache(trained)
+        self.without_cache = libraries.without_cache(
+            nn.ModuleList([trained, *(each.module for each in frozen.values())])
+        )
+        self.frozen = frozen
+        self.has_adapter = any(each.has_adapter for each in libraries.wrappers_in(trained))
         self.trained = trained
         self.compiled: nn.Module = placement.compile(trained)
         self.loss = loss
@@ -180,6 +204,9 @@ class Modules:
                 stack.enter_context(recomputing(placement.recomputed, placement.casts, placement.compile))
                 if placement.casts is not None:
                     stack.enter_context(placement.casts.attached(unwrap(self.trained)))
+                for frozen in self.frozen.values():
+                    if frozen.placement.casts is not None:
+                        stack.enter_context(frozen.placement.casts.attached(unwrap(frozen.module)))
                 if placement.is_sharded:
                     stack.enter_context(gathered.watching_writes(self.trained))
             yield

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .. import libraries
 from ..errors import ConfigError, first_few
 from ..optim import kinds
 from ..plan import RunPlan
@@ -98,6 +99,15 @@ class Widening:
                 tensors[name].data = tensors[name].data.to(kind)
         self.widens_batches = self._was_whole
         self._list_waiting()
+
+
+def follow_precision(model: nn.Module, plan: RunPlan) -> None:
+    """Under `precision: fp32`, widen a model that need not be trained for that, unless the user has chosen its type."""
+    is_chosen = any(each.has_chosen_type for each in libraries.wrappers_in(model))
+    if plan.train.precision == "fp32" and not is_chosen:
+        for tensor in tensors_of(model).values():
+            if not is_sharded(tensor):
+                _widen(tensor, ())
 
 
 def widened(batch: Any) -> Any:

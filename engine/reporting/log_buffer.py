@@ -1,20 +1,18 @@
-"""Collects what each iteration logs and trains on, and gives each logger the means and speeds since it last read."""
+"""Collects what each iteration logs, and gives each logger the means since it last read."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
 from ..distributed.world import unless_contact_is_lost
-from ..metrics.task import TARGET_KEYS
 from ..plan import RunPlan
-from ..trees import leaves
-from .stopwatch import Stopwatch
+from .throughput import Throughput
 
 _MAX_PENDING = 4096
 
@@ -38,7 +36,7 @@ class LogBuffer:
     def __init__(self, plan: RunPlan, on_non_finite: Callable[[str, float, int], None]) -> None:
         self.output: dict[str, float] = {}
         self.iteration = 0
-        self.throughput = Throughput(plan.device)
+        self.throughput = Throughput(plan.device, is_global=plan.is_global)
         self._world = plan.world
         self._is_global = plan.is_global
         self._on_non_finite = on_non_finite
@@ -141,7 +139,7 @@ class LogBuffer:
         """The means over iterations and ranks since `name` last read. A collective, which shares the throughput too."""
         self.flush()
         ranks = [(self._readers[name], self.throughput.own())]
-        # With a global batch the others add only to the throughput, and an update that is made must reach its end.
+        # With a global batch the others add only their memory, and an update that is made must reach its end.
         with unless_contact_is_lost() if self._is_global else nullcontext():
             ranks = self._world.gather(ranks[0])
         self._readers[name] = {}
@@ -201,92 +199,3 @@ def mean_of(value: Any) -> Any:
 
 def is_scalar(value: Any) -> bool:
     return value.numel() == 1 if isinstance(value, torch.Tensor) else isinstance(value, (int, float, np.number))
-
-
-class Amounts(NamedTuple):
-    """What one rank, or all together, have trained on."""
-
-    batches: int = 0
-    samples: int = 0
-    tokens: int = 0
-    peak_bytes: int = 0
-
-
-class Throughput:
-    """Counts the samples and tokens that are trained on. No checkpoint has the counts, and none waits for a device.
-
-    Tokens are those of `input_ids` without padding, or of a pair of integer matrices, as in `(inputs, targets)`.
-    """
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self.restart()
-
-    def restart(self) -> None:
-        self.batches = self.samples = 0
-        self._tokens: Any = 0
-        self._may_have_pairs = True
-        self._shared = self._reported = Amounts()  # Over all ranks.
-        self._timed = 0, 0.0
-
-    def add(self, batch: Any) -> None:
-        """Count a micro-batch. The first that is no pair of tokens ends the looking for those, which has a cost."""
-        if type(batch) in (list, tuple) and batch and type(batch[0]) is torch.Tensor:
-            self.samples += batch[0].size(0) if batch[0].ndim else 1
-            if self._may_have_pairs:
-                self._may_have_pairs = _is_pair_of_tokens(batch)
-                self._tokens = self._tokens + batch[0].numel() * self._may_have_pairs
-            return
-        ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
-        if type(ids) is not torch.Tensor or ids.is_nested:
-            self.samples += size_of(batch)
-            return
-        mask = batch.get("attention_mask")
-        is_masked = type(mask) is torch.Tensor and mask.shape == ids.shape
-        self.samples += ids.shape[0] if ids.ndim > 1 else 1
-        self._tokens = self._tokens + (mask.count_nonzero() if is_masked else ids.numel())
-
-    def own(self) -> Amounts:
-        """This rank's totals."""
-        peak = torch.cuda.max_memory_allocated(self._device) if self._device.type == "cuda" else 0
-        return Amounts(self.batches, self.samples, int(self._tokens), peak)
-
-    def share(self, ranks: Sequence[Amounts]) -> None:
-        """Take what `own` has given on each rank."""
-        batches, samples, tokens, peaks = zip(*ranks, strict=True)
-        self._shared = Amounts(batches[0], sum(samples), sum(tokens), max(peaks))
-
-    def report(self, stopwatch: Stopwatch) -> dict[str, float]:
-        """The speeds of all ranks together since the last report, and the largest of their peaks.
-
-        The stopwatch does not have the batch in hand yet, so both are taken per batch.
-        """
-        before, now = self._reported, self._shared
-        iterations = stopwatch.iterations - self._timed[0]
-        seconds = stopwatch.data + stopwatch.step - self._timed[1]
-        self._reported = now
-        self._timed = stopwatch.iterations, stopwatch.data + stopwatch.step
-        found: dict[str, float] = {}
-        if iterations > 0 and seconds > 0 and now.batches != before.batches:
-            elapsed = (now.batches - before.batches) * seconds / iterations
-            found["samples_per_second"] = (now.samples - before.samples) / elapsed
-            if now.tokens > before.tokens:
-                found["tokens_per_second"] = (now.tokens - before.tokens) / elapsed
-        return found | ({"peak_gpu_bytes": now.peak_bytes} if now.peak_bytes else {})
-
-
-def size_of(batch: Any) -> int:
-    """The samples in a batch: the length of its labels, or else of its first array, which may have time in front."""
-    if isinstance(batch, Mapping):
-        batch = [next((batch[key] for key in TARGET_KEYS if key in batch), None), batch]
-    elif type(batch) in (list, tuple) and batch and isinstance(batch[-1], torch.Tensor):
-        batch = [batch[-1], batch]
-    arrays = (leaf for _, leaf in leaves(batch) if isinstance(getattr(leaf, "ndim", None), int) and leaf.ndim)
-    return next((leaf.size(0) if isinstance(leaf, torch.Tensor) else len(leaf) for leaf in arrays), 1)
-
-
-def _is_pair_of_tokens(batch: Sequence[Any]) -> bool:
-    def is_tokens(value: Any) -> bool:
-        return type(value) is torch.Tensor and value.dtype is torch.int64 and value.ndim == 2 and not value.is_nested
-
-    return len(batch) == 2 and all(map(is_tokens, batch)) and batch[0].shape == batch[1].shape

@@ -35,6 +35,10 @@ class Stopwatch:
         slow = {name: cell[0] for name, cell in self._hooks.items() if cell[0] > _SLOW_SHARE * total}
         return {"total": total, **parts, "hooks": slow}
 
+    def seconds_for(self, iterations: int) -> float:
+        """What so many more would take at this call's pace, with its share of evaluations and saves."""
+        return iterations * (self.data + self.step + self.evaluation + self.checkpoint) / self.iterations
+
     def report(self) -> dict[str, Any]:
         """The totals, and the means per iteration since the last report."""
         iterations, data, step = self._reported

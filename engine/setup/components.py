@@ -14,7 +14,7 @@ from ..builder.build import build, construct, split_spec
 from ..builder.registry import IMPORTABLE
 from ..checkpoint.processor import CheckpointProcessor
 from ..config.loading import LoadedConfig
-from ..config.paths import ConfigPath
+from ..config.paths import ConfigPath, Keys
 from ..distributed.tensors import share_parameters
 from ..errors import suggest
 from ..metrics.builtin import Accuracy, Perplexity
@@ -24,10 +24,13 @@ from ..plan import RunPlan
 from .datasets import dataset_specs
 
 
-def check_components(config: LoadedConfig, passed: Mapping[str, Any]) -> None:
-    """Check the type and arguments of each component that was not `passed`, without building any."""
+def check_components(config: LoadedConfig, passed: Mapping[Keys, Any]) -> None:
+    """Check the type and arguments of each component that was not `passed`, without building any.
+
+    `passed` has the user's objects by the paths of the keys that they take the place of.
+    """
     for spec, registry, place, own_keys in _components(config):
-        if passed.get(place.keys[1] if registry is DATASETS else place.keys[0]) is not None:
+        if any(passed.get(place.keys[:length]) is not None for length in (1, 2)):
             continue
         factory, given = split_spec(spec, registry, place)
         takes_first = registry in (OPTIMIZERS, LR_SCHEDULERS)
@@ -54,6 +57,8 @@ def _components(config: LoadedConfig) -> Iterator[tuple[Any, Registry, ConfigPat
         (spec, DATASETS, place) for split in ("train", "val") for spec, place in dataset_specs(config, split).values()
     ]
     yield from ((*single, ()) for single in singles if single[0] is not None)
+    for name, spec in settings.frozen_models.items():
+        yield spec, MODELS, root / "frozen_models" / name, ("load_from",)
     for index, spec in enumerate(settings.evaluation.metrics):
         yield spec, METRICS, root / "evaluation" / "metrics" / index, ("name",)
     sections: list[tuple[Any, ConfigPath]] = [(settings.train, root / "train")]

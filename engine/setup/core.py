@@ -14,11 +14,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from .. import rng
+from .. import libraries, rng
 from ..builder.imports import import_custom
 from ..checkpoint.checkpointer import Checkpointer
 from ..checkpoint.state.optimizers import follow_parameters
 from ..config.loading import LoadedConfig
+from ..config.paths import Keys
 from ..config.schema import Settings
 from ..distributed import fsdp
 from ..hooks import Hook
@@ -28,7 +29,7 @@ from ..model.building import ModelBuilder
 from ..model.deferred import MissingWeights
 from ..model.forward import Forward
 from ..model.modules import Modules, place_model
-from ..model.widening import Widening
+from ..model.widening import Widening, follow_precision
 from ..optim import kinds
 from ..plan import RunPlan, make_plan
 from ..process.monitor import SignalMonitor
@@ -52,7 +53,7 @@ from ..training.survivor import NoSurvivor, Survivor, can_survive
 from ..training.validation import GlobalValidation, Validation
 from ..trees import KeyPath, leaves
 from ..wrappers import named_parameters
-from . import components, global_batch
+from . import components, frozen, global_batch
 from .datasets import Datasets
 from .default_hooks import add_configured_hooks
 from .optimizers import Pairs, build_optimization, given_pairs
@@ -66,6 +67,7 @@ class Passed:
     """What the user has given the trainer as objects. The rest is built from the config."""
 
     model: nn.Module | None
+    frozen_models: Mapping[str, nn.Module] | None
     train_dataset: Any
     eval_dataset: Any
     data_collator: Any
@@ -77,6 +79,12 @@ class Passed:
     @property
     def data(self) -> dict[str, Any]:
         return {"train": self.train_dataset, "val": self.eval_dataset}
+
+    def by_key(self) -> dict[Keys, Any]:
+        """Those that take the place of a component in the config, by the path of its key."""
+        sections = {"dataset": self.data, "frozen_models": self.frozen_models or {}}
+        inner = {(section, name): each for section, some in sections.items() for name, each in some.items()}
+        return {("model",): self.model, **inner}
 
     def names(self) -> list[str]:
         """Which of them there are."""
@@ -103,7 +111,8 @@ class Core:
         # The config is checked before this process joins the other ranks.
         import_custom(config.settings.custom_imports, config.place / "custom_imports")
         pairs = given_pairs(passed.optimizers)
-        components.check_components(config, passed={"model": passed.model, **passed.data})
+        frozen.check_passed(passed.frozen_models)
+        components.check_components(config, passed=passed.by_key())
         plan = self.plan = make_plan(config, device, has_own_step=passed.has_own_step)
         records = RunRecords(plan.world, config.stored, passed.names())
         logger = records.logger
@@ -140,6 +149,7 @@ class Core:
         survivor = Survivor(plan, state, saves, hooks, logger) if can_survive(plan, state) else NoSurvivor()
         before_update = [saves.wait_for_copy] if plan.train.checkpoint.async_save == "overlap" else []
         before_update += [survivor.before_update] if isinstance(survivor, Survivor) else []
+        before_update += [state.frozen.before_update] if state.modules.frozen else []
         self.step = self._plain_step = Step(plan, state, dealer, sums, hooks, task, before_update)
         self._closure_step = ClosureStep(plan, state, dealer, sums, hooks, task, before_update)
 
@@ -168,10 +178,10 @@ class Core:
 def _build_state(plan: RunPlan, passed: Passed, pairs: Pairs, hooks: HookRunner, records: RunRecords) -> TrainState:
     """The order in which the user's objects are built decides what each draws from the seed, so it must stay."""
     rng.set_seed(plan.seed)
-    modules = _build_modules(plan, passed.model, [optimizer for optimizer, _ in pairs.values()], records)
+    modules = _build_modules(plan, passed, [optimizer for optimizer, _ in pairs.values()], records)
     optimization = build_optimization(plan, modules, pairs)
     progress = Progress(plan.train.max_epochs, plan.train.max_iters, plan.train.max_updates)
-    feeds = Datasets(plan, passed.data, passed.data_collator, passed.samplers, records, progress)
+    feeds = Datasets(plan, modules.trained, passed.data, passed.data_collator, passed.samplers, records, progress)
     has_scheduler = any(schedule.scheduler is not None for schedule in optimization.schedules.values())
     add_configured_hooks(hooks, plan.config, has_validation=feeds.has_validation, has_scheduler=has_scheduler)
     for hook in [passed.callbacks] if isinstance(passed.callbacks, Hook) else passed.callbacks or ():
@@ -179,10 +189,12 @@ def _build_state(plan: RunPlan, passed: Passed, pairs: Pairs, hooks: HookRunner,
     return TrainState(plan, progress, modules, optimization, feeds, hooks, records)
 
 
-def _build_modules(plan: RunPlan, passed: nn.Module | None, optimizers: list[Any], records: RunRecords) -> Modules:
-    """Build the model and place it, with the `optimizers` that the user has built for it, and then the loss."""
-    builder = ModelBuilder(plan, records.logger)
-    model = builder.build(passed)
+def _build_modules(plan: RunPlan, passed: Passed, optimizers: list[Any], records: RunRecords) -> Modules:
+    """Build the model and place it, with the `optimizers` that the user has built for it, and then the rest."""
+    builder = ModelBuilder(plan, plan.config.settings.model, plan.place / "model", records.logger)
+    model = builder.build(passed.model, may_defer=True)
+    for wrapper in libraries.wrappers_in(model):
+        follow_precision(wrapper, plan)
     if plan.is_global:
         global_batch.check_model(model, plan)
     missing = builder.missing_in(model)
@@ -206,4 +218,5 @@ def _build_modules(plan: RunPlan, passed: nn.Module | None, optimizers: list[Any
         records.logger.info(widening.describe(widened))
     if widening.widens_batches and isinstance(loss, nn.Module):
         loss.float()
-    return Modules(plan, model, loss, placement, blanks, widening, records.logger)
+    others = frozen.build_frozen(plan, passed.frozen_models or {}, model, records.logger)
+    return Modules(plan, model, loss, others, placement, blanks, widening, records.logger)

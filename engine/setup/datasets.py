@@ -8,7 +8,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from weakref import WeakValueDictionary
 
-from .. import rng
+from torch import nn
+
+from .. import libraries, rng
 from ..builder import DATASETS
 from ..builder.arguments import parameters
 from ..builder.build import build, build_function, construct, split_spec
@@ -20,10 +22,11 @@ from ..data.feed import Feed
 from ..data.generators import find_parts
 from ..data.indexed import IndexedFeed
 from ..data.mixture import Mixture, unreached_sources
+from ..data.padding import pad_rows
 from ..data.source import describe
 from ..data.state import DataState
 from ..data.stream import StreamFeed
-from ..data.tokens import TokenDataset, blame_for, token_datasets
+from ..data.tokens import TokenRows, blame_for, token_datasets
 from ..errors import ConfigError, add_note, first_few, nearest, suggest
 from ..model import precision
 from ..plan import RunPlan
@@ -73,6 +76,7 @@ class Datasets:
     def __init__(
         self,
         plan: RunPlan,
+        model: nn.Module,
         given: Mapping[str, Any],
         collator: Any,
         samplers: Any,
@@ -80,11 +84,12 @@ class Datasets:
         progress: Progress,
     ) -> None:
         self._plan = plan
+        self._model = model
         self._config = config = plan.config
         self._given = given
         self._records = records
         self._progress = progress
-        self._token_datasets: WeakValueDictionary[int, TokenDataset] = WeakValueDictionary()  # Of any feed, by id.
+        self._token_datasets: WeakValueDictionary[int, TokenRows] = WeakValueDictionary()  # Of any feed, by id.
         self._collators = _by_split(collator, "data_collator", shared=True)
         self._samplers = _by_split(samplers, "samplers", shared=False)
         self.tracker = Tracker()
@@ -151,12 +156,12 @@ class Datasets:
         given = self._given[split]
         if given is not None:
             return dict(given) if split == "val" and isinstance(given, Mapping) else {"": given}
-        built = {}
-        for name, (spec, place) in dataset_specs(self._config, split).items():
-            # Each under the same seed, so that a random split is the same for `train` and `val`, on every rank.
-            with rng.preserved(self._config.settings.seed), precision.threads(self._plan):
-                built[name] = build(spec, DATASETS, place)
-        return built
+        return {name: self.build(spec, place) for name, (spec, place) in dataset_specs(self._config, split).items()}
+
+    def build(self, spec: Any, place: ConfigPath) -> Any:
+        """A dataset of the config's. Each has the same seed, so that a random split is the same in all of them."""
+        with rng.preserved(self._config.settings.seed), precision.threads(self._plan), libraries.for_model(self._model):
+            return build(spec, DATASETS, place)
 
     def feed(self, data: Any, split: str, sampler: Any = None, *, prefix: str | None = None) -> Feed:
         """A feed of any data, with the loader settings of `split`. Its sampler is built under the run's seed.
@@ -164,12 +169,14 @@ class Datasets:
         With a `prefix` for their names, the user's objects are part of the run's state.
         """
         settings, place = self._loader_settings(split)
+        padding = pad_rows if any(each.needs_padding for each in token_datasets(data)) else None
         try:
             with rng.preserved(self._config.settings.seed):
+                collate = self._collators.get(split) or _function(settings.collate_fn, place / "collate_fn")
                 source = describe(
                     data,
                     settings,
-                    collate=self._collators.get(split) or _function(settings.collate_fn, place / "collate_fn"),
+                    collate=collate or padding,
                     sampler=_sampler(settings.sampler, data, place / "sampler") if sampler is None else sampler,
                     worker_init_fn=_function(settings.worker_init_fn, place / "worker_init_fn"),
                     training=split == "train",

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from .. import rng
+from ..data.tokens import token_datasets
 from ..errors import ConfigError, EngineError, first_few
 from ..model.modules import Modules
 from ..plan import RunPlan
@@ -83,6 +84,9 @@ def describe(core: Core) -> None:
         global_batch.describe(core.plan, state, logger)
     if link.attempt().begun:  # The first start has shown the rest.
         return
+    for each in token_datasets([feed.source.dataset for feed in state.feeds.built()]):
+        if line := each.describe():
+            logger.info(line)
     if state.optimization.layout:
         logger.info(f"Parameter groups:\n{state.optimization.layout}")
     logger.info(f"Hooks, by stage and priority:\n{core.hooks.describe()}")

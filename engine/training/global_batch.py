@@ -25,7 +25,8 @@ from ..errors import ConfigError, first_few
 from ..metrics.task import Task
 from ..optim.optimization import Number, Updater, as_number
 from ..plan import RunPlan
-from ..reporting.log_buffer import is_scalar, mean_of, size_of
+from ..reporting.log_buffer import is_scalar, mean_of
+from ..reporting.throughput import size_of
 from ..state.attributes import Kind, find_state, name_of_path
 from ..state.marks import mark_of_values
 from ..state.savepoint import Savepoint
@@ -61,6 +62,7 @@ class GlobalDealer(Dealer):
         self._world = plan.world
         self._data = GlobalBatch(0, [])
         self._samples: list[int] = []  # In each of this rank's micro-batches.
+        self._tokens: list[int] = []
         self._filler: Any = None
         self._turn = 0  # The current round.
         self._result = MicroBatchResult()  # The current micro-batch's.
@@ -82,6 +84,7 @@ class GlobalDealer(Dealer):
     def hold(self, data: GlobalBatch) -> None:
         self._data = data
         self._samples = [each.samples or size_of(each.data) for each in data.own]
+        self._tokens = [int(self._state.log_buffer.throughput.tokens_in(each.data)) for each in data.own]
         self._batch.data_batch = HIDDEN
         self._seed("before", self._state.progress.iter)
 
@@ -122,6 +125,7 @@ class GlobalDealer(Dealer):
         for result in results.all:
             for row in result.logged:
                 state.log_buffer.add(*row)
+        state.log_buffer.throughput.add(results.samples(), sum(result.tokens for result in results.all))
         batch.train_outputs = results.outputs()
         state.log_buffer.add_outputs(batch.train_outputs, results.weight, results.samples)
         self._changed_mean = batch.watch_outputs(self._hooks.loss_keys)
@@ -271,6 +275,7 @@ class GlobalDealer(Dealer):
         self._result.note_outputs(self._batch.train_outputs)
         self._result.weight = as_number(self._count_of_outputs())
         self._result.samples = self._samples[self._turn]
+        self._result.tokens = self._tokens[self._turn]
 
     # What only a first iteration shows
 
@@ -347,6 +352,7 @@ class MicroBatchResult:
 
     weight: Number = 0.0
     samples: int = 0
+    tokens: int = 0
     outputs: dict[Any, Number] = field(default_factory=dict)
     log_vars: dict[str, Number] = field(default_factory=dict)
     tensors: list[Any] = field(default_factory=list)  # The keys of the outputs that were tensors.

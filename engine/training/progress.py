@@ -12,7 +12,8 @@ import torch
 from ..checkpoint.format.manifest import COUNTERS
 from ..metrics.counting import Weight
 from ..redaction import hide
-from ..reporting.log_buffer import is_scalar, size_of
+from ..reporting.log_buffer import is_scalar
+from ..reporting.throughput import size_of
 from ..torch_private import write_count
 from ..trees import map_leaves
 

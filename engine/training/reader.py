@@ -43,6 +43,8 @@ class CheckpointReader:
                 f"{loaded.location} has weights alone, and no trainer state with a manifest to resume from. "
                 "To start a new run from these weights, pass load_all_state=False (--weights-only)."
             )
+        if load_all_state and strict is not False:
+            self._state.frozen.check_same_as(loaded.snapshot.trainer_state or {}, str(loaded.location))
         is_training = self._state.scores.mode == "train"
         purpose: Purpose = "resume" if load_all_state else "finetune" if is_training else "evaluate"
         base = None if carryover.has_loaded_weights else self._base_of(loaded, strict)

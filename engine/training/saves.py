@@ -79,7 +79,7 @@ class Saves:
         for traits in self._hooks.traits():
             if traits.hosts_recovery:
                 return SaveRequest(series=RECOVERY, save_dir=traits.save_dir, trainable_only=traits.trainable_only)
-        return SaveRequest(series=RECOVERY)
+        return SaveRequest(series=RECOVERY, trainable_only=self._state.modules.has_adapter)
 
     def save(
         self,
@@ -103,6 +103,8 @@ class Saves:
         state.records.incidents.share()
         if self._hooks.replay is not None:
             return
+        if self._stopwatch.iterations:
+            state.frozen.check_unchanged()
         if self._updates_at_start is not None and state.progress.updates > self._updates_at_start:
             state.weights.base.find_changed()
             self._updates_at_start = None

@@ -29,6 +29,7 @@ from ..process import link, monitor
 from ..process.monitor import SignalMonitor
 from ..reporting import goodput
 from ..reporting.incidents import summary
+from .documents import check_documents
 from .evaluation import Evaluator
 from .healing.healer import Healer
 from .healing.stalls import StallWatch
@@ -124,6 +125,7 @@ class Session:
         if self._carryover.is_new:
             state.scores.metric_values = {}  # A baseline that the user has taken is not the run's result.
         self._restorer.start(options)
+        check_documents(self._plan, state)
         self._was_finished = state.is_finished and not state.requests.evaluation
         if link.current() is not None:
             self._checkpointer.commit_to_start()
@@ -303,7 +305,8 @@ class Session:
             carryover.resume_streams()
             self._state.weights.complete()
             self._checkpointer.keep_going(None)
-            self._saves.save([SaveRequest(name=name)], has_own_weights=carryover.held in (Held.NEW, Held.PAUSED))
+            request = SaveRequest(name=name, trainable_only=self._state.modules.has_adapter)
+            self._saves.save([request], has_own_weights=carryover.held in (Held.NEW, Held.PAUSED))
             saved = self._saves.finish(finished=True)
             self._checkpointer.upload_rest()
         return self._plan.world.broadcast(saved)[0]

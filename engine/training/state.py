@@ -42,7 +42,8 @@ from ..wrappers import local
 from .healing.parts import Health, Skips
 from .hook_runner import HookRunner
 from .length import RunLength
-from .parts.basic import DataPart, HooksPart, PerRank, ProgressPart, Shared
+from .parts.basic import DataPart, HooksPart, PerRank, ProgressPart, Shared, TokensPart
+from .parts.frozen import FrozenModels
 from .parts.modes import ModelModes
 from .parts.optimizers import OptimizersPart
 from .parts.plain import PlainState
@@ -91,6 +92,7 @@ class TrainState(Checkpointable):
         self.health = Health(hooks)
         self.modes = ModelModes(modules.trained, optimization.trains)
         self.plain = PlainState(plan, modules, optimization, feeds, hooks, progress, records.logger)
+        self.frozen = FrozenModels(modules.frozen)
         self._position = ProgressPart(progress, self.batch)
 
         # In the order in which they are restored. The progress is first, as others read the counters.
@@ -100,12 +102,14 @@ class TrainState(Checkpointable):
             "progress": self._position,
             "requests": self.requests,
             "settings": self.settings,
+            "frozen": self.frozen,
             "optimizers": OptimizersPart(optimization, modules, world.is_main),
             "hooks": HooksPart(hooks, plan, records.logger),
             "metrics": Shared("metrics", self.scores),
             "scored_at": Shared("scored_at", self.scored_at),
             "rows": Shared("rows", records),
             "log_buffer": PerRank("log_buffer", self.log_buffer),
+            "tokens": TokensPart(self.log_buffer.throughput, plan),
             "data": DataPart(feeds, progress),
             "skips": self.skips,
             "healer": self.health,
@@ -120,6 +124,9 @@ class TrainState(Checkpointable):
             modules.beside_model,
             missing=modules.missing,
             built_types=modules.widening.built_types,
+            data_objects=lambda: [
+                each for feed in feeds.built() for each in (feed.source.dataset, feed.source.collate)
+            ],
         )
         super().__init__(weights, parts, world)
 

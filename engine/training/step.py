@@ -72,6 +72,7 @@ class Dealer:
         """Call `train` for each of this rank's micro-batches, with `data_batch` set to it."""
         window = self._state.optimization.window
         self._sums.begin_batch(opens=window.filled == 1, closes=window.closes)
+        self._state.log_buffer.throughput.add_batch(self._batch.data_batch)
         train()
         self._state.log_buffer.add_outputs(self._batch.train_outputs, self._count_of_outputs, self._batch.count_samples)
 
@@ -259,7 +260,6 @@ class Step:
         batch.train_outputs = {}
         batch.weights = []
         counter.calls = []
-        self._state.log_buffer.throughput.add(batch.data_batch)
         if self._widening.widens_batches:
             batch.data_batch = widened(batch.data_batch)
         if self._is_on_gpu:

@@ -22,7 +22,8 @@ from ..model.forward import as_outputs
 from ..model.widening import widened
 from ..optim.optimization import as_number
 from ..plan import RunPlan
-from ..reporting.log_buffer import logged_in, size_of
+from ..reporting.log_buffer import logged_in
+from ..reporting.throughput import size_of
 from ..storage.checksum import content_mark
 from ..torch_private import own_buffers
 from ..trees import map_leaves, map_tensors, to_device

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from chat_jobs import write
 from global_jobs import assert_same_run
 from hugging_face_jobs import CONFIGS, adapted, causal, pad, texts
 from jobs import ROOT, Probe, cli, rows
@@ -94,8 +95,9 @@ def test_and_one_on_meta_resumes(ranks):
 
 
 def test_distilgpt2_is_fine_tuned_under_fsdp_from_a_config_and_its_export_opens(tmp_path):
-    text = f"{ROOT}/examples/opticks.txt"
-    options = [f"dataset.train.path={text}", "dataset.val=null", "train.max_updates=2", "train.logging.interval=1"]
+    write([{"text": each[:200]} for each in (ROOT / "examples/opticks.txt").read_text().split("\n\n")])
+    options = ["model.name=distilbert/distilgpt2", "dataset.train.files=chats.jsonl", "dataset.val=null"]
+    options += ["train.max_updates=2", "train.logging.interval=1"]
     options += ["train.dataloader.global_batch_size=2", "train.checkpoint.period.save_trainer_state=false"]
     command = [*ENGINE, "train", ROOT / "configs/fsdp.yaml", *(f"--set={option}" for option in options)]
     run_script([*command, "--nproc=2", "--max-restarts=0"], tmp_path / "log")

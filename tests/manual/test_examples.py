@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import re
+import signal
 import sys
 import tempfile
 import warnings
@@ -13,14 +14,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from jobs import ROOT, Crash, Probe, assert_same, cli, contents, manifest, rows, saved
+from chat_jobs import save_model, write
+from global_jobs import assert_same_run
+from jobs import ROOT, Crash, Probe, assert_same, cli, contents, rows, saved
+from processes import ENGINE, forked_python, run_script, wait_for
 
 from engine import EngineError, build_trainer
-from engine.builder import build_dataset
 
 pytestmark = pytest.mark.long
 
-BASE = "distilbert/distilgpt2"
 DEBIAN = Path("/usr/share/datasets/fashion-mnist")
 
 
@@ -50,20 +52,21 @@ def example(monkeypatch):
     return __import__
 
 
-FEW_TOKENS = ["dataset.train.max_tokens=4", "dataset.val.max_tokens=4", "evaluation.dataloader.batch_size_per_gpu=1"]
+TINY = ["train.max_iters=1", "model.name=base"]
 SMALL = {
     "digits": ["train.max_epochs=1"],
     "gan": ["train.max_epochs=1"],
     "gpt": ["train.max_updates=2"],
     "fashion_mnist": ["train.max_epochs=1", "train.dataloader.batch_size_per_gpu=8"],
-    "lora": ["train.max_iters=1", "train.dataloader.batch_size_per_gpu=1", *FEW_TOKENS],
-    "fsdp": ["train.max_updates=1", "train.dataloader.global_batch_size=2", *FEW_TOKENS],
+    "chat": TINY,
+    "dpo": [*TINY, "frozen_models.reference.name=base"],
+    "distill": [*TINY, "model.num_hidden_layers=2", "frozen_models.teacher.name=base"],
+    "fsdp": ["train.max_updates=1", "model.name=base", "dataset.train.length=256", "dataset.val.length=256"],
 }
 
 
 def printed_by(name, folder, settings):
     """All that training an example prints in this process: the log, Python's warnings, and those of torch's C++."""
-    os.chdir(ROOT)  # The configs name their texts from there.
     with tempfile.TemporaryFile("w+") as file, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("default")
         found = os.dup(2)
@@ -83,7 +86,10 @@ def printed_by(name, folder, settings):
 
 @pytest.mark.parametrize("count", [1, 2])
 @pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "configs").glob("*.yaml")))
-def test_a_calm_run_prints_no_warning(ranks, clothes, name, count):
+def test_a_calm_run_prints_no_warning(ranks, clothes, example, name, count):
+    Path("examples").symlink_to(ROOT / "examples")  # The configs name their texts from the checkout's root.
+    example("chat_data").main(Path("data"))
+    save_model()
     data = both_datasets(folder=clothes) if name == "fashion_mnist" else {}
     arguments = name, Path("run").absolute(), [*SMALL[name], *(f"{key}={value}" for key, value in data.items())]
     printed = [printed_by(*arguments)] if count == 1 else ranks(count, printed_by, *arguments)
@@ -158,126 +164,34 @@ def test_a_fashion_mnist_file_that_was_cut_short_is_named(clothes, example, name
         example("fashion_mnist").FashionMNIST("test" if "t10k" in name else "train", str(clothes))
 
 
-# LoRA
-
-SHORT = """It was a cold morning, and the lake had frozen over.
-
-Nobody came.
-
-The ferryman lit his pipe and waited by the shore until noon had passed.
-
-Then it snowed.
-
-At dusk two travellers asked him for the way to the mill.
-
-He pointed north.
-
-They thanked him and walked on.
-
-The road was long, and the wind did not let up all night.
-"""
+# Chat
 
 
-@pytest.fixture
-def short_lora():
-    Path("short.txt").write_text(SHORT)
-    return both_datasets(path="short.txt", held_out=0.25) | {"train.checkpoint.period.interval": 2}
+def test_smollm2_is_killed_moves_to_two_ranks_and_then_answers_as_it_was_taught(example):
+    """With two of the script's facts and fewer epochs, since an update takes seconds."""
+    import transformers
 
+    data = example("chat_data")
+    facts = list(data.FACTS)[1:3]
+    write([{"messages": data.exchange(question, task)} for question in data.QUESTIONS[:4] for task in facts])
+    options = ["dataset.train.files=chats.jsonl", "dataset.val=null", "train.max_epochs=10", "train.optimizer.lr=2e-3"]
+    command = ["train", ROOT / "configs/chat.yaml", *(f"--set={each}" for each in options)]
+    with forked_python("-m", "engine", *command, "--work-dir=calm") as calm:
+        with forked_python("-m", "engine", *command, "--work-dir=run") as killed:
+            wait_for(lambda: "epoch_3" in saved("run") or killed.poll() is not None, 600)
+        assert killed.returncode == -signal.SIGKILL and "epoch_10" not in saved("run")
+        run_script([*ENGINE, *command, "--work-dir=run", "--nproc=2"], Path("log"))
+        assert calm.wait() == 0
+    assert_same_run("run", "calm")
+    assert "on 2 rank(s)" in Path("run/train.log").read_text() and not re.search("(?i)warning", Path("log").read_text())
 
-def pieces(path, split, **arguments):
-    dataset = build_dataset({"type": "TextFile", "path": str(path), "base": BASE, "split": split, **arguments})
-    return [tuple(row["input_ids"]) for row in dataset]
-
-
-def test_lora_resumes_exactly_from_small_files_and_peft_loads_the_result(short_lora):
-    from peft import PeftModel
-    from safetensors.torch import load_file
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    assert crash_and_resume("lora", short_lora, at=3) == 2
-    for run in ("broken", "whole"):
-        cli("export", f"{run}/best", f"{run}/adapter/")
-    assert_same(*(load_file(f"{run}/adapter/adapter_model.safetensors") for run in ("broken", "whole")))
-    for name in saved("broken"):
-        assert sum(file["size"] for file in manifest(f"broken/{name}")["files"]) < 8e6
-
-    trainer = job("lora", "broken", options=short_lora)
-    perplexity = trainer.evaluate("broken/best")["perplexity"]
-    theirs = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(BASE), "broken/adapter").eval()
-    tokenizer = AutoTokenizer.from_pretrained(BASE)
-    held_out = [tokenizer(text.strip(), return_tensors="pt").input_ids for text in SHORT.split("\n\n")[-2:]]
-    with torch.no_grad():
-        logits = theirs(held_out[0]).logits
-        assert torch.equal(trainer.model.eval().lm(held_out[0]).logits, logits)
-        loss = sum(theirs(ids, labels=ids).loss * (ids.numel() - 1) for ids in held_out)
-        with theirs.disable_adapter():
-            assert not torch.allclose(theirs(held_out[0]).logits, logits, atol=1e-2)
-    assert perplexity == pytest.approx(math.exp(loss / sum(ids.numel() - 1 for ids in held_out)), rel=1e-4)
-
-
-def test_a_lora_window_has_the_gradient_of_its_batches_joined(short_lora):
-    def gradients(batch, window):
-        options = {"train.dataloader.batch_size_per_gpu": batch, "train.optimizer.options.cumulative_iters": window}
-        options |= {"train.max_iters": window, "train.checkpoint": False, "evaluation.period": False}
-        trainer = job("lora", f"run{batch}", options=short_lora | options)
-        trainer.model.eval()  # Dropout depends on the shape of the batch.
-        trainer.train()
-        return torch.cat([state["exp_avg"].flatten() for state in trainer.optimizer.state.values()])
-
-    joined = gradients(4, 1)
-    assert (gradients(1, 4) - joined).norm() < 1e-3 * joined.norm()
-
-
-def test_held_out_text_is_never_trained_on(example):
-    example("lora")
-    Path("repeats.txt").write_text(SHORT + "\nNobody came.\n")
-    train, val = (pieces("repeats.txt", split, held_out=0.3, max_tokens=8) for split in ("train", "val"))
-    assert train and val
-    assert not set(train) & set(val)
-    assert max(map(len, train)) == 8
-
-
-FRENCH = "Mon frère était déjà là, près de l'entrée.\n\nLe garçon a mangé une crème brûlée à côté de lui.\n"
-RUSSIAN = "Съешь же ещё этих мягких французских булок, да выпей чаю.\n" * 4
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
-@pytest.mark.parametrize("text", [SHORT, FRENCH, RUSSIAN], ids=["english", "french", "russian"])
-def test_unicode_text_is_read_in_any_encoding(example, text, encoding):
-    Path("text").write_text(text, encoding, newline="\r\n")
-    assert example("lora").read_text(Path("text"), None if "8" in encoding else encoding) == text
-
-
-@pytest.mark.parametrize(
-    ("text", "encoding"),
-    [(FRENCH, "cp1252"), (RUSSIAN, "cp1251"), (SHORT, "utf-16"), (SHORT, "utf-16-le")],
-    ids=["french", "russian", "utf-16", "utf-16 without a BOM"],
-)
-def test_an_encoding_other_than_utf_8_must_be_named(example, text, encoding):
-    Path("text").write_text(text, encoding)
-    assert example("lora").read_text(Path("text"), encoding) == text
-    with pytest.raises(EngineError, match="Set `encoding` to the file's"):
-        example("lora").read_text(Path("text"), None)
-
-
-@pytest.mark.parametrize(
-    ("content", "arguments", "message"),
-    [
-        (None, {}, "can't read mine.txt: No such file"),
-        (b"", {}, "mine.txt has too little text"),
-        (bytes(range(256)) * 4, {}, "can't read mine.txt as text"),
-        (FRENCH.encode("cp1252"), {"encoding": "utf-8"}, "can't read mine.txt as text"),
-        (b"Some text.", {"encoding": "utf-9"}, "unknown encoding: utf-9"),
-        (b"Some text.", {"base": "./no model"}, "can't load './no model'"),
-    ],
-    ids=["missing", "empty", "binary", "wrong encoding", "unknown encoding", "no model"],
-)
-def test_text_that_cannot_be_used_is_reported(example, content, arguments, message):
-    example("lora")
-    if content is not None:
-        Path("mine.txt").write_bytes(content)
-    with pytest.raises(EngineError, match=message):
-        pieces("mine.txt", "train", **arguments)
+    cli("export", "run/latest", "merged/", "--merge")
+    for name, has_learned in (("merged", True), ("HuggingFaceTB/SmolLM2-135M-Instruct", False)):
+        chat = transformers.pipeline("text-generation", name, dtype=torch.float32, device="cpu")
+        for task in facts:
+            question, answer = data.exchange(data.QUESTIONS[0], task)
+            [result] = chat([question], max_new_tokens=16, do_sample=False)
+            assert (result["generated_text"][-1] == answer) == has_learned
 
 
 # The digits and the GAN
@@ -310,7 +224,11 @@ def test_the_gan_script_says_how_to_get_a_missing_model(example, monkeypatch, ca
 
 @pytest.mark.parametrize(
     ("name", "module", "extra"),
-    [("digits", "sklearn.datasets", "examples"), ("gan", "sklearn.datasets", "examples"), ("lora", "peft", "lora")],
+    [
+        ("digits", "sklearn.datasets", "examples"),
+        ("gan", "sklearn.datasets", "examples"),
+        ("chat", "transformers", "lora"),
+    ],
 )
 def test_a_missing_extra_is_reported_with_the_command_that_installs_it(monkeypatch, name, module, extra):
     monkeypatch.setitem(sys.modules, module, None)

@@ -224,7 +224,8 @@ def assert_same_run(actual, expected, extra=()):
     assert set(saved(expected)) <= set(saved(actual)) <= {*saved(expected), *extra}
     for name in saved(expected):
         ours, theirs = bits_of(Path(actual, name)), bits_of(Path(expected, name))
-        assert not [key for key in {**ours, **theirs} if ours.get(key) != theirs.get(key)], name
+        differing = [key for key in {**ours, **theirs} if ours.get(key) != theirs.get(key)]
+        assert not differing, f"{name}: {differing[:5]}"
         assert manifest(Path(actual, name))["metrics"] == manifest(Path(expected, name))["metrics"]
 
 

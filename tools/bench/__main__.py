@@ -18,6 +18,7 @@ from pathlib import Path
 import torch
 
 from . import (
+    chat,
     growth,
     healing,
     large,
@@ -46,6 +47,8 @@ ROWS = {
     "restart": restarts.measure_restart,
     "goodput": restarts.measure_goodput,
     "armed": restarts.measure_step,
+    "chat": chat.measure_training,
+    "chat_data": chat.measure_preparing,
     "large": large.measure,
     "mirror": mirroring.measure,
     "uploading": mirroring.measure_step,
@@ -59,7 +62,7 @@ ROWS = {
     "slowdown": slowdown.measure,
     "versions": versions.measure,
 }
-_OTHERS = ("lightning", "pytorch-ignite", "transformers", "accelerate", "safetensors")
+_OTHERS = ("lightning", "pytorch-ignite", "transformers", "trl", "accelerate", "safetensors")
 
 
 def main() -> None:

@@ -24,6 +24,7 @@ from .layout import ForeignCheckpoint
 from .unpickling import attributes_in
 
 TRAINER = "Hugging Face Trainer"
+GENERATION_CONFIG = "generation_config.json"
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -32,6 +32,7 @@ class ModelState:
 
     `name` is what the user calls the model, where a file may hold several. `beside` are the run's other modules.
     `built_types` has the 16-bit tensors that a run may widen. A resume widens those that the saved run had widened.
+    `data_objects` gives the run's datasets and collators, which may hold its tokenizer.
     """
 
     def __init__(
@@ -43,10 +44,11 @@ class ModelState:
         name: str | None = None,
         missing: MissingWeights | None = None,
         built_types: Mapping[str, torch.dtype] | None = None,
+        data_objects: Callable[[], list[Any]] = list,
     ) -> None:
         self.model, self.name, self.missing = model, name, missing or MissingWeights(model, World())
         self.base, self.buffers, self.pruning = FrozenBase(model), Buffers(model, beside), Pruning(model)
-        self.pretrained = PretrainedNote(model)
+        self.pretrained = PretrainedNote(model, data_objects)
         self._scored = scored
         self._logger = logger
         self._built_types = built_types or {}

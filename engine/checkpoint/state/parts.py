@@ -57,6 +57,10 @@ class SavedState:
         """A piece of `shared`, decoded, with each tensor as it was and apart from the file."""
         return decode(value, self.forms.revive)
 
+    def of_each_rank(self, key: str) -> list[Any]:
+        """A plain value of the ranks' own, from each that has it."""
+        return [own[key] for own in self._ranks if key in own]
+
     def shares(self, key: str) -> dict[str, tuple[Any, Forms]]:
         """What all ranks gave to `add_share`, by name. Each value is still encoded, and comes with its forms."""
         found: dict[str, tuple[Any, Forms]] = {}

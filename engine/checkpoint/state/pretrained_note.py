@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 from torch import nn
 
+from ... import libraries
 from ...distributed.world import World
 from ...libraries import AdaptedModel, Pretrained, pretrained_in
+from ...wrappers import unwrap
 
 
 class PretrainedNote:
     """Makes the manifest's `pretrained` entry for `model`. It is made anew at each save, since configs may change."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, data_objects: Callable[[], list[Any]]) -> None:
         self._model = model
+        self._data_objects = data_objects
+        self._origin: tuple[str, str | None] | None = None
+        self._tokenizer: dict[str, Any] | None = None
         self._keys_without = -1  # How many keys the model had when it was last found to hold no library's model.
         self._keys_without_adapter = -1  # Likewise, for a model with adapters.
         self._inner: Pretrained | None = None
@@ -26,6 +31,7 @@ class PretrainedNote:
 
         It has the `prefix` of the library's model, its `source`, and its `files` or `adapters`; or else only a `fault`,
         which says why the library could not tell. None for a model that holds nothing of the kind.
+        It may say where the `base` and the `tokenizer` are, and that the model `is_alone` in a built-in one.
         """
         inner = None if len(keys) == self._keys_without else pretrained_in(self._model)
         if inner is None:
@@ -33,12 +39,18 @@ class PretrainedNote:
             return None
         if self._inner is None or inner != self._inner:  # An equal one from an earlier save has its look-ups cached.
             self._inner = inner
+            self._origin = libraries.source_of(self._model)
         try:
             source = getattr(inner.module, "name_or_path", None) or None
-            content = self._inner.describe(keys, trained)
+            note = {"prefix": inner.prefix, "source": source and str(source), **self._inner.describe(keys, trained)}
+            self._tokenizer = self._tokenizer or libraries.describe_tokenizer(self._data_objects())
         except Exception as error:  # No checkpoint may be lost for the sake of an export.
             return {"fault": str(error) or type(error).__name__}
-        return {"prefix": inner.prefix, "source": source and str(source), **content}
+        base = self._origin and {"source": self._origin[0], "revision": self._origin[1]}
+        is_ours = isinstance(unwrap(self._model), libraries.ModelWrapper)
+        is_alone = is_ours and all(key.startswith(inner.prefix) for key in keys)
+        more = {"base": base, "tokenizer": self._tokenizer or (is_ours and base), "is_alone": is_alone}
+        return note | {key: value for key, value in more.items() if value}
 
     def unlike_source(self, keys: Collection[str], world: World) -> set[str]:
         """The parameters of an adapter's base that can't be had from the base's own files. A collective.

@@ -9,16 +9,20 @@ from typing import Any
 import torch
 
 from ...errors import CheckpointError, first_few
+from ...libraries import merge_adapter
 from ...storage import disk
 from ...storage.location import Location
+from ..foreign.hugging_face import CONFIG
 from ..foreign.keys import without_wrappers
 from ..format.shards import whole
 from ..history.catalog import CheckpointRef, locate
 from ..loading import LoadedCheckpoint
 from ..processor import CheckpointProcessor
-from ..state.frozen_base import check_base
+from ..state.frozen_base import check_base, fingerprint
 from .contents import check_targets, draft_of, gathered, is_tensor, memory_of, names_folder, open_checkpoint, tied_names
 from .pretrained_folder import WEIGHTS, FolderFiles, as_in_model, files_for
+
+TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def export(
@@ -28,6 +32,8 @@ def export(
     force: bool = False,
     raw: bool = False,
     base: str | None = None,
+    merge: bool = False,
+    dtype: str | None = None,
     processor: CheckpointProcessor | None = None,
 ) -> dict[str, Any]:
     """Write the weights of `sources` to `out`. Several checkpoints are averaged.
@@ -37,7 +43,9 @@ def export(
         out: A `.safetensors` file, or a folder, which also gets what `from_pretrained` needs.
         force: Whether to replace files that exist. An input is never replaced.
         raw: Whether to take the trained weights in place of a moving average.
-        base: A checkpoint with the frozen weights that `trainable_only` has left out.
+        base: A checkpoint with the frozen weights that `trainable_only` has left out. With `merge`, a model's folder.
+        merge: Whether to add an adapter into the weights of its base, which makes a plain model.
+        dtype: A key of `TYPES`, to cast the floating-point tensors to.
         processor: The user's processor, if one saved the checkpoints.
 
     Returns:
@@ -55,8 +63,8 @@ def export(
         _check_alike(inputs[0], states[0], loaded, state)
     meta = inputs[0].snapshot.meta
     notes = []
-    frozen = _frozen(inputs[0], states[0], bases[0]) if bases else {}
-    lacked = None if bases else meta.get("base")
+    frozen = _frozen(inputs[0], states[0], bases[0]) if bases and not merge else {}
+    lacked = None if bases or merge else meta.get("base")
     if lacked and not (is_folder and "adapters" in (meta.get("pretrained") or {})):
         notes.append(f"It lacks the {lacked['tensors']} frozen tensors of its base. --base CKPT adds them.")
     others = [key for key, value in states[0].items() if not is_tensor(value)]
@@ -68,12 +76,18 @@ def export(
     values |= {key: [state[key] for state in states] for key in states[0] if key not in others}
     tied = tied_names({key: tuple(map(memory_of, each)) for key, each in values.items()})
     tensors = {key: _mean(each) for key, each in values.items() if key not in tied}
-    every = {key: tensors[tied.get(key, key)] for key in values}
-    files = files_for(target.parent, meta, every, is_whole=not lacked) if is_folder else FolderFiles()
-    if WEIGHTS in files.weights:
-        tensors = files.weights.pop(WEIGHTS)
+    if merge:
+        meta, tensors, tied = _merged(inputs[0], {key: tensors[tied.get(key, key)] for key in values}, base)
+    if dtype is not None:
+        tensors = {key: _cast(key, value, TYPES[dtype]) for key, value in tensors.items()}
+    every = {key: tensors[tied.get(key, key)] for key in [*tensors, *tied]}
+    name = None if dtype is None else str(TYPES[dtype]).removeprefix("torch.")
+    files = files_for(target.parent, meta, every, is_whole=not lacked, dtype=name) if is_folder else FolderFiles()
+    if files.has_all_weights:
+        first = next(iter(files.weights))
+        target, tensors = target.parent / first, files.weights.pop(first)
         tied = {key: first for key, first in tied.items() if key not in tensors and first in tensors}
-    check_targets([target.parent / name for name in files.weights], inputs + bases, force)
+    check_targets([target, *(target.parent / name for name in files.weights)], inputs + bases, force)
     _write(tensors, tied, target)
     written = _add(files, target.parent, force)
     return {
@@ -86,20 +100,67 @@ def export(
     }
 
 
+def _merged(
+    loaded: LoadedCheckpoint, saved: dict[str, torch.Tensor], base: str | None
+) -> tuple[dict[str, Any], dict[str, torch.Tensor], dict[str, str]]:
+    """The manifest, the tensors and the tied names that a checkpoint of the merged model would have."""
+    meta = loaded.snapshot.meta
+    note = meta.get("pretrained") or {}
+    if "adapters" not in note:
+        raise CheckpointError(f"{loaded.location} has no adapter to merge. Drop --merge.")
+    if "base_files" not in note or not (base or "base" in note):
+        raise CheckpointError(
+            f"{loaded.location} does not say what its adapter's base is. Export it without --merge, and call peft's "
+            "merge_and_unload."
+        )
+    source = base or note["base"]["source"]
+
+    def fill(live: dict[str, Any]) -> dict[str, torch.Tensor]:
+        try:
+            check_base(live, saved, meta.get("base") or fingerprint(live, []), str(loaded.location))
+        except CheckpointError:
+            raise CheckpointError(
+                f"{source} is not the base that {loaded.location} was trained on. --base names another folder."
+            ) from None
+        return saved
+
+    model = merge_adapter({"base": {"source": None}, **note}, source, fill)
+    state = model.module.state_dict()
+    plain = {"prefix": "", "source": note["source"], **model.describe(state, state)}
+    plain["files"] |= {name: text for name, text in note["base_files"].items() if name != CONFIG}
+    if "tokenizer" in note:
+        has_moved = base and note["tokenizer"]["source"] == note.get("base", {}).get("source")
+        plain["tokenizer"] = note["tokenizer"] | ({"source": base, "revision": None} if has_moved else {})
+    tied = tied_names({key: memory_of(value) for key, value in state.items()})
+    return {**meta, "pretrained": plain}, {key: value for key, value in state.items() if key not in tied}, tied
+
+
+def _cast(key: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    if not tensor.is_floating_point():
+        return tensor
+    cast = tensor.to(dtype)
+    if not torch.equal(cast.isfinite(), tensor.isfinite()):
+        raise CheckpointError(f"{key} has values that are too large for {dtype}. Choose bf16 or fp32.")
+    return cast
+
+
 def _add(files: FolderFiles, folder: Location, force: bool) -> list[str]:
     """Write `files` into `folder`, and return the names of those written.
 
-    A config that is there already may be the user's own, so without `force` it stays, and `files` gets a note.
+    A config that is there already may be the user's own, so without `force` it stays, and `files` gets a note. A
+    tokenizer stays as a whole.
     """
     for name, tensors in files.weights.items():
         _write(tensors, {}, folder / name)
-    kept = [name for name in files.texts if not force and (folder / name).is_file()]
-    files.notes += [f"{name} was there already, and is kept. --force replaces it." for name in kept]
-    for name, text in files.texts.items():
+    contents = {name: text.encode() for name, text in files.texts.items()} | files.tokenizer
+    present = [name for name in contents if not force and (folder / name).is_file()]
+    files.notes += [f"{name} was there already, and is kept. --force replaces it." for name in present]
+    kept = {*present, *(files.tokenizer if files.tokenizer.keys() & present else ())}
+    for name, content in contents.items():
         if name not in kept:
             with disk.writing(folder / name, CheckpointError), draft_of(folder / name) as draft:
-                draft.write_bytes(text.encode())
-    return [name for name in (*files.weights, *files.texts) if name not in kept]
+                draft.write_bytes(content)
+    return [name for name in (*files.weights, *contents) if name not in kept]
 
 
 def _target(out: str, inputs: list[LoadedCheckpoint], force: bool) -> tuple[Location, bool]:

@@ -14,14 +14,14 @@ from typing import Any
 
 import torch
 
-from ...errors import CheckpointError, first_few
-from ...libraries import FullModel, empty_pretrained
+from ...errors import CheckpointError, EngineError, first_few
+from ...libraries import FullModel, empty_pretrained, tokenizer_files
 from ...storage.location import Location
-from ..foreign.hugging_face import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG
+from ..foreign.hugging_face import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, GENERATION_CONFIG
 
 WEIGHTS = "model.safetensors"
 # The only files that a manifest, which is data from anywhere, can have written for a whole model.
-_TEXTS = (CONFIG, "generation_config.json")
+_TEXTS = (CONFIG, GENERATION_CONFIG)
 # The weights of a pretrained model that is only a part of the user's.
 _INNER_WEIGHTS = "pretrained.safetensors"
 _CANT_OPEN = "from_pretrained can't open the folder:"
@@ -33,19 +33,25 @@ class FolderFiles:
 
     Attributes:
         texts: The content of config files, by their paths in the folder.
-        weights: The tensors of files of weights, likewise. Unless `WEIGHTS` is among them, it has the model's keys.
+        tokenizer: That of the tokenizer's files, likewise.
+        weights: The tensors of files of weights, likewise.
+        has_all_weights: Whether those are all that the folder gets. Else `WEIGHTS` is added, with the model's keys.
         notes: What the user should know about the folder.
     """
 
     texts: dict[str, str] = field(default_factory=dict)
+    tokenizer: dict[str, bytes] = field(default_factory=dict)
     weights: dict[str, dict[str, torch.Tensor]] = field(default_factory=dict)
+    has_all_weights: bool = False
     notes: list[str] = field(default_factory=list)
 
 
 def files_for(
-    folder: Location, meta: Mapping[str, Any], tensors: Mapping[str, torch.Tensor], *, is_whole: bool
+    folder: Location, meta: Mapping[str, Any], tensors: Mapping[str, torch.Tensor], *, is_whole: bool, dtype: str | None
 ) -> FolderFiles:
     """The files that the manifest `meta` asks for in `folder`. `tensors` are all of the model's if `is_whole`.
+
+    `dtype` is the type that they were cast to, if any.
 
     Raises:
         CheckpointError: If the folder holds what would change the model, or the library is needed and not installed.
@@ -65,9 +71,32 @@ def files_for(
     origin = meta.get("origin")
     if found.texts and "adapters" in note and origin and not origin["load_all_state"]:
         found.notes.append(f"The run loaded {origin['names'][-1]}. If that was the base, open the adapter on it.")
-    if found.texts and note["source"]:
+    found.has_all_weights = WEIGHTS in found.weights or bool(found.texts and note.get("is_alone"))
+    if dtype and CONFIG in found.texts:
+        found.texts[CONFIG] = _changed(found.texts[CONFIG], {"dtype": dtype})
+    if found.texts and "tokenizer" in note:
+        _add_tokenizer(found, note["tokenizer"])
+    elif found.texts and note["source"]:
         found.notes.append(f"A tokenizer or a processor is not in a checkpoint: take it from {note['source']}.")
     return _beside(found, folder)
+
+
+def _add_tokenizer(found: FolderFiles, note: Mapping[str, Any]) -> None:
+    """Generating must stop at the tokenizer's end token, which a base model's own list may lack."""
+    try:
+        found.tokenizer, eos = tokenizer_files(note)
+    except EngineError as error:
+        found.notes.append(f"The folder lacks the tokenizer: {str(error).rstrip('.')}. Save it there yourself.")
+        return
+    if GENERATION_CONFIG in found.texts and eos is not None:
+        known = json.loads(found.texts[GENERATION_CONFIG]).get("eos_token_id")
+        ends = known if isinstance(known, list) else [] if known is None else [known]
+        if eos not in ends:
+            found.texts[GENERATION_CONFIG] = _changed(found.texts[GENERATION_CONFIG], {"eos_token_id": [eos, *ends]})
+
+
+def _changed(config: str, changes: dict[str, Any]) -> str:
+    return json.dumps(json.loads(config) | changes, indent=2) + "\n"
 
 
 def as_in_model(note: Mapping[str, Any] | None, saved: dict[str, Any]) -> dict[str, Any] | None:
@@ -113,9 +142,9 @@ def _for_model(note: Mapping[str, Any], tensors: Mapping[str, torch.Tensor], is_
     weights = _as_saved(note, layout, own) if layout else own
     if weights is own:
         found.notes.append("The weights keep the model's own keys, which may not be those of save_pretrained.")
-    if prefix:  # `WEIGHTS` keeps the keys of the user's model, which loads it.
+    if prefix and not note.get("is_alone"):  # `WEIGHTS` keeps the keys of the user's model, which loads it.
         found.weights[_INNER_WEIGHTS] = weights
-        found.texts[CONFIG] = json.dumps(config | {"transformers_weights": _INNER_WEIGHTS}, indent=2) + "\n"
+        found.texts[CONFIG] = _changed(found.texts[CONFIG], {"transformers_weights": _INNER_WEIGHTS})
     else:
         found.weights[WEIGHTS] = weights
     if config.get("auto_map"):

@@ -73,6 +73,7 @@ class CheckpointHook(SaveHook):
         return {"by_step": "iter", "by_update": "update"}.get(self._strategy)
 
     def _engine_attach(self, trainer: EpochBasedTrainer) -> None:
+        super()._engine_attach(trainer)
         if self.save_strategy is None and self.by_epoch is None:
             self._strategy = "by_update" if counts_updates(trainer) else "by_epoch"
 

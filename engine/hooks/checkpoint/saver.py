@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from ...checkpoint.history.naming import check_template, metrics_in
 from ...checkpoint.history.request import check_keep, local_folder
 from ...errors import ConfigError
+from ..core import core_of
 from ..hook import Hook
 from ..priority import Priority
 from ..traits import Traits
@@ -26,7 +27,8 @@ class SaveHook(Hook):
         save_dir: Their folder. By default `work_dir`.
         filename: A template for their names, which may have counters and metrics.
         save_trainer_state: Whether they can be resumed from, or have the weights alone.
-        trainable_only: Whether they leave out the weights that were never trained.
+        trainable_only: Whether they leave out the weights that were never trained. By default, only under the `lora`
+            of a `CausalLM`.
     """
 
     PRIORITY = Priority.LOW
@@ -35,7 +37,7 @@ class SaveHook(Hook):
     save_dir: str | None = None
     filename: str | None = None
     save_trainer_state: bool = True
-    trainable_only: bool = False
+    trainable_only: bool | None = None
 
     def __post_init__(self) -> None:
         check_keep(self.max_checkpoint_num, "max_checkpoint_num")
@@ -43,6 +45,10 @@ class SaveHook(Hook):
             check_template(self.filename)
         if self.save_dir is not None:
             self.save_dir = local_folder(self.save_dir, "save_dir")
+
+    def _engine_attach(self, trainer: EpochBasedTrainer) -> None:
+        if self.trainable_only is None:
+            self.trainable_only = core_of(trainer).state.modules.has_adapter
 
     def _engine_traits(self) -> Traits:
         traits = super()._engine_traits()

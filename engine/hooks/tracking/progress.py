@@ -32,7 +32,7 @@ _ERASE = "\r\x1b[K"
 @HOOKS.register_module()
 @dataclass
 class ProgressHook(Hook):
-    """Shows the epoch, the iterations that are done and the time left, at most five times a second.
+    """Shows the epoch, the iterations and the tokens that are done, and the time left, at most five times a second.
 
     It draws on rank 0, and only on a terminal or in Jupyter, so that a log file stays clean. A step in which it draws
     nothing costs one look at the clock, and asks nothing of the trainer.
@@ -66,6 +66,8 @@ class ProgressHook(Hook):
         if now < self._next_frame_at and self._iters_left != 0:
             return
         frame = _Frame(trainer.epoch + 1, trainer.iter + 1, trainer.max_iters)
+        throughput = trainer.log_buffer.throughput
+        frame.tokens, frame.speed = throughput.shared_tokens, throughput.speeds.get("tokens_per_second", 0)
         if frame.total and frame.done > self._first_iter:
             self._iters_left = frame.total - frame.done
             frame.seconds_left = (now - self._started_at) / (frame.done - self._first_iter) * self._iters_left
@@ -90,13 +92,31 @@ class _Frame:
     done: int
     total: int | None
     seconds_left: float = 0
+    tokens: int = 0  # This and their `speed` are those of the last log line, where the ranks have met.
+    speed: float = 0
 
     def text(self, width: float = math.inf) -> str:
         """The fullest form that fits into `width` characters."""
         count = f"{self.done}/{self.total}" if self.total else str(self.done)
         left = f"  {timedelta(seconds=round(self.seconds_left))} left" if self.seconds_left > 0 else ""
-        forms = f"epoch {self.epoch}  {count}{left}", f"{count}{left}", count
+        tokens = f"  {_short(self.tokens)} tokens" if self.tokens else ""
+        tokens += f"  {_short(self.speed)} tokens/s" if self.speed else ""
+        forms = (
+            f"epoch {self.epoch}  {count}{tokens}{left}",
+            f"epoch {self.epoch}  {count}{left}",
+            f"{count}{left}",
+            count,
+        )
         return next((form for form in forms if len(form) <= width), "")
+
+
+def _short(number: float) -> str:
+    """Three digits, as in 950, 12.3k or 1.5B."""
+    for unit in ("", "k", "M", "B"):
+        if number < 999.5:
+            return f"{number:.3g}{unit}"
+        number /= 1000
+    return f"{number:.3g}T"
 
 
 class _Notebook:

@@ -14,6 +14,7 @@ from ...checkpoint.state.parts import CapturedState, Part, Remarks, SavedState
 from ...data.feed import Feeds
 from ...errors import CheckpointError
 from ...plan import RunPlan
+from ...reporting.throughput import Throughput
 from ...state.marks import mark_of
 from ...trees import bytes_of, leaves, map_leaves
 from ...wrappers import is_sharded
@@ -67,6 +68,29 @@ class PerRank(_Plain):
     def restore(self, saved: SavedState, remarks: Remarks) -> None:
         if self.key in saved.own:
             self.owner.load_state_dict(saved.own[self.key])
+
+
+@dataclass
+class TokensPart(Part):
+    """The tokens that a run has trained on. A resume on other ranks gives their sum to the first."""
+
+    throughput: Throughput
+    plan: RunPlan
+
+    def capture(self, state: CapturedState) -> None:
+        if self.throughput.tokens_of_run is not None:
+            home = state.shared["run"] if self.plan.is_global else state.own
+            home["tokens"] = int(self.throughput.tokens_of_run)
+
+    def restore(self, saved: SavedState, remarks: Remarks) -> None:
+        world, shares = self.plan.world, saved.of_each_rank("tokens")
+        total = sum(shares) if shares else saved.shared["run"].get("tokens")
+        if total is None or self.plan.is_global:
+            self.throughput.tokens_of_run = total
+        elif len(shares) == world.size:
+            self.throughput.tokens_of_run = shares[world.rank]
+        else:
+            self.throughput.tokens_of_run = total if world.is_main else 0
 
 
 @dataclass

@@ -32,7 +32,7 @@ from ...state.marks import is_scalar, mark_of
 from ...state.records import GONE, Attributes, Place, Values, is_time
 from ...state.withheld import Withheld
 from ...trees import leaves
-from ...wrappers import is_sharded
+from ...wrappers import is_sharded, named_modules
 from ..hook_runner import HookRunner, is_built_in
 from ..progress import Progress
 from .basic import with_sharded, without_sharded
@@ -120,6 +120,9 @@ class PlainState(Part):
         found = {f"trainer.{name}": getattr(trainer, name) for name in ("cfg", "world", "log_buffer", "logger")}
         if trainer.model is not self._modules.trained:
             found["trainer.model"] = trainer.model
+        for name, frozen in self._modules.frozen.items():
+            found[f"frozen_models.{name} compiled"] = frozen.compiled
+            found |= {f"frozen_models.{name}.{prefix}": each for prefix, each in named_modules(frozen.module)}
         streams = (torch.default_generator, np.random.random.__self__, random.random.__self__)  # type: ignore[attr-defined]
         found |= {f"global generator {index}": each for index, each in enumerate(streams)}
         for name, schedule in self._optimization.schedules.items():
