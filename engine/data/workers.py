@@ -33,9 +33,11 @@ Starting = Callable[[], AbstractContextManager[None]]
 MAX_RESTARTS = 3
 _STEADY_BATCHES = 1000  # After so many without a death, the count of restarts begins anew.
 _DEATH = re.compile(r"DataLoader worker \(pid(?:\(s\))? (\d+)")  # How torch's errors say that a worker has died.
+_START_SECONDS = 10  # From a worker's fork to its first line of ours.
 
 _PROCESSES: weakref.WeakKeyDictionary[DataLoader[Any], list[BaseProcess]] = weakref.WeakKeyDictionary()
 _awaited: list[BaseProcess] = []  # The workers whose batch the main thread is waiting for.
+_roll_call: set[multiprocessing.connection.Connection] = set()  # A forked worker answers by closing its copies.
 _handler: Any = None  # Our handler of SIGCHLD, once it is installed.
 
 
@@ -63,13 +65,23 @@ def _pinnable(batch: Any) -> Any:
     return map_tensors(lambda tensor: tensor.contiguous() if is_expanded(tensor) else tensor, batch)
 
 
-def _start(loader: DataLoader[Any]) -> Iterator[Any]:
-    """Start the loader's workers with the stop signals blocked, and return its iterator."""
+def _start(loader: DataLoader[Any]) -> tuple[Iterator[Any], bool]:
+    """Start the loader's workers with the stop signals blocked. Return its iterator, and whether all have come up.
+
+    A forked process hangs if another thread held one of its locks, as gloo's may hold Python's own before 3.12.
+    """
     if sys.platform != "linux":
-        return iter(loader)
+        return iter(loader), True
     context = loader.multiprocessing_context or torch.multiprocessing
-    with shield.starting_workers(context.get_start_method()):
-        return iter(loader)
+    ours, theirs = multiprocessing.Pipe(duplex=False)
+    with ours:
+        _roll_call.add(theirs)
+        try:
+            with theirs, shield.starting_workers(context.get_start_method()):
+                items = iter(loader)
+        finally:
+            _roll_call.remove(theirs)
+        return items, ours.poll(_START_SECONDS)
 
 
 @dataclass
@@ -80,6 +92,8 @@ class _WorkerStart:
     parent: int
 
     def __call__(self, worker: int) -> None:
+        for each in _roll_call:
+            each.close()
         if sys.platform == "linux":
             shield.obey_only(self.parent)
         else:
@@ -140,11 +154,14 @@ class Supervisor:
                     if items is None:
                         others = multiprocessing.active_children()
                         with starting():
-                            items = _start(loader)
+                            items, have_come_up = _start(loader)
                         processes = processes or [one for one in multiprocessing.active_children() if one not in others]
                         _PROCESSES[loader] = processes
                         _keep_deaths_out_of_steps()
-                        continue
+                        if have_come_up:
+                            continue
+                        cause = "A worker hangs since it was forked."
+                        break
                     item = next(items)
                 finally:
                     _awaited.clear()

@@ -195,6 +195,25 @@ def test_so_is_one_of_validation_that_exits():
     assert [each["cause"] for each in incidents("run")] == ["A worker has exited with status 3."]
 
 
+@pytest.mark.skipif(multiprocessing.get_all_start_methods()[0] != "fork", reason="workers are not forked here")
+def test_so_is_one_that_hangs_as_it_is_forked(monkeypatch):
+    fork = os.fork
+
+    def fork_and_hang_once():
+        pid = fork()
+        if pid == 0 and is_first_time("hung"):
+            time.sleep(600)
+        return pid
+
+    options = {"train.dataloader.workers_per_gpu": 2}
+    calm("calm", [], options)
+    monkeypatch.setattr(os, "fork", fork_and_hang_once)
+    monkeypatch.setattr("engine.data.workers._START_SECONDS", 3)
+    make("run", options=options).train()
+    assert_same_end("run", "calm")
+    assert [each["cause"] for each in incidents("run")] == ["A worker hangs since it was forked."]
+
+
 def test_but_a_few_times_at_most():
     options = flawed(0, 1, deadly=[17], lives=99) | {"train.dataloader.shuffle": False}
     with pytest.raises(EngineError, match=r"have died 4 times, now while the run waited for the samples"):
