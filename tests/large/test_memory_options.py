@@ -164,7 +164,8 @@ def test_activation_checkpointing_changes_neither_bits_nor_keys(train, device):
     [(2, OWN_BATCH), (2, OWN_BATCH | FSDP), (2, OWN_BATCH | FSDP | BF16), (2, {}), (3, FSDP), (3, FSDP | BF16)],
 )
 def test_nor_does_it_on_several_ranks(ranks, count, more):
-    options = SHORT | {"model.noisy": True, "model.repeats": True} | more
+    # Before torch 2.12, FSDP itself may fail on a layer that runs twice under checkpointing.
+    options = SHORT | {"model.noisy": True, "model.repeats": count < 3 or torch.__version__ >= "2.12"} | more
     if "train.dataloader.global_batch_size" in more:  # FSDP needs the same parameters in use on all ranks.
         options["model"] = f"{__name__}.Shaky"
         del options["model.noisy"], options["model.repeats"]
