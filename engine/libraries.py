@@ -20,7 +20,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from torch import nn
 
-from .wrappers import named_modules
+from .wrappers import named_modules, unwrap
 
 # For each integration, the module of its library that any object of interest needs.
 _NEEDS = {
@@ -49,10 +49,12 @@ class ModelWrapper(nn.Module):
         has_adapter: Whether checkpoints leave out its frozen weights by default.
         has_chosen_type: Whether the user has chosen the type of its weights. Else they follow `train.precision`.
         revision: That of its files on the hub, if the user has named one.
+        changes: The keys of the library's config that the user has set, and without which it computes something else.
     """
 
     has_adapter = has_chosen_type = False
     revision: str | None = None
+    changes: Collection[str] = ()
 
 
 def wrappers_in(model: nn.Module) -> list[ModelWrapper]:
@@ -268,10 +270,18 @@ def describe_tokenizer(owners: list[Any]) -> dict[str, Any] | None:
     return library.describe_held(owners) if library else None
 
 
-def tokenizer_files(note: Mapping[str, Any]) -> tuple[dict[str, bytes], int | None]:
-    """For `export`: the files of a tokenizer that was so described, and its end token. May raise `EngineError`."""
+def have_other_tokens(first: nn.Module, second: nn.Module) -> bool:
+    """Whether two of the engine's own language models are known to mean other words by the same ids."""
+    one, other = (source_of(each) if isinstance(unwrap(each), ModelWrapper) else None for each in (first, second))
+    if not one or not other or one == other:
+        return False
+    return bool(importlib.import_module(".integrations.tokenizers", __package__).differ(one, other))
+
+
+def tokenizer_files(note: Mapping[str, Any]) -> tuple[dict[str, bytes], list[int]]:
+    """For `export`: the files of a tokenizer that was so described, and its end tokens. May raise `EngineError`."""
     library = importlib.import_module(".integrations.tokenizers", __package__)
-    found: tuple[dict[str, bytes], int | None] = library.files_of(note)
+    found: tuple[dict[str, bytes], list[int]] = library.files_of(note)
     return found
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any, Literal
 
 import torch
@@ -11,9 +12,13 @@ from torch.nn import functional
 from ..builder.arguments import check_arguments
 from ..builder.registry import MODELS
 from ..config.paths import ConfigPath
-from ..errors import ConfigError, first_few, import_extra
+from ..errors import ConfigError, first_few, import_extra, suggest
 from ..libraries import ModelWrapper
 from ..metrics.task import IGNORED
+
+# The keys of a model's config that change nothing of what the trained model answers.
+_OF_TRAINING = re.compile(r"dtype|drop|use_cache|router_logits|aux_loss")
+_TYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
 @MODELS.register_module()
@@ -40,6 +45,7 @@ class CausalLM(ModelWrapper):
         self.has_adapter = lora is not None and lora is not False
         self.has_chosen_type = bool(options.keys() & {"dtype", "torch_dtype"})
         self.revision = options.get("revision")
+        self.changes = [key for key in options if key in model.config.to_dict() and not _OF_TRAINING.search(key)]
         self.model = _with_lora(model, lora if isinstance(lora, dict) else {}) if self.has_adapter else model
         self.train()
 
@@ -142,12 +148,14 @@ def _pretrained(name: str, options: dict[str, Any]) -> Any:
     transformers = import_extra("transformers", "lora")
     # Kernels from the hub are taken where they can be fetched, so a resume on another node might get other bits.
     defaults = {"trust_remote_code": False, "use_kernels": False}
+    if options.get("dtype") in _TYPES:
+        options = options | {"dtype": _TYPES[options["dtype"]]}
     try:
         model, report = transformers.AutoModelForCausalLM.from_pretrained(
             name, **defaults | options, output_loading_info=True
         )
-    except (OSError, ValueError, TypeError) as error:
-        cause = str(error).partition("\n")[0]
+    except Exception as error:  # transformers has no class of its own for a wrong argument.
+        cause = str(error).strip().partition("\n")[0]
         raise ConfigError(f"can't load {name!r} as a causal language model: {cause}") from None
     if getattr(model, "peft_config", None):
         raise ConfigError(f"{name} is an adapter. Name its base here with the same `lora`, and it in train.load_from.")
@@ -164,7 +172,15 @@ def _with_lora(model: Any, given: dict[str, Any]) -> Any:
     # GPT-2 and its kin keep their linear layers' weights transposed.
     is_transposed = any(type(module).__name__ == "Conv1D" for module in model.modules())
     defaults = {"task_type": "CAUSAL_LM", "target_modules": "all-linear", "fan_in_fan_out": is_transposed}
-    arguments = defaults | check_arguments(peft.LoraConfig, given, (), place)
+    if str(given.get("init_lora_weights")).startswith("pissa_niter"):
+        raise place.error("pissa_niter changes the base at random, so the adapter would fit no other. Use pissa.")
+    arguments: dict[str, Any] = defaults | check_arguments(peft.LoraConfig, given, (), place)
+    names = [f".{name}" for name, _ in model.named_modules()]
+    for key in ("target_modules", "modules_to_save"):  # peft is content if one of a list is found.
+        for wanted in arguments[key] if isinstance(arguments.get(key), list) else ():
+            if not any(name.endswith(f".{wanted}") for name in names):
+                layers = {name.rpartition(".")[2] for name in names}
+                raise (place / key).error(f"the model has no layer {wanted!r}.{suggest(wanted, layers)}")
     try:
         return peft.get_peft_model(model, peft.LoraConfig(**arguments))
     except ValueError as error:

@@ -60,12 +60,14 @@ def _base(note: Mapping[str, Any], source: str) -> Any:
         raise CheckpointError(f"transformers has no {settings['architectures'][0]}, and export runs no other code.")
     revision = note["base"]["revision"] if source == note["base"]["source"] else None
     try:
-        options = {"dtype": torch.float32, "ignore_mismatched_sizes": True, "use_kernels": False}
+        dtype = settings.get("dtype") or torch.float32  # The run's, which may have rounded the values of the files.
+        options = {"dtype": dtype, "ignore_mismatched_sizes": True, "use_kernels": False}
         base = type(empty.module).from_pretrained(source, config=empty.module.config, revision=revision, **options)
     except (OSError, ValueError) as error:
         cause = str(error).partition("\n")[0]
         raise CheckpointError(f"Can't load the base {source}: {cause} --base names another folder.") from None
-    return base
+    base.config.dtype = torch.float32
+    return base.float()
 
 
 def _untie_adapted(base: Any) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import hashlib
 import json
@@ -14,6 +15,7 @@ from typing import Any
 
 from ..data.generators import find_parts
 from ..errors import ConfigError, import_extra
+from .chat.template import Template
 from .transformers_files import quietly
 
 _REVISION = "engine_revision"  # Among a tokenizer's `init_kwargs`.
@@ -92,8 +94,18 @@ def _vocabulary_digest(tokenizer: Any) -> str:
     return hashlib.sha256(json.dumps(tokenizer.get_vocab(), sort_keys=True).encode()).hexdigest()[:16]
 
 
-def files_of(note: Mapping[str, Any]) -> tuple[dict[str, bytes], int | None]:
-    """What `save_pretrained` writes of the tokenizer that `note` describes, and the id of its end token.
+def differ(first: tuple[str, str | None], second: tuple[str, str | None]) -> bool:
+    """Whether the tokenizers of two sources give a word other ids. False if one has none. Added tokens don't count."""
+    try:
+        one, other = (encoder_of(load(*each)).get_vocab(with_added_tokens=False) for each in (first, second))
+    except ConfigError:
+        return False
+    shared = one.keys() & other.keys()
+    return len(shared) < min(len(one), len(other)) / 2 or any(one[token] != other[token] for token in shared)
+
+
+def files_of(note: Mapping[str, Any]) -> tuple[dict[str, bytes], list[int]]:
+    """What `save_pretrained` writes of the tokenizer that `note` describes, and the ids that end its answers.
 
     Raises:
         ConfigError: It can't be loaded, or its source has another vocabulary than the run had.
@@ -105,7 +117,12 @@ def files_of(note: Mapping[str, Any]) -> tuple[dict[str, bytes], int | None]:
     tokenizer.chat_template = note.get("template", tokenizer.chat_template)
     for key in _SPECIALS:
         setattr(tokenizer, key, note.get("specials", {}).get(key, getattr(tokenizer, key)))
+    ends = [tokenizer.eos_token]
+    if note.get("template"):
+        with contextlib.suppress(ConfigError):  # A template that fails on a plain exchange has made no answers.
+            ends.insert(0, Template(tokenizer, {}).end_token)
+    ids = tokenizer.convert_tokens_to_ids(list(dict.fromkeys(filter(None, ends))))
     with tempfile.TemporaryDirectory(prefix="engine-") as folder, quietly():
         tokenizer.save_pretrained(folder)
         paths = (path for path in sorted(Path(folder).rglob("*")) if path.is_file())
-        return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}, tokenizer.eos_token_id
+        return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}, ids

@@ -84,7 +84,7 @@ class Passed:
         """Those that take the place of a component in the config, by the path of its key."""
         sections = {"dataset": self.data, "frozen_models": self.frozen_models or {}}
         inner = {(section, name): each for section, some in sections.items() for name, each in some.items()}
-        return {("model",): self.model, **inner}
+        return {("model",): self.model, ("train", "optimizer"): given_pairs(self.optimizers) or None, **inner}
 
     def names(self) -> list[str]:
         """Which of them there are."""

@@ -55,6 +55,11 @@ def _placed(
 ) -> FrozenModel:
     if not set(trained.parameters()).isdisjoint(model.parameters()):
         raise place.error("it shares parameters with the model that is trained. Pass a copy.deepcopy of it.")
+    if libraries.have_other_tokens(trained, model):
+        raise place.error(
+            "its tokenizer gives other ids than that of the model that is trained, so it can't read the same batches. "
+            "Choose a model of the same family. If you tokenize for it yourself, build it with transformers' class."
+        )
     if missing and source is None:
         raise place.error(f"{first_few(missing)} is on the meta device, and has no values.")
     model.requires_grad_(False)

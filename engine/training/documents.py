@@ -7,7 +7,6 @@ the model to keep them apart by those. Most of transformers' do, but recurrent a
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import nn

@@ -19,11 +19,12 @@ from engine.checkpoint.tools.export import export
 IDS = torch.arange(3, 20)[None]
 
 
-def trained(*, lora=True, data=None, **train):
+def trained(*, lora=True, data=None, model=None, **train):
     """The logits of a run's last weights."""
     write(chats())
     cfg = config("run", lora=bool(lora), **train)
     cfg["model"] |= {"lora": lora} if isinstance(lora, dict) else {}
+    cfg["model"] |= model or {}
     cfg["dataset"]["train"] |= data or {}
     trainer = trainer_of(cfg)
     trainer.train()
@@ -74,13 +75,14 @@ def test_an_adapters_folder_has_the_adapter_and_the_tokenizer():
         ({"r": 2}, {"dtype": torch.bfloat16, "tie_word_embeddings": True}, {"precision": "bf16"}),
         ({"r": 2, "use_dora": True}, {}, {"checkpoint": {"period": {"trainable_only": False}}}),
         ({"r": 2, "init_lora_weights": "pissa"}, {}, {}),
+        ({"r": 2}, {}, {"model": {"dtype": "bf16"}, "precision": "bf16"}),
         ({"r": 2, "target_modules": ["q_proj", "lm_head"]}, {"tie_word_embeddings": True}, {}),
         ({"r": 2, "target_modules": ["embed_tokens"]}, {"tie_word_embeddings": True}, {}),
         ({"r": 2, "modules_to_save": ["lm_head"]}, {"tie_word_embeddings": True}, {}),
         ({"r": 2}, {"kind": "GPT2"}, {}),
         ({"r": 2, "target_modules": ["q_proj"]}, {"kind": "Mixtral", "num_local_experts": 2}, {}),
     ],
-    ids=["bf16 file", "bf16 run", "dora", "pissa", "tied head", "tied embeddings", "saved head", "gpt2", "experts"],
+    ids=["bf16 file", "bf16 run", "dora", "pissa", "rounded", "tied head", "tied input", "saved head", "gpt2", "moe"],
 )
 @pytest.mark.filterwarnings("ignore:.*tie")
 def test_merge_gives_a_plain_model_with_the_trained_logits(lora, settings, train):
@@ -116,6 +118,39 @@ def test_merge_checks_the_base_and_takes_one_that_has_moved():
     assert export(["run/latest"], "out/", merge=True, base="moved")["notes"] == []
     torch.testing.assert_close(opened("out")(IDS).logits, logits)
     assert "tokenizer.json" in names_in("out")
+
+
+def test_merge_takes_the_checkpoint_that_the_run_began_from_as_its_base():
+    save_model()
+    trained(lora=False)
+    shutil.move("run", "first")
+    logits = trained(load_from="first/latest")
+    with pytest.raises(CheckpointError, match=r"is not the base .* The run loaded .*first.* --base"):
+        export(["run/latest"], "out/", merge=True)
+    assert export(["run/latest"], "out/", merge=True, base="first/latest")["notes"] == []
+    torch.testing.assert_close(opened("out")(IDS).logits, logits)
+
+
+def test_an_adapter_does_not_open_on_a_base_whose_config_the_run_has_changed():
+    save_model()
+    logits = trained(model={"rms_norm_eps": 0.1, "attention_dropout": 0.1})
+    [note] = export(["run/latest"], "out/")["notes"]
+    assert note.startswith("The run changed rms_norm_eps in the config of base")
+    assert json.loads(Path("out/adapter_config.json").read_text())["base_model_name_or_path"] is None
+    base = transformers.AutoModelForCausalLM.from_pretrained("base", rms_norm_eps=0.1)
+    assert torch.equal(peft.PeftModel.from_pretrained(base, "out")(IDS).logits, logits)
+
+
+def test_generating_stops_at_the_end_of_a_turn_where_the_tokenizer_ends_a_text_otherwise():
+    tokenizer = tokenizer_for(eos="<|endoftext|>")
+    save_model(vocab_size=len(tokenizer))
+    tokenizer.save_pretrained("base")
+    trained()
+    turn, text = tokenizer.convert_tokens_to_ids(["<|im_end|>", "<|endoftext|>"])
+    export(["run/latest"], "out/", merge=True)
+    assert opened("out").generation_config.eos_token_id == [turn, text]
+    [note] = export(["run/latest"], "adapter/")["notes"]
+    assert f"eos_token_id=[{turn}]" in note
 
 
 def test_merge_is_refused_without_an_adapter():

@@ -1,12 +1,15 @@
 """The formats and the files that `Chat` reads, and what it refuses."""
 
+import bz2
 import gzip
 import json
+import lzma
 import random
 from pathlib import Path
 
 import datasets
 import numpy as np
+import pyarrow
 import pytest
 import torch
 from chat_jobs import (
@@ -48,6 +51,7 @@ def samples(chat):
         {"prompt": [{"role": "system", "content": "Brief"}, user("Add\n\n1 2")], "completion": [assistant("3")]},
         {"system": "Brief", "instruction": "Add", "input": "1 2", "output": "3", "text": "other"},
         {"system": "Brief", "instruction": "Add\n\n1 2", "input": "", "output": "3", "messages": None},
+        {"system": "Brief", "instruction": "Add", "context": "1 2", "response": "3"},
     ],
 )
 def test_each_format_gives_the_same_conversation(row):
@@ -77,6 +81,12 @@ def test_text_is_scored_whole_and_without_a_template_a_completion_follows_its_pr
     [
         {"prompt": "Where?", "chosen": "north", "rejected": "mill"},
         {"prompt": [user("Where?")], "chosen": [assistant("north")], "rejected": [assistant("mill")]},
+        {"prompt": "Where?", "chosen": "north", "rejected": [user("Where?"), assistant("mill")]},
+        {"prompt": [user("Where?")], "chosen": [user("Where?"), assistant("north")], "rejected": "mill"},
+        {
+            "conversations": [{"from": "human", "value": "Where?"}],
+            **{key: {"from": "gpt", "value": text} for key, text in (("chosen", "north"), ("rejected", "mill"))},
+        },
         {
             "prompt": "x",
             **{key: [user("Where?"), assistant(text)] for key, text in (("chosen", "north"), ("rejected", "mill"))},
@@ -90,6 +100,24 @@ def test_a_pair_is_two_rows_with_one_prompt(row):
         "chosen": f"{start}«north<|im_end|>»",
         "rejected": f"{start}«mill<|im_end|>»",
     }
+
+
+def test_a_prompt_that_the_sides_lack_comes_before_them():
+    sides = {"chosen": [user("a"), assistant("b")], "rejected": [user("a"), assistant("c")]}
+    chat = chat_of([{"prompt": [{"role": "system", "content": "Brief"}], **sides}], pairs=True)
+    assert all(marked(side, chat.tokenizer).startswith("<|im_start|>system\nBrief") for side in chat[0].values())
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"chosen": [user("a"), assistant("b")], "rejected": [user("c"), assistant("b")]}, "not in message 1"),
+        ({"chosen": "Human: a Assistant: b", "rejected": "Human: a Assistant: c"}, "whole lists of messages"),
+    ],
+)
+def test_sides_that_answer_no_common_question_are_refused(row, message):
+    with pytest.raises(ConfigError, match=f"line 1: .*{message}"):
+        chat_of([row], pairs=True)
 
 
 def test_a_pair_with_one_long_side_is_skipped_whole():
@@ -117,6 +145,9 @@ SAVED = {
         "utf-8-sig"
     ),
     "packed.jsonl.gz": gzip.compress(LINES.encode()),
+    "packed.jsonl.bz2": bz2.compress(LINES.encode()),
+    "packed.jsonl.xz": lzma.compress(LINES.encode()),
+    "packed.jsonl.zst": pyarrow.compress(LINES.encode(), "zstd", asbytes=True),
 }
 
 
@@ -193,6 +224,9 @@ def test_a_bad_row_is_refused_with_its_file_and_line(line, message):
         ("a.csv", b"prompt,completion\na,b\n", "a.csv, line 1: this is not JSON"),
         ("a.parquet", GOOD.encode(), "can't read .*a.parquet as Parquet"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-20], "can't read .*a.jsonl.gz"),
+        ("a.jsonl.xz", GOOD.encode(), "can't read .*a.jsonl.xz"),
+        ("a.jsonl.zst", SAVED["packed.jsonl.zst"][:-20], "can't read .*a.jsonl.zst"),
+        ("a.zip", b"PK", "a.zip is an archive"),
         ("a.jsonl", None, "no file matches a.jsonl"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -276,6 +310,8 @@ def test_rows_are_98_percent_full(draw, room):
         ({"tokenizer": None}, "set `tokenizer`"),
         ({"tokenizer": "./nowhere"}, "can't load the tokenizer of ./nowhere"),
         ({"template": "nowhere.jinja"}, "can't read the file of the `template`"),
+        ({"template": "/dev/null"}, "the file of the `template`, /dev/null, is empty"),
+        ({"chat_template_kwargs": {"enable_thinkng": False}}, "has no variable 'enable_thinkng'"),
         ({"files": []}, "`files` is empty"),
     ],
 )

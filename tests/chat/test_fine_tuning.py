@@ -223,7 +223,12 @@ def test_labels_that_are_shifted_already_are_refused():
         ({"name": "./nowhere"}, "model: can't load './nowhere' as a causal language model"),
         ({"lroa": {}}, "can't load 'base'.*lroa"),
         ({"lora": {"rank": 2}}, "lora: LoraConfig has no argument 'rank'"),
-        ({"lora": {"target_modules": ["query"]}}, "lora: Target modules .*query"),
+        ({"lora": {"target_modules": ["query"]}}, "lora.target_modules: the model has no layer 'query'"),
+        ({"lora": {"target_modules": ["q_proj", "vproj"]}}, "no layer 'vproj'. Did you mean 'v_proj'"),
+        ({"lora": {"modules_to_save": ["lmhead"]}}, "lora.modules_to_save: the model has no layer 'lmhead'"),
+        ({"lora": {"init_lora_weights": "pissa_niter_4"}}, "lora: pissa_niter changes the base at random"),
+        ({"dtype": "half-float"}, "can't load 'base'.*half-float"),
+        ({"hidden_size": 8}, "can't load 'base'"),
         ({"num_hidden_layers": 3}, "base has no values for model.layers.2"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import json
 from pathlib import Path
 
 import pytest
@@ -154,6 +155,16 @@ def test_so_they_are_with_all_that_saves_memory(ranks, language_models):
     ranks(1, run, example("distill", "alone", parallel={"param_dtype": "bf16"}))
     ranks(2, run, example("distill", "run", parallel=frugal, activation_checkpointing=True))
     assert_same_run("run", "alone")
+
+
+def test_a_teacher_that_means_other_words_by_the_same_ids_is_refused(language_models):
+    file = Path("teacher/tokenizer.json")
+    tokenizer = json.loads(file.read_text())
+    ids = tokenizer["model"]["vocab"]
+    ids["lake"], ids["mill"] = ids["mill"], ids["lake"]
+    file.write_text(json.dumps(tokenizer))
+    with pytest.raises(ConfigError, match=r"frozen_models\.teacher: its tokenizer gives other ids"):
+        trainer_of(example("distill", "run"))
 
 
 def test_a_checkpoint_of_the_distillation_job_holds_nothing_of_the_teacher(language_models):

@@ -89,7 +89,10 @@ def test_openais_and_sharegpts_tool_calls_are_those_of_transformers():
     values = ["Cold?", '{"name": "weather", "arguments": {"place": "lake"}}', "Snowing", "Very."]
     roles = ["human", "function_call", "observation", "gpt"]
     sharegpt = [{"from": role, "value": value} for role, value in zip(roles, values, strict=True)]
+    older = [WITH_TOOL[0], {"role": "assistant", "function_call": as_text["function"]}, RESULT | {"role": "function"}]
     rows = [{"messages": WITH_TOOL}, {"messages": openai}, {"conversations": sharegpt}]
+    rows = [row | {"tools": TOOLS} for row in rows]
+    rows.append({"messages": [*older, WITH_TOOL[3]], "functions": [TOOLS[0]["function"]]})
     assert len(set(all_marked(rows, family("qwen2_5")))) == 1
 
 
@@ -186,11 +189,12 @@ def test_the_tokens_do_not_depend_on_the_day():
     assert datetime.date.today() != datetime.date(2025, 1, 1)
 
 
-def test_a_turn_of_weight_0_and_a_greeting_are_context_alone():
+@pytest.mark.parametrize("mark", [{"weight": 0}, {"train": False}])
+def test_a_turn_of_weight_0_and_a_greeting_are_context_alone(mark):
     turns = [
         assistant("Hello."),
         user("Where?"),
-        assistant("South.", weight=0),
+        assistant("South.", **mark),
         user("No."),
         assistant("North."),
         user("Bye"),
@@ -205,6 +209,11 @@ def test_a_turn_of_weight_0_and_a_greeting_are_context_alone():
         ("deepseek_r1_distill", {"messages": TURNS}, "the assistant's tokens can't be told.*generation"),
         ("smollm2", {"messages": WITH_TOOL}, "leaves out the assistant's tool calls"),
         ("smollm2", {"messages": TURNS, "tools": TOOLS}, "leaves out `tools`"),
+        ("smollm2", {"messages": TURNS, "documents": [{"text": "mill"}]}, "leaves out `documents`"),
+        ("smollm2", {"messages": [TURNS[1], assistant("a", reasoning_content="mill")]}, "`reasoning_content`"),
+        ("qwen2_5", {"messages": [TURNS[1], assistant("a", thinking="mill")]}, "leaves out the assistant's `thinking`"),
+        ("gptoss", {"messages": [TURNS[1], assistant("", tool_calls=[CALL, CALL])]}, "tool calls, or some"),
+        ("smollm3", {"messages": [*TURNS[:3], SYSTEM, *TURNS[3:]]}, "the message of the role `system`"),
         ("phi3", {"messages": [TURNS[1], RESULT, TURNS[2]]}, "leaves out the message of the role `tool`"),
         ("gemma", {"messages": TURNS}, "the chat template fails on this conversation: System role not supported"),
     ],

@@ -31,7 +31,8 @@ class PretrainedNote:
 
         It has the `prefix` of the library's model, its `source`, and its `files` or `adapters`; or else only a `fault`,
         which says why the library could not tell. None for a model that holds nothing of the kind.
-        It may say where the `base` and the `tokenizer` are, and that the model `is_alone` in a built-in one.
+        It may say where the `base` and the `tokenizer` are, that the model `is_alone` in a built-in one, and the
+        keys of its config that that one `changes`.
         """
         inner = None if len(keys) == self._keys_without else pretrained_in(self._model)
         if inner is None:
@@ -47,9 +48,16 @@ class PretrainedNote:
         except Exception as error:  # No checkpoint may be lost for the sake of an export.
             return {"fault": str(error) or type(error).__name__}
         base = self._origin and {"source": self._origin[0], "revision": self._origin[1]}
-        is_ours = isinstance(unwrap(self._model), libraries.ModelWrapper)
+        outer = unwrap(self._model)
+        is_ours = isinstance(outer, libraries.ModelWrapper)
+        changes = outer.changes if isinstance(outer, libraries.ModelWrapper) else ()
         is_alone = is_ours and all(key.startswith(inner.prefix) for key in keys)
-        more = {"base": base, "tokenizer": self._tokenizer or (is_ours and base), "is_alone": is_alone}
+        more = {
+            "base": base,
+            "tokenizer": self._tokenizer or (is_ours and base),
+            "is_alone": is_alone,
+            "changes": changes,
+        }
         return note | {key: value for key, value in more.items() if value}
 
     def unlike_source(self, keys: Collection[str], world: World) -> set[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import tempfile
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -43,7 +44,7 @@ def export(
         out: A `.safetensors` file, or a folder, which also gets what `from_pretrained` needs.
         force: Whether to replace files that exist. An input is never replaced.
         raw: Whether to take the trained weights in place of a moving average.
-        base: A checkpoint with the frozen weights that `trainable_only` has left out. With `merge`, a model's folder.
+        base: A checkpoint with the frozen weights that `trainable_only` has left out. With `merge`, also a folder.
         merge: Whether to add an adapter into the weights of its base, which makes a plain model.
         dtype: A key of `TYPES`, to cast the floating-point tensors to.
         processor: The user's processor, if one saved the checkpoints.
@@ -77,7 +78,8 @@ def export(
     tied = tied_names({key: tuple(map(memory_of, each)) for key, each in values.items()})
     tensors = {key: _mean(each) for key, each in values.items() if key not in tied}
     if merge:
-        meta, tensors, tied = _merged(inputs[0], {key: tensors[tied.get(key, key)] for key in values}, base)
+        with _as_folder(base, bases, processor) as folder:
+            meta, tensors, tied = _merged(inputs[0], {key: tensors[tied.get(key, key)] for key in values}, folder, base)
     if dtype is not None:
         tensors = {key: _cast(key, value, TYPES[dtype]) for key, value in tensors.items()}
     every = {key: tensors[tied.get(key, key)] for key in [*tensors, *tied]}
@@ -100,10 +102,26 @@ def export(
     }
 
 
+@contextlib.contextmanager
+def _as_folder(
+    base: str | None, opened: list[LoadedCheckpoint], processor: CheckpointProcessor | None
+) -> Iterator[str | None]:
+    """`base` as `from_pretrained` takes it. A checkpoint of ours is exported for that."""
+    if base is None or not opened[0].stored:
+        yield base
+        return
+    with tempfile.TemporaryDirectory(prefix="engine-") as folder:
+        export([base], f"{folder}/", processor=processor)
+        yield folder
+
+
 def _merged(
-    loaded: LoadedCheckpoint, saved: dict[str, torch.Tensor], base: str | None
+    loaded: LoadedCheckpoint, saved: dict[str, torch.Tensor], folder: str | None, base: str | None
 ) -> tuple[dict[str, Any], dict[str, torch.Tensor], dict[str, str]]:
-    """The manifest, the tensors and the tied names that a checkpoint of the merged model would have."""
+    """The manifest, the tensors and the tied names that a checkpoint of the merged model would have.
+
+    `folder` has the weights of `base`, if the user has named one.
+    """
     meta = loaded.snapshot.meta
     note = meta.get("pretrained") or {}
     if "adapters" not in note:
@@ -113,14 +131,16 @@ def _merged(
             f"{loaded.location} does not say what its adapter's base is. Export it without --merge, and call peft's "
             "merge_and_unload."
         )
-    source = base or note["base"]["source"]
+    source = folder or note["base"]["source"]
+    origin = meta.get("origin")
+    hint = f" The run loaded {origin['names'][-1]}." if origin and not origin["load_all_state"] else ""
 
     def fill(live: dict[str, Any]) -> dict[str, torch.Tensor]:
         try:
             check_base(live, saved, meta.get("base") or fingerprint(live, []), str(loaded.location))
         except CheckpointError:
             raise CheckpointError(
-                f"{source} is not the base that {loaded.location} was trained on. --base names another folder."
+                f"{base or source} is not the base that {loaded.location} was trained on.{hint} --base names another."
             ) from None
         return saved
 
@@ -129,7 +149,7 @@ def _merged(
     plain = {"prefix": "", "source": note["source"], **model.describe(state, state)}
     plain["files"] |= {name: text for name, text in note["base_files"].items() if name != CONFIG}
     if "tokenizer" in note:
-        has_moved = base and note["tokenizer"]["source"] == note.get("base", {}).get("source")
+        has_moved = base and base == folder and note["tokenizer"]["source"] == note.get("base", {}).get("source")
         plain["tokenizer"] = note["tokenizer"] | ({"source": base, "revision": None} if has_moved else {})
     tied = tied_names({key: memory_of(value) for key, value in state.items()})
     return {**meta, "pretrained": plain}, {key: value for key, value in state.items() if key not in tied}, tied

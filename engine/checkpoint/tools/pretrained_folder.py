@@ -47,7 +47,12 @@ class FolderFiles:
 
 
 def files_for(
-    folder: Location, meta: Mapping[str, Any], tensors: Mapping[str, torch.Tensor], *, is_whole: bool, dtype: str | None
+    folder: Location,
+    meta: Mapping[str, Any],
+    tensors: Mapping[str, torch.Tensor],
+    *,
+    is_whole: bool,
+    dtype: str | None = None,
 ) -> FolderFiles:
     """The files that the manifest `meta` asks for in `folder`. `tensors` are all of the model's if `is_whole`.
 
@@ -71,28 +76,37 @@ def files_for(
     origin = meta.get("origin")
     if found.texts and "adapters" in note and origin and not origin["load_all_state"]:
         found.notes.append(f"The run loaded {origin['names'][-1]}. If that was the base, open the adapter on it.")
+    if ADAPTER_CONFIG in found.texts and note.get("changes"):  # Without the base's name, none opens it on a wrong one.
+        found.texts[ADAPTER_CONFIG] = _changed(found.texts[ADAPTER_CONFIG], {"base_model_name_or_path": None})
+        found.notes.append(
+            f"The run changed {first_few(note['changes'])} in the config of {note['source']}, which an adapter can't "
+            "say. Build the base so and open the adapter on it, or use --merge."
+        )
     found.has_all_weights = WEIGHTS in found.weights or bool(found.texts and note.get("is_alone"))
     if dtype and CONFIG in found.texts:
         found.texts[CONFIG] = _changed(found.texts[CONFIG], {"dtype": dtype})
     if found.texts and "tokenizer" in note:
-        _add_tokenizer(found, note["tokenizer"])
+        _add_tokenizer(found, note)
     elif found.texts and note["source"]:
         found.notes.append(f"A tokenizer or a processor is not in a checkpoint: take it from {note['source']}.")
     return _beside(found, folder)
 
 
 def _add_tokenizer(found: FolderFiles, note: Mapping[str, Any]) -> None:
-    """Generating must stop at the tokenizer's end token, which a base model's own list may lack."""
+    """Generating must stop at the end tokens of the tokenizer and its template, which a base model's list may lack."""
     try:
-        found.tokenizer, eos = tokenizer_files(note)
+        found.tokenizer, ends = tokenizer_files(note["tokenizer"])
     except EngineError as error:
         found.notes.append(f"The folder lacks the tokenizer: {str(error).rstrip('.')}. Save it there yourself.")
         return
-    if GENERATION_CONFIG in found.texts and eos is not None:
-        known = json.loads(found.texts[GENERATION_CONFIG]).get("eos_token_id")
-        ends = known if isinstance(known, list) else [] if known is None else [known]
-        if eos not in ends:
-            found.texts[GENERATION_CONFIG] = _changed(found.texts[GENERATION_CONFIG], {"eos_token_id": [eos, *ends]})
+    settings = (found.texts | note.get("base_files", {})).get(GENERATION_CONFIG)
+    known = json.loads(settings).get("eos_token_id") if settings else ends
+    known = known if isinstance(known, list) else [] if known is None else [known]
+    ends = [each for each in ends if each not in known]
+    if ends and GENERATION_CONFIG in found.texts:
+        found.texts[GENERATION_CONFIG] = _changed(found.texts[GENERATION_CONFIG], {"eos_token_id": ends + known})
+    elif ends:
+        found.notes.append(f"The base does not stop where an answer ends. Pass eos_token_id={ends}, or use --merge.")
 
 
 def _changed(config: str, changes: dict[str, Any]) -> str:

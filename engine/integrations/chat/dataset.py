@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
@@ -15,7 +16,7 @@ from ... import libraries
 from ...builder.registry import DATASETS
 from ...data.tokens import TokenRows
 from ...distributed.world import World
-from ...errors import ConfigError, first_few, import_extra
+from ...errors import ConfigError, first_few, import_extra, suggest
 from ...logs import make_logger
 from ...metrics.task import IGNORED
 from .. import tokenizers
@@ -23,7 +24,7 @@ from . import cache, tables
 from .files import digest_of, paths_of
 
 # A part of each cache's name. Raise it with any change to the tokens or the rows that a file gives.
-_VERSION = 1
+_VERSION = 2
 _QUIET_BYTES = 2**22
 
 
@@ -69,6 +70,7 @@ class Chat(TokenRows):
         self._paths = paths_of(files)
         self.tokenizer = _tokenizer(tokenizer, template)
         self._variables = dict(chat_template_kwargs or {})
+        _check_known(self._variables, self.tokenizer)
         terms = self._terms()
         sequences = cache.cached(terms, lambda: self._tokenize(terms))
         rows = cache.cached([terms, vars(self._layout)], lambda: self._layout.batches(sequences, self._paths))
@@ -153,4 +155,13 @@ def _tokenizer(given: Any, template: str | None) -> Any:
         except (OSError, ValueError) as error:
             cause = getattr(error, "strerror", None) or error
             raise ConfigError(f"can't read the file of the `template`, {template[:200]}: {cause}.") from None
+        if not tokenizer.chat_template.strip():
+            raise ConfigError(f"the file of the `template`, {template}, is empty.")
     return tokenizer
+
+
+def _check_known(variables: dict[str, Any], tokenizer: Any) -> None:
+    """A template passes over a variable that it does not name."""
+    words = set(re.findall(r"\w+", str(tokenizer.chat_template)))
+    for name in sorted(variables.keys() - words):
+        raise ConfigError(f"chat_template_kwargs: the chat template has no variable {name!r}.{suggest(name, words)}")

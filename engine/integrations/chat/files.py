@@ -5,18 +5,18 @@ JSON goes through Python's parser. That of `datasets` can't name a line, and mak
 
 from __future__ import annotations
 
+import bz2
 import contextlib
+import gzip
 import hashlib
 import io
 import json
+import lzma
 import os
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
-
-from fsspec.compression import compr
-from fsspec.utils import infer_compression
 
 from ...data.token_files import find_paths
 from ...errors import ConfigError, import_extra
@@ -26,6 +26,13 @@ Rows = Iterator[tuple[str, Any]]
 
 _BLANK = re.compile(r"\s*")
 _PARQUET_ROWS = 256
+_CODECS: dict[str, Callable[[Any], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": lambda raw: io.BufferedReader(import_extra("pyarrow", "lora").CompressedInputStream(raw, "zstd")),
+}
+_ARCHIVES = (".zip", ".7z", ".rar", ".tar", ".tgz", *(f".tar{suffix}" for suffix in _CODECS))
 
 
 def paths_of(files: str | os.PathLike[str] | Sequence[str]) -> list[str]:
@@ -38,7 +45,7 @@ def paths_of(files: str | os.PathLike[str] | Sequence[str]) -> list[str]:
 
 def digest_of(path: str) -> str:
     """A hash of all that decides a file's rows: its bytes, and how they are read."""
-    digest = hashlib.sha256(f"{_is_parquet(path)} {infer_compression(path)}".encode())
+    digest = hashlib.sha256(f"{_is_parquet(path)} {_codec_of(path)}".encode())
     with _reading(path), open(path, "rb") as file:
         while block := file.read(2**20):
             digest.update(block)
@@ -51,6 +58,8 @@ def read_rows(path: str) -> Rows:
     Raises:
         ConfigError: The file can't be read, is broken, or has no row.
     """
+    if path.lower().endswith(_ARCHIVES):
+        raise ConfigError(f"{path} is an archive, which may hold several files. Unpack it, and name those.")
     is_empty = True
     with _reading(path):
         for row in _parquet_rows(path) if _is_parquet(path) else _json_rows(path):
@@ -70,16 +79,21 @@ def _is_parquet(path: str) -> bool:
     return path.lower().endswith((".parquet", ".pq"))
 
 
+def _codec_of(path: str) -> str | None:
+    return next((suffix for suffix in _CODECS if path.lower().endswith(suffix)), None)
+
+
 @contextlib.contextmanager
 def _reading(path: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, EOFError, UnicodeError, zlib.error) as error:
+    except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError) as error:
         raise ConfigError(f"can't read {path}: {getattr(error, 'strerror', None) or error}.") from None
 
 
 def _json_rows(path: str) -> Rows:
-    with open(path, "rb") as raw, compr[infer_compression(path)](raw, mode="rb") as file:
+    codec = _codec_of(path)
+    with open(path, "rb") as raw, _CODECS[codec](raw) if codec else raw as file:
         encoding = json.detect_encoding(file.peek(4)[:4])
         # Bytes of another encoding get through as lone surrogates, and are refused once their line is known.
         text = io.TextIOWrapper(file, encoding, errors="surrogateescape")

@@ -13,7 +13,9 @@ Message = dict[str, Any]
 
 ASSISTANT = "assistant"
 _ROLES = ("system", "developer", "user", ASSISTANT, "tool")
-_SHAREGPT_ROLES = {"human": "user", "gpt": ASSISTANT, "function_call": ASSISTANT, "observation": "tool"}
+_OTHER_ROLES = {"human": "user", "gpt": ASSISTANT, "function_call": ASSISTANT}
+_OTHER_ROLES |= dict.fromkeys(("observation", "function", "ipython"), "tool")
+_SIDES = ("chosen", "rejected")
 _FORMATS = "`messages`, `conversations`, `prompt` with `completion`, `instruction` with `output`, or `text`"
 
 
@@ -48,7 +50,7 @@ def conversation_of(row: Any) -> Conversation:
         is_plain = isinstance(row["prompt"], str) and isinstance(row["completion"], str) and "system" not in row
         conversation.plain = (row["prompt"], row["completion"]) if is_plain else None
         return conversation
-    if "instruction" in row and "output" in row:
+    if "instruction" in row and row.keys() & {"output", "response"}:
         return _conversation(row, [], _alpaca(row))
     if "text" in row:
         if not _text(row["text"], "text").strip():
@@ -63,19 +65,29 @@ def pair_of(row: Any) -> list[Conversation]:
     row = _as_mapping(row, "a row")
     if "chosen" not in row or "rejected" not in row:
         raise ConfigError(f"with `pairs`, a row needs `chosen` and `rejected`. This one has {first_few(row, 8)}.")
-    chosen, rejected = (_as_turns(row, key, ASSISTANT) for key in ("chosen", "rejected"))
+    sides = [_as_turns(row, key, ASSISTANT) for key in _SIDES]
+    asked = next((key for key in ("prompt", "conversations") if key in row), None)
+    if asked and not any(map(_is_whole, sides)):
+        context = {key: value for key, value in row.items() if key not in ("messages", "conversations")}
+        return [conversation_of({**context, "prompt": row[asked], "completion": row[key]}) for key in _SIDES]
+    prompt = _as_turns(row, asked, "user") if asked else []
+    # A whole conversation has the prompt already if that is a mere text, or if it begins with it.
+    is_text = isinstance(row.get("prompt"), str)
+    chosen, rejected = (
+        side if _is_whole(side) and (is_text or side[: len(prompt)] == prompt) else prompt + side for side in sides
+    )
+    if not (_is_whole(chosen) and _is_whole(rejected)):
+        raise ConfigError("`chosen` and `rejected` need a `prompt`, unless both are whole lists of messages.")
     shared = 0
     while shared < min(len(chosen), len(rejected)) - 1 and chosen[shared] == rejected[shared]:
         shared += 1
-    if chosen and chosen[0]["role"] != ASSISTANT:
-        return [_conversation(row, chosen[:shared], side[shared:]) for side in (chosen, rejected)]
-    if "prompt" not in row:
-        raise ConfigError("`chosen` and `rejected` are answers, and the row has no `prompt`.")
-    return [conversation_of({**_context_of(row), "completion": row[key]}) for key in ("chosen", "rejected")]
+    if any(_is_whole(side[shared:]) for side in (chosen, rejected)):
+        raise ConfigError(f"`chosen` and `rejected` must first differ in an answer, not in message {shared + 1}.")
+    return [_conversation(row, chosen[:shared], side[shared:]) for side in (chosen, rejected)]
 
 
-def _context_of(row: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: row[key] for key in ("prompt", "system", "tools", "chat_template_kwargs") if key in row}
+def _is_whole(messages: list[Message]) -> bool:
+    return bool(messages) and messages[0]["role"] != ASSISTANT
 
 
 def _conversation(row: Mapping[str, Any], prompt: list[Message], rest: list[Message]) -> Conversation:
@@ -83,26 +95,34 @@ def _conversation(row: Mapping[str, Any], prompt: list[Message], rest: list[Mess
     messages = prompt + rest
     if row.get("system") and not (messages and messages[0]["role"] == "system"):
         messages.insert(0, {"role": "system", "content": _text(row["system"], "system")})
-    weights = [message.pop("weight", 1) for message in messages]
+    weights = [message.pop("weight", message.pop("train", 1)) for message in messages]
     if any(weight not in (0, 1) for weight in weights):
         raise ConfigError("a message's `weight` is 1, or 0 for a turn that is not scored.")
     places = range(max(len(messages) - len(rest), 1), len(messages))
     scored = [index for index in places if messages[index]["role"] == ASSISTANT and weights[index]]
     if not any(messages[index]["content"].strip() or "tool_calls" in messages[index] for index in scored):
         raise ConfigError("there is nothing to score: the assistant gives no answer in this conversation.")
+    return Conversation(messages, scored, _variables(row))
+
+
+def _variables(row: Mapping[str, Any]) -> dict[str, Any]:
+    """What a row has for the template. `functions` are OpenAI's older form of `tools`."""
+    lists = {key: _decoded(row.get(key) or []) for key in ("tools", "functions", "documents")}
+    for key, value in lists.items():
+        if not isinstance(value, list) or not all(isinstance(each, dict) for each in value):
+            raise ConfigError(f"`{key}` must be a list of JSON objects.")
+    lists["tools"] = lists["tools"] + [{"type": "function", "function": each} for each in lists.pop("functions")]
     variables = _as_mapping(_decoded(row.get("chat_template_kwargs") or {}), "chat_template_kwargs")
-    tools = _decoded(row.get("tools") or [])
-    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
-        raise ConfigError("`tools` must be a list of JSON schemas.")
-    return Conversation(messages, scored, variables | ({"tools": tools} if tools else {}))
+    return variables | {key: value for key, value in lists.items() if value}
 
 
 def _alpaca(row: Mapping[str, Any]) -> list[Message]:
     history = row.get("history", [])
     if not isinstance(history, list) or not all(isinstance(each, list) and len(each) == 2 for each in history):
         raise ConfigError("`history` must be a list of pairs, each an instruction and its output.")
-    parts = (_text(row.get(key, ""), key) for key in ("instruction", "input"))
-    exchanges = [*history, ["\n\n".join(filter(None, parts)), _text(row["output"], "output")]]
+    parts = (_text(row.get(key, ""), key) for key in ("instruction", "input", "context"))
+    answer = "output" if "output" in row else "response"  # Dolly's name, as `context` is.
+    exchanges = [*history, ["\n\n".join(filter(None, parts)), _text(row[answer], answer)]]
     return [
         {"role": role, "content": _text(text, "history")}
         for exchange in exchanges
@@ -129,7 +149,7 @@ def _message(message: Message) -> Message:
     given = message.pop("role") if "role" in message else message.pop("from", None)
     if given is None:
         raise ConfigError(f"a message needs a `role`. This one has {first_few(message, 8) or 'no keys'}.")
-    role = _SHAREGPT_ROLES.get(str(given), given)
+    role = _OTHER_ROLES.get(str(given), given)
     if role not in _ROLES:
         raise ConfigError(f"the role {str(given)[:40]!r} is unknown.{suggest(given, _ROLES)}")
     content = message.pop("content") if "content" in message else message.pop("value", None)

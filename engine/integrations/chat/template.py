@@ -11,6 +11,7 @@ import datetime
 import functools
 import os
 import re
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +31,7 @@ _GENERATION = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 _PROBE = "Zq7probe"
 _QUESTION: Message = {"role": "user", "content": "Hello"}
 _WORD = re.compile(r"\w+")
+_REASONING = ("reasoning_content", "reasoning", "thinking")
 _MEND = "Set `template` to a .jinja file that"
 
 
@@ -55,7 +57,7 @@ class Template:
     def __init__(self, tokenizer: Any, variables: dict[str, Any]) -> None:
         self._tokenizer = tokenizer
         self._variables = variables
-        self._shown: set[str] = set()  # The roles and variables that the template is known to write out.
+        self._shown: set[object] = set()  # The kinds of messages and variables that it is known to write out.
 
     def sequences(self, conversation: Conversation) -> list[Sequence]:
         """The sequences in which each scored turn comes once.
@@ -72,10 +74,12 @@ class Template:
                 f"the tokenizer of {self._tokenizer.name_or_path} has no chat template. Set `tokenizer` to one that "
                 "has, such as that of the model's instruction-tuned version, or `template` to a .jinja file."
             )
-        self._check_is_shown(conversation)
+        messages, scored, variables = conversation.messages, conversation.scored, conversation.variables
+        self._check_variables(messages[: scored[0]], variables)
         found: list[Sequence] = []
-        for index in reversed(conversation.scored):
-            turn = self._turn(conversation.messages[:index], conversation.messages[index], conversation.variables)
+        for start, index in zip([0, *scored][-2::-1], reversed(scored), strict=True):
+            turn = self._turn(messages[:index], messages[index], variables)
+            self._check_messages(messages[: index + 1], start, variables, turn.text)
             later = next((each for each in found if each.text.startswith(turn.text)), None)
             if later is None:
                 found.append(turn)
@@ -95,12 +99,12 @@ class Template:
                 shift = len(prompt.text) + len(answer) - len(text)
                 text, spans = prompt.text + answer, [(start + shift, end + shift) for start, end in spans]
             elif not spans:
-                raise ConfigError(_cannot_tell(prompt.text, text))
+                raise self._cannot_tell(prompt.text, text, variables)
         if not spans and whole.spans == prompt.spans and self._has_tags:
             raise ConfigError("the chat template has {% generation %}, but not around this conversation's answer.")
         *earlier, (start, marked_end) = spans or [(len(prompt.text), 0)]
-        _check_is_written(message, text[min(len(prompt.text), start, *(each[0] for each in earlier)) :])
-        trailer, added = self._ending
+        self._check_answer(message, text[min(len(prompt.text), start, *(each[0] for each in earlier)) :])
+        trailer, added, _ = self._ending
         end = max(len(text.removesuffix(trailer)), marked_end)
         return Sequence(text[:end] + added, [*earlier, (start, end + len(added))])
 
@@ -119,9 +123,14 @@ class Template:
         is_closed = closer and prompt.rstrip().endswith(closer) and closer not in answer
         return answer if is_closed and prompt.startswith(header) and whole.startswith(header) else None
 
+    @property
+    def end_token(self) -> str:
+        """The token that ends each answer, at which generating must stop."""
+        return self._ending[2]
+
     @functools.cached_property
-    def _ending(self) -> tuple[str, str]:
-        """What the template writes after an answer's end token, and the end token to add if it writes none.
+    def _ending(self) -> tuple[str, str, str]:
+        """What the template writes after an answer's end token, what to add if it writes none, and that token.
 
         That is the tokenizer's own if each turn has it, and else the first special token after the answer.
         """
@@ -131,9 +140,10 @@ class Template:
         specials = [each.content for each in self._tokenizer.added_tokens_decoder.values() if each.special]
         ends = {token: closing.index(token) + len(token) for token in specials if token.strip() and token in closing}
         if not ends:
-            return closing[len(closing.rstrip()) :], self._eos
-        own = ends.get(self._tokenizer.eos_token)
-        return closing[own if own and between.startswith(closing[:own]) else min(ends.values()) :], ""
+            return closing[len(closing.rstrip()) :], self._eos, self._eos
+        own = self._tokenizer.eos_token
+        token = own if own in ends and between.startswith(closing[: ends[own]]) else min(ends, key=ends.__getitem__)
+        return closing[ends[token] :], "", token
 
     @property
     def _eos(self) -> str:
@@ -141,27 +151,58 @@ class Template:
             raise ConfigError(f"the tokenizer of {self._tokenizer.name_or_path} has no token that ends a text.")
         return str(self._tokenizer.eos_token)
 
-    def _check_is_shown(self, conversation: Conversation) -> None:
-        """Refuse a role or tools that the template passes over in silence. Each is tried when it first comes."""
-        messages, variables = conversation.messages, conversation.variables
-        for index, message in enumerate(messages[: conversation.scored[-1]]):
+    def _check_messages(self, messages: list[Message], start: int, variables: dict[str, Any], text: str) -> None:
+        """Refuse a message from `start` on that the template passes over in `text`, which it has made of `messages`.
+
+        Its words may be there by chance, or be escaped, so a probe in its place has the last word.
+        """
+        *history, answer = messages
+        for index, message in enumerate(history[start:], start):
             role = message["role"]
-            if role != ASSISTANT and role not in self._shown:
-                answered = next(each for each in conversation.scored if each > index)
-                history = [*messages[:index], {**message, "content": _PROBE}, *messages[index + 1 : answered]]
-                if _PROBE not in self._turn(history, messages[answered], variables).text:
+            kind = (role, index == 0)
+            if role != ASSISTANT and (kind not in self._shown or message["content"].strip() not in text):
+                probed = [*history[:index], {**message, "content": _PROBE}, *history[index + 1 :]]
+                if _PROBE not in self._turn(probed, answer, variables).text:
                     raise ConfigError(f"the chat template leaves out the message of the role `{role}`. {_MEND} has it.")
-                self._shown.add(role)
-        if "tools" in variables and "tools" not in self._shown:
-            history = messages[: conversation.scored[0]]
-            without = {key: value for key, value in variables.items() if key != "tools"}
-            if self._render(history, variables, is_prompt=True) == self._render(history, without, is_prompt=True):
-                raise ConfigError(f"the chat template leaves out `tools`. {_MEND} has them, or take them out.")
-            self._shown.add("tools")
+                self._shown.add(kind)
+
+    def _check_variables(self, history: list[Message], variables: dict[str, Any]) -> None:
+        """Refuse tools or documents that the template passes over. Each is tried when it first comes."""
+        for name in ("tools", "documents"):
+            if name in variables and name not in self._shown:
+                without = {key: value for key, value in variables.items() if key != name}
+                if self._render(history, variables, is_prompt=True) == self._render(history, without, is_prompt=True):
+                    raise ConfigError(f"the chat template leaves out `{name}`. {_MEND} has them, or take them out.")
+                self._shown.add(name)
+
+    def _check_answer(self, message: Message, written: str) -> None:
+        """Refuse an answer of which the template has dropped a part."""
+        if not _has_words(written, message["content"]):
+            raise ConfigError(f"the chat template leaves out some of the assistant's text. {_MEND} keeps it.")
+        for key in _REASONING:
+            if not _has_words(written, str(message.get(key, ""))):
+                raise ConfigError(f"the chat template leaves out the assistant's `{key}`. {_MEND} has it, or drop it.")
+        calls = Counter(call["function"]["name"] for call in message.get("tool_calls", ()))
+        if any(written.count(name) < count + message["content"].count(name) for name, count in calls.items()):
+            raise ConfigError(f"the chat template leaves out the assistant's tool calls, or some. {_MEND} has them.")
+
+    def _cannot_tell(self, prompt: str, whole: str, variables: dict[str, Any]) -> ConfigError:
+        start = max(len(os.path.commonprefix([prompt, whole])) - 12, 0)  # noqa: RUF071
+        can_switch = "enable_thinking" in self._source and "enable_thinking" not in self._variables | variables
+        switch = " If the answers have no reasoning, try `chat_template_kwargs: {enable_thinking: false}`."
+        return ConfigError(
+            f"the assistant's tokens can't be told: the chat template's prompt for an answer has "
+            f"{prompt[start:][:50]!r}, where this answer has {whole[start:][:50]!r}.{switch if can_switch else ''} "
+            f"{_MEND} has {{% generation %}} around the answers."
+        )
+
+    @property
+    def _source(self) -> str:
+        return str(self._tokenizer.get_chat_template())
 
     @property
     def _has_tags(self) -> bool:
-        return bool(_GENERATION.search(self._tokenizer.get_chat_template()))
+        return bool(_GENERATION.search(self._source))
 
     def _render(self, messages: list[Message], variables: dict[str, Any], *, is_prompt: bool = False) -> Sequence:
         """The template's text, with the spans that it marks."""
@@ -196,19 +237,6 @@ def _prepared(source: str) -> str:
     )
 
 
-def _cannot_tell(prompt: str, whole: str) -> str:
-    start = max(len(os.path.commonprefix([prompt, whole])) - 12, 0)  # noqa: RUF071
-    return (
-        f"the assistant's tokens can't be told: the chat template's prompt for an answer has {prompt[start:][:50]!r}, "
-        f"where this answer has {whole[start:][:50]!r}. If the answers have no reasoning, try `chat_template_kwargs: "
-        "{enable_thinking: false}`. Else set `template` to a .jinja file that has {% generation %} around them."
-    )
-
-
-def _check_is_written(message: Message, answer: str) -> None:
-    """Refuse an answer of which the template has dropped a part. It may change the blanks and signs between words."""
-    content = message["content"].strip()
-    if content not in answer and not set(_WORD.findall(content)) <= set(_WORD.findall(answer)):
-        raise ConfigError(f"the chat template leaves out some of the assistant's text. {_MEND} keeps it.")
-    if not all(call["function"]["name"] in answer for call in message.get("tool_calls", ())):
-        raise ConfigError(f"the chat template leaves out the assistant's tool calls. {_MEND} has them.")
+def _has_words(written: str, text: str) -> bool:
+    """Whether a template has written out `text`. It may change the blanks and signs between words."""
+    return text.strip() in written or set(_WORD.findall(text)) <= set(_WORD.findall(written))
