@@ -9,7 +9,7 @@ CUDA_TESTS := $(shell grep -rlE 'mark\.(cuda|hardware)' tests --include 'test_*.
 WHEELS := .wheels
 GPU_PYTHON_VERSION ?= 3.12
 GPU_ARCH ?= x86_64
-GPU_PACKAGES ?= addict filelock greenlet pydantic zlib-ng
+GPU_PACKAGES ?= addict filelock greenlet pillow pydantic zlib-ng
 
 .PHONY: demo test test-long lint check-install property ranks chaos kills optimizers sweeps gpu-wheels test-gpu test-newest test-oldest test-seaweedfs bench
 

@@ -50,6 +50,11 @@ class RunPlan:
         return self.global_batch_size is not None
 
     @property
+    def has_batch_loss(self) -> bool:
+        """Whether the run's loss is one over the rows of a whole batch."""
+        return self.config.settings.batch_loss is not None
+
+    @property
     def has_cuda_graphs(self) -> bool:
         """Whether a step may run a CUDA graph, which writes its outputs and gradients to the same memory each time.
 

@@ -187,7 +187,7 @@ class EpochBasedTrainer:
         """Train to the run's limit. After a signal or `max_minutes`, this saves and then raises.
 
         Args:
-            checkpoint_path: A checkpoint to start from.
+            checkpoint_path: A checkpoint to start from. `best` and `latest` are those in `work_dir`.
             load_all_state: Whether to resume from it, or to start a new run from its weights.
             strict: Whether its keys must be exactly the model's. By default they must be for a resume.
             resume: Whether to continue the run in `work_dir` if that has a checkpoint. By default `train.resume`.
@@ -204,7 +204,7 @@ class EpochBasedTrainer:
         core = self._engine_core
         preflight.check_config_is_unchanged(core, self.cfg)
         preflight.check_can_train(core)
-        options = StartOptions(checkpoint_path, load_all_state, strict, resume, fresh)
+        options = StartOptions(_own(checkpoint_path, self.work_dir), load_all_state, strict, resume, fresh)
         describe = functools.partial(preflight.describe, core)
         return core.session.train(options, Location.parse(self.work_dir).local, describe)
 
@@ -224,32 +224,36 @@ class EpochBasedTrainer:
 
     # Evaluation
 
-    def evaluate(self, checkpoint_path: PathLike | None = None, *, strict: bool | None = None) -> dict[str, Any]:
-        """Score the validation data. It takes no lock and writes nothing.
+    def evaluate(
+        self, checkpoint_path: PathLike | None = None, *, dataset: Any = None, strict: bool | None = None
+    ) -> dict[str, Any]:
+        """Score the validation data, or other data. It takes no lock and writes nothing.
 
         Args:
-            checkpoint_path: The weights to score. By default those in memory.
+            checkpoint_path: The weights to score. By default those in memory. `best` and `latest` are this run's.
+            dataset: Data to score whole instead: a key of the config's `dataset`, such as `test`, a dataset, a
+                `DataLoader`, or a mapping of names to several.
             strict: Whether the checkpoint's keys must be exactly the model's.
 
         Returns:
             The metrics by name, on every rank.
         """
-        if not self.has_validation:
+        if dataset is None and not self.has_validation:
             raise self._engine_core.plan.place.error(
                 "there is no validation data. Set dataset.val, or pass eval_dataset."
             )
         preflight.check_config_is_unchanged(self._engine_core, self.cfg)
-        return self._engine_core.session.evaluate(checkpoint_path, strict)
+        return self._engine_core.session.evaluate(_own(checkpoint_path, self.work_dir), strict, dataset)
 
     def predict(
         self, dataset: Any, saving_fn: Callable[[Any, Any], Any], checkpoint_path: PathLike | None = None
     ) -> None:
         """Call `saving_fn(inputs, outputs)` for each batch of `dataset`. Each rank gets its own share."""
-        self._engine_core.session.predict(dataset, saving_fn, checkpoint_path)
+        self._engine_core.session.predict(dataset, saving_fn, _own(checkpoint_path, self.work_dir))
 
     def evaluation_step(self, data: Any) -> Any:
         """Compute one batch's outputs, in eval mode and without gradients. `predict` gets the model's own."""
-        forward, model = self._engine_core.forward, self._engine_core.sums.evaluation_model
+        forward, model = self._engine_core.evaluation_forward, self._engine_core.sums.evaluation_model
         if self.mode == "predict":
             return forward.call(model, data, training=False)[0]
         return forward(model, data, training=False)
@@ -304,7 +308,7 @@ class EpochBasedTrainer:
         Any request may come from one rank alone, and then acts on all a window later, or at once under a global
         batch. With `all_ranks` you promise that every rank makes it at this iteration, and it is not delayed.
         """
-        if not self.has_validation:
+        if not (self.has_validation or self._engine_core.hooks.shows_samples()):
             raise ConfigError("An evaluation was requested, but there is no validation data.")
         self._engine_core.state.requests.add("evaluation", None, all_ranks)
 
@@ -464,6 +468,11 @@ _CORES_OWN = (
         "logger",
     ),
 )
+
+
+def _own(checkpoint: PathLike | None, work_dir: str) -> PathLike | None:
+    """The two names that every run has mean the run's own. A file of such a name is `./best`."""
+    return os.path.join(work_dir, checkpoint) if checkpoint in ("best", "latest") else checkpoint
 
 
 def _as_plain(value: Any) -> Any:

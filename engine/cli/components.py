@@ -98,7 +98,7 @@ def config_schema(*, knows_all_types: bool) -> Schema:
         text = section["properties"].get(key, {}).get("description")
         section["properties"][key] = _described(text) | _or_null(*choices)
 
-    for key, registry in (("trainer", TRAINERS), ("model", MODELS), ("loss", LOSSES)):
+    for key, registry in (("trainer", TRAINERS), ("model", MODELS), ("loss", LOSSES), ("batch_loss", LOSSES)):
         put(root, key, _ref(registry.name))
     for key in ("_base_", "custom_imports"):
         put(root, key, {"type": "string"}, _list_of({"type": "string"}))
@@ -108,7 +108,11 @@ def config_schema(*, knows_all_types: bool) -> Schema:
         put(section, "optimizer", _ref(OPTIMIZERS.name))
         put(section, "lr_scheduler", _ref(LR_SCHEDULERS.name))
     put(sections["TrainSettings"], "hooks", _list_of(_ref(HOOKS.name)))
-    put(sections["EvaluationSettings"], "metrics", _list_of(_ref(METRICS.name)), _ref(METRICS.name))
+    put(root, "frozen_models", {"type": "object", "additionalProperties": {"type": ["object", "string"]}})
+    metrics = [_list_of(_ref(METRICS.name)), _ref(METRICS.name)]
+    by_set = {"type": "object", "not": {"required": ["type"]}, "additionalProperties": {"anyOf": metrics}}
+    put(sections["EvaluationSettings"], "metrics", *metrics, by_set)
+    put(sections["EvaluationSettings"], "loss", _ref(LOSSES.name))
     for (section, key), hook in _SHORTHANDS.items():
         put(sections[section], key, _ref(f"hooks.{hook}"), {"type": "boolean"}, _ref("environment"))
 

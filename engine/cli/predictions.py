@@ -19,7 +19,7 @@ from ..trees import leaves, map_leaves
 from .arguments import read_config, trainer_arguments
 
 _ADVICE = "For other outputs, call trainer.predict with a saving_fn of your own."
-_IN_ORDER = ["shuffle=false", "drop_last=false", "sampler=null"]
+_IN_ORDER = ["shuffle=false", "drop_last=false", "sampler=null", "batch_sampler=null"]
 
 
 def predict_split(

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.filesize import decimal
 
-from ..errors import ConfigError, EngineError, first_few
+from ..errors import EngineError, first_few
 from .arguments import CHECKPOINT_HELP, AsJson, ConfigFile, Device, Overrides, read_config, trainer_arguments
 from .launching import Endpoint, Grace, JobId, MaxRestarts, Nnodes, Nproc, launch_job, wanted_launch
 from .output import as_pairs, as_text, print_json, print_table, say, stdout_kept_clean
@@ -26,13 +26,11 @@ if TYPE_CHECKING:
 commands = typer.Typer()
 
 _STARTER = ("config.yaml", "model.py", "dataset.py", "hook.py", "train.sbatch")
-# Undoes the settings that shorten a validation pass, since a test set is to be scored whole.
-_WHOLE = ("val_iters_per_epoch=null", "dataloader.drop_last=false", "dataloader.sampler=null")
 _DRY_RUN_HELP = "Try steps, an evaluation, a save and a resume in a scratch folder, and size up the run."
 _SPLIT_ADVICE = (
     "The update depends on how its samples are split. {} them. If the loss is a mean over tokens, return their count "
     "as loss_weight. If it is a sum, make it a mean. If it compares samples, as a contrastive loss does, each is "
-    "compared within its own batch alone."
+    "compared within its own batch alone. As a `batch_loss`, it would get the whole global batch."
 )
 
 
@@ -233,29 +231,13 @@ def evaluate(
     from ..trees import map_leaves
 
     with stdout_kept_clean():
-        arguments = _for_split(config, overrides or [], split, device)
-        try:
-            trainer = build_trainer(None, arguments)
-            metrics = trainer.evaluate(checkpoint)
-        except ConfigError as error:  # To the trainer, the split is its validation data.
-            raise ConfigError(str(error).replace("dataset.val", f"dataset.{split.replace('/', '.')}")) from None
+        trainer = build_trainer(None, trainer_arguments(config, overrides, device=device))
+        metrics = trainer.evaluate(checkpoint, dataset=None if split == "val" else split)
     if trainer.world.is_main and as_json:
         print_json(map_leaves(lambda leaf: hide(leaf) if isinstance(leaf, str) else leaf, metrics))
     elif trainer.world.is_main:
         for key, value in metrics.items():
             say(f"{key}: {as_text(value)}")
-
-
-def _for_split(config: Path, overrides: list[str], split: str, device: str | None) -> dict[str, Any]:
-    """The arguments for a trainer that has the dataset `split` as its validation data."""
-    from ..setup.datasets import split_named
-
-    if split == "val":
-        return trainer_arguments(config, overrides, device=device)
-    spec, _ = split_named(read_config(config, overrides), split)
-    whole = [] if split.startswith("val/") else [f"evaluation.{key}" for key in _WHOLE]
-    arguments = trainer_arguments(config, [*whole, *overrides], device=device)
-    return arguments | {"cfg_modify_fn": lambda cfg: cfg.dataset.__setitem__("val", spec)}
 
 
 @commands.command("config")

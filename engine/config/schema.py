@@ -81,6 +81,8 @@ class LoaderSettings(Section):
     """A function, or a class to build, that joins samples into a batch."""
     sampler: Component | None = None
     """A sampler class. It gets the dataset as `data_source` or `dataset` if it takes one."""
+    batch_sampler: Component | None = None
+    """Likewise, a sampler that gives each batch's indices."""
     worker_init_fn: Component | None = None
     """A function to call in each worker."""
     pin_memory: bool | None = None
@@ -251,17 +253,31 @@ class TrainSettings(Section):
         return self
 
 
+ALL_SETS: Final = "*"
+Metrics = Annotated[
+    list[Component],
+    BeforeValidator(
+        lambda value: value if isinstance(value, list) else [value], json_schema_input_type=list[Component] | Component
+    ),
+]
+
+
+def _by_set(value: Any) -> Any:
+    return value if isinstance(value, Mapping) and "type" not in value else {ALL_SETS: value}
+
+
 class EvaluationSettings(Section):
     """When the run evaluates, and by which metrics."""
 
     dataloader: LoaderSettings = LoaderSettings()
     metrics: Annotated[
-        list[Component],
-        BeforeValidator(
-            lambda value: value if isinstance(value, list) else [value],
-            json_schema_input_type=list[Component] | Component,
-        ),
-    ] = []
+        dict[str, Metrics], BeforeValidator(_by_set, json_schema_input_type=Metrics | dict[str, Metrics])
+    ] = {}
+    """A list, or a mapping of the sets' names to lists. It is kept as a mapping, in which `*` is for every set."""
+    loss: Component | None = None
+    """In place of the training loss."""
+    grad: bool = False
+    """Keep gradients on, for a model that differentiates in its forward pass."""
     period: HookShorthand = None
     """Arguments of EvaluationHook, or false."""
     val_iters_per_epoch: Count | None = None
@@ -280,6 +296,8 @@ class Settings(Section):
     model: Component | None = None
     loss: Component | None = None
     """Only for a model that returns no loss."""
+    batch_loss: Component | None = None
+    """In place of `loss`: one that gets the rows which the model returns, of a whole global batch at once."""
     frozen_models: dict[str, Component] = {}
     """Models by name that are never trained or saved, such as a teacher. `load_from` in one names its weights."""
     dataset: dict[str, Any] = {}

@@ -126,7 +126,7 @@ def describe(
         raise ConfigError("a stream sets its own order, so it takes no sampler and no `shuffle: true`.")
     # What is neither a Dataset nor indexed is a loader of the user's own, and yields batches.
     is_loader = not is_indexed(data) and not isinstance(data, IterableDataset)
-    is_batched = _yields_batches(sampler)
+    is_batched = yields_batches(sampler)
     return DataSource(
         dataset=data,
         batch_size=None if is_loader else settings.batch_size_per_gpu or 1,
@@ -144,7 +144,7 @@ def describe(
     )
 
 
-def _yields_batches(sampler: Any) -> bool:
+def yields_batches(sampler: Any) -> bool:
     """Whether `sampler` is a batch sampler. A copy of it is tried, but not an iterator, which would lose an item."""
     if sampler is None or isinstance(sampler, (BatchSampler, Iterator)):
         return isinstance(sampler, BatchSampler)

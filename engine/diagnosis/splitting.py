@@ -61,6 +61,8 @@ def split_update(trainer: EpochBasedTrainer) -> Split:
     Returns the first that differs, or else the last. Every rank does the same, on the same samples.
     Raises `NotMeasured` if the job does not allow it.
     """
+    if trainer._engine_core.plan.has_batch_loss:
+        raise NotMeasured("batch_loss gets the whole batch, however it is split")
     feed = trainer._engine_core.state.feeds.train
     size = max(feed.source.batch_size or 0, _LEAST_SAMPLES)
     count, join = _first_samples(feed, size * _TRIED_BATCHES)
@@ -96,7 +98,7 @@ def _split(trainer: EpochBasedTrainer, join: Callable[[int, int], Any], start: i
 def score_at_two_sizes(trainer: EpochBasedTrainer) -> Scored:
     """Score the first samples of the first validation set in batches of the usual size, and in smaller ones."""
     core = trainer._engine_core
-    feed = next(iter(core.state.feeds.validation.values()))
+    name, feed = next(iter(core.state.feeds.validation.items()))
     count, join = _first_samples(feed, _SCORED_BATCHES * max(feed.source.batch_size or 0, _LEAST_SAMPLES))
     usual = min(feed.source.batch_size or count, count)
     sizes = usual, usual // 2 or 2
@@ -105,7 +107,8 @@ def score_at_two_sizes(trainer: EpochBasedTrainer) -> Scored:
     for size in sizes:
         source = DataSource(range(count), size, lambda places: join(places[0], places[-1] + 1))
         batches = IndexedFeed(source, feed.seed, feed.world, feed.logger, feed.report)
-        scores.append(core.evaluator.score(batches))
+        with core.evaluator.inferring("eval"):
+            scores.append(core.evaluator.score({name: batches}, names_sets=False))
     pairs = {key: (value, scores[1].get(key)) for key, value in scores[0].items() if isinstance(value, float)}
     tolerance = _tolerance(trainer) / 10
     differing = {

@@ -50,7 +50,7 @@ class EvaluationHook(Hook):
         return self.interval if self._has_interval or self.interval != 1 else None
 
     def before_run(self, trainer: EpochBasedTrainer) -> None:
-        if self.strategy != "no" and not trainer.has_validation:
+        if self.strategy != "no" and not (trainer.has_validation or core_of(trainer).hooks.shows_samples()):
             raise ConfigError("EvaluationHook has no data. Set dataset.val, or pass eval_dataset.")
 
     def after_train_iter(self, trainer: EpochBasedTrainer) -> None:

@@ -88,7 +88,7 @@ class LoggerHook(Hook, ABC):
             self.write(trainer, "train", trainer.iter + 1, values | state.feeds.train.usage())
 
     def after_val(self, trainer: EpochBasedTrainer) -> None:
-        if trainer.evaluation_counts and self._writes_here(trainer):
+        if trainer.has_validation and trainer.evaluation_counts and self._writes_here(trainer):
             self.write(
                 trainer, "val", trainer.iter, self._counted(trainer, "val", trainer.updates, trainer.metric_values)
             )

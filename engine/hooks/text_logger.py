@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import urllib.parse
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from ..builder import HOOKS
+from ..checkpoint.history.folders import IMAGES
 from ..redaction import are_safe_names, escape, hide, safe_name
+from ..reporting.images import Pixels, as_png
+from ..storage import disk
 from .core import core_of
 from .logger import LoggerHook
 
@@ -19,7 +24,10 @@ if TYPE_CHECKING:
 @HOOKS.register_module()
 @dataclass
 class TextLoggerHook(LoggerHook):
-    """A line in the log and a row in `metrics.jsonl`, after every `interval` and each evaluation."""
+    """A line in the log and a row in `metrics.jsonl`, after every `interval` and each evaluation.
+
+    Images go to `logged_images/<name>/<iteration>.png`.
+    """
 
     def before_run(self, trainer: EpochBasedTrainer) -> None:
         self._limits: object = None  # `max_iters` asks the data for its length, so it is read once an epoch.
@@ -54,6 +62,15 @@ class TextLoggerHook(LoggerHook):
         if type(self).write is not TextLoggerHook.write:
             return super()._writes_here(trainer)
         return trainer.world.is_main or core_of(trainer).state.records.keeps_copy
+
+    def write_image(self, trainer: EpochBasedTrainer, name: str, iteration: int, image: Pixels) -> None:
+        """A name is one folder, whatever it holds. A long one is cut, and told from others by a checksum."""
+        folder = urllib.parse.quote(name, safe=" ").replace(".", "%2E")
+        folder = folder if len(folder) <= 200 else f"{folder[:180]}-{zlib.crc32(folder.encode()):08x}"
+        path = core_of(trainer).checkpointer.work_dir / IMAGES / folder / f"{iteration}.png"
+        with disk.writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            disk.replace_file(path, as_png(image))
 
     def write_text(self, trainer: EpochBasedTrainer, name: str, iteration: int, text: str) -> None:
         trainer.logger.info(f"{escape(name)} at iter {iteration}: {text}")

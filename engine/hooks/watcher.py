@@ -49,7 +49,12 @@ class MetricWatcher(Hook, ABC):
         state = core_of(trainer).state
         is_closing = state.scored_at.closing == trainer.iter
         is_repeat = state.skips.has_all_since(state.scored_at.iteration)
-        if trainer.evaluation_counts and not is_repeat and (self._checks_closing or not is_closing):
+        if (
+            trainer.has_validation
+            and trainer.evaluation_counts
+            and not is_repeat
+            and (self._checks_closing or not is_closing)
+        ):
             self._look(trainer)
 
     def after_train_epoch(self, trainer: EpochBasedTrainer) -> None:

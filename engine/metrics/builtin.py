@@ -21,23 +21,31 @@ from .task import IGNORED, TARGET_KEYS, Task
 _PREDICTIONS = ("logits", "predictions", "preds", "output")
 
 
-def predictions_of(outputs: Any) -> torch.Tensor:
+def predictions_of(outputs: Any) -> Any:
     """The predictions in a model's outputs: under a usual key, the first of a tuple, or the outputs themselves."""
     return _pick(outputs, _PREDICTIONS, 0, "the model's outputs")
 
 
-def targets_of(inputs: Any) -> torch.Tensor:
+def targets_of(inputs: Any) -> Any:
     """The labels in a batch: under a usual key, the last of a tuple, or the batch itself."""
     return _pick(inputs, TARGET_KEYS, -1, "the batch")
 
 
-def _pick(value: Any, names: tuple[str, ...], index: int, what: str) -> torch.Tensor:
+def _pick(value: Any, names: tuple[str, ...], index: int, what: str) -> Any:
+    """Text stays as it is, and all else becomes a tensor."""
     if isinstance(value, Mapping):
-        for name in names:
-            if name in value:
-                return torch.as_tensor(value[name])
-        raise ConfigError(f"A metric needs one of {', '.join(names)} in {what}. There are: {', '.join(value)}.")
-    return torch.as_tensor(value[index] if isinstance(value, (list, tuple)) else value)
+        name = next((name for name in names if name in value), None)
+        if name is None:
+            raise ConfigError(f"A metric needs one of {', '.join(names)} in {what}. There are: {', '.join(value)}.")
+        value = value[name]
+    elif isinstance(value, (list, tuple)):
+        value = value[index]
+    return list(value) if is_text(value) else torch.as_tensor(value)
+
+
+def is_text(value: Any) -> bool:
+    """Whether it has a text for each sample, or several."""
+    return isinstance(value, (list, tuple)) and bool(value) and (isinstance(value[0], str) or is_text(value[0]))
 
 
 @METRICS.register_module("accuracy")
@@ -70,6 +78,8 @@ class Accuracy:
     def add(self, outputs: Any, inputs: Any) -> None:
         """Count the right predictions of one batch. Raises ConfigError if its outputs don't fit its labels."""
         scores, labels = predictions_of(outputs), targets_of(inputs)
+        if is_text(scores) or is_text(labels):
+            raise ConfigError("accuracy compares classes, and not text. Name a metric of torchmetrics.text.")
         is_shifted = self._task.is_shifted(outputs, inputs) if self.shifted is None else self.shifted
         if is_shifted and self.shifted is None and scores.ndim > labels.ndim:
             scores = scores[..., -labels.shape[-1] :, :]  # Prompt tuning puts positions of its own in front.

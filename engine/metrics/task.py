@@ -27,6 +27,7 @@ class Task:
         model: The model. It matters only if it holds a library's model that computes its own loss.
         loss: The config's loss, if there is one. torch's own classification losses are recognized.
         is_compiled: Whether the run compiles the model.
+        counter: That of the training loss, for a loss that takes its place in evaluations.
 
     Attributes:
         class_dim: The axis of the outputs on which the loss expects the classes, if it takes classes.
@@ -35,8 +36,15 @@ class Task:
         counter: Notes the cross entropies of each batch, and so gives its weight.
     """
 
-    def __init__(self, model: nn.Module | None = None, loss: Any = None, *, is_compiled: bool = False) -> None:
-        self.counter = LossCounter(is_compiled or has_compiled_parts(model) or has_compiled_parts(loss))
+    def __init__(
+        self,
+        model: nn.Module | None = None,
+        loss: Any = None,
+        *,
+        is_compiled: bool = False,
+        counter: LossCounter | None = None,
+    ) -> None:
+        self.counter = counter or LossCounter(is_compiled or has_compiled_parts(model) or has_compiled_parts(loss))
         self._scoring = None if model is None else scoring_of(model)
         # With a loss in the config, the way in which the model would score the labels says nothing.
         self._own_loss = self._scoring if loss is None else None

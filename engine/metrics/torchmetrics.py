@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from .builtin import predictions_of, targets_of
+from .builtin import is_text, predictions_of, targets_of
+from .task import TARGET_KEYS
 
 States = list[dict[str, Any]]
 
@@ -33,7 +34,10 @@ class TorchMetric:
         return not self._members()
 
     def add(self, outputs: Any, inputs: Any) -> None:
-        self.metric.update(predictions_of(outputs), targets_of(inputs))
+        """Text is scored against the text in the outputs if they have any, since the batch's labels may be tokens."""
+        predictions = predictions_of(outputs)
+        has_references = is_text(predictions) and isinstance(outputs, Mapping) and outputs.keys() & set(TARGET_KEYS)
+        self.metric.update(predictions, targets_of(outputs if has_references else inputs))
 
     def states(self) -> States:
         """What this rank's batches have added, for each metric inside."""

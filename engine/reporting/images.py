@@ -7,10 +7,11 @@ import math
 from typing import Any
 
 import numpy as np
+import PIL.Image
 import torch
 from numpy.typing import NDArray
 
-from ..errors import ConfigError, import_extra
+from ..errors import ConfigError
 
 # Height by width by 3 (RGB) or 4 (RGBA).
 Pixels = NDArray[np.uint8]
@@ -29,7 +30,7 @@ def as_pixels(image: Any) -> Pixels:
     if hasattr(image, "savefig"):
         file = io.BytesIO()
         image.savefig(file, format="png")
-        image = import_extra("PIL.Image", "plot").open(file)
+        image = PIL.Image.open(file)
     if hasattr(image, "getbands"):
         image = image.convert("RGBA" if "A" in image.getbands() else "RGB")
     if isinstance(image, torch.Tensor):
@@ -41,10 +42,10 @@ def as_pixels(image: Any) -> Pixels:
     return pixels.repeat(3, axis=2) if pixels.shape[2] == 1 else pixels
 
 
-def as_png(pixels: Pixels, extra: str) -> bytes:
-    """The content of a PNG file. `extra` is the one that the user is told to install if Pillow is missing."""
+def as_png(pixels: Pixels) -> bytes:
+    """The content of a PNG file."""
     file = io.BytesIO()
-    import_extra("PIL.Image", extra).fromarray(pixels).save(file, format="png")
+    PIL.Image.fromarray(pixels).save(file, format="png")
     return file.getvalue()
 
 

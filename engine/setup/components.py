@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import functools
+import inspect
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -15,13 +17,14 @@ from ..builder.registry import IMPORTABLE
 from ..checkpoint.processor import CheckpointProcessor
 from ..config.loading import LoadedConfig
 from ..config.paths import ConfigPath, Keys
+from ..config.schema import ALL_SETS
 from ..distributed.tensors import share_parameters
 from ..errors import suggest
 from ..metrics.builtin import Accuracy, Perplexity
 from ..metrics.task import Task
 from ..metrics.torchmetrics import TorchMetric
 from ..plan import RunPlan
-from .datasets import dataset_specs
+from .datasets import SPLITS, dataset_specs
 
 
 def check_components(config: LoadedConfig, passed: Mapping[Keys, Any]) -> None:
@@ -35,6 +38,7 @@ def check_components(config: LoadedConfig, passed: Mapping[Keys, Any]) -> None:
         factory, given = split_spec(spec, registry, place)
         takes_first = registry in (OPTIMIZERS, LR_SCHEDULERS)
         supplied = ["optimizer", *list(parameters(factory)[0])[:1]] if takes_first else []
+        supplied += _open_arguments(factory, given) if registry is LOSSES else []
         check_arguments(factory, {key: given[key] for key in given if key not in own_keys}, supplied, place)
     if isinstance(config.settings.train.compile, dict):
         _check_compile(config.settings.train.compile, config.place / "train" / "compile")
@@ -52,15 +56,19 @@ def _check_compile(options: dict[str, Any], place: ConfigPath) -> None:
 def _components(config: LoadedConfig) -> Iterator[tuple[Any, Registry, ConfigPath, tuple[str, ...]]]:
     """Each component's section, with its registry, its place, and the keys in it that are the engine's own."""
     settings, root = config.settings, config.place
+    if settings.loss is not None and settings.batch_loss is not None:
+        raise (root / "batch_loss").error("give either this or `loss`. A term for each sample can be a part of this.")
     singles = [(settings.model, MODELS, root / "model"), (settings.loss, LOSSES, root / "loss")]
+    singles += [(settings.batch_loss, LOSSES, root / "batch_loss")]
+    singles += [(settings.evaluation.loss, LOSSES, root / "evaluation" / "loss")]
     singles += [
         (spec, DATASETS, place) for split in ("train", "val") for spec, place in dataset_specs(config, split).values()
     ]
     yield from ((*single, ()) for single in singles if single[0] is not None)
     for name, spec in settings.frozen_models.items():
         yield spec, MODELS, root / "frozen_models" / name, ("load_from",)
-    for index, spec in enumerate(settings.evaluation.metrics):
-        yield spec, METRICS, root / "evaluation" / "metrics" / index, ("name",)
+    for name in settings.evaluation.metrics:
+        yield from ((spec, METRICS, place, ("name",)) for spec, place in _metric_specs(config, name))
     sections: list[tuple[Any, ConfigPath]] = [(settings.train, root / "train")]
     sections += [
         (named, root / "train" / "optimizers" / name) for name, named in (settings.train.optimizers or {}).items()
@@ -73,11 +81,35 @@ def _components(config: LoadedConfig) -> Iterator[tuple[Any, Registry, ConfigPat
         raise (root / "train").error("give either `optimizer` and `lr_scheduler`, or `optimizers`, not both.")
 
 
-def build_loss(plan: RunPlan) -> Any:
-    """The config's loss: a module on the run's device, a function, or None."""
-    if plan.config.settings.loss is None:
+def _metric_specs(config: LoadedConfig, name: str) -> list[tuple[Any, ConfigPath]]:
+    """The metrics that the config lists under one key of its mapping, each with its place."""
+    place = config.place / "evaluation" / "metrics"
+    specs = config.settings.evaluation.metrics.get(name, [])
+    return [(spec, (place if name == ALL_SETS else place / name) / index) for index, spec in enumerate(specs)]
+
+
+def check_metrics_have_sets(config: LoadedConfig, validation: Collection[str]) -> None:
+    """Refuse metrics for a set that there is not. `validation` has the names of the validation sets."""
+    known = [name or "val" for name in validation] + [key for key in config.settings.dataset if key not in SPLITS]
+    for name in config.settings.evaluation.metrics.keys() - {ALL_SETS, *known}:
+        raise (config.place / "evaluation" / "metrics" / name).error(f"there is no set {name!r}.{suggest(name, known)}")
+
+
+def _open_arguments(factory: Any, given: Mapping[str, Any]) -> list[str]:
+    """What a function needs besides the config's keys. If it needs any, it is the loss, and does not make one."""
+    known = parameters(factory)[0] if inspect.isfunction(factory) else {}
+    return [name for name, each in known.items() if each.default is each.empty and name not in given]
+
+
+def build_loss(plan: RunPlan, spec: Any, place: ConfigPath) -> Any:
+    """A loss of the config's: a module on the run's device, a function, or None."""
+    if spec is None:
         return None
-    loss = build(plan.config.settings.loss, LOSSES, plan.place / "loss")
+    factory, given = split_spec(spec, LOSSES, place)
+    needed = _open_arguments(factory, given)
+    if needed:
+        return functools.partial(factory, **check_arguments(factory, given, needed, place))
+    loss = construct(factory, given, place)
     if isinstance(loss, nn.Module):
         loss.to(plan.device)
         if plan.world.size > 1:
@@ -95,11 +127,10 @@ def build_processor(config: LoadedConfig) -> CheckpointProcessor:
     return processor
 
 
-def build_metrics(plan: RunPlan, task: Task) -> list[Any]:
-    """New instances of the config's metrics. One of torchmetrics' is wrapped, so that all have the same methods."""
+def build_metrics(plan: RunPlan, task: Task, of_set: str) -> list[Any]:
+    """New instances of a set's metrics. One of torchmetrics' is wrapped, so that all have the same methods."""
     metrics = []
-    for index, spec in enumerate(plan.config.settings.evaluation.metrics):
-        place = plan.place / "evaluation" / "metrics" / index
+    for spec, place in [*_metric_specs(plan.config, ALL_SETS), *_metric_specs(plan.config, of_set or "val")]:
         factory, given = split_spec(spec, METRICS, place)
         name = None if "name" in parameters(factory)[0] else given.pop("name", None)
         metric = construct(factory, given, place)

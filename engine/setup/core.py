@@ -25,6 +25,7 @@ from ..distributed import fsdp
 from ..hooks import Hook
 from ..metrics.task import Task
 from ..model import precision
+from ..model.batch_loss import BatchLoss
 from ..model.building import ModelBuilder
 from ..model.deferred import MissingWeights
 from ..model.forward import Forward
@@ -34,6 +35,7 @@ from ..optim import kinds
 from ..plan import RunPlan, make_plan
 from ..process.monitor import SignalMonitor
 from ..reporting.records import RunRecords
+from ..training.batch_loss import BatchLossStep
 from ..training.closure import ClosureStep
 from ..training.evaluation import Evaluator
 from ..training.global_batch import GlobalDealer
@@ -55,7 +57,7 @@ from ..trees import KeyPath, leaves
 from ..wrappers import named_parameters
 from . import components, frozen, global_batch
 from .datasets import Datasets
-from .default_hooks import add_configured_hooks
+from .default_hooks import add_all_hooks
 from .optimizers import Pairs, build_optimization, given_pairs
 
 if TYPE_CHECKING:
@@ -121,8 +123,10 @@ class Core:
         # The user's objects, and the state that they make up.
         with precision.threads(plan):
             state = self.state = _build_state(plan, passed, pairs, hooks, records)
-        self.forward = Forward(state.modules.trained, state.modules.loss)
-        task = self.task = Task(state.modules.trained, state.modules.loss, is_compiled=plan.compile_options is not None)
+        model, loss = state.modules.trained, None if plan.has_batch_loss else state.modules.loss
+        batch_loss = BatchLoss(state.modules.loss, plan.device) if plan.has_batch_loss else None
+        self.forward = self.evaluation_forward = Forward(model, loss)
+        task = self.task = Task(model, loss, is_compiled=plan.compile_options is not None)
 
         # Saving and restoring.
         self.checkpointer = Checkpointer(
@@ -150,12 +154,17 @@ class Core:
         before_update = [saves.wait_for_copy] if plan.train.checkpoint.async_save == "overlap" else []
         before_update += [survivor.before_update] if isinstance(survivor, Survivor) else []
         before_update += [state.frozen.before_update] if state.modules.frozen else []
-        self.step = self._plain_step = Step(plan, state, dealer, sums, hooks, task, before_update)
+        kind = Step if batch_loss is None else partial(BatchLossStep, batch_loss)
+        self.step = self._plain_step = kind(plan, state, dealer, sums, hooks, task, before_update)
         self._closure_step = ClosureStep(plan, state, dealer, sums, hooks, task, before_update)
 
         # Evaluation.
+        if plan.config.settings.evaluation.loss is not None:
+            loss, batch_loss = _build_evaluation_loss(plan), None
+            self.evaluation_forward, task = Forward(model, loss), Task(model, loss, counter=task.counter)
         build_metrics = partial(components.build_metrics, plan, task)
-        validation = (GlobalValidation if plan.is_global else Validation)(plan, state, hooks, task, build_metrics)
+        scoring = GlobalValidation if plan.is_global else Validation
+        validation = scoring(plan, state, hooks, task, build_metrics, batch_loss)
         evaluator = self.evaluator = Evaluator(plan, state, validation, sums, hooks)
 
         # The loop, and the calls around it.
@@ -175,6 +184,13 @@ class Core:
         return self.step
 
 
+def _build_evaluation_loss(plan: RunPlan) -> Any:
+    """It is never trained or saved, so it draws nothing from the run's streams."""
+    with rng.preserved(plan.seed):
+        loss = components.build_loss(plan, plan.config.settings.evaluation.loss, plan.place / "evaluation" / "loss")
+    return loss.eval() if isinstance(loss, nn.Module) else loss
+
+
 def _build_state(plan: RunPlan, passed: Passed, pairs: Pairs, hooks: HookRunner, records: RunRecords) -> TrainState:
     """The order in which the user's objects are built decides what each draws from the seed, so it must stay."""
     rng.set_seed(plan.seed)
@@ -183,9 +199,9 @@ def _build_state(plan: RunPlan, passed: Passed, pairs: Pairs, hooks: HookRunner,
     progress = Progress(plan.train.max_epochs, plan.train.max_iters, plan.train.max_updates)
     feeds = Datasets(plan, modules.trained, passed.data, passed.data_collator, passed.samplers, records, progress)
     has_scheduler = any(schedule.scheduler is not None for schedule in optimization.schedules.values())
-    add_configured_hooks(hooks, plan.config, has_validation=feeds.has_validation, has_scheduler=has_scheduler)
-    for hook in [passed.callbacks] if isinstance(passed.callbacks, Hook) else passed.callbacks or ():
-        hooks.add(hook)
+    add_all_hooks(
+        hooks, plan.config, passed.callbacks, has_validation=feeds.has_validation, has_scheduler=has_scheduler
+    )
     return TrainState(plan, progress, modules, optimization, feeds, hooks, records)
 
 
@@ -213,7 +229,8 @@ def _build_modules(plan: RunPlan, passed: Passed, optimizers: list[Any], records
         follow_parameters(optimizer, now)
     blanks = MissingWeights(model, plan.world, missing, builder.build_whole if builder.is_deferred else None)
     widening.note_placed()
-    loss = components.build_loss(plan)
+    key = "batch_loss" if plan.has_batch_loss else "loss"
+    loss = components.build_loss(plan, getattr(plan.config.settings, key), plan.place / key)
     if widened:
         records.logger.info(widening.describe(widened))
     if widening.widens_batches and isinstance(loss, nn.Module):

@@ -23,7 +23,7 @@ from ..data.generators import find_parts
 from ..data.indexed import IndexedFeed
 from ..data.mixture import Mixture, unreached_sources
 from ..data.padding import pad_rows
-from ..data.source import describe
+from ..data.source import describe, yields_batches
 from ..data.state import DataState
 from ..data.stream import StreamFeed
 from ..data.tokens import TokenRows, blame_for, token_datasets
@@ -126,12 +126,17 @@ class Datasets:
             name: self.feed(data, "val", self._samplers.get("val"), prefix=f"val.{name}." if name else "val.")
             for name, data in self._datasets("val").items()
         }
-        for name, feed in feeds.items():
-            if feed.length == 0:
-                raise ConfigError(
-                    f"The validation data {name + ' ' if name else ''}gives no batch: {_why_empty(feed)}."
-                )
-        return feeds
+        return _with_batches(feeds, "The validation data")
+
+    def to_score(self, data: Any) -> dict[str, Feed]:
+        """By name, feeds of all of other data: a key of the config's `dataset`, a dataset, or a mapping of those."""
+        sets = dict(data) if isinstance(data, Mapping) else {data if isinstance(data, str) else "": data}
+        built = {
+            name: self.build(*split_named(self._config, each)) if isinstance(each, str) else each
+            for name, each in sets.items()
+        }
+        feeds = {name: self.feed(each, "val", is_whole=True) for name, each in built.items()}
+        return _with_batches(feeds, "The data")
 
     @contextlib.contextmanager
     def naming_token_files(self) -> Iterator[None]:
@@ -163,12 +168,17 @@ class Datasets:
         with rng.preserved(self._config.settings.seed), precision.threads(self._plan), libraries.for_model(self._model):
             return build(spec, DATASETS, place)
 
-    def feed(self, data: Any, split: str, sampler: Any = None, *, prefix: str | None = None) -> Feed:
+    def feed(
+        self, data: Any, split: str, sampler: Any = None, *, prefix: str | None = None, is_whole: bool = False
+    ) -> Feed:
         """A feed of any data, with the loader settings of `split`. Its sampler is built under the run's seed.
 
-        With a `prefix` for their names, the user's objects are part of the run's state.
+        With a `prefix` for their names, the user's objects are part of the run's state. If it `is_whole`, the settings
+        that choose or leave out samples don't apply.
         """
         settings, place = self._loader_settings(split)
+        if is_whole:
+            settings = settings.model_copy(update={"drop_last": False, "sampler": None, "batch_sampler": None})
         padding = pad_rows if any(each.needs_padding for each in token_datasets(data)) else None
         try:
             with rng.preserved(self._config.settings.seed):
@@ -177,7 +187,7 @@ class Datasets:
                     data,
                     settings,
                     collate=collate or padding,
-                    sampler=_sampler(settings.sampler, data, place / "sampler") if sampler is None else sampler,
+                    sampler=_sampler(settings, data, place) if sampler is None else sampler,
                     worker_init_fn=_function(settings.worker_init_fn, place / "worker_init_fn"),
                     training=split == "train",
                     pin_memory=self._plan.device.type == "cuda",
@@ -228,13 +238,20 @@ def _function(spec: Any, place: ConfigPath) -> Any:
     return None if spec is None else build_function(spec, place)
 
 
-def _sampler(spec: Any, dataset: Any, place: ConfigPath) -> Any:
-    """The config's sampler, which gets the dataset if it takes one."""
+def _sampler(settings: LoaderSettings, dataset: Any, section: ConfigPath) -> Any:
+    """The config's sampler or batch sampler, which gets the dataset if it takes one."""
+    if settings.sampler is not None and settings.batch_sampler is not None:
+        raise section.error("give either `sampler` or `batch_sampler`, not both.")
+    key = "sampler" if settings.batch_sampler is None else "batch_sampler"
+    spec, place = getattr(settings, key), section / key
     if spec is None:
         return None
     factory, given = split_spec(spec, IMPORTABLE, place)
     takes: dict[str, Any] = {name: dataset for name in ("data_source", "dataset") if name in parameters(factory)[0]}
-    return construct(factory, given, place, defaults=takes)
+    sampler = construct(factory, given, place, defaults=takes)
+    if key == "batch_sampler" and not yields_batches(sampler):
+        raise place.error(f"{type(sampler).__name__} gives no lists of indices. For single ones, name it as `sampler`.")
+    return sampler
 
 
 def _check_mixtures(dataset: Any) -> None:
@@ -247,6 +264,13 @@ def _check_mixtures(dataset: Any) -> None:
                 f"{type(dataset).__name__} holds a Mixture, which would then give the same samples in every epoch, and "
                 f"some of {first_few(unreached)} never. Make the Mixture the training dataset, and wrap its sources."
             )
+
+
+def _with_batches(feeds: dict[str, Feed], what: str) -> dict[str, Feed]:
+    for name, feed in feeds.items():
+        if feed.length == 0:
+            raise ConfigError(f"{what} {name + ' ' if name else ''}gives no batch: {_why_empty(feed)}.")
+    return feeds
 
 
 def _why_empty(feed: Feed) -> str:

@@ -24,6 +24,21 @@ class _Entry:
     place: ConfigPath
 
 
+def add_all_hooks(
+    hooks: HookRunner, config: LoadedConfig, callbacks: Any, *, has_validation: bool, has_scheduler: bool
+) -> None:
+    """The config's hooks, and then the `callbacks`.
+
+    Without validation data, `evaluation.period` is for the user's hooks that show something at that interval.
+    """
+    add_configured_hooks(hooks, config, has_validation=has_validation, has_scheduler=has_scheduler)
+    for hook in [callbacks] if isinstance(callbacks, Hook) else callbacks or ():
+        hooks.add(hook)
+    entry = _evaluation_entry(config)
+    if not has_validation and entry.arguments not in (None, False) and hooks.shows_samples() and not hooks.evaluates():
+        _add(hooks, _build(entry), entry.place, is_default=True)
+
+
 def add_configured_hooks(hooks: HookRunner, config: LoadedConfig, *, has_validation: bool, has_scheduler: bool) -> None:
     """Add the default hooks, and then those of `train.hooks`.
 
@@ -89,12 +104,12 @@ def _scheduler_options(spec: dict[str, Any] | None, place: ConfigPath) -> dict[s
 
 def _defaults(config: LoadedConfig, has_validation: bool, has_scheduler: bool) -> Iterator[_Entry]:
     """The default hooks, each with the section of the config that is its shorthand."""
-    train, evaluation, at = config.settings.train, config.settings.evaluation, config.place / "train"
+    train, at = config.settings.train, config.place / "train"
     yield _Entry("LoadCheckpointHook", None, at)
     yield _Entry("NonFiniteHook", None, at)
     yield _optimizer_entry(config)
     if has_validation:
-        yield _Entry("EvaluationHook", evaluation.period, config.place / "evaluation" / "period")
+        yield _evaluation_entry(config)
     if train.optimizers:
         for name, named in train.optimizers.items():
             if named.lr_scheduler:
@@ -110,6 +125,10 @@ def _defaults(config: LoadedConfig, has_validation: bool, has_scheduler: bool) -
     yield _Entry("IterTimerHook", None, at)
     yield _Entry("TextLoggerHook", train.logging, at / "logging")
     yield _Entry("ProgressHook", train.progress, at / "progress")
+
+
+def _evaluation_entry(config: LoadedConfig) -> _Entry:
+    return _Entry("EvaluationHook", config.settings.evaluation.period, config.place / "evaluation" / "period")
 
 
 def _optimizer_entry(config: LoadedConfig) -> _Entry:

@@ -17,7 +17,7 @@ from ..model.modules import Modules
 from ..plan import RunPlan
 from ..process import link
 from ..trees import dotted
-from . import global_batch
+from . import components, global_batch
 from .core import Core, settings_in
 from .optimizers import check_optimizers
 from .param_groups import errors_at
@@ -65,15 +65,30 @@ def check_can_train(core: Core) -> None:
         )
     gives_closure = any(traits.gives_closure for traits in hooks.traits())
     check_optimizers(plan, state.optimization, state.modules, state.records.logger, gives_closure=gives_closure)
+    if plan.has_batch_loss:
+        _check_batch_loss(core, has_closure=gives_closure or state.optimization.has_closures)
     for schedule in state.length.schedules:
         outlook = state.length.outlook()  # It builds the data, whose errors are not the schedule's.
         with errors_at(plan.place / "train" / "lr_scheduler"):
             schedule.scheduler.phases_for(outlook)
     if state.feeds.train and state.feeds.validation:
-        with rng.preserved():
-            core.evaluator.validation.build_metrics()
-        for feed in state.feeds.validation.values():
+        components.check_metrics_have_sets(plan.config, state.feeds.validation)
+        for name, feed in state.feeds.validation.items():
+            with rng.preserved():
+                core.evaluator.validation.build_metrics(name)
             feed.check_same_on_all_ranks()
+
+
+def _check_batch_loss(core: Core, *, has_closure: bool) -> None:
+    plan, place = core.plan, core.plan.place / "batch_loss"
+    windows = [window for each in core.hooks.traits() for _, window in ((0, each.window), *each.window_from)]
+    if not plan.is_global and max(*windows, plan.world.size) > 1:
+        raise place.error(
+            "with accumulation or several ranks it would see only a part of each update's samples. Set "
+            "train.dataloader.global_batch_size, in place of cumulative_iters."
+        )
+    if has_closure:
+        raise place.error("an optimizer with a closure can't be used with it.")
 
 
 def describe(core: Core) -> None:

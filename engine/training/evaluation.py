@@ -31,6 +31,7 @@ class Evaluator:
     ) -> None:
         self.validation = validation
         self._seed = rng.derive(plan.seed, "evaluation")
+        self._limit = plan.config.settings.evaluation.val_iters_per_epoch
         self._world = plan.world
         self._state = state
         self._scores = state.scores
@@ -42,14 +43,24 @@ class Evaluator:
 
     def evaluate_for_run(self, should_stop: Callable[[], bool]) -> bool:
         """An evaluation that hooks act on. If `should_stop` says so, it is left unfinished and this returns False."""
+        if not self._state.feeds.has_validation:
+            self._show()
+            return True
         try:
             extra = self._train_loss()
             with self.inferring("eval", counts=True):
-                self._evaluate(self._state.feeds.validation, extra, should_stop)
+                self._evaluate(self._state.feeds.validation, self._limit, extra, should_stop)
             self._state.scored_at.note()
         except AbandonedError:
             return False
         return True
+
+    def _show(self) -> None:
+        """Without data there is nothing to score, and the stages are for hooks that show samples."""
+        found = self._scores.metric_values
+        with self.inferring("eval", counts=True):
+            self._evaluate({}, None, found, lambda: False)
+        self._scores.metric_values = found
 
     def with_trained_weights(self, look: Callable[[], bool]) -> bool:
         """Inside an evaluation, call `look` with the model as it would be once that is over."""
@@ -101,18 +112,21 @@ class Evaluator:
 
     # Direct calls, inside `inferring`
 
-    def evaluate(self, *, keeps_result: bool, feeds: Mapping[str, Feed] | None = None) -> dict[str, Any]:
+    def evaluate(self, *, keeps_result: bool) -> dict[str, Any]:
         """Unless it `keeps_result`, `metric_values` is the run's again afterwards."""
         found = self._scores.metric_values
-        values = self._evaluate(feeds or self._state.feeds.validation, {}, lambda: False)
+        values = self._evaluate(self._state.feeds.validation, self._limit, {}, lambda: False)
         if not keeps_result:
             self._scores.metric_values = found
         return values
 
-    def score(self, feed: Feed) -> dict[str, Any]:
-        """An evaluation of any data, which does not count."""
-        with self.inferring("eval"):
-            return self.evaluate(keeps_result=False, feeds={"": feed})
+    def score(self, feeds: Mapping[str, Feed], *, names_sets: bool) -> dict[str, Any]:
+        """An evaluation of the whole of other data, which leaves no result. If it `names_sets`, the keys do that."""
+        found = self._scores.metric_values
+        try:
+            return self._evaluate(feeds, None, {}, lambda: False, names_sets=names_sets)
+        finally:
+            self._scores.metric_values = found
 
     def predict(self, dataset: Any, saving_fn: Callable[[Any, Any], Any]) -> None:
         feed = self._state.feeds.feed(dataset, "val")
@@ -136,9 +150,15 @@ class Evaluator:
             scores.mode, scores.evaluation_counts = found
 
     def _evaluate(
-        self, feeds: Mapping[str, Feed], extra: Mapping[str, Any], should_stop: Callable[[], bool]
+        self,
+        feeds: Mapping[str, Feed],
+        limit: int | None,
+        extra: Mapping[str, Any],
+        should_stop: Callable[[], bool],
+        *,
+        names_sets: bool = True,
     ) -> dict[str, Any]:
-        """Score each validation set. Hooks see `extra` among the metrics too."""
+        """Score `limit` batches of each set. Hooks see `extra` among the metrics too, and may add some."""
         invoke = self._hooks.invoke
         values = {}
         with rng.preserved(self._seed), self.logging_apart("val", is_kept=self._scores.evaluation_counts):
@@ -146,12 +166,14 @@ class Evaluator:
                 invoke("before_val")
                 for name, feed in feeds.items():
                     invoke("before_val_epoch")
-                    scores = self.validation.score(feed, should_stop)
-                    values.update({f"{name}/{key}" if name else key: value for key, value in scores.items()})
+                    scores = self.validation.score(name, feed, limit, should_stop)
+                    values.update(
+                        {f"{name}/{key}" if name and names_sets else key: value for key, value in scores.items()}
+                    )
                     invoke("after_val_epoch")
             self._scores.metric_values = {**values, **extra}
             invoke("after_val")
-        return values
+        return {key: value for key, value in self._scores.metric_values.items() if key not in extra}
 
     @contextlib.contextmanager
     def _in_eval_mode(self) -> Iterator[None]:

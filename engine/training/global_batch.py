@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -111,7 +111,7 @@ class GlobalDealer(Dealer):
         if batch.data_batch is not HIDDEN:
             raise ConfigError(NO_BATCH)
         writes = self._weight_writes() if self._is_first else {}
-        with noticing_collectives(_refuse_collective) if self._world.size > 1 else nullcontext():
+        with self._alone():
             results = self._rounds(
                 lambda turn: self._train_own(train) if self._has_own else self._train_filler(train),
                 compares=self._data.count > 1 and self._plan.train.dataloader.buffers == "alike",
@@ -132,6 +132,29 @@ class GlobalDealer(Dealer):
         batch.is_loss_added = True
         batch.data_batch = HIDDEN
         self._seed("after", state.progress.iter)
+
+    def _alone(self) -> AbstractContextManager[Any]:
+        return noticing_collectives(_refuse_collective) if self._world.size > 1 else nullcontext()
+
+    def rehearse(self, train: Callable[[], None]) -> None:
+        """Before `for_each`: call `train` as that will, with no backward pass, and take back all that it has done."""
+        batch, world, start = self._batch, self._world, Savepoint(self._state.computing)
+        with self._state.before_rehearsal().restoring(), self._state.log_buffer.diverted(), self._alone():
+            for turn, first in enumerate(range(0, self._data.count, world.size)):
+                if self._trains_in(turn):
+                    self._turn = turn
+                    batch.samples = self._samples[turn] if self._has_own else 1
+                    start.reseed_generators(first + world.rank)
+                    with start.restoring():
+                        self._train_own(train) if self._has_own else self._train_filler(train)
+        self._state.modules.reshard()
+
+    @contextmanager
+    def for_whole_batch(self) -> Iterator[None]:
+        """Around what every rank computes alike, between the two."""
+        self._seed("whole batch", self._state.progress.iter)
+        with self._alone():
+            yield
 
     def repeat_window(self, updater: Updater, train: Callable[[int], None]) -> None:
         self._set_mean(updater, self._rounds(train))
@@ -212,6 +235,11 @@ class GlobalDealer(Dealer):
     def _has_own(self) -> bool:
         """Whether this rank has a micro-batch in the current round."""
         return self._turn < len(self._data.own)
+
+    @property
+    def own_turn(self) -> int | None:
+        """The current round, or None if this rank trains a filler in it."""
+        return self._turn if self._has_own else None
 
     @property
     def _needs_fillers(self) -> bool:
@@ -326,7 +354,7 @@ def _refuse_collective() -> None:
     raise ConfigError(
         "A micro-batch exchanges values with other ranks. With a global batch, which micro-batches meet depends on the "
         "number of ranks, and a rank that has none would leave the others waiting. Exchange them in an iteration's "
-        "stage, or train without global_batch_size."
+        "stage, or train without global_batch_size. A `batch_loss` gets the rows of all ranks without asking."
     )
 
 

@@ -153,6 +153,10 @@ class HookRunner:
         """Whether the trainer is of a subclass of the user's that has its own form of `method`."""
         return not getattr(type(self.trainer), method).__qualname__.startswith("EpochBasedTrainer.")
 
+    def shows_samples(self) -> bool:
+        """Whether a hook of the user's has a use for an evaluation that has no data."""
+        return bool(self.of_user(["before_val", "after_val"]))
+
     def looks_at_validation(self) -> bool:
         """Whether the user's code sees an evaluation's batches, and so may take its result from there."""
         return bool(self.of_user(EVALUATION_STAGES)) or self.is_overridden("evaluation_step")

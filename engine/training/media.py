@@ -79,4 +79,4 @@ class Media:
             is_shown = self.hooks.show(f"write_{kind}", name, step, content)
         if not is_shown and kind not in self._unshown:
             self._unshown.add(kind)
-            self.logger.info(f"No logger shows the {kind} {name!r}. TensorboardHook, MLflowHook or WandbHook would.")
+            self.logger.info(f"No logger shows the {kind} {name!r}. TextLoggerHook or a dashboard's hook would.")

@@ -128,5 +128,6 @@ def _refusal(names: Iterable[str]) -> str:
     return (
         f"The micro-batches of a global batch leave different values in {first_few(names)}, and only the first one's "
         "can be kept. To accept that, as DDP does with rank 0's buffers, set `train.dataloader.buffers: first`. An "
-        "attribute that has no effect on training can be named in its class's `_not_saved`."
+        "attribute that has no effect on training can be named in its class's `_not_saved`. A queue or a centre "
+        "that is to see every sample belongs in a `batch_loss`."
     )

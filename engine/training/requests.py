@@ -37,7 +37,9 @@ class Requests(Part):
     ranks, so with a global batch it `acts_at_once`: it is posted and collected at one boundary.
     """
 
-    def __init__(self, plan: RunPlan, can_evaluate: bool, stop_holds: Callable[[Mapping[str, Any]], bool]) -> None:
+    def __init__(
+        self, plan: RunPlan, can_evaluate: Callable[[], bool], stop_holds: Callable[[Mapping[str, Any]], bool]
+    ) -> None:
         self.acts_at_once = plan.is_global
         self._are_posted = plan.is_global or plan.world.size > 1
         self._world = plan.world
@@ -208,7 +210,7 @@ class Requests(Part):
         if "requests" not in saved.shared["run"]:
             return
         state = saved.take(saved.shared["run"]["requests"])
-        self.evaluation = state["evaluation"] and self._can_evaluate
+        self.evaluation = state["evaluation"] and self._can_evaluate()
         self.saves = [SaveRequest(**fields) for fields in state["saves"]]
         self.unconfirmed = [SaveRequest(**fields) for fields in state["served"]]
         self.stop = state["stop"] if state["stop"] and self._stop_holds(state["stop"]) else None

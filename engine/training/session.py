@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -311,10 +311,19 @@ class Session:
             self._checkpointer.upload_rest()
         return self._plan.world.broadcast(saved)[0]
 
-    def evaluate(self, checkpoint: Name | None, strict: bool | None) -> dict[str, Any]:
-        """Score the validation data. The result stays in `metric_values` only while the trainer has no run."""
-        with self._inferring("eval", checkpoint, strict):
-            values = self._evaluator.evaluate(keeps_result=self._carryover.is_new and not self._carryover.is_training)
+    def evaluate(self, checkpoint: Name | None, strict: bool | None, data: Any) -> dict[str, Any]:
+        """Score `data`, or else the validation data, whose result stays in `metric_values` while there is no run."""
+        carryover = self._carryover
+        feeds = {} if data is None else self._state.feeds.to_score(data)  # Before the weights are replaced.
+        try:
+            with self._inferring("eval", checkpoint, strict):
+                if data is None:
+                    values = self._evaluator.evaluate(keeps_result=carryover.is_new and not carryover.is_training)
+                else:
+                    values = self._evaluator.score(feeds, names_sets=isinstance(data, Mapping))
+        finally:
+            for feed in feeds.values():
+                feed.close()
         if not values and not self._hooks.looks_at_validation():
             raise ConfigError(
                 "The evaluation has no result: there are no metrics, and the model has named no loss, as a tuple "

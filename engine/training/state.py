@@ -87,7 +87,7 @@ class TrainState(Checkpointable):
         self.scored = ScoredWeights(modules.trained, optimization.optimizers.values())
         self.length = RunLength(progress, self.batch, optimization, feeds, hooks, records.logger)
         self.settings = GivenSettings(plan, progress, modules, hooks, feeds)
-        self.requests = Requests(plan, feeds.has_validation, self.settings.stop_holds)
+        self.requests = Requests(plan, lambda: feeds.has_validation or hooks.shows_samples(), self.settings.stop_holds)
         self.skips = Skips(plan.train.skip_iters, progress)
         self.health = Health(hooks)
         self.modes = ModelModes(modules.trained, optimization.trains)
@@ -103,7 +103,7 @@ class TrainState(Checkpointable):
             "requests": self.requests,
             "settings": self.settings,
             "frozen": self.frozen,
-            "optimizers": OptimizersPart(optimization, modules, world.is_main),
+            "optimizers": OptimizersPart(optimization, modules, has_own_loss=not (world.is_main or plan.is_global)),
             "hooks": HooksPart(hooks, plan, records.logger),
             "metrics": Shared("metrics", self.scores),
             "scored_at": Shared("scored_at", self.scored_at),
@@ -163,10 +163,16 @@ class TrainState(Checkpointable):
         """The parts' undo functions. The callers add the modules, the hooks and the random streams."""
         return [undo for part in self._parts.values() if (undo := part.remember()) is not None]
 
-    def before_repeat(self, roots: dict[str, Any]) -> Savepoint:
+    def before_repeat(self, roots: dict[str, Any], others: Sequence[Undo] = ()) -> Savepoint:
         """For a `train_step` that is to leave no trace: one in a closure, or on a filler batch."""
         restore_batch = partial(vars(self.batch).update, dict(vars(self.batch)))
-        return Savepoint(roots, [*self._remember(), restore_batch])
+        return Savepoint(roots, [*self._remember(), restore_batch, *others])
+
+    def before_rehearsal(self) -> Savepoint:
+        """For micro-batches that are going to come again with their stages. The dealer sees to the modules."""
+        stateful = self._hooks.stateful(MICRO_BATCH_STAGES)
+        others = [_remember_hook(name, hook, math.inf) for name, hook in stateful.items()]
+        return self.before_repeat(self._hooks_with(MICRO_BATCH_STAGES), others)
 
     def before_window(self) -> Savepoint:
         """All that a window can change before its update. Making it does not wait for a device.

@@ -12,7 +12,8 @@ Else OptimizerHook does, through `Step.update_by_outputs`, so that the hooks bef
 
 What differs between runs is two objects that set-up chooses. A `Dealer` makes micro-batches of the iteration's data,
 and a `GradientSum` adds up their gradients, over the window and over the ranks. The subclass `ClosureStep` serves
-optimizers that compute the loss again, and `WindowFilter` wraps the step for windows that train nothing.
+optimizers that compute the loss again, and `BatchLossStep` a loss over the whole batch. `WindowFilter` wraps the step
+for windows that train nothing.
 """
 
 from __future__ import annotations
@@ -196,9 +197,12 @@ class Step:
         hooks = self._hooks
         self._state.log_buffer.throughput.batches += 1
         hooks.invoke("_engine_before_batch")
-        self._dealer.for_each(self._micro_batch)
+        self._micro_batches()
         hooks.invoke("_engine_after_batch")
         hooks.invoke("after_train_iter")
+
+    def _micro_batches(self) -> None:
+        self._dealer.for_each(self._micro_batch)
 
     def _micro_batch(self) -> None:
         self._dealer.before_micro_batch()

@@ -18,6 +18,7 @@ from ..errors import ConfigError, first_few
 from ..metrics.builtin import Perplexity
 from ..metrics.task import Task
 from ..metrics.torchmetrics import TorchMetric
+from ..model.batch_loss import BatchLoss, rows_in
 from ..model.forward import as_outputs
 from ..model.widening import widened
 from ..optim.optimization import as_number
@@ -28,6 +29,7 @@ from ..storage.checksum import content_mark
 from ..torch_private import own_buffers
 from ..trees import map_leaves, map_tensors, to_device
 from ..wrappers import local, named_modules
+from .gradients.shared_loss import gradients_kept
 from .hook_runner import HookRunner
 from .state import TrainState
 from .validation_state import ValidationState
@@ -43,14 +45,22 @@ class AbandonedError(Exception):
 class Validation:
     """Feeds a set's batches to `evaluation_step`, and merges what all ranks have made of them.
 
-    It keeps nothing between passes, and so `build_metrics` is called for each.
+    It keeps nothing between passes, and so `build_metrics` is called for each, with the name of its set.
     """
 
     def __init__(
-        self, plan: RunPlan, state: TrainState, hooks: HookRunner, task: Task, build_metrics: Callable[[], list[Any]]
+        self,
+        plan: RunPlan,
+        state: TrainState,
+        hooks: HookRunner,
+        task: Task,
+        build_metrics: Callable[[str], list[Any]],
+        batch_loss: BatchLoss | None,
     ) -> None:
         self.build_metrics = build_metrics
+        self._batch_loss = batch_loss
         self._plan = plan
+        self._keeps_gradients = plan.config.settings.evaluation.grad
         self._world = plan.world
         self._state = state
         self._batch = state.batch
@@ -66,12 +76,11 @@ class Validation:
             for batch, _ in batches:
                 saving_fn(batch, self._step(batch))
 
-    def score(self, feed: Feed, should_stop: Callable[[], bool]) -> dict[str, Any]:
+    def score(self, name: str, feed: Feed, limit: int | None, should_stop: Callable[[], bool]) -> dict[str, Any]:
         """The metrics and the mean losses of one set, on every rank. Raises `AbandonedError` if any should stop."""
-        metrics = self.build_metrics()
+        metrics = self.build_metrics(name.removeprefix("val/"))
         count = 0
         terms: dict[str, list[tuple[Any, Any]]] = {}  # For each logged value, the batches' with their weights.
-        limit = self._plan.config.settings.evaluation.val_iters_per_epoch
         has_perplexity = any(isinstance(each, Perplexity) for each in metrics)
         observing = self._counter.attached(is_evaluating=True, wants_likelihood=has_perplexity)
         with observing, contextlib.closing(self._batches(feed, limit, should_stop)) as batches:
@@ -116,6 +125,8 @@ class Validation:
         self._counter.begin()
         with self._counter.tracing():
             outputs = as_outputs(self._step(batch))
+            if self._batch_loss is not None and "loss" not in outputs:
+                outputs = {**outputs, **self._batch_loss(rows_in(outputs))}
         return self._counted_step(batch) if self._counter.has_missed else outputs
 
     def _logged(self, outputs: Mapping[str, Any], samples: int) -> dict[str, tuple[Any, Any]]:
@@ -155,9 +166,15 @@ class Validation:
         if self._state.modules.widening.widens_batches:
             batch = widened(batch)
         with self._hooks.autocast(), self._state.modules.without_cache:
-            outputs = self._hooks.evaluation_step(batch)
+            outputs = self._with_gradients(batch) if self._keeps_gradients else self._hooks.evaluation_step(batch)
         # A metric may keep them, and the graph's next run would overwrite them.
         return map_tensors(torch.Tensor.clone, outputs) if self._plan.has_cuda_graphs else outputs
+
+    def _with_gradients(self, batch: Any) -> Any:
+        """A backward pass in the step leaves nothing for training, and no metric keeps a graph."""
+        modules = self._state.modules
+        with gradients_kept([*modules.trained.parameters(), *modules.loss_parameters]), torch.enable_grad():
+            return map_tensors(torch.Tensor.detach, self._hooks.evaluation_step(batch))
 
     def _batches(self, feed: Feed, limit: int | None, should_stop: Callable[[], bool]) -> _Batches:
         """This rank's batches, on the device.

@@ -74,6 +74,7 @@ def test_what_cannot_be_shown_is_named_once_a_second_text_is_kept_and_control_co
             trainer.log_text("sample", "a\x1b[2Jb\nc")
             trainer.log_text("sample", "another")
 
+    make("bare", Careless(), logging=False).train()
     make("run", Careless()).train()
     assert [caplog.text.count(text) for text in ("No logger shows the image", "sample/2 at iter 10: another")] == [1, 1]
     assert "sample at iter 10: a\\x1b[2Jb\nc\n" in Path("run/train.log").read_text()

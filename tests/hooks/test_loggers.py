@@ -268,7 +268,7 @@ def test_a_store_that_fails_for_a_while_neither_ends_the_run_nor_loses_points(ru
 
 def test_a_resume_sends_the_points_that_an_earlier_release_left_unsent(run):
     (first := make(run, Probe(10, "stop"), **EVERY)).train()
-    image = base64.b64encode(as_png(np.full((2, 2, 3), 7, np.uint8), "mlflow")).decode()
+    image = base64.b64encode(as_png(np.full((2, 2, 3), 7, np.uint8))).decode()
     lines = [
         [first.run_id, [["train/old", 1.5, 1000, 2], ["train/old", math.nan, 2000, 4]]],
         ["another", [["train/old", 9.0, 1000, 6]]],

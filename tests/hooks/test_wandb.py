@@ -142,7 +142,7 @@ def test_a_resume_sends_the_journal_that_an_earlier_release_left():
     (killed_client / "run.wandb").touch()
     journal = Path(f"run/wandb/unsent-{first.run_id}-WandbHook")
     journal.mkdir()
-    (journal / "a.png").write_bytes(as_png(np.full((2, 2, 3), 7, np.uint8), "wandb"))
+    (journal / "a.png").write_bytes(as_png(np.full((2, 2, 3), 7, np.uint8)))
     (journal / "journal.jsonl").write_text(
         '[2, "offline-run-old"]\n'
         '[2, "train/old", "number", 0.5]\n'  # An earlier client has sent it.

@@ -19,6 +19,7 @@ import torch
 
 from . import (
     chat,
+    contrastive,
     growth,
     healing,
     large,
@@ -49,6 +50,7 @@ ROWS = {
     "armed": restarts.measure_step,
     "chat": chat.measure_training,
     "chat_data": chat.measure_preparing,
+    "batch_loss": contrastive.measure,
     "large": large.measure,
     "mirror": mirroring.measure,
     "uploading": mirroring.measure_step,

@@ -15,7 +15,7 @@ from .timing import HandOver, Turns, now, paired, ratios
 JOB = Path(__file__).parents[2] / "configs/gpt.yaml"
 
 
-class _Clock(Hook):
+class Clock(Hook):
     """It passes for one of the engine's hooks, so the job is not treated as one with code of the user's."""
 
     __module__ = Hook.__module__
@@ -32,7 +32,7 @@ class _Clock(Hook):
 def train_gpt(setting: Setting, name: str, changes: dict[str, Any], hand_over: HandOver) -> None:
     """Hands over after each iteration."""
     options = {"train.hooks": [], **changes, "model.width": min(128, setting.sizes.model_width)}
-    arguments = {"work_dir": setting.folder / name, "callbacks": _Clock(hand_over), "device": setting.device}
+    arguments = {"work_dir": setting.folder / name, "callbacks": Clock(hand_over), "device": setting.device}
     EpochBasedTrainer(cfg_file=JOB, cfg_options=options, **arguments).train()  # type: ignore[arg-type]
 
 

@@ -31,9 +31,10 @@ CONFIG = "config.yaml"
 LOG = "train.log"
 METRICS = "metrics.jsonl"
 INCIDENTS = "incidents.jsonl"
+IMAGES = "logged_images"
 CONFIG_HEADER = b"# Written by trainer-engine"
 # Logs and other records that belong to one run.
-RECORDS = (CONFIG, LOG, METRICS, INCIDENTS, "code.tar.gz", "tensorboard")
+RECORDS = (CONFIG, LOG, METRICS, INCIDENTS, IMAGES, "code.tar.gz", "tensorboard")
 OUTBOX = ".outbox"  # Has hard links to the checkpoints that wait for their upload.
 _INCIDENT_START = b'{"kind":"'
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)

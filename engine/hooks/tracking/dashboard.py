@@ -38,7 +38,7 @@ class OutboxHook(LoggerHook):
             self._add(trainer, points)
 
     def write_image(self, trainer: EpochBasedTrainer, name: str, iteration: int, image: Pixels) -> None:
-        self._add(trainer, [Point(iteration, name, "image", as_png(image, self._SERVICE), _now())])
+        self._add(trainer, [Point(iteration, name, "image", as_png(image), _now())])
 
     def write_text(self, trainer: EpochBasedTrainer, name: str, iteration: int, text: str) -> None:
         self._add(trainer, [Point(iteration, name, "text", text, _now())])

@@ -69,7 +69,7 @@ class TensorboardHook(LoggerHook):
 
     def write_image(self, trainer: EpochBasedTrainer, name: str, iteration: int, image: Pixels) -> None:
         sizes = dict(zip(("height", "width", "colorspace"), image.shape, strict=True))
-        self._add_media(trainer, iteration, name, image={**sizes, "encoded_image_string": as_png(image, "tensorboard")})
+        self._add_media(trainer, iteration, name, image={**sizes, "encoded_image_string": as_png(image)})
 
     def write_text(self, trainer: EpochBasedTrainer, name: str, iteration: int, text: str) -> None:
         """TensorBoard takes a text for Markdown, so any that would change by that goes in a block of code."""

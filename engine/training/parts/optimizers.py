@@ -26,12 +26,12 @@ class OptimizersPart(Part):
     user has changed since the checkpoint stay in force, and are reported.
     """
 
-    def __init__(self, optimization: Optimization, modules: Modules, is_main: bool) -> None:
+    def __init__(self, optimization: Optimization, modules: Modules, *, has_own_loss: bool) -> None:
         self.optimization = optimization
         self.model = modules.trained
         loss = modules.beside_model.get("loss")
         self.loss = loss if loss is not None and loss.state_dict() else None
-        self.is_main = is_main
+        self.has_own_loss = has_own_loss  # Whether this rank's has seen other batches than rank 0's.
 
     def capture(self, state: CapturedState) -> None:
         schedules, joint = self.optimization.schedules, self.optimization.joint
@@ -46,7 +46,7 @@ class OptimizersPart(Part):
             "scalers": {name: each.scaler.state_dict() for name, each in updaters.items() if each.scaler is not None},
             "objects": {} if self.loss is None else {"loss": self.loss.state_dict()},
         }
-        if self.loss is not None and not self.is_main:  # Each rank's has seen its own batches.
+        if self.loss is not None and self.has_own_loss:
             state.own["loss"] = self.loss.state_dict()
         for name, each in schedules.items():
             capture_optimizer(state, name, each.optimizer, parameters)
