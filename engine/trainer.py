@@ -243,6 +243,8 @@ class EpochBasedTrainer:
                 "there is no validation data. Set dataset.val, or pass eval_dataset."
             )
         preflight.check_config_is_unchanged(self._engine_core, self.cfg)
+        if dataset is None:
+            preflight.check_metrics(self._engine_core)
         return self._engine_core.session.evaluate(_own(checkpoint_path, self.work_dir), strict, dataset)
 
     def predict(

@@ -88,7 +88,8 @@ class LoggerHook(Hook, ABC):
             self.write(trainer, "train", trainer.iter + 1, values | state.feeds.train.usage())
 
     def after_val(self, trainer: EpochBasedTrainer) -> None:
-        if trainer.has_validation and trainer.evaluation_counts and self._writes_here(trainer):
+        has_result = trainer.has_validation or trainer.metric_values
+        if has_result and trainer.evaluation_counts and self._writes_here(trainer):
             self.write(
                 trainer, "val", trainer.iter, self._counted(trainer, "val", trainer.updates, trainer.metric_values)
             )

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from torch import nn
+from torch.nn import functional
 
 from ..libraries import scoring_of
 from ..torch_private import has_compiled_parts
@@ -16,6 +18,12 @@ IGNORED = -100
 TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 
 _BINARY = (nn.BCELoss, nn.BCEWithLogitsLoss, nn.MultiLabelSoftMarginLoss, nn.SoftMarginLoss)
+_BINARY_FUNCTIONS = (
+    functional.binary_cross_entropy,
+    functional.binary_cross_entropy_with_logits,
+    functional.multilabel_soft_margin_loss,
+    functional.soft_margin_loss,
+)
 
 
 class Task:
@@ -50,11 +58,19 @@ class Task:
         self._own_loss = self._scoring if loss is None else None
         # A subclass with a `forward` of its own may reshape what it is given.
         forward = getattr(type(loss), "forward", None)
+        function = loss.func if isinstance(loss, functools.partial) else None
         takes_classes = forward in (nn.CrossEntropyLoss.forward, nn.NLLLoss.forward)
+        takes_classes |= function in (functional.cross_entropy, functional.nll_loss)
         self.class_dim = 1 if takes_classes else None
-        self.ignored = loss.ignore_index if takes_classes else IGNORED
-        self.threshold = 0.5 if forward is nn.BCELoss.forward else 0.0
-        self._is_binary = isinstance(loss, _BINARY)
+        settings = (loss.keywords if function else vars(loss)) if takes_classes else {}
+        self.ignored = settings.get("ignore_index", IGNORED)
+        self.threshold = 0.5 if forward is nn.BCELoss.forward or function is functional.binary_cross_entropy else 0.0
+        self._is_binary = isinstance(loss, _BINARY) or function in _BINARY_FUNCTIONS
+
+    @property
+    def is_known(self) -> bool:
+        """Whether the loss is one that says how the outputs are to be read."""
+        return self.class_dim is not None or self._is_binary
 
     @property
     def is_multilabel(self) -> bool:

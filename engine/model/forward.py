@@ -22,11 +22,12 @@ class Forward:
     """The default `train_step` and `evaluation_step`: calls the model, and then the config's loss function.
 
     A batch is unpacked as the signature of the model's `forward` asks. With a loss function, the batch's last item or
-    its labels are held back from the model, and go to that.
+    its labels are held back from the model, and go to that. If it `must_score`, a batch without labels is an error.
     """
 
-    def __init__(self, model: nn.Module, loss: Any) -> None:
+    def __init__(self, model: nn.Module, loss: Any, *, must_score: bool = False) -> None:
         self.loss = loss
+        self._must_score = must_score
         self._is_torchs_loss = str(getattr(getattr(loss, "forward", None), "__module__", "")).startswith("torch.nn.")
         self._name = type(unwrap(model)).__name__
         self._signature = inspect.signature(unwrap(model).forward)
@@ -43,6 +44,8 @@ class Forward:
     def __call__(self, model: nn.Module, batch: Any, *, training: bool) -> Mapping[str, Any]:
         output, target = self.call(model, batch, training)
         if self.loss is None or target is None:
+            if self._must_score:
+                raise ConfigError(f"evaluation.loss needs the batch's labels, under one of {', '.join(TARGET_KEYS)}.")
             return as_outputs(output)
         if type(output) is not torch.Tensor and isinstance(output, Mapping):
             return {**output, "loss": self.loss(predictions_of(output), target)}

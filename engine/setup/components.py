@@ -89,15 +89,16 @@ def _metric_specs(config: LoadedConfig, name: str) -> list[tuple[Any, ConfigPath
 
 
 def check_metrics_have_sets(config: LoadedConfig, validation: Collection[str]) -> None:
-    """Refuse metrics for a set that there is not. `validation` has the names of the validation sets."""
-    known = [name or "val" for name in validation] + [key for key in config.settings.dataset if key not in SPLITS]
+    """Refuse metrics for a set that there is not. `validation` has the validation sets. `test` may come later."""
+    known = [name or "val" for name in validation]
+    known += [key for key in (*config.settings.dataset, "test") if key not in SPLITS]
     for name in config.settings.evaluation.metrics.keys() - {ALL_SETS, *known}:
         raise (config.place / "evaluation" / "metrics" / name).error(f"there is no set {name!r}.{suggest(name, known)}")
 
 
 def _open_arguments(factory: Any, given: Mapping[str, Any]) -> list[str]:
     """What a function needs besides the config's keys. If it needs any, it is the loss, and does not make one."""
-    known = parameters(factory)[0] if inspect.isfunction(factory) else {}
+    known = parameters(factory)[0] if inspect.isfunction(getattr(factory, "func", factory)) else {}
     return [name for name, each in known.items() if each.default is each.empty and name not in given]
 
 
@@ -107,7 +108,8 @@ def build_loss(plan: RunPlan, spec: Any, place: ConfigPath) -> Any:
         return None
     factory, given = split_spec(spec, LOSSES, place)
     needed = _open_arguments(factory, given)
-    if needed:
+    takes_any_rows = plan.has_batch_loss and inspect.isfunction(factory) and inspect.getfullargspec(factory).varkw
+    if needed or takes_any_rows:
         return functools.partial(factory, **check_arguments(factory, given, needed, place))
     loss = construct(factory, given, place)
     if isinstance(loss, nn.Module):

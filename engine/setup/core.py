@@ -159,9 +159,13 @@ class Core:
         self._closure_step = ClosureStep(plan, state, dealer, sums, hooks, task, before_update)
 
         # Evaluation.
-        if plan.config.settings.evaluation.loss is not None:
-            loss, batch_loss = _build_evaluation_loss(plan), None
-            self.evaluation_forward, task = Forward(model, loss), Task(model, loss, counter=task.counter)
+        scored = _build_evaluation_loss(plan)
+        if scored is not None and plan.has_batch_loss:
+            batch_loss = BatchLoss(scored, plan.device)
+        elif scored is not None:
+            self.evaluation_forward = Forward(model, scored, must_score=True)
+            own = Task(model, scored, counter=task.counter)
+            task = own if own.is_known or not task.is_known else task
         build_metrics = partial(components.build_metrics, plan, task)
         scoring = GlobalValidation if plan.is_global else Validation
         validation = scoring(plan, state, hooks, task, build_metrics, batch_loss)

@@ -9,6 +9,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from torch import nn
+from torch.utils.data import DataLoader, Dataset
 
 from .. import libraries, rng
 from ..builder import DATASETS
@@ -131,6 +132,8 @@ class Datasets:
     def to_score(self, data: Any) -> dict[str, Feed]:
         """By name, feeds of all of other data: a key of the config's `dataset`, a dataset, or a mapping of those."""
         sets = dict(data) if isinstance(data, Mapping) else {data if isinstance(data, str) else "": data}
+        if not sets or (isinstance(data, (list, tuple)) and data and isinstance(data[0], (Dataset, DataLoader))):
+            raise ConfigError("evaluate takes one dataset, or a mapping of names to several.")
         built = {
             name: self.build(*split_named(self._config, each)) if isinstance(each, str) else each
             for name, each in sets.items()
@@ -250,7 +253,10 @@ def _sampler(settings: LoaderSettings, dataset: Any, section: ConfigPath) -> Any
     takes: dict[str, Any] = {name: dataset for name in ("data_source", "dataset") if name in parameters(factory)[0]}
     sampler = construct(factory, given, place, defaults=takes)
     if key == "batch_sampler" and not yields_batches(sampler):
-        raise place.error(f"{type(sampler).__name__} gives no lists of indices. For single ones, name it as `sampler`.")
+        raise place.error(
+            f"{type(sampler).__name__} gives no lists of indices. "
+            "Make each a list, or name it as `sampler` if it gives single ones."
+        )
     return sampler
 
 

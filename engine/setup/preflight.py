@@ -72,11 +72,16 @@ def check_can_train(core: Core) -> None:
         with errors_at(plan.place / "train" / "lr_scheduler"):
             schedule.scheduler.phases_for(outlook)
     if state.feeds.train and state.feeds.validation:
-        components.check_metrics_have_sets(plan.config, state.feeds.validation)
+        check_metrics(core)
         for name, feed in state.feeds.validation.items():
             with rng.preserved():
                 core.evaluator.validation.build_metrics(name)
             feed.check_same_on_all_ranks()
+
+
+def check_metrics(core: Core) -> None:
+    """Refuse metrics for a set that there is not."""
+    components.check_metrics_have_sets(core.plan.config, core.state.feeds.validation)
 
 
 def _check_batch_loss(core: Core, *, has_closure: bool) -> None:

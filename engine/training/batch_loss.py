@@ -27,10 +27,15 @@ from ..model.batch_loss import BatchLoss, Rows, rows_in
 from ..model.forward import loss_in
 from ..optim.optimization import Updater
 from ..trees import map_tensors
-from .global_batch import GlobalDealer
+from ..wrappers import is_sharded
+from .global_batch import GlobalDealer, nodes_behind
 from .step import Step
 
 _LOOK_EVERY = 17  # Comparing the passes waits for a GPU, so there that is done in each so many iterations.
+
+
+# By the key of a trained loss, its gradients for the leaves of its graph.
+_Gradients = dict[str, dict[torch.Tensor, torch.Tensor]]
 
 
 @dataclass
@@ -38,10 +43,10 @@ class _Found:
     """What the first pass and the loss have left for the second pass. The lists are by this rank's round."""
 
     outputs: Mapping[str, Any]  # The loss's, without their graph.
-    keys: list[str]  # Those of the rows that have gradients.
+    gradients: _Gradients
+    names: dict[torch.Tensor, str]  # Of the leaves that are rows. The others are parameters.
     rows: list[Rows]
-    gradients: list[dict[str, torch.Tensor]]
-    of_parameters: dict[torch.Tensor, torch.Tensor]  # For the loss's own.
+    places: list[slice]  # Where those lie in the whole batch.
     samples: int
 
 
@@ -99,49 +104,56 @@ class BatchLossStep(Step):
         world = self._plan.world
         shares = world.gather([({key: _Shape.of(value) for key, value in rows.items()}, size) for rows, size in own])
         shapes, samples = zip(*in_turn(shares), strict=True)
+        counts = [next(iter(each.values())).count for each in shapes]
+        _check_views(counts, samples)
         whole = _gathered([rows for rows, _ in own], shapes, world, self._plan.device)
         with dealer.for_whole_batch():
             outputs, gradients = self._differentiate(whole)
-        starts = [0, *itertools.accumulate(next(iter(each.values())).count for each in shapes)]
+        names = {each: key for key, each in whole.items() if torch.is_tensor(each)}
+        starts = [0, *itertools.accumulate(counts)]
         places = [slice(starts[index], starts[index + 1]) for index in range(world.rank, len(shapes), world.size)]
-        by_key = {
-            key: gradients.pop(each) for key, each in whole.items() if torch.is_tensor(each) and each in gradients
-        }
-        by_round = [{key: gradient[place] for key, gradient in by_key.items()} for place in places]
-        return _Found(outputs, list(by_key), [rows for rows, _ in own], by_round, gradients, sum(samples))
+        return _Found(outputs, gradients, names, [rows for rows, _ in own], places, sum(samples))
 
-    def _differentiate(self, rows: Rows) -> tuple[Mapping[str, Any], dict[torch.Tensor, torch.Tensor]]:
-        """The loss's outputs, and its gradients for the rows and for its own parameters."""
-        outputs = self._loss(rows)
+    def _differentiate(self, rows: Rows) -> tuple[Mapping[str, Any], _Gradients]:
+        """The loss's outputs, and the gradients of those that are trained."""
+        outputs = self._loss(map_tensors(torch.Tensor.clone, rows))  # It may change them in place.
         loss = loss_in(outputs, self._hooks.loss_keys)
         if loss.numel() != 1 or not loss.requires_grad:
             raise ConfigError("batch_loss must return one number that depends on a row with a gradient.")
-        candidates = [*rows.values(), *self._state.modules.loss_parameters]
-        inputs = [each for each in candidates if torch.is_tensor(each) and each.requires_grad]
-        gradients = zip(inputs, torch.autograd.grad(loss, inputs, allow_unused=True), strict=True)
-        found = {each: gradient for each, gradient in gradients if gradient is not None}
-        return map_tensors(torch.Tensor.detach, dict(outputs)), found
+        gradients: _Gradients = {}
+        for key in self._hooks.loss_keys:
+            leaves = [node.variable for node in nodes_behind([outputs[key]]) if hasattr(node, "variable")]
+            if any(map(is_sharded, leaves)):
+                raise ConfigError("batch_loss uses a sharded parameter of the model. Keep it in the loss itself.")
+            found = torch.autograd.grad(outputs[key], leaves, retain_graph=True, allow_unused=True) if leaves else ()
+            gradients[key] = {leaf: each for leaf, each in zip(leaves, found, strict=True) if each is not None}
+        return map_tensors(_without_graph, dict(outputs)), gradients
 
     # The second pass
 
     def _stand_in(self, rows: Rows) -> Mapping[str, Any]:
-        """The loss's outputs, with a graph through this micro-batch. The first has the loss's own parameters too.
+        """The loss's outputs, with a graph through this micro-batch. The first has the loss's parameters too.
 
         Each micro-batch counts by its share of the samples, so its gradients are divided by that.
         """
-        found, dealer, key = self._found, self._dealer, self._hooks.loss_keys[0]
+        found, dealer = self._found, self._dealer
         assert found is not None
         assert isinstance(dealer, GlobalDealer)
         turn, samples = dealer.own_turn, self._batch.count_samples()
-        if turn is None:  # A filler goes back through the same layers, and counts for nothing.
-            pairs = [(rows[name], torch.zeros_like(rows[name])) for name in found.keys]
-        else:
+        if turn is not None:
             self._compare(rows, found.rows[turn])
-            pairs = [(rows[name], gradient) for name, gradient in found.gradients[turn].items()]
-            pairs += found.of_parameters.items() if not turn and self._plan.world.is_main else ()
-        tensors, gradients = [each for each, _ in pairs], [each * (found.samples / samples) for _, each in pairs]
-        loss = with_gradients(found.outputs[key], tensors, gradients)
-        return {**found.outputs, key: loss, "loss_weight": samples}
+        losses = {}
+        for key, gradients in found.gradients.items():
+            pairs = []
+            for leaf, gradient in gradients.items():
+                if leaf in found.names:  # A filler goes back through the same layers, and counts for nothing.
+                    row = rows[found.names[leaf]]
+                    pairs.append((row, torch.zeros_like(row) if turn is None else gradient[found.places[turn]]))
+                elif turn == 0 and self._plan.world.is_main:
+                    pairs.append((leaf, gradient))
+            scaled = [(each, gradient * (found.samples / samples)) for each, gradient in pairs]
+            losses[key] = _with_gradients(torch.as_tensor(found.outputs[key]), scaled)
+        return {**found.outputs, **losses, "loss_weight": samples}
 
     def _compare(self, rows: Rows, first: Rows) -> None:
         if self._is_on_gpu and self._progress.iter % _LOOK_EVERY:
@@ -159,6 +171,30 @@ class BatchLossStep(Step):
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+
+
+def _without_graph(output: torch.Tensor) -> torch.Tensor:
+    """If a hook trains it all the same, that is an error."""
+
+    def refuse(gradient: torch.Tensor) -> None:
+        raise ConfigError(
+            "A hook trains an output of batch_loss that has no gradient in a micro-batch. Add that term in batch_loss."
+        )
+
+    copy = _copy(output)
+    if copy.requires_grad:
+        copy.register_hook(refuse)
+    return copy
+
+
+def _check_views(counts: list[int], samples: tuple[int, ...]) -> None:
+    """Views that each micro-batch has put one after the other would not lie so in the whole batch."""
+    views = counts[0] // samples[0]
+    if views > 1 and all(count == views * size for count, size in zip(counts, samples, strict=True)):
+        raise ConfigError(
+            f"batch_loss would get {views} rows for each sample, in an order that depends on the micro-batches. Return "
+            "each view under a key of its own, or stack them along the second axis."
+        )
 
 
 def _joined(outputs: Mapping[str, Any], of_loss: Mapping[str, Any]) -> dict[str, Any]:
@@ -237,7 +273,8 @@ class _WithGradients(torch.autograd.Function):
         return None, None, *(gradient * incoming[0].reshape(()) for gradient in context.gradients)
 
 
-def with_gradients(value: torch.Tensor, tensors: list[torch.Tensor], gradients: list[torch.Tensor]) -> torch.Tensor:
-    """A loss of that value, whose gradients for `tensors` are the given ones."""
+def _with_gradients(value: torch.Tensor, pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> torch.Tensor:
+    """A loss of that value, whose gradient for the first of each pair is the second."""
     apply: Callable[..., torch.Tensor] = _WithGradients.apply
-    return apply(value, gradients, *tensors)
+    leaf = value.detach().float().requires_grad_()  # A micro-batch of a frozen model has no pairs.
+    return apply(leaf, [gradient for _, gradient in pairs], *(tensor for tensor, _ in pairs))

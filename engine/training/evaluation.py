@@ -56,11 +56,11 @@ class Evaluator:
         return True
 
     def _show(self) -> None:
-        """Without data there is nothing to score, and the stages are for hooks that show samples."""
+        """Without data there is nothing to score, and the stages are for hooks that show samples or add metrics."""
         found = self._scores.metric_values
         with self.inferring("eval", counts=True):
-            self._evaluate({}, None, found, lambda: False)
-        self._scores.metric_values = found
+            added = self._evaluate({}, None, {}, lambda: False)
+        self._scores.metric_values = {**found, **added}
 
     def with_trained_weights(self, look: Callable[[], bool]) -> bool:
         """Inside an evaluation, call `look` with the model as it would be once that is over."""

@@ -110,7 +110,7 @@ class GlobalDealer(Dealer):
         batch, state = self._batch, self._state
         if batch.data_batch is not HIDDEN:
             raise ConfigError(NO_BATCH)
-        writes = self._weight_writes() if self._is_first else {}
+        writes = self._weight_writes() if self._is_first and self._world.size > 1 else {}
         with self._alone():
             results = self._rounds(
                 lambda turn: self._train_own(train) if self._has_own else self._train_filler(train),
@@ -139,6 +139,8 @@ class GlobalDealer(Dealer):
     def rehearse(self, train: Callable[[], None]) -> None:
         """Before `for_each`: call `train` as that will, with no backward pass, and take back all that it has done."""
         batch, world, start = self._batch, self._world, Savepoint(self._state.computing)
+        # A momentum encoder starts as a copy, so its first update may change nothing.
+        writes = self._weight_writes() if self._iterations < _FIRST_LOOKS else None
         with self._state.before_rehearsal().restoring(), self._state.log_buffer.diverted(), self._alone():
             for turn, first in enumerate(range(0, self._data.count, world.size)):
                 if self._trains_in(turn):
@@ -148,6 +150,8 @@ class GlobalDealer(Dealer):
                     with start.restoring():
                         self._train_own(train) if self._has_own else self._train_filler(train)
         self._state.modules.reshard()
+        if writes is not None:
+            self._refuse_writes(writes, "the two passes of batch_loss would do twice")
 
     @contextmanager
     def for_whole_batch(self) -> Iterator[None]:
@@ -313,8 +317,6 @@ class GlobalDealer(Dealer):
         torch does not count a write through `.data`, so whole weights get a checksum too.
         """
         state = self._state
-        if self._world.size == 1:
-            return {}
         trained = named_parameters(state.modules.trained)
         known = set(trained.values())
         others = {
@@ -329,15 +331,20 @@ class GlobalDealer(Dealer):
             for name, each in (trained | others).items()
         }
 
-    def _check_first_iteration(self, writes: dict[str, Any]) -> None:
-        """Refuse what no check before the run could have found."""
+    def _refuse_writes(self, before: dict[str, Any], why: str) -> None:
+        """A collective."""
         now = self._weight_writes()
-        changed = [name for name, count in writes.items() if now.get(name) != count]
-        if self._world.size > 1 and self._world.any(bool(changed)):
+        changed = [name for name, count in before.items() if now.get(name) != count]
+        if self._world.any(bool(changed)):
             raise ConfigError(
-                f"A micro-batch has changed {first_few(changed) or 'weights'}, which the other ranks can't follow. "
+                f"A micro-batch has changed {first_few(changed) or 'weights'}, which {why}. "
                 "Change weights in an iteration's stage, such as after_optimizer_step."
             )
+
+    def _check_first_iteration(self, writes: dict[str, Any]) -> None:
+        """Refuse what no check before the run could have found."""
+        if self._world.size > 1:
+            self._refuse_writes(writes, "the other ranks can't follow")
         # Of batches that come ready, we may have only the config's word for the size. Some vary on purpose.
         source, count = self._state.feeds.train.source, self._data.count
         if source.has_ready_batches and source.stated_batch_size is None and not self._state.progress.iter:
@@ -362,15 +369,21 @@ def _with_gradients(outputs: Mapping[str, Any]) -> dict[KeyPath, torch.Tensor]:
     return {path: leaf for path, leaf in leaves(outputs) if isinstance(leaf, torch.Tensor) and leaf.requires_grad}
 
 
-def _sources(losses: Iterable[Any], outputs: Mapping[KeyPath, torch.Tensor]) -> list[KeyPath]:
-    """Those of a step's `outputs` that the `losses` have been made of, or all of them if that can't be told."""
-    reached: set[Any] = set()
+def nodes_behind(losses: Iterable[Any]) -> dict[Any, None]:
+    """The nodes of the graphs of `losses`, in an order that is the same on every rank."""
+    reached: dict[Any, None] = {}
     waiting = [getattr(loss, "grad_fn", None) for loss in losses]
     while waiting:
         node = waiting.pop()
         if node is not None and node not in reached:
-            reached.add(node)
+            reached[node] = None
             waiting += [following for following, _ in node.next_functions]
+    return reached
+
+
+def _sources(losses: Iterable[Any], outputs: Mapping[KeyPath, torch.Tensor]) -> list[KeyPath]:
+    """Those of a step's `outputs` that the `losses` have been made of, or all of them if that can't be told."""
+    reached = nodes_behind(losses)
     return [path for path, output in outputs.items() if output.grad_fn in reached] or list(outputs)
 
 

@@ -125,7 +125,8 @@ class Validation:
         self._counter.begin()
         with self._counter.tracing():
             outputs = as_outputs(self._step(batch))
-            if self._batch_loss is not None and "loss" not in outputs:
+            is_scored = "loss" in outputs and not getattr(outputs["loss"], "ndim", 0)  # Else that is a row too.
+            if self._batch_loss is not None and not is_scored:
                 outputs = {**outputs, **self._batch_loss(rows_in(outputs))}
         return self._counted_step(batch) if self._counter.has_missed else outputs
 

@@ -1,6 +1,7 @@
 """`batch_loss`: a loss that gets the rows of a whole global batch."""
 
 import copy
+import functools
 import itertools
 import weakref
 
@@ -240,3 +241,66 @@ def test_so_is_a_step_that_updates_by_itself():
 
     with pytest.raises(ConfigError, match="train_step returns the rows, and does not call update"):
         make("run", kind=Eager).train()
+
+
+def closing_over(model):
+    return lambda images, texts, index: plain_clip(images, texts, index, model.towers[0][0].bias.sum().exp())
+
+
+def in_place(images, texts, index):
+    return plain_clip(images.mul_(3), texts, index)
+
+
+def two_terms(images, texts, index):
+    return {"loss": plain_clip(images, texts, index), "spread": images.std()}
+
+
+class Halve(Hook):
+    def after_micro_batch(self, trainer):
+        trainer.train_outputs["loss"] = trainer.train_outputs["loss"] / 2
+
+
+@pytest.mark.parametrize("case", ["parameter of the model", "in place", "any rows", "partial", "frozen", "two keys"])
+def test_micro_batches_give_the_update_of_a_single_one(case):
+    start, found = Towers(dropout=0).requires_grad_(case != "frozen"), []
+    for size in (3, 12):
+        model = copy.deepcopy(start)
+        loss = {"parameter of the model": closing_over(model), "in place": in_place, "frozen": Clip}
+        loss |= {"any rows": lambda **rows: plain_clip(**rows), "partial": functools.partial(plain_clip, scale=2.0)}
+        options = {"batch_loss": {"type": loss.get(case, two_terms)}, "train.dataloader.batch_size_per_gpu": size}
+        keys = ["loss", "spread"] if case == "two keys" else ["loss"]
+        options["train.optimizer"] = {"type": "SGD", "lr": 0.1, "options": {"loss_keys": keys}}
+        (trainer := make(f"run{size}", Halve(), options=options, model=model)).train()
+        found.append([each for group in trainer.optimizer.param_groups for each in group["params"]])
+    torch.testing.assert_close(*found, atol=1e-5, rtol=0)
+
+
+def test_a_hook_that_trains_another_output_of_the_loss_is_refused():
+    class Add(Hook):
+        def after_micro_batch(self, trainer):
+            trainer.train_outputs["loss"] = trainer.train_outputs["loss"] + trainer.train_outputs["spread"]
+
+    with pytest.raises(ConfigError, match="A hook trains an output of batch_loss"):
+        make("run", Add(), options={"batch_loss": {"type": two_terms}}).train()
+
+
+def test_so_are_views_one_after_the_other_and_a_momentum_update_in_the_step():
+    with pytest.raises(ConfigError, match="would get 2 rows for each sample"):
+        make("views", model=Changed(lambda found: {key: torch.cat([each] * 2) for key, each in found.items()})).train()
+
+    class Following(Towers):
+        def forward(self, *batch):
+            self.towers[1][0].weight.data.lerp_(self.towers[0][0].weight.data, 1e-5)
+            return super().forward(*batch)
+
+    with pytest.raises(ConfigError, match=r"has changed towers\.1\.0\.weight, which the two passes"):
+        make("run", model=Following()).train()
+
+
+def test_validation_has_a_row_named_loss_and_an_evaluations_loss_takes_the_same_rows():
+    def count(images, texts, index, loss):
+        return loss.sum() / len(loss) + 7
+
+    model = Changed(lambda found: {"loss": torch.ones(len(found["index"]))})
+    assert make("run", model=model, options={"batch_loss": {"type": count}}).evaluate() == {"val_loss": 8}
+    assert make("run", model=model, options={"evaluation.loss": {"type": count}}).evaluate() == {"val_loss": 8}

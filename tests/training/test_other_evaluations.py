@@ -28,7 +28,10 @@ def test_other_data_is_scored_whole_as_validation_data_would_be():
     assert trainer.metric_values == own
 
 
-@pytest.mark.parametrize(("dataset", "message"), [("tset", "there is no dataset 'tset'"), ([], "gives no batch")])
+@pytest.mark.parametrize(
+    ("dataset", "message"),
+    [("tset", "there is no dataset 'tset'"), ([], "gives no batch"), ({}, "one dataset"), ([Points()], "one dataset")],
+)
 def test_data_that_there_is_not_is_refused(dataset, message):
     with pytest.raises(ConfigError, match=message):
         make("run", options=TEST).evaluate(dataset=dataset)
@@ -63,6 +66,35 @@ def test_the_evaluations_loss_replaces_the_trained_one_and_changes_no_weight(los
     assert result.metrics["val_loss"] == pytest.approx(expected.item())
 
 
+@pytest.mark.parametrize(
+    "losses",
+    [
+        {"loss": {"type": "torch.nn.functional.cross_entropy", "ignore_index": 0}},
+        {
+            "loss": {"type": "CrossEntropyLoss", "ignore_index": 0},
+            "evaluation.loss": {"type": lambda logits, labels: logits.mean()},
+        },
+    ],
+    ids=["function", "own evaluation loss"],
+)
+def test_accuracy_leaves_out_what_the_trained_loss_ignores(losses):
+    model, data = nn.Linear(4, 3), Points(30)
+    expected = (model(data.x).argmax(1) == data.y)[data.y != 0].float().mean().item()
+    cfg = {"evaluation": {"metrics": "accuracy", "dataloader": {"batch_size_per_gpu": 30}}}
+    scores = trainer_of(model, cfg, cfg_options=losses, eval_dataset=data).evaluate()
+    assert scores["accuracy"] == pytest.approx(expected)
+
+
+def test_an_evaluations_loss_that_finds_no_labels_is_refused():
+    class Own(nn.Linear):
+        def forward(self, image, mask):
+            return {"loss": (super().forward(image) - mask).square().mean()}
+
+    data = [{"image": torch.ones(1), "mask": torch.ones(1)}]
+    with pytest.raises(ConfigError, match="labels"):
+        trainer_of(Own(1, 1), {"evaluation": {"loss": "L1Loss"}}, eval_dataset=data).evaluate()
+
+
 class Forces(nn.Linear):
     def forward(self, x, y):
         x = x.detach().requires_grad_()
@@ -89,6 +121,8 @@ def test_each_set_can_have_metrics_of_its_own():
     assert sorted(trainer.evaluate(dataset="test")) == ["accuracy", "perplexity", "val_loss"]
     with pytest.raises(ConfigError, match=r"evaluation\.metrics\.c: there is no set 'c'"):
         make("run", options={"evaluation.metrics": {"c": "accuracy"}}, arguments=sets).train()
+    with pytest.raises(ConfigError, match="there is no set 'vall'"):
+        make("run", options={"evaluation.metrics": {"vall": "accuracy"}}).evaluate()
 
 
 @pytest.mark.parametrize("has_references", [False, True])
@@ -119,6 +153,15 @@ def test_samples_are_shown_at_the_interval_without_data_and_reach_the_folder():
     assert np.asarray(PIL.Image.open(files[0])).shape == (4, 5, 3)
     assert rows("run") == rows("plain")
     assert_same(contents("run")["epoch_3.pth"], contents("plain")["epoch_3.pth"])
+
+
+def test_what_such_a_hook_scores_gets_a_row():
+    class Score(Hook):
+        def after_val(self, trainer):
+            trainer.metric_values["fid"] = 3.0
+
+    make("run", Score(), options={"dataset.val": None, "evaluation.period": True}).train()
+    assert [row["fid"] for row in rows("run") if row["mode"] == "val"] == [3.0] * 3
 
 
 def test_a_batch_sampler_in_the_config_is_one_that_is_passed():
