@@ -238,6 +238,7 @@ class EpochBasedTrainer:
         Returns:
             The metrics by name, on every rank.
         """
+        dataset = None if isinstance(dataset, str) and dataset == "val" else dataset
         if dataset is None and not self.has_validation:
             raise self._engine_core.plan.place.error(
                 "there is no validation data. Set dataset.val, or pass eval_dataset."

@@ -232,7 +232,7 @@ def evaluate(
 
     with stdout_kept_clean():
         trainer = build_trainer(None, trainer_arguments(config, overrides, device=device))
-        metrics = trainer.evaluate(checkpoint, dataset=None if split == "val" else split)
+        metrics = trainer.evaluate(checkpoint, dataset=split)
     if trainer.world.is_main and as_json:
         print_json(map_leaves(lambda leaf: hide(leaf) if isinstance(leaf, str) else leaf, metrics))
     elif trainer.world.is_main:

@@ -242,8 +242,8 @@ class Feeds(Protocol):
     def build(self, spec: Any, place: ConfigPath) -> Any:
         """A dataset of the config's, as the run would build it."""
 
-    def to_score(self, data: Any) -> dict[str, Feed]:
-        """By name, feeds of the whole of what `evaluate` is given as its `dataset`."""
+    def to_score(self, data: Any, *, is_whole: bool) -> dict[str, Feed]:
+        """By name, feeds of what `evaluate` is given as its `dataset`."""
 
     @property
     def has_built_train(self) -> bool:

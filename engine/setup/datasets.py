@@ -129,8 +129,8 @@ class Datasets:
         }
         return _with_batches(feeds, "The validation data")
 
-    def to_score(self, data: Any) -> dict[str, Feed]:
-        """By name, feeds of all of other data: a key of the config's `dataset`, a dataset, or a mapping of those."""
+    def to_score(self, data: Any, *, is_whole: bool) -> dict[str, Feed]:
+        """By name, feeds of other data: a key of the config's `dataset`, a dataset, or a mapping of those."""
         sets = dict(data) if isinstance(data, Mapping) else {data if isinstance(data, str) else "": data}
         if not sets or (isinstance(data, (list, tuple)) and data and isinstance(data[0], (Dataset, DataLoader))):
             raise ConfigError("evaluate takes one dataset, or a mapping of names to several.")
@@ -138,7 +138,7 @@ class Datasets:
             name: self.build(*split_named(self._config, each)) if isinstance(each, str) else each
             for name, each in sets.items()
         }
-        feeds = {name: self.feed(each, "val", is_whole=True) for name, each in built.items()}
+        feeds = {name: self.feed(each, "val", is_whole=is_whole) for name, each in built.items()}
         return _with_batches(feeds, "The data")
 
     @contextlib.contextmanager

@@ -120,11 +120,11 @@ class Evaluator:
             self._scores.metric_values = found
         return values
 
-    def score(self, feeds: Mapping[str, Feed], *, names_sets: bool) -> dict[str, Any]:
-        """An evaluation of the whole of other data, which leaves no result. If it `names_sets`, the keys do that."""
+    def score(self, feeds: Mapping[str, Feed], *, names_sets: bool, is_whole: bool = True) -> dict[str, Any]:
+        """An evaluation of other data, which leaves no result. If it `names_sets`, the keys do that."""
         found = self._scores.metric_values
         try:
-            return self._evaluate(feeds, None, {}, lambda: False, names_sets=names_sets)
+            return self._evaluate(feeds, None if is_whole else self._limit, {}, lambda: False, names_sets=names_sets)
         finally:
             self._scores.metric_values = found
 

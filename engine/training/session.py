@@ -314,13 +314,15 @@ class Session:
     def evaluate(self, checkpoint: Name | None, strict: bool | None, data: Any) -> dict[str, Any]:
         """Score `data`, or else the validation data, whose result stays in `metric_values` while there is no run."""
         carryover = self._carryover
-        feeds = {} if data is None else self._state.feeds.to_score(data)  # Before the weights are replaced.
+        is_whole = not (isinstance(data, str) and data.startswith("val/"))  # That is scored as the run does it.
+        # Before the weights are replaced.
+        feeds = {} if data is None else self._state.feeds.to_score(data, is_whole=is_whole)
         try:
             with self._inferring("eval", checkpoint, strict):
                 if data is None:
                     values = self._evaluator.evaluate(keeps_result=carryover.is_new and not carryover.is_training)
                 else:
-                    values = self._evaluator.score(feeds, names_sets=isinstance(data, Mapping))
+                    values = self._evaluator.score(feeds, names_sets=isinstance(data, Mapping), is_whole=is_whole)
         finally:
             for feed in feeds.values():
                 feed.close()
