@@ -58,7 +58,7 @@ SMALL = {
     "gan": ["train.max_epochs=1"],
     "gpt": ["train.max_updates=2"],
     "fashion_mnist": ["train.max_epochs=1", "train.dataloader.batch_size_per_gpu=8"],
-    "chat": TINY,
+    "chat": [*TINY, "train.max_iters=6"],  # Its schedule needs as many.
     "dpo": [*TINY, "frozen_models.reference.name=base"],
     "distill": [*TINY, "model.num_hidden_layers=2", "frozen_models.teacher.name=base"],
     "fsdp": ["train.max_updates=1", "model.name=base", "dataset.train.length=256", "dataset.val.length=256"],
