@@ -28,11 +28,8 @@ from ..model.forward import loss_in
 from ..optim.optimization import Updater
 from ..trees import map_tensors
 from ..wrappers import is_sharded
-from .global_batch import GlobalDealer, nodes_behind
+from .global_batch import LOOK_EVERY, GlobalDealer, nodes_behind
 from .step import Step
-
-_LOOK_EVERY = 17  # Comparing the passes waits for a GPU, so there that is done in each so many iterations.
-
 
 # By the key of a trained loss, its gradients for the leaves of its graph.
 _Gradients = dict[str, dict[torch.Tensor, torch.Tensor]]
@@ -156,7 +153,7 @@ class BatchLossStep(Step):
         return {**found.outputs, **losses, "loss_weight": samples}
 
     def _compare(self, rows: Rows, first: Rows) -> None:
-        if self._is_on_gpu and self._progress.iter % _LOOK_EVERY:
+        if self._is_on_gpu and self._progress.iter % LOOK_EVERY:  # Comparing waits for the device.
             return
         tolerance = 1e-3 if self._plan.train.precision == "fp32" else 5e-2
         differing = [key for key in first | rows if not _is_close(rows.get(key), first.get(key), tolerance)]

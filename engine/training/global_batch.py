@@ -43,7 +43,7 @@ from .step import Dealer
 
 # torch does not count a write through `.data`, and comparing a GPU's values waits for it. So that is done in a
 # process's first iterations, and then in each so many: a prime, which no period of the user's divides.
-_FIRST_LOOKS, _LOOK_EVERY = 4, 17
+_FIRST_LOOKS, LOOK_EVERY = 4, 17
 
 
 class GlobalDealer(Dealer):
@@ -173,7 +173,7 @@ class GlobalDealer(Dealer):
         start = Savepoint(roots)
         after_first: Savepoint | None = None
         own: list[MicroBatchResult] = []
-        may_wait = self._iterations < _FIRST_LOOKS or not self._state.progress.iter % _LOOK_EVERY
+        may_wait = self._iterations < _FIRST_LOOKS or not self._state.progress.iter % LOOK_EVERY
         for turn, first in enumerate(range(0, count, world.size)):
             if turn == 1 and self._trains_in(turn):
                 after_first = Savepoint(roots)
