@@ -11,7 +11,7 @@ GPU_PYTHON_VERSION ?= 3.12
 GPU_ARCH ?= x86_64
 GPU_PACKAGES ?= addict filelock greenlet pillow pydantic zlib-ng
 
-.PHONY: demo test test-long lint check-install property ranks chaos kills optimizers sweeps gpu-wheels test-gpu test-newest test-oldest test-seaweedfs bench
+.PHONY: demo test test-long lint docs check-install property ranks chaos kills optimizers sweeps gpu-wheels test-gpu test-newest test-oldest test-seaweedfs bench
 
 demo: $(VENV)/.examples
 	$(BIN)/python -m engine train configs/digits.yaml --work-dir runs/digits
@@ -28,6 +28,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.dev
+	$(BIN)/python -m tools.reference
 
 check-install: $(VENV)/.dev
 	PYTHON=$(abspath $(BIN))/python tools/check_install.sh

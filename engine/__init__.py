@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     from .checkpoint.snapshot import Snapshot
     from .errors import CheckpointError, ConfigError, EngineError
     from .hooks import Hook, Priority
-    from .rng import set_seed
+    from .lightning import LightningTrainer
+    from .rng import seeded, set_seed
     from .trainer import EpochBasedTrainer
 
 __all__ = [
@@ -31,10 +32,12 @@ __all__ = [
     "EngineError",
     "EpochBasedTrainer",
     "Hook",
+    "LightningTrainer",
     "Priority",
     "Snapshot",
     "__version__",
     "build_trainer",
+    "seeded",
     "set_seed",
 ]
 
@@ -47,8 +50,10 @@ _HOMES = {
     "EngineError": ".errors",
     "EpochBasedTrainer": ".trainer",
     "Hook": ".hooks",
+    "LightningTrainer": ".lightning",
     "Priority": ".hooks",
     "Snapshot": ".checkpoint.snapshot",
+    "seeded": ".rng",
     "set_seed": ".rng",
 }
 

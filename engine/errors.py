@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import importlib
+import signal
 import sys
 from collections.abc import Callable, Iterable
 from types import ModuleType
@@ -38,11 +39,15 @@ class DamagedCheckpointError(CheckpointError):
     """A checkpoint's files are not what was saved, so `resume` may fall back to an earlier one."""
 
 
-class DivergedStateError(CheckpointError):
-    """A state was not saved, since it holds NaN. The arguments are the message and the iteration."""
+class DivergedError(EngineError):
+    """Training has met a NaN or an infinity. The arguments are the message and the iteration."""
 
     def __str__(self) -> str:
         return str(self.args[0])
+
+
+class DivergedStateError(DivergedError, CheckpointError):
+    """A state was not saved, since it holds NaN."""
 
 
 def as_shown(error: EngineError) -> str:
@@ -92,3 +97,8 @@ def import_extra(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise missing_extra(error.name or module, extra) from error
+
+
+def signal_name(number: int) -> str:
+    """Such as `SIGKILL`. A real-time signal has no name, and goes by its number."""
+    return next((each.name for each in signal.Signals if each == number), f"signal {number}")

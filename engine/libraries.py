@@ -39,6 +39,12 @@ def _integration(name: str) -> Any:
     return importlib.import_module(f".integrations.{name}", __package__)
 
 
+def is_core(module_name: str) -> bool:
+    """Whether a module is the engine's own. `engine.lightning` is not: it runs the user's code, as a subclass does."""
+    package, _, rest = module_name.partition(".")
+    return package == __package__ and rest.partition(".")[0] != "lightning"
+
+
 # Models
 
 

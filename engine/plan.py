@@ -43,6 +43,7 @@ class RunPlan:
     asks_for_cuda_graphs: bool  # Whether `train.compile` does.
     is_device_chosen: bool = True  # Whether the user has named the device.
     has_own_step: bool = False  # Whether `train_step` is overridden.
+    keeps_modes: bool = False  # The trainer's attribute of that name.
 
     @property
     def is_global(self) -> bool:
@@ -63,7 +64,9 @@ class RunPlan:
         return self.asks_for_cuda_graphs or (self.device.type == "cuda" and torch_private.has_cuda_graphs(self.device))
 
 
-def make_plan(config: LoadedConfig, device: str | torch.device | None, *, has_own_step: bool = False) -> RunPlan:
+def make_plan(
+    config: LoadedConfig, device: str | torch.device | None, *, has_own_step: bool = False, keeps_modes: bool = False
+) -> RunPlan:
     """Choose the device, join the other ranks, and derive the rest from the config. A collective."""
     train = config.settings.train
     chosen = launch.choose_device(device)
@@ -72,7 +75,8 @@ def make_plan(config: LoadedConfig, device: str | torch.device | None, *, has_ow
     world = launch.join(chosen, train.parallel.timeout)
     if world.size > 1 and "timeout" in train.parallel.model_fields_set:  # The user may have started the group.
         torch_private.set_timeout(None, train.parallel.timeout)
-    return replace(plan_for(config, chosen, world), is_device_chosen=device is not None, has_own_step=has_own_step)
+    plan = plan_for(config, chosen, world)
+    return replace(plan, is_device_chosen=device is not None, has_own_step=has_own_step, keeps_modes=keeps_modes)
 
 
 def plan_for(config: LoadedConfig, device: torch.device, world: World) -> RunPlan:
@@ -107,6 +111,7 @@ def _deterministic(train: TrainSettings, device: torch.device) -> bool | Literal
 
 
 def _check_parallel(train: TrainSettings, world: World, place: ConfigPath) -> None:
+    """Refuse settings of `train.parallel` that contradict each other, the precision or the number of ranks."""
     replicas = train.parallel.replicas
     if replicas > 1 and train.parallel.type != "fsdp":
         raise (place / "replicas").error("under DDP every rank is a replica. Take this out, or set `type: fsdp`.")

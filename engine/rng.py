@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import random
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -99,6 +99,11 @@ def preserved(seed: int | None = None) -> Iterator[None]:
         now = torch.cuda.get_rng_state_all() if state["cuda"] else []
         has_moved = not all(torch.equal(*pair) for pair in zip(now, state["cuda"], strict=True))
         restore(state if has_moved else {**state, "cuda": []})
+
+
+def seeded(seed: int) -> AbstractContextManager[None]:
+    """A block whose random streams (Python's, NumPy's and torch's) start from `seed`. Afterwards they are as before."""
+    return preserved(seed)
 
 
 def reseed_cudnn(device: torch.device) -> None:

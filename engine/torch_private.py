@@ -112,9 +112,18 @@ def renew_weight_lists(layer: Any) -> None:
     layer._flat_weight_refs = [None if each is None else weakref.ref(each) for each in layer._flat_weights]
 
 
-def state_loader_of(module: nn.Module) -> Any:
-    """The method that takes the module's own tensors from a state dict, which a subclass may override."""
-    return type(module)._load_from_state_dict
+def has_own_loader(module: nn.Module) -> bool:
+    """Whether it overrides the method that takes its tensors from a state dict, and is none of torch's layers."""
+    return not is_of_torchs_layers(module._load_from_state_dict)
+
+
+def is_of_torchs_layers(method: Any) -> bool:
+    """Whether `torch.nn` has defined a method. `functools.wraps` copies `__module__`, but not the globals."""
+    return str(getattr(method, "__globals__", {}).get("__name__")).startswith("torch.nn.modules")
+
+
+def has_load_hooks(module: nn.Module) -> bool:
+    return bool(module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks)
 
 
 def metadata_of(state: Any) -> Any:
@@ -277,7 +286,8 @@ def set_timeout(group: Any, seconds: float) -> None:
     """Change how long a process group's collectives wait. One that has no timeout, such as MPI's, stays as it is."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Set timeout is now only supported")
-        torch.distributed.distributed_c10d._set_pg_timeout(timedelta(seconds=seconds), group)
+        public = getattr(torch.distributed, "set_timeout", None)  # torch 2.13 has only the private one.
+        (public or torch.distributed.distributed_c10d._set_pg_timeout)(timedelta(seconds=seconds), group)
 
 
 def process_groups() -> list[Any]:

@@ -10,7 +10,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from operator import attrgetter
 from types import MappingProxyType
-from typing import Any, TypeVar, overload
+from typing import Any, NamedTuple, TypeVar, overload
 
 import torch
 from torch import nn
@@ -24,6 +24,7 @@ from .config.loading import load_config
 from .config.other_names import with_hints
 from .config.paths import ConfigPath
 from .config.tree import Config
+from .distributed.world import World
 from .errors import ConfigError, EngineError
 from .hooks import Hook
 from .hooks.hook import STAGES
@@ -32,6 +33,7 @@ from .optim.optimization import DEFAULT
 from .redaction import hide
 from .setup import preflight
 from .setup.core import Core, Passed
+from .setup.takeover import current_takeover
 from .storage.location import Location
 from .training.progress import HIDDEN, NO_BATCH
 from .training.requests import RollbackRequest
@@ -42,6 +44,20 @@ from .wrappers import unwrap
 
 H = TypeVar("H", bound=Hook)
 PathLike = str | os.PathLike[str]
+
+
+class WindowState(NamedTuple):
+    """How far the batches of one update have got.
+
+    Attributes:
+        size: The batches of a whole accumulation window. An epoch's last may get fewer.
+        filled: The batches that it has, with the current one.
+        closes: Whether the current batch is its last.
+    """
+
+    size: int
+    filled: int
+    closes: bool
 
 
 def _view(path: str, doc: str, *, can_be_set: bool = False) -> Any:
@@ -65,6 +81,10 @@ class EpochBasedTrainer:
     A subclass may override `train_step` and `evaluation_step`. The counters start from 0, and advance after their
     stage's hooks.
 
+    `model`, `train_dataset` and `eval_dataset` may be functions without arguments. They are called under the run's
+    seed, once `device` and `world` are set. For data, a result of None means the config's. `optimizers` may be a
+    function of the placed model and of `count_updates`, which returns the run's length in updates, or None.
+
     Args:
         model: The model to train. Without one, the config's `model` is built.
         cfg_file: A YAML or JSON config.
@@ -75,34 +95,50 @@ class EpochBasedTrainer:
         data_collator: Makes a batch of a list of samples. A mapping has one for `train` and one for `val`.
         samplers: A sampler for training, or a mapping with one for `train` and one for `val`.
         optimizers: `(optimizer, scheduler)`, or a mapping of names to such pairs.
-        callbacks: Hooks, in addition to the config's.
+        callbacks: Hook objects, in addition to the config's hooks.
         cfg_options: Changes to the config by dotted keys, such as `{"train.optimizer.lr": 0.1}`.
         cfg_modify_fn: Gets the config after those, and changes it or returns another.
         seed: In place of the config's `seed`.
         work_dir: In place of `train.work_dir`, the folder for checkpoints and logs.
         max_epochs: In place of `train.max_epochs`.
-        device: By default this rank's GPU if there is one, and else the CPU.
+        device: By default this rank's GPU if there is one, else MPS, else the CPU.
+
+    Attributes:
+        keeps_modes: A subclass sets it to True in order to train a model in the modes that it comes in. Else a model
+            in eval mode, and a pretrained part that is trained, are put in train mode.
+        cfg: The merged config. Changing it after the trainer is built is an error.
+        stored_cfg: The config as files and logs show it, without secrets.
+        work_dir: The folder for checkpoints and logs.
+        device: This rank's device.
+        world: The ranks. It has `rank`, `size` and `is_main`. `gather(value)` returns every rank's value,
+            `mean(tensor)` the mean over the ranks, and `on_each(function)` every rank's result. All ranks must call.
+        log_buffer: `log_buffer.update({"name": value})` adds to the logged means. In an epoch's or an evaluation's
+            stage, the values get a row of their own.
 
     Raises:
         ConfigError: The config or an argument is wrong. The message names the key.
     """
 
+    keeps_modes = False
+    device: torch.device
+    world: World
     epoch: int = _view("progress.epoch", "The epochs that are done.", can_be_set=True)
     iter: int = _view("progress.iter", "The batches that are done in the run.", can_be_set=True)
     inner_iter: int = _view("progress.inner_iter", "The batches that are done in the epoch.", can_be_set=True)
-    updates: int = _view("progress.updates", "The optimizer steps that are done.", can_be_set=True)
+    updates: int = _view("progress.updates", "The updates that are done. See `update`.", can_be_set=True)
     max_epochs: int | None = _view("progress.max_epochs", "The run's limit in epochs.", can_be_set=True)
     replaying: bool = _view("progress.replaying", "Whether a resume is calling `before_train_epoch` again.")
     train_outputs: Mapping[str, Any] = _view("batch.train_outputs", "What `train_step` has given.", can_be_set=True)
     mode: str = _view("scores.mode", "`train`, `eval` or `predict`.")
-    evaluation_counts: bool = _view("scores.evaluation_counts", "Whether the evaluation is the run's own.")
+    evaluation_counts: bool = _view("scores.evaluation_counts", "False in a direct call of `evaluate`.")
+    eval_sets: tuple[str, ...] = _view("scores.eval_sets", "The sets of the evaluation under way. A lone one is `''`.")
     eval_outputs: Mapping[str, Any] = _view("scores.eval_outputs", "What `evaluation_step` has given.", can_be_set=True)
     metric_values: dict[str, Any] = _view("scores.metric_values", "The last evaluation's result.", can_be_set=True)
     stop_reason: str | None = _view("stop_reason", "Why the run trains no further, or None while it does.")
     is_finished: bool = _view("is_finished", "Whether there is a `stop_reason`.")
     logger: logging.Logger = _view("records.logger", "Writes to the console and to `train.log`.")
     has_validation: bool = _view("feeds.has_validation", "Whether there is validation data.")
-    iters_per_epoch: int | None = _view("feeds.epoch_length", "None for a stream without `train_iters_per_epoch`.")
+    iters_per_epoch: int | None = _view("feeds.epoch_length", "The batches of an epoch, or None if unknown.")
     optimizers: dict[str, torch.optim.Optimizer] = _view("optimization.optimizers", "The optimizers by name.")
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -126,7 +162,7 @@ class EpochBasedTrainer:
     @with_hints
     def __init__(
         self,
-        model: nn.Module | None = None,
+        model: nn.Module | Callable[[], nn.Module] | None = None,
         cfg_file: PathLike | None = None,
         *,
         cfg: Mapping[str, Any] | None = None,
@@ -145,7 +181,9 @@ class EpochBasedTrainer:
         device: str | torch.device | None = None,
     ) -> None:
         arguments = {"seed": seed, "train.work_dir": work_dir, "train.max_epochs": max_epochs}
-        config = load_config(cfg_file, cfg, cfg_options, cfg_modify_fn, arguments)
+        takeover = current_takeover()  # Set by `engine replay`.
+        load, device = (load_config, device) if takeover is None else (takeover.load_config, takeover.device or device)
+        config = load(cfg_file, cfg, cfg_options, cfg_modify_fn, arguments)
         self.cfg = config.cfg
         self.stored_cfg = config.stored  # As files and logs may show it: without secrets.
         self.work_dir = local_folder(config.settings.train.work_dir, "work_dir")
@@ -165,8 +203,6 @@ class EpochBasedTrainer:
         with rng.preserved():  # The run has streams of its own, and the caller's stay the caller's.
             # The one private attribute, under a name that no subclass has.
             core = self._engine_core = Core(self, config, passed, device)
-            self.device = core.plan.device
-            self.world = core.plan.world
             self.log_buffer = core.state.log_buffer
             core.hooks.invoke("_engine_attach")
             with precision.threads(core.plan):
@@ -205,6 +241,9 @@ class EpochBasedTrainer:
         preflight.check_config_is_unchanged(core, self.cfg)
         preflight.check_can_train(core)
         options = StartOptions(_own(checkpoint_path, self.work_dir), load_all_state, strict, resume, fresh)
+        takeover = current_takeover()
+        if takeover is not None:
+            takeover.train(self, options)
         describe = functools.partial(preflight.describe, core)
         return core.session.train(options, Location.parse(self.work_dir).local, describe)
 
@@ -212,13 +251,16 @@ class EpochBasedTrainer:
         """Compute one batch's outputs. An override may call `update` itself, once for each optimizer."""
         return self._engine_core.forward(model, inputs, training=True)
 
-    def update(self, loss: torch.Tensor, name: str = DEFAULT, *, weight: Any = None) -> None:
-        """Add the gradients of `loss` to the window, and step the optimizer if the window closes.
+    def update(self, loss: torch.Tensor | None, name: str = DEFAULT, *, weight: Any = None) -> None:
+        """Add the gradients of `loss` to the accumulation window, and step the optimizer if this batch closes it.
+
+        Call it from a `train_step` of your own. It does the scaling, the backward pass, the clipping and the step.
+        `trainer.updates` counts each call that steps. Under `max_updates`, all steps of one window count as one.
 
         Args:
-            loss: A mean over the batch.
-            name: The optimizer that gets them. Without one, all do.
-            weight: This batch's share in the window's mean, such as its count of tokens.
+            loss: A mean over the batch. None says that the batch trains nothing, which must then hold on all ranks.
+            name: The optimizer that gets the gradients. Without a name, all do.
+            weight: The count behind that mean, such as the batch's tokens. It weighs the batch against others.
         """
         self._engine_core.step.add_loss(loss, name, weight)
 
@@ -306,9 +348,9 @@ class EpochBasedTrainer:
         self._engine_core.checkpointer.processor = processor
 
     def request_evaluation(self, *, all_ranks: bool = False) -> None:
-        """Evaluate when the window closes.
+        """Evaluate when the accumulation window closes.
 
-        Any request may come from one rank alone, and then acts on all a window later, or at once under a global
+        Any request may come from one rank alone. It then acts on all ranks one window later, or at once with a global
         batch. With `all_ranks` you promise that every rank makes it at this iteration, and it is not delayed.
         """
         if not (self.has_validation or self._engine_core.hooks.shows_samples()):
@@ -318,11 +360,15 @@ class EpochBasedTrainer:
     def request_checkpoint(
         self, name: str | None = None, *, at_end: bool = False, all_ranks: bool = False, **options: Any
     ) -> None:
-        """Save when the window closes, or with `at_end` when the run does. A `name` is never pruned.
+        """Save when the accumulation window closes.
 
-        Checkpoints of one `series` compete for `keep` places (-1 for all), unless `permanent`: by their
-        `score` and `rule` if they have one, else by age. Further options are `metric_key`, `filename` (a
-        template), `save_dir`, `save_trainer_state` and `trainable_only`.
+        Args:
+            name: The checkpoint's name. One with a name is never deleted.
+            at_end: Save when the run ends instead.
+            all_ranks: See `request_evaluation`.
+            options: `series` names a group of checkpoints, of which `keep` are kept (-1 for all): the newest, or with
+                `score` and `rule` the best. `permanent` keeps this one for good. `metric_key`, `filename`, `save_dir`,
+                `save_trainer_state` and `trainable_only` are as in the save hooks.
         """
         if options.get("trainable_only") is None:
             options["trainable_only"] = self._engine_core.state.modules.has_adapter
@@ -353,7 +399,7 @@ class EpochBasedTrainer:
 
     @property
     def hooks(self) -> list[Hook]:
-        """In the order in which they are called."""
+        """The hooks, in the order in which they are called."""
         return list(self._engine_core.hooks.hooks)
 
     def register_hook(self, hook: Hook) -> None:
@@ -412,6 +458,17 @@ class EpochBasedTrainer:
         return first and first.optimizer
 
     @property
+    def update_window(self) -> WindowState:
+        """The accumulation window of the current batch, from its `train_step` to its `after_train_iter`."""
+        optimization = self._engine_core.state.optimization
+        return WindowState(optimization.cumulative_iters, optimization.window.filled, optimization.window.closes)
+
+    @property
+    def stepping_optimizers(self) -> list[Any]:
+        """In the three stages of an update, the optimizers that make it. There are several if they share a loss."""
+        return [each.optimizer for each in self._engine_core.state.optimization.stepping.members]
+
+    @property
     def lr_scheduler(self) -> Any:
         """The scheduler of `optimizer`, or None."""
         first = self._engine_core.state.optimization.first
@@ -424,7 +481,10 @@ class EpochBasedTrainer:
 
     @property
     def data_batch(self) -> Any:
-        """The current batch, on the device. With a global batch, only a micro-batch's stages have one."""
+        """The current batch, on the device. A hook may replace it.
+
+        With a global batch, only `before_micro_batch` and `after_micro_batch` have one.
+        """
         batch = self._engine_core.state.batch.data_batch
         if batch is HIDDEN:
             raise ConfigError(NO_BATCH)

@@ -102,6 +102,16 @@ def pytest_collection():
         return (yield)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    seen = set()
+    for item in items:
+        if item.get_closest_marker("long_but_first") and not item.get_closest_marker("long"):
+            if item.function in seen:
+                item.add_marker("long")
+            seen.add(item.function)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs CUDA; test_simulation.py runs it on the simulated GPU")

@@ -47,10 +47,8 @@ def split_spec(spec: Any, registry: Registry, place: ConfigPath) -> tuple[Callab
     if "type" not in spec:
         slip = next((key for key in spec if nearest(key, ["type"])), None)
         raise place.error("the key 'type' is missing." + (f" Is {slip!r} meant to be it?" if slip else ""))
-    try:
+    with (place / "type").errors():
         factory = registry.resolve(spec["type"])
-    except ConfigError as error:
-        raise (place / "type").error(str(error)) from None
     return factory, {key: value for key, value in spec.items() if key != "type"}
 
 
@@ -146,10 +144,8 @@ def build_hook(cfg: Spec, default_args: Arguments = None, *, place: ConfigPath |
     if not hasattr(hook, "PRIORITY"):
         raise place.error(f"{type(hook).__name__} is not a subclass of Hook.")
     for key, value in labels.items():
-        try:
+        with (place / key).errors():
             setattr(hook, key, value)
-        except ConfigError as error:
-            raise (place / key).error(str(error)) from None
     return hook
 
 

@@ -162,7 +162,7 @@ def _installed_entry_points(search_path: tuple[str, ...]) -> dict[str, dict[str,
 
 
 HOOKS = Registry("hooks", home="..hooks")
-TRAINERS = Registry("trainers", home="..trainer")
+TRAINERS = Registry("trainers", home="..lightning")
 MODELS = Registry("models", home="..integrations.builtin")
 DATASETS = Registry("datasets", home="..integrations.builtin")
 OPTIMIZERS = Registry("optimizers", adopt=("torch.optim", "Optimizer"))

@@ -559,7 +559,7 @@ class Checkpointer:
         return True
 
     def _reopen(self) -> None:
-        """The processes of rank 0 may take a moment to end, and hold the folder's lock until then."""
+        """Take the folder over from rank 0, whose processes hold its lock for the moment that they take to end."""
         assert self._home.anchor is not None
         name, deadline = Path(self._home.anchor[0]), time.monotonic() + _LOCK_SECONDS
         self.close()

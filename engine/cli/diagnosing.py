@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ..errors import ConfigError, first_few
-from .arguments import AsJson, ConfigFile, Device, Overrides, trainer_arguments
+from .arguments import AsJson, ConfigFile, Device, Overrides, read_config, script_program, trainer_arguments
 from .output import as_text, output_file, print_json, print_table, say, stdout_kept_clean
 
 if TYPE_CHECKING:
-    from ..diagnosis.replay.run import Replayed
+    from ..diagnosis.replay.findings import Replayed
 
 commands = typer.Typer()
 
@@ -27,6 +27,10 @@ _ITERATIONS_HELP = "How long each run is. By default 16, or five accumulation wi
 _RANKS_HELP = "The numbers of ranks that the stopped run has in turn, as in 1,3,2."
 _WORK_DIR_HELP = "The run's folder or mirror, if not the config's work_dir."
 _OUT_HELP = "Write the batch and the weights before the step, for torch.load."
+_NEEDS = (
+    "It needs the run's config, code, data, first weights, kind of device and threads. Without a global batch it needs "
+    "the run's number of ranks too, as in: engine launch --nproc N -m engine replay ..."
+)
 
 
 @commands.command("check-resume")
@@ -56,8 +60,10 @@ def check_resume(
 
 @commands.command()
 def replay(
-    config: ConfigFile,
+    job: Annotated[str, typer.Argument(metavar="JOB", help="The run's config, or the Python script that trains.")],
     iteration: Annotated[int, typer.Option("--iter", metavar="N", help="The iteration, from 1 as in the log.")],
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="[-- ARGS]...", help="The script's own.")] = None,
+    is_module: Annotated[bool, typer.Option("--module", "-m", help="JOB is a module, as for python -m.")] = False,
     work_dir: Annotated[str | None, typer.Option(metavar="DIR", help=_WORK_DIR_HELP)] = None,
     as_json: AsJson = False,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help=_OUT_HELP)] = None,
@@ -67,47 +73,66 @@ def replay(
 ) -> None:
     """Train a past iteration again, and show its samples, losses and gradients, and where a NaN arises.
 
-    It goes on from the nearest checkpoint before it, and writes nothing to the run's folder. The exit status
-    is 1 if the rows that it logs on the way are not the run's.
+    It goes on from the nearest checkpoint before it, and the trainer writes nothing to the run's folder. A script
+    runs up to its first call of train(). The exit status is 1 if the rows that it logs on the way are not the run's.
     """
     if iteration < 1:
         raise ConfigError(f"--iter counts from 1, as the log does. Found {iteration}.")
+    is_script = is_module or job.lower().endswith(".py")
+    if arguments and not is_script:
+        raise ConfigError(f"Only a script takes arguments. Found {arguments[0]!r} after the config.")
     import torch
 
-    from ..diagnosis.replay import run
+    from ..builder import build_trainer
+    from ..config.loading import parse_overrides
+    from ..diagnosis.replay import program, run
+    from ..storage.location import Location
+
+    # A script may change the current folder.
+    folder, out_file = Location.parse(work_dir).absolute() if work_dir else None, out and out.absolute()
+
+    def train_config() -> None:
+        read_config(Path(job), overrides)  # A fault of the file itself gets no such advice.
+        try:
+            trainer = build_trainer(None, trainer_arguments(Path(job), overrides))
+        except ConfigError as error:
+            advice = "If a script has started the run, name that script in place of the config."
+            raise ConfigError(f"{error} {advice}") from error
+        trainer.train()
 
     def keep(content: Any) -> None:
-        assert out is not None
-        with output_file(out, replace=True) as file:
+        assert out_file is not None
+        with output_file(out_file, replace=True) as file:
             torch.save(content, file)
 
-    with stdout_kept_clean() if as_json else contextlib.nullcontext():
-        arguments = trainer_arguments(config, overrides, device=device)
-        found = run.replay(arguments, work_dir, iteration, keep=keep if out else None, stops=pdb)
-    if found is None:  # This is not rank 0.
-        return
-    if as_json:
-        print_json(dataclasses.asdict(found))
-    else:
-        _report(found)
-        if out is not None:
-            say(f"Wrote {out}.")
-    if found.difference:
-        raise ConfigError(
-            f"The replay is not the run. {found.difference} It needs the run's config, code, data, kind of device "
-            "and threads, and without a global batch its number of ranks."
-        )
+    def show(found: Replayed) -> None:
+        redirection.close()
+        if as_json:
+            print_json(dataclasses.asdict(found))
+        else:
+            _report(found)
+            if out is not None:
+                say(f"Wrote {out}.")
+        if found.difference:
+            raise ConfigError(f"The replay is not the run. {found.difference} {_NEEDS}")
+
+    train = script_program(job, arguments or [], is_module=is_module) if is_script else train_config
+    wanted = run.Wanted(iteration, folder, parse_overrides(overrides or []), device, keep if out else None, show, pdb)
+    with contextlib.ExitStack() as redirection:
+        if as_json:
+            redirection.enter_context(stdout_kept_clean())
+        program.replay(train, wanted, script=job if is_script else None)
 
 
 def _report(found: Replayed) -> None:
     """Print a replay: whether it has met the run's log, its losses and gradients, and what it says of a spike."""
     if found.verified is not None:
-        met = f"has met the run's {found.rows} row(s) on the way, bit for bit"
-        proof = f"It {met}." if found.verified else "It has not met the run's rows."
+        same = f"It has logged the same {found.rows} row(s) as the run, bit for bit."
+        proof = same if found.verified else "It has logged other values than the run."
     elif found.next_row:
-        proof = f"The run has no row on the way. Its next, at iteration {found.next_row}, was met bit for bit."
+        proof = f"The run logged nothing on the way. Its next row, at iteration {found.next_row}, is the same."
     else:
-        proof = "The run has no row on the way to check it by."
+        proof = "The run logged nothing on the way to compare it with."
     start = f"iteration {found.start}" if found.start else "the start"
     say(f"Iteration {found.iter}, replayed from {start}. {proof}")
     rows = [["loss", as_text(found.loss), ""]]
@@ -121,12 +146,36 @@ def _report(found: Replayed) -> None:
     largest = sorted(found.grad_norms.items(), key=lambda item: -math.inf if math.isnan(item[1]) else -item[1])
     rows += [["gradient", as_text(norm), name] for name, norm in largest[:_GRADIENTS]]
     print_table(rows, "  ")
-    if found.first_non_finite:
-        say(f"The first value that is not finite is the {found.non_finite_in} of {found.first_non_finite}.")
+    _report_non_finite(found)
     if found.spike_returned:
         say(f"The run had a spike here ({found.spike}), and it has come again.")
     elif found.spike:
         say(
             f"The run had a spike here ({found.spike}), which has not come again. The machine was at fault, or the "
-            "config does not describe the whole job."
+            f"replay is not the run. {_NEEDS}"
         )
+
+
+def _report_non_finite(found: Replayed) -> None:
+    """Say where a NaN or an infinity comes from: the batch, a module, or an earlier iteration."""
+    for key, value in found.non_finite_inputs.items():
+        is_bad = value != "-inf"
+        say(f"The batch is not finite: {key} has {value}." if is_bad else f"{key} has -inf, as a mask may.")
+    if found.non_finite_samples:
+        say(f"The dataset has such a value in sample {first_few(map(str, found.non_finite_samples), _SAMPLES)}.")
+    first = "The first computed value that is not finite"
+    if found.first_non_finite and found.non_finite_class is None:
+        say(f"{first} comes from code outside the modules, such as train_step or a loss function.")
+    elif found.first_non_finite:
+        module = f"the module {found.first_non_finite!r} ({found.non_finite_class})"
+        operation = f", in {found.non_finite_operation}" if found.non_finite_operation else ""
+        say(f"{first} is the {found.non_finite_in} of {module}{operation}.")
+        rows = first_few(map(str, found.non_finite_rows), _SAMPLES)
+        where = f", at index {rows} of the tensor's first axis" if rows else ""
+        say(f"It is in micro-batch {found.non_finite_micro_batch}{where}.")
+    if found.non_finite_iter:
+        other = found.non_finite_iter
+        say(f"The update is not finite because of iteration {other}. Replay that one: --iter {other}")
+    if found.spoiled_at:
+        earlier = found.spoiled_at
+        say(f"The weights have not been finite since iteration {earlier}. Replay that one: --iter {earlier}")

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import importlib.util
 import os
-import runpy
-import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -15,7 +12,7 @@ import typer
 
 from ..errors import ConfigError
 from ..launch.options import LaunchOptions, is_asked_for, is_rank, read_options
-from .arguments import read_config
+from .arguments import read_config, script_program
 from .output import set_up_output
 
 commands = typer.Typer()
@@ -48,11 +45,7 @@ def launch(
     """
     flags = {"nnodes": nnodes, "endpoint": endpoint, "job_id": job_id, "max_restarts": max_restarts, "grace": grace}
     options = _options(flags | {"nproc": nproc})
-    if is_module and importlib.util.find_spec(script.partition(".")[0]) is None:
-        raise ConfigError(f"There is no module {script!r}.")
-    if not is_module and not os.path.exists(script):
-        raise ConfigError(f"There is no file {script}. For a module, write: engine launch -m {script}")
-    _exit_with(partial(_run_script, script, arguments or [], is_module=is_module), options, None)
+    _exit_with(script_program(script, arguments or [], is_module=is_module), options, None)
 
 
 def wanted_launch(flags: Mapping[str, object]) -> LaunchOptions | None:
@@ -85,16 +78,6 @@ def _exit_with(program: Callable[[], object], options: LaunchOptions, count_rank
 def _as_rank(program: Callable[[], object]) -> None:
     set_up_output()
     program()
-
-
-def _run_script(script: str, arguments: list[str], *, is_module: bool) -> None:
-    """As `python` would."""
-    sys.argv = [script, *arguments]
-    sys.path.insert(0, os.getcwd() if is_module else os.path.dirname(os.path.realpath(script)))
-    if is_module:
-        runpy.run_module(script, run_name="__main__", alter_sys=True)
-    else:
-        runpy.run_path(os.path.abspath(script), run_name="__main__")
 
 
 def _checked_ranks(

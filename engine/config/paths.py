@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,6 +42,14 @@ class ConfigPath:
     def path(self) -> str:
         """The keys as people write them, such as `train.hooks[1].patience`."""
         return "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in self.keys).removeprefix(".")
+
+    @contextmanager
+    def errors(self) -> Iterator[None]:
+        """Give any `ConfigError` of the block this place."""
+        try:
+            yield
+        except ConfigError as error:
+            raise self.error(str(error)) from None
 
     def error(self, message: str) -> ConfigError:
         """An error whose message begins with this place."""

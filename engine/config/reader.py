@@ -70,6 +70,8 @@ def read_file(path: Path) -> dict[str, Any]:
     Raises:
         ConfigError: The file can't be read or parsed, or does not hold a mapping.
     """
+    if path.suffix.lower() == ".py":
+        raise ConfigError(f"{path} is a Python file, and this takes a config in YAML or JSON.")
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)

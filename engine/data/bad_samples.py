@@ -71,12 +71,11 @@ class BadSamples:
         for label in labels if self.world.is_main else ():
             report(new[label], label)
 
-    def replacement_of(self, index: Any) -> int | str:
-        """The label of the sample that was last trained in the place of `index`."""
-        label = label_of(index)
+    def replacement_of(self, index: Any) -> Any:
+        """The index of the sample that was last trained in the place of `index`."""
         for _ in self.replacements:  # A replacement may have failed too.
-            label = label_of(self.replacements.get(label, label))
-        return label
+            index = self.replacements.get(label_of(index), index)
+        return index
 
     def _raise(self, failure: Failure, advice: str) -> NoReturn:
         add_note(failure.error, f"This was raised by {failure.place}.{advice}", otherwise=self.log)

@@ -123,6 +123,7 @@ class BatchPlan:
         return [generator.choice(batch) for batch in batches if batch]
 
     def __iter__(self) -> Iterator[PlannedBatch]:
+        """For each remaining step: this rank's indices, a number that seeds its batch, and the position after it."""
         mine = self._rank % self._sharing
         items = self._items
         if self._rank < self._surplus:  # Its consumed sample goes to the end, as padding.

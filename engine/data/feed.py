@@ -212,7 +212,7 @@ class Feed(ABC):
         """The samples of a full iteration, on all ranks together."""
         return (self.source.batch_size or 1) * (self.source.micro_batches or self.world.share.among)
 
-    def samples(self) -> list[list[int | str]] | None:
+    def samples(self) -> list[list[Any]] | None:
         """The indices of this rank's latest batch, as one list for each micro-batch. None for a stream."""
         return None
 

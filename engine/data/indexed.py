@@ -198,6 +198,7 @@ class IndexedFeed(Feed):
             yield epoch, seed, indices, plan.draw(SPARES, end, seed) if needs_spares else None
 
     def evaluate(self, limit: int | None) -> Generator[tuple[Any, int | None], None, None]:
+        """This rank's share of a pass that scores each sample once. Each batch comes with its number of samples."""
         source = self.source
         if type(source.sampler) is DistributedSampler:  # It pads with repeats, which would be scored twice.
             source = dataclasses.replace(source, sampler=None, shuffle=False)
@@ -326,7 +327,7 @@ class IndexedFeed(Feed):
             sent.popleft()
             yield batch
 
-    def samples(self) -> list[list[int | str]]:
+    def samples(self) -> list[list[Any]]:
         batches = [each[0] for each in self._latest] if self.source.micro_batches else [self._latest]
         return [list(map(self._bad.replacement_of, indices)) for indices in batches]
 

@@ -61,8 +61,10 @@ class TokenDataset(TokenRows):
     Args:
         files: Paths or glob patterns. A file that several of them match is read once.
         length: The tokens of a window.
-        dtype: The type of the tokens, such as `uint16`, for files whose header does not say.
-        shift: Make the labels the next tokens. By default they equal the inputs, as transformers wants them.
+        dtype: The type of the tokens in a raw file, such as `uint16`. A `.npy` file says its own, and so does a `.bin`
+            file with llm.c's header.
+        shift: Make the labels the next tokens, as the config's `loss` needs them. By default they equal the inputs, as
+            transformers wants them.
         eos: The id of the token that ends a document. A sample then has `position_ids`, which start again after each,
             and no document's first token is scored.
 
@@ -96,6 +98,7 @@ class TokenDataset(TokenRows):
         return self._starts[-1]
 
     def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
+        """One row of tokens. With `eos`, positions start again at each document, whose first token is no label."""
         index = range(len(self))[index]
         number = bisect_right(self._starts, index) - 1
         tokens = self._files[number].read((index - self._starts[number]) * self._length, self._length + self._shift)

@@ -23,7 +23,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
-from ..errors import EngineError
+from ..errors import EngineError, signal_name
 from ..trees import is_expanded, leaves, map_tensors
 from . import shield
 from .source import DataSource, as_is
@@ -92,6 +92,7 @@ class _WorkerStart:
     parent: int
 
     def __call__(self, worker: int) -> None:
+        """In a new worker: shield it from training's signals, and call the user's `worker_init_fn`."""
         for each in _roll_call:
             each.close()
         if sys.platform == "linux":
@@ -194,7 +195,7 @@ def _cause_of_death(processes: list[BaseProcess]) -> str | None:
     for each in processes:
         status = each.exitcode
         if status:
-            how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"has exited with status {status}"
+            how = f"was killed by {signal_name(-status)}" if status < 0 else f"has exited with status {status}"
             return f"A worker {how}.{' Memory may be short.' * (status == -signal.SIGKILL)}"
     return None
 

@@ -1,1 +1,1 @@
-"""`engine check-resume`: trains a job three times for a few iterations, and compares the runs."""
+"""Short trials of a job in a scratch folder: `check-resume`, `replay`, `--dry-run` and `--overfit`."""

@@ -8,14 +8,15 @@ import statistics
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from time import perf_counter
 from typing import Any, NamedTuple
 
 import torch
 
 from ..builder import build_trainer
-from ..checkpoint.format.manifest import SUFFIX
 from ..checkpoint.history import catalog
+from ..checkpoint.history.catalog import scan_run
 from ..config.tree import Config
 from ..data.tokens import token_datasets
 from ..distributed.world import World
@@ -45,7 +46,10 @@ class RateCourse(NamedTuple):
 
 @dataclass
 class Findings:
-    """Sizes are in bytes, and of the rank that has most. Times are in seconds. None is what can't be known."""
+    """What a dry run has measured.
+
+    Sizes are in bytes, and of the rank that has most. Times are in seconds. None is what can't be known.
+    """
 
     parameters: int = 0
     trainable: int = 0
@@ -100,6 +104,7 @@ class Pilot(Hook):
         self.reached.update(each for each in stepping.parameters if each.grad is not None)
 
     def after_train_iter(self, trainer: EpochBasedTrainer) -> None:
+        """Time each window, and end the trial once there are enough, or half the run is done. A resume needs one."""
         core, done = trainer._engine_core, trainer.iter + 1
         if not core.state.optimization.window.closes:
             return
@@ -178,7 +183,7 @@ def dry_run(arguments: Mapping[str, Any], checkpoint: str | None, load_all_state
         _measure(trainer, pilot, found)
         found.rates = _rates(trainer)
         found.texts = _texts(trainer)
-        if not trainer._engine_core.plan.train.resume and any(work_dir.glob(f"*{SUFFIX}")):
+        if not trainer._engine_core.plan.train.resume and _is_taken(work_dir):
             found.taken_folder = str(work_dir)
         stopped_at = trainer.iter
         del trainer
@@ -188,6 +193,11 @@ def dry_run(arguments: Mapping[str, Any], checkpoint: str | None, load_all_state
         found.resumed = trainer.iter - stopped_at
         _check_splitting(trainer, found)
         return found if trainer.world.is_main else None
+
+
+def _is_taken(work_dir: Path) -> bool:
+    listing = scan_run(Location.parse(work_dir))
+    return bool(listing.stored or listing.broken)
 
 
 def _measure(trainer: EpochBasedTrainer, pilot: Pilot, found: Findings) -> None:
@@ -222,8 +232,9 @@ def _measure(trainer: EpochBasedTrainer, pilot: Pilot, found: Findings) -> None:
 def _check_splitting(trainer: EpochBasedTrainer, found: Findings) -> None:
     """Add what `splitting` measures to `found`. A collective."""
     core = trainer._engine_core
-    windows = [window for each in core.hooks.traits() for _, window in ((0, each.window), *each.window_from)]
-    found.splits_updates = max(*windows, trainer.world.size, core.state.feeds.train.source.micro_batches or 1) > 1
+    found.splits_updates = (
+        max(core.hooks.longest_window(), trainer.world.size, core.state.feeds.train.source.micro_batches or 1) > 1
+    )
     try:
         found.split = split_update(trainer)
     except NotMeasured as why:

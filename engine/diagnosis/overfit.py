@@ -30,7 +30,8 @@ class RepeatingFeed:
 
     def __init__(self, feed: Feed, count: int, short_epoch: int | None) -> None:
         self._feed, self._count, self._short_epoch = feed, count, short_epoch
-        self.batches: list[Any] = []
+        self.batches: list[tuple[Any, int | None]] = []  # Each with its number of samples.
+        self.latest_samples: int | None = None
         self._turns = itertools.count()
 
     def __getattr__(self, name: str) -> Any:
@@ -39,12 +40,13 @@ class RepeatingFeed:
     def train(self, epoch: int, limit: int | None, budget: int | None) -> Generator[Item, None, None]:
         if not self.batches:
             with contextlib.closing(self._feed.train(epoch, self._count, self._count)) as first:
-                self.batches = [copy.deepcopy(batch) for batch, _ in first]
+                self.batches = [(copy.deepcopy(batch), self._feed.latest_samples) for batch, _ in first]
         length = min(filter(None, [limit, self._feed.length]), default=self._short_epoch)
         for left in reversed(range(length)) if length else itertools.repeat(None):
             if not self.batches:
                 return
-            yield copy.deepcopy(self.batches[next(self._turns) % len(self.batches)]), left
+            batch, self.latest_samples = self.batches[next(self._turns) % len(self.batches)]
+            yield copy.deepcopy(batch), left
 
 
 @dataclass

@@ -57,7 +57,7 @@ def _parts(value: Any) -> list[Any]:
 
 
 class Recorder:
-    """Takes the fingerprints of one trial, which `verdict.py` compares with those of another.
+    """Takes the fingerprints of one trial, which `check.py` compares with those of another.
 
     Its two hooks run first and last in each stage. With `stop_at`, it signals its own process there.
     """

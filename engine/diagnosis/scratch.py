@@ -20,9 +20,6 @@ from ..plan import make_plan
 from ..storage import disk
 from ..trainer import EpochBasedTrainer
 
-# Users have hooks of their own by these names too.
-_SERVICES = ("MLflowHook", "WandbHook")
-
 
 @contextmanager
 def scratch_folder(arguments: Mapping[str, Any]) -> Iterator[tuple[Path, Path]]:
@@ -74,7 +71,7 @@ def confine_hooks(trainer: EpochBasedTrainer, *, checks_extras: bool = True) -> 
             setattr(hook, "save_dir", str(Path(trainer.work_dir, f"save_dir_{index}")))  # noqa: B010 (only some have it)
         if checks_extras and traits.service is not None and find_spec(traits.service) is None:
             raise missing_extra(traits.service, traits.service)
-        if traits.service is not None or any(name in type(hook).__name__ for name in _SERVICES):
+        if traits.service is not None:
             trainer._engine_core.hooks.remove(hook)
             left_out.append(hook.name)
     return left_out

@@ -37,7 +37,7 @@ _NOISY = ("Dropout", "BatchNorm", "DropPath", "StochasticDepth")
 
 
 class NotMeasured(Exception):
-    """Its text says why."""
+    """The batch could not be trained in two parts. The text says why."""
 
 
 class Split(NamedTuple):
@@ -77,6 +77,10 @@ def split_update(trainer: EpochBasedTrainer) -> Split:
 
 
 def _split(trainer: EpochBasedTrainer, join: Callable[[int, int], Any], start: int, count: int) -> Split:
+    """Compare the gradient of `count` samples as one batch with that of two unequal parts.
+
+    The whole batch is trained twice, with two seeds. If those differ, the comparison would show only noise.
+    """
     core = trainer._engine_core
     first = max(count // 3, 1)
     for is_all_eval in (True, False):  # In eval mode some models compute no loss, or have no backward pass.
@@ -179,10 +183,13 @@ class _Collecting:
         self.sums: dict[tuple[str, nn.Parameter], torch.Tensor] = {}
         self.weights: dict[str, float] = {}
 
-    def add_loss(self, loss: torch.Tensor, name: str, given: Any) -> None:
+    def add_loss(self, loss: torch.Tensor | None, name: str, given: Any) -> None:
+        """Add the loss's gradients to `sums`, weighted as an accumulation window would, and update nothing."""
         core = self._core
         batch, optimization = core.state.batch, core.state.optimization
         batch.is_loss_added = True
+        if loss is None:
+            return
         given = batch.train_outputs.get("loss_weight") if given is None else given
         weight = float(core.task.counter.weight(given, loss, batch.count_samples).count())
         self.weights[name] = self.weights.get(name, 0.0) + weight

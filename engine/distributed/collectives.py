@@ -11,6 +11,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from .. import libraries
 from ..torch_private import PROCESS_GROUP_EXCHANGES
 
 # The modules through which a call of the user's reaches a process group.
@@ -18,7 +19,6 @@ _PASSING_ON = (
     *("torch.distributed.distributed_c10d", "torch.distributed.c10d_logger", "torch.distributed.nn."),
     *("torch.autograd.", "torch.utils._contextlib", f"{__package__}.world", __name__),
 )
-_NOT_USERS = ("torch", __name__.partition(".")[0])
 
 
 @contextlib.contextmanager
@@ -54,4 +54,5 @@ def _is_users_call() -> bool:
     frame = inspect.currentframe()
     while frame is not None and frame.f_globals.get("__name__", "").startswith(_PASSING_ON):
         frame = frame.f_back
-    return frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] not in _NOT_USERS
+    caller = "torch" if frame is None else frame.f_globals.get("__name__", "")
+    return caller.partition(".")[0] != "torch" and not libraries.is_core(caller)

@@ -126,6 +126,7 @@ class ShardSlice(GradientSlice):
         super().__init__(parameters, sum(self._pieces) // self._replicas, world)
 
     def _pack(self, gradients: Gradients) -> torch.Tensor:
+        """The message of an all-to-all: a row for each rank, with its pieces. It empties `gradients`."""
         message = self._empty().view(self._shards, sum(self._pieces))
         for parameter, columns in zip(self.parameters, message.split(self._pieces, dim=1), strict=False):
             gradient = gradients.pop(parameter, None)

@@ -24,7 +24,8 @@ class EarlyStopHook(MetricWatcher):
 
     Args:
         metric_key: The metric to watch. It is checked after each evaluation.
-        rule: Whether less or more is better. `auto` goes by the metric's name.
+        rule: `min`, `max`, or `auto`, which knows common names such as loss, error, perplexity, accuracy, F1, mAP and
+            IoU, and refuses others.
         patience: The run stops at this many checks in a row that fail to beat the best.
         min_delta: By how much a value must beat it.
         check_finite: Whether to stop at once if the metric is NaN or infinite.

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 # The public stages, in the order in which they come. The groups decide whose state a savepoint holds.
 MICRO_BATCH_STAGES = ("before_micro_batch", "after_micro_batch")
 ITERATION_STAGES = ("before_train_iter", "after_train_iter")
-UPDATE_STAGES = ("before_optimizer_step", "after_optimizer_step")
+UPDATE_STAGES = ("before_grad_clip", "before_optimizer_step", "after_optimizer_step")
 PASS_STAGES = ("before_val", "before_val_epoch", "before_val_iter", "after_val_iter", "after_val_epoch")
 EVALUATION_STAGES = (*PASS_STAGES, "after_val")
 STAGES = (
@@ -35,7 +35,7 @@ class Hook:
                 before_train_iter
                 for each micro-batch:   # One, unless the run has a global batch
                     before_micro_batch, train_step, after_micro_batch
-                after_train_iter        # OptimizerHook: before_optimizer_step, after_optimizer_step
+                after_train_iter        # OptimizerHook: before_grad_clip, before_optimizer_step, after_optimizer_step
                 if the accumulation window is closed:
                     the evaluation, saves, rollback and stop that were requested
             after_train_epoch
@@ -114,6 +114,9 @@ class Hook:
 
     def after_micro_batch(self, trainer: EpochBasedTrainer) -> None:
         """After each `train_step`, with its `train_outputs`. A change to their loss is trained."""
+
+    def before_grad_clip(self, trainer: EpochBasedTrainer) -> None:
+        """The gradients of `trainer.stepping_optimizers` are averaged and unscaled, and not yet clipped."""
 
     def before_optimizer_step(self, trainer: EpochBasedTrainer) -> None:
         """The gradients are final: averaged, unscaled and clipped."""

@@ -37,7 +37,7 @@ def check_count(value: object, name: str) -> None:
 
 
 def counts_updates(trainer: EpochBasedTrainer) -> bool:
-    """Then `by_update` is the default of every strategy."""
+    """Whether the run has `max_updates`, which makes `by_update` the default of every strategy."""
     return trainer.max_updates is not None
 
 

@@ -99,7 +99,7 @@ class LoggerHook(Hook, ABC):
             self.write(trainer, mode, trainer.iter, self._counted(trainer, mode, trainer.updates, values))
 
     def _writes_here(self, trainer: EpochBasedTrainer) -> bool:
-        """Every rank asks this when a write is due."""
+        """Count a write that is due, as every rank must, and return whether this rank makes it."""
         core_of(trainer).state.records.logger_writes += 1
         return trainer.world.is_main
 

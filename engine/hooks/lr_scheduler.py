@@ -27,10 +27,6 @@ if TYPE_CHECKING:
 # The trainer's counter that each strategy follows, and each counter's name for people.
 _COUNTERS = {"by_epoch": "epoch", "by_step": "iter", "by_update": "updates"}
 _UNITS = {"epoch": "epochs", "iter": "iterations", "updates": "updates"}
-_NAME_THE_UNIT = (
-    "Name its unit: `options: {lr_strategy: by_update}` or `by_epoch` in train.lr_scheduler. For a scheduler that you "
-    "pass, list `{type: LrSchedulerHook, lr_strategy: by_update}` in train.hooks."
-)
 
 
 @HOOKS.register_module()
@@ -41,7 +37,9 @@ class LrSchedulerHook(MetricWatcher):
     Args:
         lr_strategy: When to step: `by_epoch`, `by_step` (iterations), `by_update` or `no`. By default in the
             scheduler's own unit or the run's. Where that leaves a doubt, it must be given.
-        warmup: `type`, `warmup_iters` and `warmup_ratio`. It counts in the same unit.
+        warmup: Multiplies the schedule's rate for its first W = `warmup_iters` steps. With r = `warmup_ratio` (0.1),
+            step t has the factor r for the `type` `ConstantWarmup`, r + (1 - r) t / W for `LinearWarmup`, and r ^ (1 -
+            t / W) for `ExponentialWarmup`.
         metric_key: What `ReduceLROnPlateau` is told. By default `val_loss`.
         by_epoch: True and False are other spellings of the first two strategies.
         optimizer: The name of the one whose scheduler it steps. By default all.
@@ -82,6 +80,8 @@ class LrSchedulerHook(MetricWatcher):
         self._schedules = {name: each for name, each in schedules.items() if self.optimizer in (None, name)}
         self._stepped = set()
         if self._strategy == "no":
+            for schedule in self._schedules.values():
+                schedule.drive(None, None)  # It may take the place of a hook that has driven them.
             self._schedules = {}
         elif self.metric_key and self._schedules and self.watched is None:
             raise ConfigError("LrSchedulerHook: metric_key is for ReduceLROnPlateau, which the scheduler is not.")
@@ -117,12 +117,13 @@ class LrSchedulerHook(MetricWatcher):
         """Refuse a schedule whose unit is in doubt, or that would fail during the run. Log the unit of the others."""
         super().before_run(trainer)
         self._drive(trainer)
-        for schedule in self._schedules.values():
+        for name, schedule in self._schedules.items():
             steps, unit = self.planned_steps(trainer, schedule), _UNITS[str(schedule.unit)]
             self._check_settings(schedule, steps)
             if not self._names_unit and schedule.unit == "epoch" and not self._engine_is_shortened:
-                self._check_counts_epochs(trainer, schedule)
-            of_run = "" if steps is None else f", of which the run has {steps}"
+                self._check_counts_epochs(trainer, name, schedule)
+            # Inside an epoch the batch size may have changed, and the first batch has yet to show what is left.
+            of_run = "" if steps is None or trainer.inner_iter else f", of which the run has {steps}"
             if schedule.scheduler is not None and not schedule.is_plateau:
                 trainer.logger.info(f"{type(schedule.scheduler).__name__} counts {unit}{of_run}.")
             if self._warmup is not None:
@@ -141,7 +142,8 @@ class LrSchedulerHook(MetricWatcher):
                 f"steps it {steps} times ({_UNITS[str(schedule.unit)]}). Raise that, or set another lr_strategy."
             )
 
-    def _check_counts_epochs(self, trainer: EpochBasedTrainer, schedule: Schedule) -> None:
+    def _check_counts_epochs(self, trainer: EpochBasedTrainer, name: str, schedule: Schedule) -> None:
+        """Refuse to step a schedule by epochs, for lack of a named unit, if its settings look like updates."""
         epochs, length = trainer.max_epochs, trainer.iters_per_epoch
         if epochs is None:  # The scheduler's own unit, or that of a plateau schedule's warm-up.
             return
@@ -155,7 +157,12 @@ class LrSchedulerHook(MetricWatcher):
         ):
             doubt = f"The warm-up of {self._warmup.warmup_iters} would count epochs, and the run has {epochs}."
         if doubt is not None:
-            raise ConfigError(f"{doubt} {_NAME_THE_UNIT}")
+            train = core_of(trainer).plan.train
+            place = f"train.optimizers.{name}.lr_scheduler" if train.optimizers else "train.lr_scheduler"
+            how = "list `{type: LrSchedulerHook, lr_strategy: by_update}` in train.hooks"
+            if train.optimizers or train.lr_scheduler:
+                how = f"write `options: {{lr_strategy: by_update}}` in {place}"
+            raise ConfigError(f"{doubt} To name its unit, {how}. The other unit is `by_epoch`.")
 
     def planned_steps(self, trainer: EpochBasedTrainer, schedule: Schedule) -> int | None:
         """How often this run is going to step the schedule, if that can be known."""

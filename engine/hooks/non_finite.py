@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
 from ..builder import HOOKS
-from ..errors import ConfigError, EngineError
+from ..errors import ConfigError, DivergedError
 from ..state.savepoint import Savepoint
 from ..wrappers import local
 from .core import core_of
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from ..trainer import EpochBasedTrainer
 
 _SKIPPING_STAGES = ("_engine_before_batch", "_engine_after_batch", "before_optimizer_step")
+_MOST_IN_A_ROW = 1000
 
 
 @HOOKS.register_module()
@@ -30,6 +31,7 @@ class NonFiniteHook(Hook):
     Args:
         action: `raise` stops the run when it next logs, evaluates or saves, so a step never waits for the device.
             `skip` checks every update, drops a bad one, and takes back what its batches did to the model and the loss.
+            It stops the run after 1,000 in a row.
     """
 
     PRIORITY = Priority.HIGH
@@ -42,6 +44,23 @@ class NonFiniteHook(Hook):
         self._savepoints: list[Savepoint] = []  # From before each batch of the open window.
         self._is_in_batch = False
         self._has_skipped = False  # Whether an update was left out, whose batches have yet to be taken back.
+        self._count = 0  # Of the updates that the run has skipped.
+        self._streak: list[int] = []  # The iterations of those since the last that was made.
+        if self.action == "raise" and type(self) is NonFiniteHook:
+            self._should_save = False
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"count": self._count, "streak": list(self._streak)} if self._count else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._count, self._streak = state_dict.get("count", 0), list(state_dict.get("streak", ()))
+
+    def after_run(self, trainer: EpochBasedTrainer) -> None:
+        if self._count:
+            last = ""
+            if len(self._streak) > 1:
+                last = f" All from iteration {self._streak[0]} on were among them, so the model has not learned since."
+            trainer.logger.info(f"{self.name} has skipped {self._count} update(s).{last}")
 
     def before_run(self, trainer: EpochBasedTrainer) -> None:
         self._idle_stages = _SKIPPING_STAGES if self.action == "raise" and type(self) is NonFiniteHook else ()
@@ -50,10 +69,11 @@ class NonFiniteHook(Hook):
         core = core_of(trainer)
         is_dealt_with = core.state.requests.is_rolling_back or core.healer.sees_to(iteration)
         if self.action == "raise" and not is_dealt_with and core.hooks.replay is None:
-            raise EngineError(
-                f"Training has diverged: {key} was {value} at iteration {iteration}. Lower the rate or clip the "
-                "gradients; to drop such batches, list NonFiniteHook with `action: skip`, or RollbackHook. "
-                f"{core.state.records.incidents.advice(iteration)}"
+            raise DivergedError(
+                f"Training has diverged: {key} was {value} at iteration {iteration}. The cause may be a sample, a "
+                "layer or the rate. If it is a sample, NonFiniteHook with `action: skip`, or RollbackHook, drops such "
+                "batches.",
+                iteration,
             )
 
     def _engine_before_batch(self, trainer: EpochBasedTrainer) -> None:
@@ -93,6 +113,19 @@ class NonFiniteHook(Hook):
             )
             updater.is_vetoed = True
             self._take_back()
+            self._count_skip(trainer)
+        else:
+            self._streak.clear()
+
+    def _count_skip(self, trainer: EpochBasedTrainer) -> None:
+        self._count += 1
+        self._streak.append(trainer.iter + 1)
+        if len(self._streak) >= _MOST_IN_A_ROW:
+            first = self._streak[0]
+            raise DivergedError(
+                f"Training has diverged: none of the {_MOST_IN_A_ROW} updates from iteration {first} on was finite.",
+                first,
+            )
 
     def _take_back(self) -> None:
         """A `train_step` that updates by itself is still running, and may need its attributes until it returns."""

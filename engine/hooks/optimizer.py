@@ -27,9 +27,10 @@ class OptimizerHook(Hook):
 
     Args:
         cumulative_iters: How many batches make one update.
-        grad_clip: `max_norm` with an optional `norm_type`, or else `clip_value`.
+        grad_clip: `{max_norm: 1.0}`, with an optional `norm_type`, or `{clip_value: 0.5}`.
         loss_keys: The outputs whose sum is trained.
-        closure: Whether to give every optimizer a closure. One whose `step` needs that gets it anyway.
+        closure: Give the optimizer a closure that computes the loss again, as SAM needs. One whose `step` requires a
+            closure, such as LBFGS, gets it anyway.
     """
 
     PRIORITY = Priority.ABOVE_NORMAL

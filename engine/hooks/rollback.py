@@ -59,7 +59,7 @@ class RollbackHook(Hook):
         if len(trainer.get_hook(RollbackHook)) > 1:
             raise ConfigError("A run can have one RollbackHook only.")
 
-    def _engine_before_clip(self, trainer: EpochBasedTrainer) -> None:
+    def before_grad_clip(self, trainer: EpochBasedTrainer) -> None:
         core = core_of(trainer)
         if core.healer.watch is not None:
             core.healer.watch.measure(core.state.optimization.stepping)

@@ -145,6 +145,7 @@ def _scored(input_ids: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
 
 
 def _pretrained(name: str, options: dict[str, Any]) -> Any:
+    """Load a causal language model. A folder that lacks some of its weights is refused, where transformers warns."""
     transformers = import_extra("transformers", "lora")
     # Kernels from the hub are taken where they can be fetched, so a resume on another node might get other bits.
     defaults = {"trust_remote_code": False, "use_kernels": False}
@@ -167,10 +168,12 @@ def _pretrained(name: str, options: dict[str, Any]) -> Any:
 
 
 def _with_lora(model: Any, given: dict[str, Any]) -> Any:
+    """Wrap the model by peft. `given` are the arguments of `LoraConfig`, and each layer that they name must exist."""
     peft = import_extra("peft", "lora")
     place = ConfigPath(("lora",))
     # GPT-2 and its kin keep their linear layers' weights transposed.
-    is_transposed = any(type(module).__name__ == "Conv1D" for module in model.modules())
+    transposed = import_extra("transformers.pytorch_utils", "lora").Conv1D
+    is_transposed = any(isinstance(module, transposed) for module in model.modules())
     defaults = {"task_type": "CAUSAL_LM", "target_modules": "all-linear", "fan_in_fan_out": is_transposed}
     if str(given.get("init_lora_weights")).startswith("pissa_niter"):
         raise place.error("pissa_niter changes the base at random, so the adapter would fit no other. Use pissa.")

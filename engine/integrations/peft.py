@@ -84,6 +84,10 @@ class Model(libraries.AdaptedModel):
     def fit_adapter(
         self, saved: dict[str, Any], live: Mapping[str, Any], settings: Mapping[str, Any], shown: str
     ) -> tuple[dict[str, Any], list[str]]:
+        """An adapter file's weights under this model's keys, and the keys of the base, which such a file lacks.
+
+        Raises CheckpointError if the adapter was made with other `settings` than the model's.
+        """
         name, config = next(iter(self._configs().items()))
         for key, theirs in settings.items():
             ours = getattr(config, key, theirs)

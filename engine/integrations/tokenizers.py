@@ -35,6 +35,7 @@ def load(source: Any, revision: str | None = None) -> Any:
 
 
 def _from_files(source: str, revision: str | None) -> Any:
+    """Load a tokenizer from the hub or a folder, without running any code from there."""
     loader = import_extra("transformers", "lora").AutoTokenizer
     try:
         with quietly():

@@ -6,5 +6,5 @@ import sys
 
 
 def is_metric(cls: type) -> bool:
-    """A metric wraps its methods in closures, which its `__getstate__` leaves out and its `__setstate__` makes anew."""
+    """Whether it is a metric of torchmetrics, whose own `__getstate__` leaves out the closures that it holds."""
     return issubclass(cls, sys.modules["torchmetrics.metric"].Metric)

@@ -30,12 +30,12 @@ def serves(module: nn.Module) -> bool:
 
 
 def is_settings(cls: type) -> bool:
-    """Every layer refers to the config, which may list thousands of labels."""
+    """Whether it is a model's config. Every layer refers to that, and it may list thousands of labels."""
     return _is_subclass(cls, "configuration_utils", "PretrainedConfig")
 
 
 def is_stateless(cls: type) -> bool:
-    """A tokenizer changes only its caches."""
+    """Whether it is a tokenizer, which changes only its caches."""
     return _is_subclass(cls, "tokenization_utils_base", "PreTrainedTokenizerBase")
 
 
@@ -127,6 +127,7 @@ class Scoring(libraries.Scoring):
         return any(getattr(model.config, "problem_type", None) == "multi_label_classification" for model in self.models)
 
     def is_shifted(self, outputs: Any, batch: Any) -> bool:
+        """Whether the model scores each position against the next one's label, as a causal language model does."""
         model = self.models[0]
         # BART's decoder and its kin leave the shift to the user.
         if not _has_text(batch) or hasattr(model.config, "decoder_layers"):

@@ -87,6 +87,10 @@ def _nodes_for(options: LaunchOptions, nproc: int) -> OneNode:
 
 
 def _run(program: Callable[[], object], options: LaunchOptions, nodes: OneNode, signals: _Signals) -> int:
+    """Start this node's ranks again and again, until the nodes agree on an exit status or a signal ends this one.
+
+    Each attempt has three parts: the nodes meet, each watches its own ranks until they end, and the first judges.
+    """
     from .nodes import JobOverError
 
     verdict = Verdict(History(), None)

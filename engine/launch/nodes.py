@@ -101,6 +101,10 @@ class Nodes(OneNode):
     # Before an attempt
 
     def meet(self, last: Verdict) -> Place:
+        """Find this node's place in the next attempt.
+
+        The nodes regroup first if `last` says so, or if the store is lost.
+        """
         regroups = last.regroups
         while True:
             try:
@@ -123,6 +127,7 @@ class Nodes(OneNode):
         return f"{self._host}:{self._port}"
 
     def _regroup(self, history: History) -> None:
+        """Go through torch's rendezvous, and put the nodes in order. The one that serves the store is first."""
         options = self._options
         if self._handler is None:
             self._handler = self._connect()
@@ -236,6 +241,7 @@ class Nodes(OneNode):
         return verdict or judge([NodeReport(self._members[0].name, None), report])
 
     def _lead(self, report: NodeReport, judge: Judge) -> Verdict:
+        """On the first node: gather the reports, judge, and post the verdict. A silent node counts as lost."""
         others = range(1, len(self._members))
         reports = [self._await(f"report/{node}", node) or NodeReport(self._members[node].name, None) for node in others]
         verdict = judge([report, *reports])

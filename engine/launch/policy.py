@@ -9,6 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from ..errors import signal_name
 from ..process.monitor import OUT_OF_TIME
 
 # A kill comes from outside, so it does not count as a failure. But one for lack of memory would come for ever.
@@ -206,7 +207,7 @@ def _after_exit(history: History, ranks: Sequence[RankReport], failed: Sequence[
     rank, status = dead[0].rank, dead[0].status or 0
     if status > 0:
         return _after_failure(history, f"Rank {rank} has exited with status {status}.", status, limit)
-    news = f"Rank {rank} was killed by {_name_of(-status)}."
+    news = f"Rank {rank} was killed by {signal_name(-status)}."
     return (_after_kill if -status in _KILLS else _after_failure)(history, news, 128 - status, limit)
 
 
@@ -228,7 +229,3 @@ def _after_kill(history: History, news: str, status: int, max_restarts: int) -> 
 
 def _going_on(history: History) -> str:
     return f"The run goes on from {history.checkpoint}" if history.checkpoint else "The ranks start again"
-
-
-def _name_of(number: int) -> str:
-    return next((each.name for each in signal.Signals if each == number), f"signal {number}")

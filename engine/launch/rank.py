@@ -6,6 +6,7 @@ have in common with the others.
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import ctypes
 import gc
@@ -31,7 +32,11 @@ from ..redaction import safe_line, safe_traceback
 from .policy import Order, RankError
 from .ranks import STOP_SIGNALS
 
-_ABOVE_PROGRAM = (__name__, f"{__name__.partition('.')[0]}.cli.launching", "runpy")
+_ABOVE_PROGRAM = (
+    __name__,
+    *(f"{__name__.partition('.')[0]}.cli.{each}" for each in ("launching", "arguments")),
+    "runpy",
+)
 
 
 def run_rank(
@@ -43,6 +48,7 @@ def run_rank(
 ) -> NoReturn:
     """Run `program`, and tell the launcher how it has ended. An exception is for the launcher to show."""
     gc.freeze()  # A collection would write to every inherited object, and so copy its page.
+    atexit.register(gc.unfreeze)  # Else an extension such as triton's reports its objects as leaks.
     os.setsid()  # The launcher can then end it with its children, and a Ctrl-C comes once.
     os.environ.update(variables)
     multiprocessing.set_start_method(None, force=True)

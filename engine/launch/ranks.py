@@ -72,6 +72,8 @@ def await_server() -> None:
 
 @dataclass
 class _Rank:
+    """One rank's process, the launcher's connection to it, and what is known of it so far."""
+
     process: BaseProcess
     connection: Connection
     report: RankReport
@@ -140,6 +142,7 @@ class LocalRanks:
                 self._end(rank)
 
     def _is_overdue(self, report: RankReport) -> bool:
+        """Whether to kill a rank that was told to end. One that has answered may be saving, and gets longest."""
         now = time.monotonic()
         if self._signalled_at is not None and now - self._signalled_at > self._grace:
             return True
@@ -165,7 +168,7 @@ class LocalRanks:
             rank.send_signal(number)
 
     def tell(self, order: Order) -> None:
-        """A rank that does not answer soon is frozen, and is killed."""
+        """Send an order to the ranks that run. One that does not answer soon counts as frozen, and is killed."""
         self._told_at = time.monotonic()
         for rank in self._running():
             with contextlib.suppress(OSError):

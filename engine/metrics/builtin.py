@@ -15,7 +15,7 @@ import torch
 
 from ..builder import METRICS
 from ..errors import ConfigError
-from .counting import CrossEntropy
+from .counting import CrossEntropy, exact_sum
 from .task import IGNORED, TARGET_KEYS, Task
 
 _PREDICTIONS = ("logits", "predictions", "preds", "output")
@@ -51,10 +51,17 @@ def is_text(value: Any) -> bool:
 @METRICS.register_module("accuracy")
 @dataclass
 class Accuracy:
-    """The share of right classes. Labels of -100 don't count, and a single logit is right above 0.
+    """The share of right classes. Labels of -100, or the loss's `ignore_index`, don't count.
 
-    With `shifted`, each position is scored against the next label. `class_dim` is the axis of the classes. With
-    `multilabel`, each logit is a yes or no of its own. What is not given follows from the task, or else the shapes.
+    A single logit is right above 0.
+
+    Args:
+        shifted: Score each position against the next label. By default on for a causal transformers model that computes
+            its own loss, and where the labels are the `input_ids`.
+        class_dim: The axis of the classes. By default 1 under `CrossEntropyLoss` or `NLLLoss`. Otherwise it is the last
+            if the shapes allow that, and else 1.
+        multilabel: Each logit is a yes or no of its own. By default on under a binary cross entropy or a soft margin
+            loss, and for a transformers model with several labels.
     """
 
     shifted: bool | None = None
@@ -136,10 +143,13 @@ class Accuracy:
 class Perplexity:
     """e to the mean negative log-likelihood of a token.
 
-    That is the mean cross entropy in the batch's loss, without label smoothing, class weights or any added term.
-    Where the batch has no such mean, it is the `loss`, over `loss_weight` tokens or else over the labels other than
-    -100. A fused kernel hides even those. Then, with `shifted`, each row's first label does not count if the batch has
-    `input_ids` of the labels' shape, as in a causal language model.
+    It takes the mean cross entropy in the batch's loss, without label smoothing, class weights or any added term. If
+    your step computes that by hand or in a fused kernel, it takes `loss` as the mean over `loss_weight` tokens. Without
+    that output, it counts the labels other than -100.
+
+    Args:
+        shifted: In that last case, leave out each row's first label if the batch has `input_ids` of the labels' shape,
+            as a causal language model does.
     """
 
     shifted: bool = True
@@ -206,9 +216,6 @@ class Perplexity:
         self.tokens += other.tokens
 
     def evaluate(self) -> dict[str, float]:
-        total = sum(self.losses)
-        if math.isfinite(total):  # `fsum` raises on infinities of both signs.
-            total = math.fsum(self.losses)
-        tokens = math.fsum(self.tokens)
+        total, tokens = exact_sum(self.losses), exact_sum(self.tokens)
         mean = total / tokens if tokens else math.nan
         return {"perplexity": math.inf if mean > 700 else math.exp(mean)}

@@ -11,6 +11,7 @@ library's model, which has shifted and flattened the labels in its own way.
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -120,6 +121,10 @@ class Weight:
         return self._room
 
     def _counted(self) -> Any:
+        """The labels that the loss is a mean over, if its cross entropies agree on that. Else the samples.
+
+        On a GPU the choice is made there, by `torch.where`, so that the step does not wait.
+        """
         loss, self._room = self._loss, 0
         means = [call for call in self._calls if call.is_mean and call.is_part_of(loss)]
         if not means:
@@ -233,6 +238,7 @@ class LossCounter:
         return Weight(given, loss, self.calls or (), samples)
 
     def _observe(self, function: Callable[..., Any], result: torch.Tensor, arguments: tuple[Any, ...]) -> None:
+        """Note one eager call of a cross entropy. An evaluation also keeps what perplexity needs of it."""
         scores, target, weights, reduction, ignored = arguments[:5]
         if self.calls is None or is_transformed(scores):  # Inside `vmap` it is no mean over the batch.
             return
@@ -298,3 +304,8 @@ def backward(loss: torch.Tensor, inputs: Sequence[torch.Tensor] | None = None, *
         torch.autograd.backward([get_gradient_edge(loss)], [torch.ones_like(loss)], keeps_graph, inputs=edges)
     else:
         torch.autograd.backward(loss, retain_graph=keeps_graph, inputs=inputs)
+
+
+def exact_sum(numbers: Sequence[float]) -> float:
+    """A sum that does not depend on the order. `fsum` alone raises on infinities of both signs."""
+    return math.fsum(numbers) if all(map(math.isfinite, numbers)) else float(sum(numbers))

@@ -51,7 +51,7 @@ class ModelBuilder:
         """
         plan = self._plan
         if given is not None:
-            return _checked_for_values(_checked(given))
+            return _checked_for_values(self._checked(given))
         if self._spec is None:
             raise plan.place.error("there is no model. Set `model` in the config, or pass one.")
         if may_defer and plan.train.parallel.build == "deferred":
@@ -77,7 +77,7 @@ class ModelBuilder:
             return self._construct()
 
     def _construct(self) -> nn.Module:
-        return _checked(build(self._spec, MODELS, self._place))
+        return self._checked(build(self._spec, MODELS, self._place))
 
     def _build_empty(self) -> tuple[nn.Module | None, str | None]:
         """The model, or why there is none. A constructor that fails anyway does so again in a whole build."""
@@ -164,17 +164,16 @@ class ModelBuilder:
         unsaved = [name for name in self._drawn if name not in model.state_dict()] + without_values(signature)
         return model, _comes_from_weights(unsaved) if unsaved else _difference(signature, signature_of(twin))
 
-
-def _checked(model: Any) -> nn.Module:
-    """Refuse what is no module, and put one that arrives in eval mode in train mode."""
-    if not isinstance(model, nn.Module):
-        raise ConfigError(f"The model must be a torch.nn.Module, found a {type(model).__name__}.")
-    if not model.training:
-        pretrained = libraries.left_in_eval_mode(model)
-        model.train()
-        for module in pretrained.values():  # `ModelModes` decides on these, by whether they are trained.
-            module.eval()
-    return model
+    def _checked(self, model: Any) -> nn.Module:
+        """Refuse what is no module, and put one that arrives in eval mode in train mode."""
+        if not isinstance(model, nn.Module):
+            raise ConfigError(f"The model must be a torch.nn.Module, found a {type(model).__name__}.")
+        if not model.training and not self._plan.keeps_modes:
+            pretrained = libraries.left_in_eval_mode(model)
+            model.train()
+            for module in pretrained.values():  # `ModelModes` decides on these, by whether they are trained.
+                module.eval()
+        return model
 
 
 def _checked_for_values(model: nn.Module) -> nn.Module:

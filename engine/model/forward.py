@@ -42,6 +42,7 @@ class Forward:
         self._checked: set[Any] = set()
 
     def __call__(self, model: nn.Module, batch: Any, *, training: bool) -> Mapping[str, Any]:
+        """Call the model, and return its outputs as a mapping. If the config has a loss, that is applied to them."""
         output, target = self.call(model, batch, training)
         if self.loss is None or target is None:
             if self._must_score:

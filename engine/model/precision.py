@@ -37,11 +37,7 @@ def without_autocast(plan: RunPlan) -> Iterator[None]:
 @contextlib.contextmanager
 def threads(plan: RunPlan) -> Iterator[None]:
     """The run's number of threads. The bits of a sum on the CPU depend on it, also while the model is built."""
-    found = torch.get_num_threads()
-    with contextlib.ExitStack() as stack:
-        if plan.threads is not None and plan.threads != found:
-            torch.set_num_threads(plan.threads)
-            stack.callback(torch.set_num_threads, found)
+    with Threads(plan).in_force():
         yield
 
 

@@ -36,20 +36,28 @@ class GradClip:
                 nn.utils.clip_grad_value_(map(_with_real_gradient, some), self.clip_value)
             return None
         assert self.max_norm is not None
-        if exact_among is not None and (gradients := [each.grad for each in holders if each.grad is not None]):
-            total = exact_norm(gradients, float(self.norm_type), exact_among)
-            parts: Any = [SimpleNamespace(grad=local(gradient)) for gradient in gradients]
-            nn.utils.clip_grads_with_norm_(parts, self.max_norm, total)
-            return total
-        kinds = _whole_and_sharded(holders)
-        if len(kinds) < 2:
-            norm = nn.utils.clip_grad_norm_(holders, self.max_norm, float(self.norm_type))
-            return _whole(norm)
-        norms = [_whole(nn.utils.get_total_norm([each.grad for each in some], float(self.norm_type))) for some in kinds]
-        total = _whole(torch.linalg.vector_norm(torch.stack(norms), float(self.norm_type)))
-        parts = [SimpleNamespace(grad=local(each.grad)) for some in kinds for each in some]
+        total = _total_norm(holders, float(self.norm_type), exact_among)
+        parts: Any = [SimpleNamespace(grad=local(each.grad)) for each in holders if each.grad is not None]
         nn.utils.clip_grads_with_norm_(parts, self.max_norm, total)
         return total
+
+
+def norm_of(parameters: list[nn.Parameter], exact_among: World | None) -> torch.Tensor | None:
+    """The gradients' 2-norm, as clipping would find it."""
+    # Coalescing a parameter's own sparse gradient would change the order in which the optimizer adds it.
+    holders = [_with_dense_gradient(SimpleNamespace(grad=each.grad)) for each in parameters if each.grad is not None]
+    return _total_norm(holders, 2.0, exact_among) if holders else None
+
+
+def _total_norm(holders: list[Any], norm_type: float, exact_among: World | None) -> torch.Tensor:
+    gradients = [each.grad for each in holders if each.grad is not None]
+    if not gradients:
+        return torch.tensor(0.0)
+    if exact_among is not None:
+        return exact_norm(gradients, norm_type, exact_among)
+    kinds = _whole_and_sharded(holders)
+    norms = [_whole(nn.utils.get_total_norm([each.grad for each in some], norm_type)) for some in kinds]
+    return norms[0] if len(norms) == 1 else _whole(torch.linalg.vector_norm(torch.stack(norms), norm_type))
 
 
 def _whole_and_sharded(holders: list[Any]) -> list[list[Any]]:
@@ -64,25 +72,6 @@ def _whole_and_sharded(holders: list[Any]) -> list[list[Any]]:
 def _whole(norm: Any) -> torch.Tensor:
     whole: torch.Tensor = norm.full_tensor() if is_sharded(norm) else norm
     return whole
-
-
-def norm_of(parameters: list[nn.Parameter], exact_among: World | None) -> torch.Tensor | None:
-    """The gradients' 2-norm, as clipping would find it."""
-    gradients = [each.grad for each in map(_with_dense_gradient_copy, parameters) if each.grad is not None]
-    if not gradients:
-        return None
-    if exact_among is not None:
-        return exact_norm(gradients, 2.0, exact_among)
-    whole = [each for each in gradients if not is_sharded(each)]
-    parts: list[Any] = [nn.utils.get_total_norm(whole)] if whole else []
-    if sharded := [each for each in gradients if is_sharded(each)]:
-        parts.append(nn.utils.get_total_norm(sharded).full_tensor())  # type: ignore[attr-defined]
-    return parts[0] if len(parts) == 1 else torch.hypot(*parts)
-
-
-def _with_dense_gradient_copy(parameter: nn.Parameter) -> Any:
-    """Coalescing the gradient itself would change the order in which the optimizer adds it."""
-    return _with_dense_gradient(SimpleNamespace(grad=parameter.grad))
 
 
 def _with_dense_gradient(parameter: Any) -> Any:

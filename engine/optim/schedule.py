@@ -109,8 +109,8 @@ class Schedule:
             return f"{kind} has t_in_epochs={self.scheduler.t_in_epochs}, so it needs lr_strategy: {fitting}."
         return None
 
-    def drive(self, unit: str, warmup: Warmup | None) -> None:
-        """Count in `unit` from now on, which is the name of one of the trainer's counters."""
+    def drive(self, unit: str | None, warmup: Warmup | None) -> None:
+        """Count in `unit` from now on: one of the trainer's counters, or None if the user's code steps it."""
         self._note_changes()
         self._lift_warmup()
         self.unit, self.warmup = unit, warmup
@@ -170,7 +170,7 @@ class Schedule:
         self._apply_warmup()
 
     def _step(self, done: int) -> None:
-        """timm's schedulers keep no count. They are told the epochs that are done, or else the updates."""
+        """Step the scheduler. timm's keep no count, and are told the epochs that are done, or else the updates."""
         if not self._takes_count:
             self.scheduler.step()
         elif self.unit != "epoch" and hasattr(self.scheduler, "step_update"):
@@ -325,6 +325,8 @@ class Schedule:
                 changes.append(
                     f"the schedule was rebuilt and advanced to step {self.steps}: the rate is {self.rates[0]:g}"
                 )
+        if self.unit is None:
+            self.steps = state["steps"]
         self._apply_warmup()
         return changes
 

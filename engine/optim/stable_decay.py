@@ -64,9 +64,10 @@ class WarmupStableDecay(LRScheduler):
 
     Args:
         optimizer: Its rates are the stable ones.
-        warmup: A whole number of updates, or a fraction as a share of the run.
-        decay: The same. By default all after the warm-up decays.
-        shape: The decay's.
+        warmup: Its length: a whole number is updates, and a fraction a share of the run. So `1` is one update, and
+            `1.0` all. Update t of W, from 0, has the factor t / W.
+        decay: The decay's length, in the same way. By default it takes all that follows the warm-up.
+        shape: The decay's curve: `cosine`, `linear`, or `sqrt`, which is 1 - √x.
         final: The last rate, as a share of the stable one.
     """
 

@@ -56,4 +56,5 @@ def doubt(scheduler: Any, epochs: int, epoch_updates: int | None) -> str | None:
     is_runs_updates = epochs < horizon == epochs * (epoch_updates or 0)  # As in a fine-tune of one epoch.
     if horizon <= max(epochs, epoch_updates or 0) and not is_runs_updates:
         return None
-    return f"{name} reaches to {horizon} by its {argument}, and the run has {epochs} epochs, so it may count updates."
+    setting = f"milestones up to {horizon}" if argument == "milestones" else f"{argument}={horizon}"
+    return f"{name} has {setting}, and the run has {epochs} epochs, so it may count updates."

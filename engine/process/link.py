@@ -65,7 +65,7 @@ def connect(connection: Connection, attempt: Attempt) -> Link:
 
 
 def current() -> Link | None:
-    """None also in a process that a rank has forked."""
+    """This rank's link to its launcher. None without one, and in a process that a rank has forked."""
     return _link if _link is not None and _link.pid == os.getpid() else None
 
 

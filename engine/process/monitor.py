@@ -1,6 +1,6 @@
 """Signals, the time limit and stalls, during `train()`.
 
-A signal or the clock only sets a flag, and the loop saves when its window closes. But Python runs signal handlers on
+A signal or the clock only sets a flag, and the loop saves after the current update. But Python runs signal handlers on
 the main thread, which may hang in a step or wait for a worker. So one thread beside it hears of each signal at once,
 says what is going to happen, and ends the process on a second SIGTERM. Between signals it looks for a stall.
 """
@@ -127,6 +127,10 @@ class SignalMonitor:
                     thread.join()  # If it has found a stall, its status is the one to exit with.
 
     def _listen(self, reader: socket.socket, signals: list[int], other_listener: int, work: Periodic | None) -> None:
+        """The monitor's thread: answer each signal whose number comes through `reader`, and do `work` in its period.
+
+        Python writes that number at once, also while the main thread is inside C code and can't run a handler.
+        """
         last_tick = time.monotonic()
         while True:
             patience = None if work is None else last_tick + work.period - time.monotonic()
@@ -148,6 +152,10 @@ class SignalMonitor:
                     os.write(other_listener, heard)
 
     def _answer(self, number: int) -> None:
+        """Acknowledge the first signal.
+
+        A later SIGTERM ends the process, unless it is a mere echo of the first or a save is under way.
+        """
         if self._first_signal is None:
             self._first_signal = time.monotonic()
             self._logger.warning(f"Got {signal.Signals(number).name}. The run saves and stops when its window closes.")

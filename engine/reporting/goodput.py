@@ -73,7 +73,7 @@ def in_words(use: Mapping[str, float]) -> str:
         return ""
     total = use["total"]
     rest = {name: use.get(key, 0.0) for key, name in _PARTS.items() if key != "updates"}
-    rest["stopped or repeating"] = max(total - sum(use.get(key, 0.0) for key in _PARTS), 0.0)
+    rest["stopped, repeating or other"] = max(total - sum(use.get(key, 0.0) for key in _PARTS), 0.0)
     shares = ", ".join(f"{name} {seconds / total:.1%}" for name, seconds in rest.items())
     head = f"Goodput: {goodput:.1%} of the {total:,.1f} s since the first start went to updates that count."
     return f"{head} The rest: {shares}."

@@ -6,6 +6,7 @@ skip. A run writes it through its `IncidentLog`, and the commands use `read_inci
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import shlex
 from collections import Counter
@@ -18,7 +19,8 @@ from pydantic import BaseModel, Field, field_validator
 
 from .. import ranges
 from ..checkpoint.history.folders import CONFIG, INCIDENTS
-from ..distributed.world import World
+from ..errors import DivergedError, DivergedStateError, EngineError
+from ..plan import RunPlan
 from ..ranges import Range
 from ..redaction import safe_line
 from ..storage.json_lines import append_durably, read_lines
@@ -35,6 +37,7 @@ GAVE_UP = "gave_up"
 BAD_SAMPLE = "bad_sample"
 DEAD_WORKER = "dead_worker"
 STALL = "stall"
+DIVERGED = "diverged"
 
 
 class Incident(BaseModel):
@@ -71,6 +74,7 @@ class Incident(BaseModel):
             LANDED: f"The run has gone back to iteration {self.iter}, and repeats {self.repeated}.",
             MACHINE_FAULT: f"The fault at {where} has not returned, so the machine was at fault.",
             GAVE_UP: f"{self.cause} at {where}, and no rollback is left.",
+            DIVERGED: f"The run has stopped at iteration {self.iter}, since {self.cause}.",
             BAD_SAMPLE: f"Replaced the sample {self.sample} in iteration {self.iter}: {self.cause}",
             DEAD_WORKER: f"Started the loader's workers again at iteration {self.iter}: {self.cause}",
         }.get(self.kind, self.cause)
@@ -83,7 +87,7 @@ class IncidentLog:
     and a fault that one rank has met to `note`.
 
     Args:
-        world: The ranks.
+        plan: The run's.
         logger: The run's.
         passed: The names of what the trainer was given as objects. No config describes those for a replay.
 
@@ -92,10 +96,11 @@ class IncidentLog:
         folder: The run's, during `train()`.
     """
 
-    def __init__(self, world: World, logger: logging.Logger, *, passed: Collection[str]) -> None:
+    def __init__(self, plan: RunPlan, logger: logging.Logger, *, passed: Collection[str]) -> None:
         self.entries: list[Incident] = []
         self.folder: Path | None = None
-        self._world = world
+        self._world = plan.world
+        self._replay_ranks = 1 if plan.is_global else plan.world.size
         self._logger = logger
         self._passed = passed
         self._unsent: list[Incident] = []
@@ -132,6 +137,16 @@ class IncidentLog:
             self._write(incident)
             self.entries.append(incident)
 
+    def note_divergence(self, error: DivergedError) -> None:
+        """Write where the run has ended, for a replay. A full disk must not hide the error itself."""
+        iteration = error.args[1]
+        incident = Incident(kind=DIVERGED, iter=iteration, cause="the state is not finite")  # Since some earlier step.
+        if not isinstance(error, DivergedStateError):
+            incident = Incident(kind=DIVERGED, iter=iteration, iters=[(iteration,) * 2], cause="a loss is not finite")
+        if self._world.is_main and self.folder is not None:
+            with contextlib.suppress(EngineError):
+                append_incident(self.folder, incident)
+
     def share(self) -> None:
         """Bring what the other ranks have noted to rank 0. All ranks must call it."""
         unsent, self._unsent = self._unsent, []
@@ -148,12 +163,13 @@ class IncidentLog:
         self._logger.log(level, f"{incident}{advice}")
 
     def advice(self, iteration: int) -> str:
-        """A sentence with the command that replays `iteration`, which needs a config that describes the whole job."""
+        """A sentence with the command that replays `iteration`. The stored config lacks what was passed as objects."""
         folder = self.folder or Path("DIR")
-        config = "CONFIG" if {"model", "train_dataset"} & set(self._passed) else folder / CONFIG
-        words = ("engine", "replay", config, "--iter", iteration, "--work-dir", folder)
-        condition = ", if the config describes the whole job" if self._passed else ""
-        return f"To see that step{condition}: {shlex.join(map(str, words))}"
+        job = "JOB" if self._passed else folder / CONFIG
+        launch = ("engine", "launch", "--nproc", self._replay_ranks, "-m") if self._replay_ranks > 1 else ()
+        command = shlex.join(map(str, (*launch, "engine", "replay", job, "--iter", iteration, "--work-dir", folder)))
+        legend = ", where JOB is the script or the config that you ran. A script's arguments go at the end, after --"
+        return f"To see that step: {command}{legend if self._passed else ''}"
 
 
 def read_incidents(folder: Location) -> list[Incident]:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from ..distributed.world import unless_contact_is_lost
+from ..errors import ConfigError, DivergedError
 from ..plan import RunPlan
 from .throughput import Throughput
 
@@ -67,8 +68,8 @@ class LogBuffer:
             if key == "loss" and type(value) is torch.Tensor and not value.ndim:
                 weight = self._add(key, value, 1, weight)
             elif key == "log_vars":
-                for name, each in value.items():
-                    weight = self._add(name, mean_of(each), samples(), weight)
+                for name, each in log_vars_in(outputs).items():
+                    weight = self._add(name, each, samples(), weight)
             elif _is_loss(key, value):
                 weight = self._add(key, value, 1, weight)
 
@@ -135,9 +136,25 @@ class LogBuffer:
                 total, counted = sums.get(key) or (0.0, 0.0)
                 sums[key] = [total + value * count, counted + count]
 
+    def flush_on_all_ranks(self) -> None:
+        """A collective. If losses that are not finite stop some ranks, all raise the error of the earliest.
+
+        One rank's bad batch spoils the weights, so that the others have a NaN an iteration later.
+        """
+        if self._is_global or self._world.size == 1:
+            self.flush()
+            return
+        own = None
+        try:
+            self.flush()
+        except DivergedError as error:
+            own = error
+        if self._world.any(own is not None):
+            raise min(filter(None, self._world.gather(own)), key=lambda error: error.args[1])
+
     def read(self, name: str) -> dict[str, float]:
         """The means over iterations and ranks since `name` last read. A collective, which shares the throughput too."""
-        self.flush()
+        self.flush_on_all_ranks()
         ranks = [(self._readers[name], self.throughput.own())]
         # With a global batch the others add only their memory, and an update that is made must reach its end.
         with unless_contact_is_lost() if self._is_global else nullcontext():
@@ -182,10 +199,16 @@ class LogBuffer:
 
 def logged_in(outputs: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The numbers that `add_outputs` takes: the losses, and the `log_vars`."""
-    listed = outputs.get("log_vars")
-    means = {name: mean_of(each) for name, each in listed.items()} if isinstance(listed, Mapping) else {}
     losses = {key: value for key, value in outputs.items() if isinstance(key, str) and _is_loss(key, value)}
-    return losses, {name: mean for name, mean in means.items() if is_scalar(mean)}
+    return losses, {name: mean for name, mean in log_vars_in(outputs).items() if is_scalar(mean)}
+
+
+def log_vars_in(outputs: Mapping[str, Any]) -> dict[str, Any]:
+    """The `log_vars` among a step's outputs, with each tensor of several numbers as its mean."""
+    listed = outputs.get("log_vars")
+    if listed is not None and not isinstance(listed, Mapping):
+        raise ConfigError(f"log_vars must be a dict of names and numbers, found {type(listed).__name__}.")
+    return {name: mean_of(each) for name, each in (listed or {}).items()}
 
 
 def _is_loss(key: str, value: Any) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import logging
 import math
 import os
@@ -12,11 +13,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from ..checkpoint.history.folders import CONFIG, CONFIG_HEADER, LOG, METRICS, own_records
+from ..checkpoint.history.folders import CONFIG, CONFIG_HEADER, CONFIG_ORIGIN, LOG, METRICS, own_records
 from ..config.reader import to_yaml
-from ..distributed.world import World
 from ..errors import CheckpointError, EngineError
 from ..logs import make_logger
+from ..plan import RunPlan
 from ..redaction import guard_tracebacks, safe_message, safe_traceback
 from ..storage import disk
 from ..storage.json_lines import json_line, parse_lines
@@ -52,18 +53,18 @@ class RunRecords:
     A checkpoint stores the position in `metrics.jsonl`, and a resume drops the records that came after it.
 
     Args:
-        config: As it may be stored, without secrets.
         passed: The names of what the trainer was given as objects, which no config describes.
 
     Attributes:
         logger_writes: How often a logger has written to a place that rank 0 alone has, such as a dashboard.
     """
 
-    def __init__(self, world: World, config: Mapping[str, Any], passed: Collection[str] = ()) -> None:
-        self._world = world
-        self._config = config
-        self.logger = make_logger(world.is_main)
-        self.incidents = IncidentLog(world, self.logger, passed=passed)
+    def __init__(self, plan: RunPlan, passed: Collection[str]) -> None:
+        self._world = plan.world
+        self._config = plan.config.stored
+        self._origin_line = b""
+        self.logger = make_logger(plan.world.is_main)
+        self.incidents = IncidentLog(plan, self.logger, passed=passed)
         self.stopwatch = Stopwatch()
         self._log = _LogFile()
         self.logger.addHandler(self._log)
@@ -79,11 +80,19 @@ class RunRecords:
         """Keep the log's lines from now on, until `open` has a file for them."""
         self._log.lines = []
 
-    def open(self, work_dir: Path, rows: bytes | None) -> None:
-        """Go on from where the run is, with the logs in `work_dir` or with inherited `rows`. A collective."""
+    def open(self, work_dir: Path, rows: bytes | None, origin: Mapping[str, Any] | None) -> None:
+        """Go on from where the run is, with the logs in `work_dir` or with inherited `rows`. A collective.
+
+        `origin` is the checkpoint that this start has named, if any.
+        """
+        self._origin_line = CONFIG_ORIGIN + json.dumps(origin).encode() + b"\n" if origin else b""
         self._world.on_main(lambda: self._open(work_dir, rows))
 
     def _open(self, work_dir: Path, rows: bytes | None) -> None:
+        """Write the config, cut `metrics.jsonl` back to the checkpoint, and open the log.
+
+        If there are `rows`, they replace that file first.
+        """
         self._path = work_dir / METRICS
         self._close_files()
         with disk.writing(work_dir, verb="write to"):
@@ -92,6 +101,7 @@ class RunRecords:
                     work_dir / CONFIG,
                     CONFIG_HEADER
                     + b". Each start rewrites it.\n"
+                    + self._origin_line
                     + to_yaml(self._config).encode(errors="backslashreplace"),
                 )
             if rows is not None:

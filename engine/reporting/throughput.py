@@ -43,19 +43,8 @@ class Throughput:
         self.batches = self.samples = 0
         self.speeds: dict[str, float] = {}
         self._tokens: Any = 0
-        self._may_have_pairs = True
         self._shared = self._reported = Amounts()  # Over all ranks.
         self._timed = 0, 0.0
-
-    def add_batch(self, batch: Any) -> None:
-        """Count the batch of a run without a global batch."""
-        if type(batch) in (list, tuple) and batch and type(batch[0]) is torch.Tensor:
-            self.samples += batch[0].size(0) if batch[0].ndim else 1
-            if self._may_have_pairs:
-                self.add(0, self.tokens_in(batch))
-        else:
-            ids = _ids_of(batch)
-            self.add(size_of(batch) if ids is None else ids.shape[0] if ids.ndim > 1 else 1, self.tokens_in(batch))
 
     def add(self, samples: int, tokens: Any) -> None:
         self.samples += samples
@@ -64,10 +53,10 @@ class Throughput:
             self.tokens_of_run = self.tokens_of_run + tokens
 
     def tokens_in(self, batch: Any) -> Any:
-        """A number or a tensor. The first batch that is no pair of tokens ends the costly looking for those."""
+        """A number or a tensor."""
         if type(batch) in (list, tuple):
-            self._may_have_pairs = self._may_have_pairs and _is_pair_of_tokens(batch)
-            return batch[0].numel() if self._may_have_pairs else 0
+            is_pair = len(batch) == 2 and _is_tokens(batch[0]) and _is_tokens(batch[1])
+            return batch[0].numel() if is_pair and batch[0].shape == batch[1].shape else 0
         ids = _ids_of(batch)
         if ids is None:
             parts = batch.values() if isinstance(batch, Mapping) else ()
@@ -124,16 +113,13 @@ def _ids_of(batch: Any) -> torch.Tensor | None:
 
 def size_of(batch: Any) -> int:
     """The samples in a batch: the length of its labels, or else of its first array, which may have time in front."""
+    if type(batch) in (list, tuple) and batch and isinstance(batch[-1], torch.Tensor) and batch[-1].ndim:
+        return batch[-1].size(0)
     if isinstance(batch, Mapping):
         batch = [next((batch[key] for key in TARGET_KEYS if key in batch), None), batch]
-    elif type(batch) in (list, tuple) and batch and isinstance(batch[-1], torch.Tensor):
-        batch = [batch[-1], batch]
     arrays = (leaf for _, leaf in leaves(batch) if isinstance(getattr(leaf, "ndim", None), int) and leaf.ndim)
     return next((leaf.size(0) if isinstance(leaf, torch.Tensor) else len(leaf) for leaf in arrays), 1)
 
 
-def _is_pair_of_tokens(batch: Sequence[Any]) -> bool:
-    def is_tokens(value: Any) -> bool:
-        return type(value) is torch.Tensor and value.dtype is torch.int64 and value.ndim == 2 and not value.is_nested
-
-    return len(batch) == 2 and all(map(is_tokens, batch)) and batch[0].shape == batch[1].shape
+def _is_tokens(value: Any) -> bool:
+    return type(value) is torch.Tensor and value.dtype is torch.int64 and value.ndim == 2 and not value.is_nested

@@ -6,7 +6,7 @@ chosen: the dealer, the gradient sum, the step and the validation.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -32,20 +32,22 @@ from ..model.forward import Forward
 from ..model.modules import Modules, place_model
 from ..model.widening import Widening, follow_precision
 from ..optim import kinds
+from ..optim.optimization import Optimization
 from ..plan import RunPlan, make_plan
 from ..process.monitor import SignalMonitor
 from ..reporting.records import RunRecords
-from ..training.batch_loss import BatchLossStep
 from ..training.closure import ClosureStep
 from ..training.evaluation import Evaluator
-from ..training.global_batch import GlobalDealer
+from ..training.global_batch.batch_loss import BatchLossStep
+from ..training.global_batch.dealer import GlobalDealer
 from ..training.gradients.ordered import OrderedSum
 from ..training.gradients.sums import choose_sum
 from ..training.healing.healer import Healer
 from ..training.hook_runner import HookRunner
+from ..training.length import RunLength
 from ..training.loop import Boundary, Loop
 from ..training.media import Media
-from ..training.progress import Progress
+from ..training.progress import Batch, Progress
 from ..training.restore import Restorer
 from ..training.saves import Saves
 from ..training.session import Session
@@ -54,9 +56,9 @@ from ..training.step import Dealer, Step
 from ..training.survivor import NoSurvivor, Survivor, can_survive
 from ..training.validation import GlobalValidation, Validation
 from ..trees import KeyPath, leaves
-from ..wrappers import named_parameters
+from ..wrappers import named_parameters, unwrap
 from . import components, frozen, global_batch
-from .datasets import Datasets
+from .datasets import Datasets, is_function
 from .default_hooks import add_all_hooks
 from .optimizers import Pairs, build_optimization, given_pairs
 
@@ -68,7 +70,7 @@ if TYPE_CHECKING:
 class Passed:
     """What the user has given the trainer as objects. The rest is built from the config."""
 
-    model: nn.Module | None
+    model: nn.Module | Callable[[], nn.Module] | None
     frozen_models: Mapping[str, nn.Module] | None
     train_dataset: Any
     eval_dataset: Any
@@ -82,15 +84,26 @@ class Passed:
     def data(self) -> dict[str, Any]:
         return {"train": self.train_dataset, "val": self.eval_dataset}
 
+    @property
+    def pairs(self) -> Pairs:
+        """The optimizers that are built already."""
+        return {} if is_function(self.optimizers) else given_pairs(self.optimizers)
+
+    @property
+    def has_optimizers(self) -> bool:
+        return is_function(self.optimizers) or bool(self.pairs)
+
     def by_key(self) -> dict[Keys, Any]:
         """Those that take the place of a component in the config, by the path of its key."""
         sections = {"dataset": self.data, "frozen_models": self.frozen_models or {}}
         inner = {(section, name): each for section, some in sections.items() for name, each in some.items()}
-        return {("model",): self.model, ("train", "optimizer"): given_pairs(self.optimizers) or None, **inner}
+        return {("model",): self.model, ("train", "optimizer"): self.has_optimizers or None, **inner}
 
-    def names(self) -> list[str]:
-        """Which of them there are."""
-        given = vars(self) | {"callbacks": self.callbacks or None, "optimizers": given_pairs(self.optimizers) or None}
+    def names(self, trainer: EpochBasedTrainer) -> list[str]:
+        """Which of them there are. A subclass that passes its own methods is still built from the config alone."""
+        given = vars(self) | {"callbacks": self.callbacks or None}
+        given |= {} if self.has_optimizers else {"optimizers": None}
+        given = {name: value for name, value in given.items() if getattr(value, "__self__", None) is not trainer}
         return [name for name, value in given.items() if value is not None and value is not False]
 
 
@@ -112,11 +125,12 @@ class Core:
         self.settings_as_built = settings_in(config.cfg)
         # The config is checked before this process joins the other ranks.
         import_custom(config.settings.custom_imports, config.place / "custom_imports")
-        pairs = given_pairs(passed.optimizers)
+        pairs = passed.pairs
         frozen.check_passed(passed.frozen_models)
         components.check_components(config, passed=passed.by_key())
-        plan = self.plan = make_plan(config, device, has_own_step=passed.has_own_step)
-        records = RunRecords(plan.world, config.stored, passed.names())
+        plan = self.plan = make_plan(config, device, has_own_step=passed.has_own_step, keeps_modes=trainer.keeps_modes)
+        trainer.device, trainer.world = plan.device, plan.world  # A function that was passed may need them.
+        records = RunRecords(plan, passed.names(trainer))
         logger = records.logger
         hooks = self.hooks = HookRunner(trainer, records.stopwatch)
 
@@ -147,16 +161,16 @@ class Core:
         sums = self.sums = choose_sum(plan, state.modules, state.optimization)
         if plan.is_global:
             assert isinstance(sums, OrderedSum)
-            dealer: Dealer = GlobalDealer(plan, state, sums, hooks, task)
+            dealer: Dealer = GlobalDealer(plan, state, sums, hooks, task.counter)
         else:
-            dealer = Dealer(plan, state, sums, hooks, task)
+            dealer = Dealer(plan, state, sums, hooks, task.counter)
         survivor = Survivor(plan, state, saves, hooks, logger) if can_survive(plan, state) else NoSurvivor()
         before_update = [saves.wait_for_copy] if plan.train.checkpoint.async_save == "overlap" else []
         before_update += [survivor.before_update] if isinstance(survivor, Survivor) else []
         before_update += [state.frozen.before_update] if state.modules.frozen else []
         kind = Step if batch_loss is None else partial(BatchLossStep, batch_loss)
-        self.step = self._plain_step = kind(plan, state, dealer, sums, hooks, task, before_update)
-        self._closure_step = ClosureStep(plan, state, dealer, sums, hooks, task, before_update)
+        self.step = self._plain_step = kind(plan, state, dealer, sums, hooks, task.counter, before_update)
+        self._closure_step = ClosureStep(plan, state, dealer, sums, hooks, task.counter, before_update)
 
         # Evaluation.
         scored = _build_evaluation_loss(plan)
@@ -199,20 +213,30 @@ def _build_state(plan: RunPlan, passed: Passed, pairs: Pairs, hooks: HookRunner,
     """The order in which the user's objects are built decides what each draws from the seed, so it must stay."""
     rng.set_seed(plan.seed)
     modules = _build_modules(plan, passed, [optimizer for optimizer, _ in pairs.values()], records)
-    optimization = build_optimization(plan, modules, pairs)
     progress = Progress(plan.train.max_epochs, plan.train.max_iters, plan.train.max_updates)
     feeds = Datasets(plan, modules.trained, passed.data, passed.data_collator, passed.samplers, records, progress)
-    has_scheduler = any(schedule.scheduler is not None for schedule in optimization.schedules.values())
-    add_all_hooks(
-        hooks, plan.config, passed.callbacks, has_validation=feeds.has_validation, has_scheduler=has_scheduler
-    )
+    add_hooks = partial(add_all_hooks, hooks, plan.config, passed.callbacks, has_validation=feeds.has_validation)
+
+    def count_updates() -> int | None:
+        start = Progress(progress.max_epochs, progress.max_iters, progress.max_updates)
+        none = Optimization({}, modules.trained, plan, is_joint=False, layout="")
+        return RunLength(start, Batch(), none, feeds, hooks, records.logger).outlook().updates_left
+
+    if is_function(passed.optimizers):  # It may ask for the run's length, which depends on the hooks.
+        add_hooks(has_scheduler=True)
+        pairs = given_pairs(passed.optimizers(unwrap(modules.trained), count_updates))
+        optimization = build_optimization(plan, modules, pairs)
+    else:
+        optimization = build_optimization(plan, modules, pairs)
+        add_hooks(has_scheduler=any(each.scheduler is not None for each in optimization.schedules.values()))
     return TrainState(plan, progress, modules, optimization, feeds, hooks, records)
 
 
 def _build_modules(plan: RunPlan, passed: Passed, optimizers: list[Any], records: RunRecords) -> Modules:
     """Build the model and place it, with the `optimizers` that the user has built for it, and then the rest."""
     builder = ModelBuilder(plan, plan.config.settings.model, plan.place / "model", records.logger)
-    model = builder.build(passed.model, may_defer=True)
+    given_model: Any = passed.model
+    model = builder.build(given_model() if is_function(given_model) else given_model, may_defer=True)
     for wrapper in libraries.wrappers_in(model):
         follow_precision(wrapper, plan)
     if plan.is_global:
@@ -221,6 +245,7 @@ def _build_modules(plan: RunPlan, passed: Passed, optimizers: list[Any], records
     widening = Widening(model, plan)
     # An optimizer of the config gets every parameter.
     is_configured = bool(plan.train.optimizers) or (bool(plan.train.optimizer) and not optimizers)
+    is_configured |= is_function(passed.optimizers)
     given = {parameter for optimizer in optimizers for parameter in kinds.parameters_of(optimizer)}
     widened = widening.follow(lambda parameter: is_configured or parameter in given, optimizers)
     before = named_parameters(model) if optimizers else {}  # Else whole weights can go as soon as they are sharded.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 from weakref import WeakValueDictionary
@@ -26,7 +27,7 @@ from ..data.mixture import Mixture, unreached_sources
 from ..data.padding import pad_rows
 from ..data.source import describe, yields_batches
 from ..data.state import DataState
-from ..data.stream import StreamFeed
+from ..data.streams.feed import StreamFeed
 from ..data.tokens import TokenRows, blame_for, token_datasets
 from ..errors import ConfigError, add_note, first_few, nearest, suggest
 from ..model import precision
@@ -38,6 +39,11 @@ from ..training.progress import Progress
 from . import global_batch
 
 SPLITS = ("train", "val")
+
+
+def is_function(argument: Any) -> bool:
+    """Whether an argument of the trainer is to be called for its value. A model or a dataset may be callable too."""
+    return inspect.isroutine(argument) or isinstance(argument, functools.partial)
 
 
 def dataset_specs(config: LoadedConfig, split: str) -> dict[str, tuple[Any, ConfigPath]]:
@@ -87,14 +93,14 @@ class Datasets:
         self._plan = plan
         self._model = model
         self._config = config = plan.config
-        self._given = given
+        self._given = {**given, "val": self._made(given["val"])}
         self._records = records
         self._progress = progress
         self._token_datasets: WeakValueDictionary[int, TokenRows] = WeakValueDictionary()  # Of any feed, by id.
         self._collators = _by_split(collator, "data_collator", shared=True)
         self._samplers = _by_split(samplers, "samplers", shared=False)
         self.tracker = Tracker()
-        self.has_validation = given["val"] is not None or bool(dataset_specs(config, "val"))
+        self.has_validation = self._given["val"] is not None or bool(dataset_specs(config, "val"))
         self.epoch_cap = config.settings.train.train_iters_per_epoch
 
     @property
@@ -107,6 +113,7 @@ class Datasets:
 
     @functools.cached_property
     def train(self) -> Feed:
+        """The feed of the training data, dealt into micro-batches if the run has a global batch."""
         data = self._datasets("train")
         if not data:
             raise self._config.place.error("there is no training data. Set dataset.train, or pass train_dataset.")
@@ -161,10 +168,17 @@ class Datasets:
 
     def _datasets(self, split: str) -> dict[str, Any]:
         """A split's datasets by name: those that were passed, or else the config's."""
-        given = self._given[split]
+        given = self._made(self._given[split])
         if given is not None:
             return dict(given) if split == "val" and isinstance(given, Mapping) else {"": given}
         return {name: self.build(spec, place) for name, (spec, place) in dataset_specs(self._config, split).items()}
+
+    def _made(self, argument: Any) -> Any:
+        """A function makes its data under the same seed as the config's are."""
+        if not is_function(argument):
+            return argument
+        with rng.preserved(self._config.settings.seed), precision.threads(self._plan):
+            return argument()
 
     def build(self, spec: Any, place: ConfigPath) -> Any:
         """A dataset of the config's. Each has the same seed, so that a random split is the same in all of them."""

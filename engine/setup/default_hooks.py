@@ -10,7 +10,6 @@ from ..builder import HOOKS, build_hook
 from ..builder.build import split_spec
 from ..config.loading import LoadedConfig
 from ..config.paths import ConfigPath
-from ..errors import ConfigError
 from ..hooks import Hook
 from ..training.hook_runner import HookRunner
 
@@ -74,10 +73,8 @@ def _add(
     arguments: Mapping[str, Any] | None = None,
 ) -> None:
     """Register a hook, and give a refusal its place in the config."""
-    try:
+    with place.errors():
         hooks.add(hook, is_default=is_default, arguments=arguments)
-    except ConfigError as error:
-        raise place.error(str(error)) from None
 
 
 def _arguments(entry: _Entry) -> dict[str, Any]:

@@ -53,6 +53,10 @@ def build_frozen(
 def _placed(
     model: nn.Module, missing: list[str], source: Any, trained: nn.Module, plan: RunPlan, place: ConfigPath
 ) -> FrozenModel:
+    """Freeze a model, put it on the device or shard it, load `source` into it, and take its fingerprint.
+
+    `missing` are its tensors that have no values yet.
+    """
     if not set(trained.parameters()).isdisjoint(model.parameters()):
         raise place.error("it shares parameters with the model that is trained. Pass a copy.deepcopy of it.")
     if libraries.have_other_tokens(trained, model):
@@ -99,9 +103,8 @@ def _load(model: nn.Module, source: Any, plan: RunPlan, place: ConfigPath) -> No
     except CheckpointError as error:
         raise place.error(str(error)) from None
     fit = weights.compare(live, saved, {*left_out, *libraries.never_saved(model)}, weights.resizable_buffers(model))
-    fit.unexpected = [
-        key for key in fit.unexpected if key not in {*meta.get("spare", ()), *weights.buffer_names(model)}
-    ]
+    spare = {*meta.get("spare", ()), *weights.buffer_names(model)}
+    fit.unexpected = [key for key in fit.unexpected if key not in spare]
     if fit.table():
         raise place.error(f"{source} does not fit this model:\n{fit.table()}")
     weights.load(model, saved)

@@ -119,8 +119,7 @@ def check_hooks(plan: RunPlan, state: TrainState, hooks: HookRunner) -> None:
             f"{type(source.dataset).__name__} has a state, and each rank's copy would give only its own micro-batches. "
             "Derive its samples from their index, set_epoch and the global RNG, and take out its state_dict."
         )
-    windows = [window for each in hooks.traits() for _, window in ((0, each.window), *each.window_from)]
-    if max(windows, default=1) > 1:
+    if hooks.longest_window() > 1:
         raise _place(plan).error(
             "an iteration is one update already, so there is nothing to accumulate. Take out cumulative_iters or "
             "GradientAccumulationHook, and raise global_batch_size instead."

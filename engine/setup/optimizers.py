@@ -22,7 +22,7 @@ from ..optim.optimization import DEFAULT, Optimization, OptimizerEntry
 from ..plan import RunPlan
 from ..wrappers import named_parameters, unwrap
 from .default_hooks import options_of
-from .param_groups import GroupedOptimizer, Grouping, errors_at
+from .param_groups import GroupedOptimizer, Grouping
 
 Pairs = dict[str, tuple[Optimizer, Any]]  # The optimizers that the user has built, each with its scheduler or None.
 
@@ -120,7 +120,7 @@ def _shares(
             shares[name] = model
         elif groups.has_conditions(section):
             inside = set(_submodule(model, section.module or "", at / name).parameters())
-            with errors_at(at / name):
+            with (at / name).errors():
                 groups.check_matches(section, model)
             shares[name] = [parameter for parameter in groups.select(section, model) if parameter in inside]
             if not shares[name]:
@@ -139,7 +139,7 @@ def _shares(
             "Give it a `module`, or choose its parameters by `match`, `min_ndim` and `max_ndim`."
         )
     if any(isinstance(share, list) for share in shares.values()):
-        with errors_at(at):
+        with at.errors():
             groups.check_disjoint(claims, model)
     return shares | dict.fromkeys(others, rest)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +18,7 @@ from ..builder.arguments import check_arguments, parameters
 from ..builder.build import build_lr_scheduler, build_optimizer_over, construct, split_spec
 from ..config.paths import ConfigPath
 from ..config.schema import ParamGroup
-from ..errors import ConfigError, first_few, suggest
+from ..errors import first_few, suggest
 from ..optim import groups, kinds
 from ..wrappers import named_parameters
 
@@ -26,15 +26,6 @@ from ..wrappers import named_parameters
 _OWN_RATES = ("max_lr", "base_lr")
 _TRIAL_WIDTH = 8  # The most that a stand-in for a parameter has in each dimension.
 _TRIAL_STEPS = 2  # An optimizer's first step often only sets up its state.
-
-
-@contextlib.contextmanager
-def errors_at(place: ConfigPath) -> Iterator[None]:
-    """Give any `ConfigError` of the block this place in the config."""
-    try:
-        yield
-    except ConfigError as error:
-        raise place.error(str(error)) from None
 
 
 @dataclass
@@ -79,7 +70,7 @@ class Grouping:
         self.rules, self._model, self._place = rules, model, place
         self._names = [rule.name or groups.describe(rule) for rule in rules]
         for index, rule in enumerate(rules):
-            with errors_at(place / index):
+            with (place / index).errors():
                 groups.check_matches(rule, model)
         self._rule_of = groups.first_matches(rules, model)
         self._used: set[int] = set()

@@ -17,10 +17,10 @@ from ..model.modules import Modules
 from ..plan import RunPlan
 from ..process import link
 from ..trees import dotted
+from ..wrappers import unwrap
 from . import components, global_batch
 from .core import Core, settings_in
 from .optimizers import check_optimizers
-from .param_groups import errors_at
 
 _DRIVER = "/dev/nvidiactl"
 
@@ -63,13 +63,18 @@ def check_can_train(core: Core) -> None:
             "RollbackHook must be able to go back, but the training data is an iterator, which can't be read "
             "again. Pass an IterableDataset whose __iter__ makes a new one."
         )
+    if not plan.has_own_step and callable(getattr(unwrap(state.modules.trained), "training_step", None)):
+        raise ConfigError(
+            "The model has a training_step, which this trainer would not call. For a LightningModule, use "
+            "engine.LightningTrainer, or `trainer: lightning`. Else call it from a train_step of your own."
+        )
     gives_closure = any(traits.gives_closure for traits in hooks.traits())
     check_optimizers(plan, state.optimization, state.modules, state.records.logger, gives_closure=gives_closure)
     if plan.has_batch_loss:
         _check_batch_loss(core, has_closure=gives_closure or state.optimization.has_closures)
     for schedule in state.length.schedules:
         outlook = state.length.outlook()  # It builds the data, whose errors are not the schedule's.
-        with errors_at(plan.place / "train" / "lr_scheduler"):
+        with (plan.place / "train" / "lr_scheduler").errors():
             schedule.scheduler.phases_for(outlook)
     if state.feeds.train and state.feeds.validation:
         check_metrics(core)
@@ -86,8 +91,7 @@ def check_metrics(core: Core) -> None:
 
 def _check_batch_loss(core: Core, *, has_closure: bool) -> None:
     plan, place = core.plan, core.plan.place / "batch_loss"
-    windows = [window for each in core.hooks.traits() for _, window in ((0, each.window), *each.window_from)]
-    if not plan.is_global and max(*windows, plan.world.size) > 1:
+    if not plan.is_global and max(core.hooks.longest_window(), plan.world.size) > 1:
         raise place.error(
             "with accumulation or several ranks it would see only a part of each update's samples. Set "
             "train.dataloader.global_batch_size, in place of cumulative_iters."
@@ -102,7 +106,7 @@ def describe(core: Core) -> None:
     describe_computing(core.plan, state.modules, logger)
     if core.plan.is_global:
         global_batch.describe(core.plan, state, logger)
-    if link.attempt().begun:  # The first start has shown the rest.
+    if link.attempt().begun or core.hooks.replay is not None:  # The first start has shown the rest.
         return
     for each in token_datasets([feed.source.dataset for feed in state.feeds.built()]):
         if line := each.describe():

@@ -184,8 +184,19 @@ def _set_by_engine(cls: type) -> frozenset[str]:
     bases = [base for base in cls.__mro__ if package_of(base) == ENGINE]
     members = [getattr(each, "fset", each) for base in bases for each in vars(base).values()]
     methods = [inspect.unwrap(each) for each in members if inspect.isfunction(each)]
-    stores = {step.argval for each in methods for step in dis.get_instructions(each) if step.opname == "STORE_ATTR"}
+    stores = {name for each in methods for name in _stored_on_self(each)}
     return frozenset(stores.difference(getattr(cls, "_engine_walked", ())))
+
+
+def _stored_on_self(method: Any) -> Iterator[str]:
+    """The attributes that a method assigns, but for those of other objects, as in `self.part.name = value`."""
+    own = method.__code__.co_varnames[:1]
+    steps = (step for step in dis.get_instructions(method) if step.opname != "EXTENDED_ARG")
+    for before, step in itertools.pairwise(steps):
+        loaded = before.argval[-1:] if isinstance(before.argval, tuple) else (before.argval,)  # Python 3.13 loads two.
+        is_of_other = before.opname == "LOAD_ATTR" or ("LOAD" in before.opname and loaded != own)
+        if step.opname == "STORE_ATTR" and not is_of_other:
+            yield step.argval
 
 
 def attributes_of(owner: Any) -> dict[str, Any]:
@@ -298,7 +309,7 @@ class _Walk:
 
 
 def _is_table(items: Any) -> bool:
-    """It asks by types alone, which is a hundred times as quick as walking the rows."""
+    """Whether it is many rows of plain values. Asking by types is a hundred times as quick as walking them."""
     rows = set(map(type, items)) if len(items) > LONG_IN_DATASET and not isinstance(items, set) else set()
     if rows not in ({dict}, {list}, {tuple}):
         return False

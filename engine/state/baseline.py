@@ -80,6 +80,10 @@ class Baseline:
             budget -= 0 if values.is_made else values.bytes
 
     def _begin(self, record: Record, before: Record | None, *, is_first: bool) -> None:
+        """Take one record's reference values. `before` is the same object's record from before `before_run`, if any.
+
+        A tensor keeps the earlier checksum, so that what a hook has written to it at the start counts as a change.
+        """
         if isinstance(record, Values) and isinstance(before, Values):
             vars(record).update(vars(before), name=record.name, root=record.root, holder=record.holder, pinned=set())
             record.is_made = record.is_made or bool(record.changes())
@@ -315,6 +319,7 @@ class Baseline:
 
 
 def _entry(place: Place, packer: Packer) -> dict[str, Any]:
+    """What a checkpoint stores of a place that has changed. An attribute that was deleted has no `value`."""
     record, key = place
     entry = {
         "root": record.root,
@@ -324,12 +329,9 @@ def _entry(place: Place, packer: Packer) -> dict[str, Any]:
         "built": record.built.get(key),
     }
     value = record.value(key)
-    return (
-        entry
-        if value is GONE
-        else entry
-        | {"value": packer.pack(place.name, key, value, keeps_views=isinstance(record, (Attributes, Contents)))}
-    )
+    if value is not GONE:
+        entry["value"] = packer.pack(place.name, key, value, keeps_views=isinstance(record, (Attributes, Contents)))
+    return entry
 
 
 def _is_equal(entry: Mapping[str, Any], other: Mapping[str, Any]) -> bool:

@@ -179,6 +179,11 @@ class Packer:
             raise
 
     def _pack(self, value: Any, key: Any, depth: int) -> Any:
+        """A value as plain data, in which the key `is` tells its kind.
+
+        An object that every start builds is stored by its name. One that was packed before is stored by its label, so
+        that it comes back as one object. Raises UnstorableError for what can't be stored.
+        """
         if is_scalar(value) and not has_secret(key, value, may_be_data=depth > 0):
             return value
         is_tuple = isinstance(value, (tuple, frozenset))
@@ -201,6 +206,7 @@ class Packer:
         return {"label": label, **self._pack_new(value, key, depth + 1)}
 
     def _pack_new(self, value: Any, key: Any, depth: int) -> dict[str, Any]:
+        """The content of an object that training has made. Functions and classes are stored by their names."""
         kind = kind_of(type(value))
         if isinstance(value, (torch.Tensor, np.ndarray)):
             return self._pack_values(value)
@@ -224,6 +230,7 @@ class Packer:
         return {"is": "code", "name": self._code(value)}
 
     def _pack_values(self, value: Any) -> dict[str, Any]:
+        """An array or a tensor. A view of a weight is stored as its place in that, and so stays a view."""
         if isinstance(value, np.ndarray):
             if isinstance(value, np.memmap) or (value.dtype.hasobject and not all(map(is_scalar, value.flat))):
                 raise UnstorableError
@@ -251,6 +258,7 @@ class Packer:
         raise UnstorableError
 
     def _pack_container(self, value: Any, key: Any, depth: int) -> dict[str, Any]:
+        """A list, a set, a deque or a dict. For a subclass, its class and its attributes go along."""
         base = next(base for base in _CONTAINERS if isinstance(value, base))
         packed: dict[str, Any] = {"is": base.__name__}
         if type(value) is not base:
@@ -365,6 +373,7 @@ class Unpacker:
         return made
 
     def _make(self, packed: Mapping[str, Any]) -> Any:
+        """Build a packed value that is neither a container nor an object with attributes."""
         kind = packed["is"]
         if kind == "values":
             return self._values(packed)
@@ -389,6 +398,7 @@ class Unpacker:
         return self._code(packed["name"])
 
     def _values(self, packed: Mapping[str, Any]) -> Any:
+        """An array or a tensor, sharded as the weight that it was `like`, and with its gradient if it had one."""
         values = packed["values"]
         if "like" in packed:
             like = _look_up(self._names.objects, packed["like"])
@@ -424,6 +434,10 @@ class Unpacker:
         return made
 
     def _items(self, items: Any) -> list[Any]:
+        """A container's items.
+
+        Many that are alike are stored compactly: stacked, as positions in a dataset's table, or by columns.
+        """
         if type(items) is not dict:
             return items.tolist() if isinstance(items, np.ndarray) else list(map(self.unpack, items))
         if "stacked" in items:
@@ -457,6 +471,7 @@ def _look_up(table: Mapping[str, Any], name: str) -> Any:
 
 
 def _make_generator(maker: str, state: Any) -> Any:
+    """A new generator in `state`. `maker` is the library that has made it, or for one of torch's its device."""
     generator: Any
     if maker == "numpy":
         kind = getattr(np.random, state["bit_generator"], None)

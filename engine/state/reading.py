@@ -46,7 +46,7 @@ class Reading:
             def after() -> None:
                 for record, table in zip(objects, tables, strict=True):
                     now = record.table
-                    if len(now) != len(table) or not all(map(operator.is_, now.values(), table.values())):
+                    if now.keys() != table.keys() or not all(map(operator.is_, now.values(), table.values())):
                         self._note_attributes(record, table, are_notes)
                 for container, twin in zip(containers, twins, strict=False):
                     if twin.changes():

@@ -161,7 +161,7 @@ class Attributes(Record):
 
     def changes(self) -> list[Key]:
         table, kept = self.table, self.kept
-        if len(table) == len(kept) and all(map(operator.is_, table.values(), kept.values())):
+        if table.keys() == kept.keys() and all(map(operator.is_, table.values(), kept.values())):
             return []
         keys = [key for key in {**kept, **table} if not is_same(table.get(key, GONE), kept.get(key, GONE))]
         return [key for key in keys if self.is_state(key)]
@@ -221,6 +221,7 @@ class Contents(Record):
         return len(self.live)
 
     def changes(self) -> list[Key]:
+        """`[None]`, which stands for the whole container, if it has other items than were noted. Else nothing."""
         if len(self.live) != len(self.kept[0]):
             return [None]
         if not self.kept[0]:  # As most of a model's are.
@@ -303,7 +304,7 @@ class Values(Record):
         return self.live.shape, None if isinstance(self.live, np.ndarray) else write_count(self.live)
 
     def keep_copy(self) -> None:
-        """On the host, since a GPU's memory is the model's."""
+        """Copy the values, to the host, since the model needs a GPU's memory."""
         live = self.live
         self.copy = live.copy() if isinstance(live, np.ndarray) else local(live).detach().to("cpu", copy=True)
 

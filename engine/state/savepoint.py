@@ -309,7 +309,7 @@ class ModuleCopy:
 
 
 def _structure_of(module: nn.Module) -> tuple[Any, ...]:
-    """A lazy layer changes its class when it gets its weights, and pruning renames a parameter."""
+    """A value that differs once a lazy layer has got its weights, or pruning has renamed a parameter."""
     return type(module), *own_parameters(module).keys(), *own_children(module).keys()
 
 

@@ -181,6 +181,7 @@ def _can_travel(value: Any) -> bool:
 
 
 def _edit_of(container: ContainerCopy, pack: Callable[[Any, Any], _Packed]) -> _ListEdit | _DictEdit:
+    """What another rank must do to its own copy of a container, for it to be as this rank's is now."""
     live, kept = container.live, container.kept
     if not isinstance(kept, dict):
         same = 0 if isinstance(live, set) else container.same_at_start()

@@ -110,6 +110,7 @@ class StoreProcess(Relay):
             self._helper = None
 
     def _call(self, request: str | Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """Have the helper call a method of the file system, or a function of `transfers`. A dead one is replaced."""
         with self._lock:
             if self._helper is None:
                 raise SilenceError("the run has closed it", 0)

@@ -11,8 +11,7 @@ import torch
 from .. import rng
 from ..errors import ConfigError
 from ..metrics.counting import Weight
-from ..model.forward import loss_in
-from ..optim.optimization import DEFAULT, Updater
+from ..optim.optimization import Updater
 from ..state.savepoint import Savepoint
 from ..storage.checksum import content_mark
 from ..trees import map_tensors
@@ -38,7 +37,7 @@ class ClosureStep(Step):
         super().train()
 
     def _forward(self) -> None:
-        """The batch is copied, since `train_step` may change it."""
+        """Keep the micro-batch before it is trained: as a copy, since `train_step` may change it."""
         savepoint = Savepoint(self._state.computing, [rng.remember()])
         self._kept.append((_copy_of(self._batch.data_batch), self._batch.samples, savepoint))
         self._changed_loss = None
@@ -57,21 +56,27 @@ class ClosureStep(Step):
                 )
             super()._backward(updater, loss, weight)
 
+    def _before_clip(self, updater: Updater) -> None:
+        self._invoke_without_changes("before_grad_clip", updater)
+
     def _step_optimizer(self, updater: Updater) -> bool:
         if not updater.has_closure:
             return super()._step_optimizer(updater)
-        is_watched = self._hooks.has_users_stage("before_optimizer_step")
-        before = _gradient_marks(updater) if is_watched else None
-        self._hooks.invoke("before_optimizer_step")
-        if is_watched and _gradient_marks(updater) != before:
-            raise ConfigError(
-                "A hook has changed the gradients in before_optimizer_step, but the optimizer's closure computes them "
-                "anew without it. Use grad_clip, or change them in a function given to the parameter's register_hook."
-            )
+        self._invoke_without_changes("before_optimizer_step", updater)
         if updater.is_vetoed:
             return False
         updater.optimizer.step(closure=partial(self._closure, updater))
         return True
+
+    def _invoke_without_changes(self, stage: str, updater: Updater) -> None:
+        is_watched = updater.has_closure and self._hooks.has_users_stage(stage)
+        before = _gradient_marks(updater) if is_watched else None
+        self._hooks.invoke(stage)
+        if is_watched and _gradient_marks(updater) != before:
+            raise ConfigError(
+                f"A hook has changed the gradients in {stage}, but the optimizer's closure computes them "
+                "anew without it. Use grad_clip, or change them in a function given to the parameter's register_hook."
+            )
 
     def _closure(self, updater: Updater) -> Any:
         """Compute the window's gradients at the weights that the model has now, and return its mean loss."""
@@ -91,14 +96,14 @@ class ClosureStep(Step):
         return updater.mean_loss
 
     def _repeat_micro_batch(self, index: int) -> None:
-        batch, keys = self._batch, self._hooks.loss_keys
+        batch = self._batch
         data, batch.samples, savepoint = self._kept[index]
         savepoint.restore()
         batch.data_batch = _copy_of(data)
         batch.is_loss_added = False
         super()._forward()
-        if not batch.is_loss_added and keys[0] in batch.train_outputs:
-            self.add_loss(loss_in(batch.train_outputs, keys), DEFAULT, batch.train_outputs.get("loss_weight"))
+        if not batch.is_loss_added and self._hooks.loss_keys[0] in batch.train_outputs:
+            self._add_loss_of_outputs()
 
 
 def _gradient_marks(updater: Updater) -> list[int | None]:

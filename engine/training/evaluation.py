@@ -161,6 +161,7 @@ class Evaluator:
         """Score `limit` batches of each set. Hooks see `extra` among the metrics too, and may add some."""
         invoke = self._hooks.invoke
         values = {}
+        self._scores.eval_sets = tuple(feeds)
         with rng.preserved(self._seed), self.logging_apart("val", is_kept=self._scores.evaluation_counts):
             with self._in_eval_mode():
                 invoke("before_val")

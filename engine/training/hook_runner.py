@@ -6,7 +6,7 @@ where it happens. Those that are public are also declared on `Hook`, which docum
 
     _engine_attach                              The hook has been registered
     _engine_before_batch, _engine_after_batch   Around all of an iteration's micro-batches
-    _engine_before_clip, _engine_after_clip     An update's gradients are summed, and then clipped
+    _engine_after_clip                          An update's gradients are clipped
     _engine_on_non_finite                       The log has come upon a loss that is not finite
     _engine_write                               Hooks have logged values outside an iteration
     _engine_after_rollback                      The run has gone back, and its records may have moved
@@ -22,6 +22,7 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 from torch import nn
 
+from .. import libraries
 from ..checkpoint.checkpointer import Name
 from ..errors import ConfigError
 from ..hooks import Hook, LoadCheckpointHook, LoggerHook
@@ -60,6 +61,7 @@ class HookRunner:
 
     Attributes:
         trainer: The one whose hooks these are.
+        has_subclass: Whether it is of a class of the user's.
         calling: The method of a hook that is being called, or None.
         hooks: In the order in which they are called.
         loss_keys: The outputs whose sum is trained.
@@ -75,6 +77,7 @@ class HookRunner:
         self.replay: Replay | None = None
         self._stopwatch = stopwatch
         self.trainer = cast("EpochBasedTrainer", trainer)
+        self.has_subclass = not is_built_in(trainer)
         self._calls = _Calls([], stopwatch)
         self._arguments: dict[int, Mapping[str, Any]] = {}  # By id, for the hooks that the config lists.
         self._defaults: list[Hook] = []
@@ -144,11 +147,6 @@ class HookRunner:
         """Whether a built-in hook asks for evaluations."""
         return any(each.evaluates and each.evaluates[0] != "no" for each in self.traits())
 
-    @property
-    def has_subclass(self) -> bool:
-        """Whether the trainer is of a class of the user's."""
-        return not is_built_in(self.trainer)
-
     def is_overridden(self, method: str) -> bool:
         """Whether the trainer is of a subclass of the user's that has its own form of `method`."""
         return not getattr(type(self.trainer), method).__qualname__.startswith("EpochBasedTrainer.")
@@ -167,6 +165,10 @@ class HookRunner:
     def arguments_of(self, hook: Hook) -> Mapping[str, Any]:
         """What the config lists for a hook, as it is stored."""
         return self._arguments[id(hook)]
+
+    def longest_window(self) -> int:
+        """The most batches that the hooks are going to put in one update."""
+        return max((size for each in self.traits() for _, size in ((0, each.window), *each.window_from)), default=1)
 
     def traits(self) -> list[Traits]:
         return [hook._engine_traits() for hook in self.hooks]
@@ -246,7 +248,7 @@ def implements(hook: Hook, stage: str) -> bool:
 
 def is_built_in(value: object) -> bool:
     """Whether its class is the engine's own, and not a subclass of the user's."""
-    return type(value).__module__.partition(".")[0] == __name__.partition(".")[0]
+    return libraries.is_core(type(value).__module__)
 
 
 def is_stateful(hook: Hook) -> bool:

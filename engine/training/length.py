@@ -41,14 +41,16 @@ class RunLength:
         self._hooks = hooks
         self._logger = logger
         self._fitted_to: tuple[dict[str, int | None], int] | None = None  # The limits, and the epoch.
-        self._seen_length: int | None = None  # That epoch's batches. A sampler's `len` may be a guess.
+        self._seen: dict[int, int] = {}  # The current epoch, with the batches that it has turned out to have.
 
     # The schedules
 
     def begin_run(self) -> None:
         """Once a state is restored. A curve that it has stays until the first batch shows the epoch's length."""
         self._fitted_to = None
-        self._seen_length = None
+        self._seen = {}
+        if self._progress.inner_iter:  # An evaluation or the epoch's end may come before that batch.
+            self.note_epoch(self._progress.batches_left)
         for schedule in self.schedules:
             if schedule.scheduler.phases is None:
                 schedule.fit_to(self.outlook())
@@ -62,8 +64,6 @@ class RunLength:
         self._fitted_to = progress.limits(), progress.epoch
         if self._fitted_to == last:
             return
-        is_known = progress.batches_left is not None and not self._feeds.train.source.is_stream
-        self._seen_length = progress.inner_iter + (progress.batches_left or 0) + 1 if is_known else None
         for schedule in self.schedules:
             try:
                 remark = schedule.fit_to(self.outlook())
@@ -73,6 +73,14 @@ class RunLength:
                 self._logger.info(remark)
 
     # The batch in hand
+
+    def note_epoch(self, left: int | None) -> None:
+        """Learn the current epoch's length from the batches that are `left` after those that have been trained.
+
+        A sampler's `len` may be a guess, and a resume may have changed the batch size inside the epoch.
+        """
+        if left is not None and not self._feeds.train.source.is_stream:
+            self._seen = {self._progress.epoch: self._progress.inner_iter + left}
 
     @property
     def is_in_batch(self) -> bool:
@@ -155,9 +163,8 @@ class RunLength:
 
     def _surplus(self) -> int:
         """How many more batches the current epoch has turned out to have than its length says."""
-        length = self._feeds.epoch_length
-        is_current = self._fitted_to is not None and self._fitted_to[1] == self._progress.epoch
-        return self._seen_length - length if is_current and self._seen_length and length else 0
+        length, seen = self._feeds.epoch_length, self._seen.get(self._progress.epoch)
+        return seen - length if seen and length and not self._progress.replaying else 0
 
     def _start(self) -> tuple[int, int]:
         """The iterations and updates before the open window."""

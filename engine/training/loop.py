@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import logging
 from collections.abc import Callable, Generator, Iterator
 from time import perf_counter
@@ -49,6 +50,7 @@ class Loop:
         self.boundary = boundary
         self._survivor = boundary.survivor
         self._device = plan.device
+        self._world = plan.world
         self._state = state
         self._choose_step = choose_step
         self._healer = healer
@@ -67,25 +69,23 @@ class Loop:
         with self._survivor.guarding_loop(), step.attached():
             while not self.boundary.serve():  # The first serves what was still pending at the checkpoint.
                 if not self._state.progress.in_epoch:
-                    with self._survivor.guarding_epoch_start():
-                        self._begin_epoch()
+                    self._begin_epoch()
                 if not self._state.progress.epoch_is_read and self._train_epoch(run_step):
                     return
                 self._end_epoch()
 
     def _begin_epoch(self) -> None:
-        progress = self._state.progress
-        progress.in_epoch = True
-        progress.groups_at_epoch_start = self._state.optimization.group_counts()
-        if self._hooks.has_stage("before_train_epoch"):
-            self._saves.wait_for_copy()  # This is where hooks prune, reset or unfreeze weights.
-            self._invoke_epoch_stage("before_train_epoch")
+        progress, stage = self._state.progress, "before_train_epoch"
+        has_stage = self._world.any(self._hooks.has_stage(stage))  # A script may give a hook to one rank alone.
+        with self._survivor.guarding_epoch_start():
+            progress.in_epoch = True
+            progress.groups_at_epoch_start = self._state.optimization.group_counts()
+            if has_stage:
+                self._saves.wait_for_copy()  # This is where hooks prune, reset or unfreeze weights.
+                self._invoke_epoch_stage(stage)
 
     def _invoke_epoch_stage(self, stage: str) -> None:
-        if self._hooks.has_users_stage(stage):
-            with self._evaluator.logging_apart("train"):
-                self._hooks.invoke(stage)
-        else:
+        with self._evaluator.logging_apart("train"):
             self._hooks.invoke(stage)
 
     def _train_epoch(self, run_step: Callable[[Any], bool]) -> bool:
@@ -130,7 +130,7 @@ class Loop:
         limit = None if cap is None else max(cap - progress.inner_iter, 0)
         started = perf_counter()
         with contextlib.closing(feed.train(progress.epoch, limit, state.length.budget())) as batches:
-            while True:
+            for count in itertools.count():
                 try:
                     batch, left = next(batches)
                 except StopIteration:
@@ -139,6 +139,8 @@ class Loop:
                     if not state.optimization.window.filled and feed.survives_failure:
                         self.boundary.save_before_raising(error, "fetch", None)
                     raise
+                if not count and left is not None:
+                    state.length.note_epoch(left + 1)
                 batch = to_device(batch, device, pin=pins) if moves else batch
                 state.batch.samples = feed.latest_samples
                 self._stopwatch.data += perf_counter() - started
@@ -194,6 +196,7 @@ class Boundary:
         return False
 
     def _serve_requests(self) -> bool:
+        """The evaluation first, since a save may need its score. A rollback comes before both."""
         requests = self._requests
         if self._must_roll_back():
             return True

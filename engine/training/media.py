@@ -36,7 +36,7 @@ class Media:
     _unshown: set[Kind] = field(default_factory=set, init=False)
 
     def log(self, kind: Kind, name: str, content: Any, *, is_training: bool) -> None:
-        """An evaluation on its own writes nothing, and an epoch's start that is replayed has been logged."""
+        """Write an image or a text. Nothing is written outside a run, or again when an epoch's start is replayed."""
         if not isinstance(name, str) or not name:
             raise ConfigError(f"log_{kind} takes a name first, found {name!r:.60}.")
         if kind == "text" and not isinstance(content, str):

@@ -104,6 +104,7 @@ class Scores:
 
     mode: Mode = "train"
     evaluation_counts: bool = False  # Whether the evaluation is the run's own, and not a direct call.
+    eval_sets: tuple[str, ...] = ()  # The names of the sets that it goes through.
     eval_outputs: Mapping[str, Any] = field(default_factory=dict)
     metric_values: dict[str, Any] = field(default_factory=dict)
 

@@ -167,7 +167,7 @@ class Requests(Part):
         self.take_back_post()
 
     def take_back_post(self) -> None:
-        """The same without waiting for the other ranks, of which one is gone."""
+        """Put what this rank has posted back in its outbox, without waiting for the others, of which one is gone."""
         self.outbox = [message for message in self._posted if message[0] != "interrupt"] + self.outbox
         self._posted, self._answer = [], None
 

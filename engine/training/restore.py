@@ -156,6 +156,7 @@ class Restorer:
         return snapshot.meta
 
     def _set_weights_and_counters(self, loaded: LoadedCheckpoint, verb: str) -> Snapshot:
+        """The first half of a restore, which the hooks' `before_run` can see. `_restore_rest` is the second."""
         snapshot = self._reader.snapshot_of(loaded)
         self.carryover.has_loaded_weights = True
         self._state.weights.restore(snapshot)
@@ -176,11 +177,12 @@ class Restorer:
         if restore.snapshot is None:
             return
         snapshot = restore.snapshot()
+        stages = [self._hooks.has_users_stage("before_run"), self._hooks.has_stage("before_train_epoch")]
+        is_stale, sets_epoch_up = self._plan.world.any_each(stages)
         # The weights come again if a hook may have initialised them.
-        is_stale = self._hooks.has_users_stage("before_run")
         self._log(state.restore(snapshot if is_stale else replace(snapshot, model={})))
         # Inside an epoch, hooks need what they set up at its start. Then all comes again, so nothing counts twice.
-        if restore.replays and progress.in_epoch and self._hooks.has_stage("before_train_epoch"):
+        if restore.replays and progress.in_epoch and sets_epoch_up:
             state.optimization.drop_later_groups(progress.groups_at_epoch_start)
             progress.replaying = True
             try:
@@ -200,7 +202,7 @@ class Restorer:
         state.weights.begin()
         self._saves.begin_run()
         state.check_can_be_saved()
-        state.records.open(self._checkpointer.work_dir, restore.rows)
+        state.records.open(self._checkpointer.work_dir, restore.rows, self._begun_at[1] if self._begun_at else None)
 
     def _position(self) -> str:
         return f"at epoch {self._state.progress.epoch + 1}, after iteration {self._state.progress.iter}"
@@ -380,7 +382,7 @@ class Restorer:
             self._state.requests.add_rollback(request._replace(asked_by=self._state.plain.caller()), all_ranks)
 
     def _request_by_load(self, filename: Name, strict: bool | None) -> dict[str, Any]:
-        """All ranks make this call, so it can refuse at once."""
+        """Turn a load during the run into a rollback. All ranks make this call, so it can refuse at once."""
         name = self._checkpointer.find(filename, bare_is_own=False)
         loaded, _ = self._reader.read_for_rollback(self._checkpointer.location(name), strict)
         self.request_rollback(RollbackRequest(name, strict, has_passed_hook=True), all_ranks=True)
@@ -419,13 +421,13 @@ class Restorer:
         if count > MAX_RETURNS:
             raise EngineError(
                 f"The run has gone back to iteration {target} {MAX_RETURNS} times without getting past iteration "
-                f"{furthest}. A rollback restores the hooks' state too, so a hook must remember outside its "
-                "state_dict that it has asked for one, and change something before it asks again."
+                f"{furthest}. A rollback restores the hooks' state too, so a hook must remember that it has asked "
+                "in an attribute that `_not_saved` names, and change something before it asks again."
             )
         self._returns[target] = count, max(furthest, reached)
 
     def _save_named(self) -> None:
-        """The other saves that are due are dropped: they might prune the checkpoint, and would be abandoned at once."""
+        """Before a rollback, make the saves that have a name. Any other might prune its target, and is dropped."""
         named = [request for request in self._state.requests.take_saves() if request.name is not None]
         if named:
             try:

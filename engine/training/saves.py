@@ -99,7 +99,7 @@ class Saves:
             point = replace(point, metrics={})
         state, started = self._state, time.perf_counter()
         self._last_asked = state.progress.counters(), [*requests, *unless_saved]
-        state.log_buffer.flush()  # A loss that is not finite stops the run here.
+        state.log_buffer.flush_on_all_ranks()  # A loss that is not finite stops the run here.
         state.records.incidents.share()
         if self._hooks.replay is not None:
             return
@@ -122,7 +122,7 @@ class Saves:
         self.finish(finished=False)
 
     def save_alone(self, *, as_deputy: bool) -> None:
-        """The same for a rank that has lost the others. The resume makes the saves that this has cut short."""
+        """Save for a resume, on a rank that has lost the others. The resume makes the saves that were cut short."""
         state, checkpointer = self._state, self.checkpointer
         counters, asked = self._last_asked
         is_at_save = counters == state.progress.counters()

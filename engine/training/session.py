@@ -19,7 +19,7 @@ from ..errors import (
     CheckpointError,
     ConfigError,
     DamagedCheckpointError,
-    DivergedStateError,
+    DivergedError,
     EngineError,
     PeerError,
     add_note,
@@ -44,14 +44,23 @@ from .state import TrainState
 
 @dataclass(frozen=True)
 class TrainResult:
-    """How a run has ended, and which checkpoints it has left."""
+    """What `train()` returns: how the run has ended, and which checkpoints it has left.
 
-    metrics: dict[str, Any]  # Of the last evaluation.
+    Attributes:
+        metrics: The scores of the last weights.
+        best_score: The best checkpoint's score, if the run keeps one.
+        best_checkpoint: Its path.
+        last_checkpoint: The path of the furthest checkpoint.
+        stop_reason: `max_epochs`, `max_iters`, `max_updates`, `early_stop`, or what `request_stop` was given.
+        skipped_iters: The ranges of iterations that trained nothing, in the form of `train.skip_iters`.
+    """
+
+    metrics: dict[str, Any]
     best_score: float | None
     best_checkpoint: str | None
     last_checkpoint: str | None
-    stop_reason: str  # "max_epochs", "max_iters", "max_updates", "early_stop", or what `request_stop` was given.
-    skipped_iters: list[list[int]] = field(default_factory=list)  # Those that trained nothing, as ranges.
+    stop_reason: str
+    skipped_iters: list[list[int]] = field(default_factory=list)
 
 
 class Session:
@@ -148,10 +157,10 @@ class Session:
             carryover.held = Held.IN_PROGRESS
             self._loop.run()
             requests.share_rollback()
-            state.log_buffer.flush()
+            state.log_buffer.flush_on_all_ranks()
             carryover.held = Held.REPLACED if stays_replaced else Held.PAUSED
             carryover.keep_streams()
-            if requests.rollback is None and self._hooks.has_stage("after_save"):
+            if requests.rollback is None and self._plan.world.any(self._hooks.has_stage("after_save")):
                 self._saves.finish(finished=False)  # The last `after_save` may still ask.
                 requests.share_rollback()
             if requests.rollback is None:
@@ -269,9 +278,9 @@ class Session:
             has_lost_work = self._carryover.held is Held.IN_PROGRESS and self._state.records.stopwatch.iterations > 0
             if self._plan.world.is_main and has_lost_work:
                 last, done = self._checkpointer.left_at, self._state.progress.iter
-                note = f"No checkpoint has any of its {done} iterations."
+                note = f"The run has done {done} iterations, and has saved no checkpoint."
                 if last:
-                    note = f"The last checkpoint is {last}, after iteration {last.summary.iter} of {done}."
+                    note = f"The last checkpoint is {last}, with {last.summary.iter} of the {done} iterations done."
                 add_note(error, note, otherwise=self._logger.error)
             raise
 
@@ -282,7 +291,8 @@ class Session:
         try:
             yield
         except BaseException as error:
-            if isinstance(error, DivergedStateError):
+            if isinstance(error, DivergedError):
+                records.incidents.note_divergence(error)
                 error.args = f"{error} {records.incidents.advice(error.args[1])}", error.args[1]
             if type(error) is RuntimeError and self._state.modules.widening.widens_batches and "type" in str(error):
                 note = "The model was widened to fp32. If it needs 16 bits, set train.precision to bf16 or bf16-true."

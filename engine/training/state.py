@@ -51,8 +51,9 @@ from .parts.settings import GivenSettings
 from .progress import Batch, Progress, ScoredAt, Scores
 from .requests import Requests
 
-# With a global batch, a checkpoint has rank 0's own state alone if all ranks agree on it. These keys need not agree.
+# The parts that an update can change.
 _OF_AN_UPDATE = {"buffers", "pruning", "progress", "optimizers", "skips", "healer"}
+# With a global batch, a checkpoint has rank 0's own state alone if all ranks agree on it. These keys need not agree.
 _NOT_COMPARED = ("rng", "log_buffer", FORMS)
 
 
@@ -90,7 +91,7 @@ class TrainState(Checkpointable):
         self.requests = Requests(plan, lambda: feeds.has_validation or hooks.shows_samples(), self.settings.stop_holds)
         self.skips = Skips(plan.train.skip_iters, progress)
         self.health = Health(hooks)
-        self.modes = ModelModes(modules.trained, optimization.trains)
+        self.modes = ModelModes(modules.trained, optimization.trains, keeps_modes=plan.keeps_modes)
         self.plain = PlainState(plan, modules, optimization, feeds, hooks, progress, records.logger)
         self.frozen = FrozenModels(modules.frozen)
         self._position = ProgressPart(progress, self.batch)
@@ -156,7 +157,7 @@ class TrainState(Checkpointable):
 
     @property
     def computing(self) -> dict[str, Any]:
-        """What a `train_step` can change, by name: the modules, and the trainer if that method is the user's."""
+        """What a `train_step` can change, by name: the modules, and the trainer if it is of a class of the user's."""
         return self.modules.by_role | ({"trainer": self._hooks.trainer} if self._hooks.has_subclass else {})
 
     def _remember(self) -> list[Undo]:

@@ -26,8 +26,7 @@ from typing import Any
 import torch
 
 from ..errors import ConfigError, EngineError
-from ..metrics.counting import Weight
-from ..metrics.task import Task
+from ..metrics.counting import LossCounter, Weight
 from ..model import precision
 from ..model.forward import as_outputs, loss_in
 from ..model.widening import widened
@@ -52,13 +51,15 @@ class Dealer:
     # Whether several micro-batches come before `after_train_iter`, so that each must be differentiated at once.
     has_rounds = False
 
-    def __init__(self, plan: RunPlan, state: TrainState, sums: GradientSum, hooks: HookRunner, task: Task) -> None:
+    def __init__(
+        self, plan: RunPlan, state: TrainState, sums: GradientSum, hooks: HookRunner, counter: LossCounter
+    ) -> None:
         self._plan = plan
         self._state = state
         self._batch = state.batch
         self._sums = sums
         self._hooks = hooks
-        self._counter = task.counter
+        self._counter = counter
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -73,7 +74,8 @@ class Dealer:
         """Call `train` for each of this rank's micro-batches, with `data_batch` set to it."""
         window = self._state.optimization.window
         self._sums.begin_batch(opens=window.filled == 1, closes=window.closes)
-        self._state.log_buffer.throughput.add_batch(self._batch.data_batch)
+        throughput = self._state.log_buffer.throughput
+        throughput.add(self._batch.count_samples(), throughput.tokens_in(self._batch.data_batch))
         train()
         self._state.log_buffer.add_outputs(self._batch.train_outputs, self._count_of_outputs, self._batch.count_samples)
 
@@ -127,7 +129,7 @@ class Step:
         dealer: Dealer,
         sums: GradientSum,
         hooks: HookRunner,
-        task: Task,
+        counter: LossCounter,
         before_update: Sequence[Callable[[], None]],
     ) -> None:
         self._plan = plan
@@ -140,7 +142,7 @@ class Step:
         self._dealer = dealer
         self._sums = sums
         self._hooks = hooks
-        self._counter = task.counter
+        self._counter = counter
         self._before_update = before_update
         self._is_mixed = plan.autocast_type is not None
         self._needs_contexts = self._is_mixed or not isinstance(self._without_cache, nullcontext)
@@ -230,7 +232,8 @@ class Step:
     def end(self) -> bool:
         """Close the window if this was its last batch, and return whether it was."""
         window = self._optimization.window
-        if self._plan.has_cuda_graphs:  # A checkpoint reads the scalars, perhaps after the graph has run again.
+        if self._is_on_gpu and self._plan.has_cuda_graphs:
+            # A checkpoint reads the scalars, perhaps after the graph has run again.
             self._batch.train_outputs = map_tensors(_copy_if_scalar, dict(self._batch.train_outputs))
         self._sums.end_batch()
         if window.closes:
@@ -254,7 +257,7 @@ class Step:
 
     def _release(self) -> None:
         """Let go of all that refers to the iteration's graph."""
-        self._counter.calls = None
+        self._counter.end()
         self._batch.weights = []
         self._dealer.release()
 
@@ -263,7 +266,7 @@ class Step:
         batch, counter = self._batch, self._counter
         batch.train_outputs = {}
         batch.weights = []
-        counter.calls = []
+        counter.begin()
         if self._widening.widens_batches:
             batch.data_batch = widened(batch.data_batch)
         if self._is_on_gpu:
@@ -325,14 +328,17 @@ class Step:
                 )
         self._hooks.update(loss_in(outputs, keys), outputs.get("loss_weight"))
 
-    def add_loss(self, loss: torch.Tensor, name: str, given: Any) -> None:
+    def add_loss(self, loss: torch.Tensor | None, name: str, given: Any) -> None:
         """Add the gradients of `loss` to the window of the optimizer `name`, and update if they are the last.
 
-        `given` is the user's weight for it, or None.
+        `given` is the user's weight for it, or None. Without a loss, the batch trains nothing.
         """
         batch, optimization = self._batch, self._optimization
         if optimization.window.is_skipped:
             raise SkippedError
+        if loss is None:
+            batch.is_loss_added = True
+            return
         updater = optimization.updater(name)
         if loss.numel() != 1:
             raise ConfigError(f"The loss must be one number with a gradient, but it has the shape {list(loss.shape)}.")
@@ -350,7 +356,7 @@ class Step:
                 "of an update are weighed. Return that count as loss_weight, or compile by train.compile instead."
             )
         batch.is_loss_added = True
-        weight = Weight(given, loss, self._counter.calls or (), batch.count_samples)
+        weight = self._counter.weight(given, loss, batch.count_samples)
         batch.weights.append(weight)
         if self._needs_contexts:  # The backward pass may run layers again.
             with precision.without_autocast(self._plan) if self._is_mixed else nullcontext(), self._without_cache:
@@ -376,7 +382,7 @@ class Step:
             self._look_for_labels(updater)
         self._sums.finish(updater)
         updater.unscale()
-        hooks.invoke("_engine_before_clip")
+        self._before_clip(updater)
         norms = updater.clip_gradients()
         hooks.invoke("_engine_after_clip", norms)
         for key, norm in norms.items():
@@ -403,6 +409,9 @@ class Step:
                 f"None of the first {progress.updates + 1} updates has had a label that counts: each is ignored, as "
                 "-100 is, or loss_weight is 0. Look at the labels that the dataset and the collator give."
             )
+
+    def _before_clip(self, updater: Updater) -> None:
+        self._hooks.invoke("before_grad_clip")
 
     def _step_optimizer(self, updater: Updater) -> bool:
         """Returns whether the weights have changed."""

@@ -50,6 +50,8 @@ class UnknownStateError(Exception):
 
 
 class _UsersCode(NamedTuple):
+    """Where in an iteration the user's code may change state. Only there does a survivor need a way back."""
+
     anywhere: bool
     at_epoch_start: bool
     before_update: bool
@@ -297,6 +299,7 @@ class Survivor(NoSurvivor):
             self._logger.warning(f"Rank {self._world.rank} has saved the run, but after_save has failed: {error!r}")
 
     def _come_to_boundary(self) -> None:
+        """After a rank is lost: go back to a state that may be saved, or raise UnknownStateError with the reason."""
         state, progress = self._state, self._state.progress
         if self._is_deputy and self._go_back is None and state.records.logger_writes != self._writes_heard:
             raise UnknownStateError("rank 0 may not have logged its last values.")

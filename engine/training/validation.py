@@ -16,6 +16,7 @@ from ..distributed.collectives import noticing_collectives
 from ..distributed.world import World, in_turn
 from ..errors import ConfigError, first_few
 from ..metrics.builtin import Perplexity
+from ..metrics.counting import exact_sum
 from ..metrics.task import Task
 from ..metrics.torchmetrics import TorchMetric
 from ..model.batch_loss import BatchLoss, rows_in
@@ -29,10 +30,10 @@ from ..storage.checksum import content_mark
 from ..torch_private import own_buffers
 from ..trees import map_leaves, map_tensors, to_device
 from ..wrappers import local, named_modules
+from .global_batch.validation_state import ValidationState
 from .gradients.shared_loss import gradients_kept
 from .hook_runner import HookRunner
 from .state import TrainState
-from .validation_state import ValidationState
 
 # Each batch with its samples, or None if the data came in batches.
 _Batches = Generator[tuple[Any, int | None], None, None]
@@ -68,7 +69,7 @@ class Validation:
         self._counter = task.counter
 
     def put_back(self, *, keeps_notes: bool = False) -> None:
-        """Once the hooks have seen what the batches have left in the modules: see `ValidationState`."""
+        """Undo what the batches have left in the modules. Only a global batch needs that: see `ValidationState`."""
 
     def predict(self, feed: Feed, saving_fn: Callable[[Any, Any], Any]) -> None:
         """Hand each of this rank's batches to `saving_fn`, with its outputs."""
@@ -318,8 +319,7 @@ def _means(ranks: list[dict[str, list[tuple[float, float]]]]) -> dict[str, float
         counted = [(value, weight) for rank in ranks for value, weight in rank.get(key, ()) if weight]
         if counted:
             terms = [value * weight for value, weight in counted]
-            total = math.fsum(terms) if all(map(math.isfinite, terms)) else sum(terms)
-            means[key] = total / math.fsum(weight for _, weight in counted)
+            means[key] = exact_sum(terms) / math.fsum(weight for _, weight in counted)
     return means
 
 

@@ -68,6 +68,7 @@ def test_an_adapters_folder_has_the_adapter_and_the_tokenizer():
         trainer_of(cfg)
 
 
+@pytest.mark.long_but_first
 @pytest.mark.parametrize(
     ("lora", "settings", "train"),
     [

@@ -145,6 +145,7 @@ def test_a_run_that_moves_to_other_ranks_has_the_same_bits(ranks, lora, train):
     assert "WARNING" not in Path("run/train.log").read_text() and "can't be" not in Path("run/train.log").read_text()
 
 
+@pytest.mark.long
 def test_compiling_changes_no_more_than_rounding():
     for name, train in {"eager": {}, "compiled": {"compile": {"backend": "eager"}}}.items():
         run(config(name, lora=False, max_updates=2, **train))
@@ -256,6 +257,7 @@ def test_a_resume_on_other_conversations_says_so(caplog):
 # Tokens so far, and the time left
 
 
+@pytest.mark.long_but_first
 @pytest.mark.parametrize("pack", [False, True])
 @pytest.mark.parametrize("loader", [{"batch_size_per_gpu": 2}, {"batch_size_per_gpu": 2, "global_batch_size": 4}])
 def test_rows_and_lines_count_the_tokens_without_padding_through_a_stop(caplog, pack, loader):

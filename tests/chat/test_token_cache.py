@@ -91,6 +91,7 @@ def prepare(folder, killed_in_batch=None):
     return all_marked("chats.jsonl"), len(batches)
 
 
+@pytest.mark.long
 def test_a_kill_while_it_is_written_leaves_none(cache):
     write(chats(400))
     with Fork((prepare, (cache.parent, 60), None)) as fork:

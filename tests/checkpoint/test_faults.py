@@ -13,6 +13,8 @@ from jobs import Probe, assert_same, contents, flip_byte, make, manifest, saved
 
 from engine import CheckpointError, EngineError, Hook
 from engine.checkpoint.format.manifest import FileRecord, Manifest
+from engine.checkpoint.saving.divergence import find_divergence
+from engine.checkpoint.snapshot import Snapshot
 from engine.storage.checksum import digest_file
 
 
@@ -36,6 +38,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.long_but_first
 @pytest.mark.parametrize("kind", DAMAGE)
 def test_damage_is_an_error_by_name_and_a_loud_fallback_on_resume(tmp_path, caplog, kind):
     folder, (damage, message) = tmp_path / "run", DAMAGE[kind]
@@ -161,3 +164,9 @@ def test_a_diverged_state_is_not_committed(tmp_path, spoil, message):
     with pytest.raises(CheckpointError, match=f"diverged: .*{message}"):
         make(tmp_path, Spoil(), checkpoint={"period": {"max_checkpoint_num": 1}}).train()
     assert saved(tmp_path) == ["epoch_2"]
+
+
+@pytest.mark.parametrize(("value", "found"), [(float("nan"), "NaN"), (float("inf"), "infinity")])
+def test_divergence_shows_in_another_ranks_shard_of_the_trained_weights(value, found):
+    shard = Snapshot({"fc.weight": torch.ones(2)}, {"raw_weights.fc.weight": torch.tensor([1, value])})
+    assert find_divergence(shard, {"fc.weight"}) == f"fc.weight holds {found}"

@@ -16,6 +16,7 @@ from torch import nn
 
 from engine import CheckpointError, CheckpointProcessor, ConfigError, EpochBasedTrainer, Hook, Snapshot
 from engine.checkpoint.format import pth_writer
+from engine.checkpoint.tools.inspection import list_run
 from engine.hooks import LoadCheckpointHook
 
 
@@ -220,6 +221,7 @@ def test_weights_alone_start_at_zero_and_cannot_be_resumed(tmp_path):
     assert_same(state_of(runs[0]), state_of(runs[1]))
 
 
+@pytest.mark.long_but_first
 @pytest.mark.parametrize("strict", [None, False, True])
 @pytest.mark.parametrize("fault", ["missing", "unexpected", "reshaped"])
 @pytest.mark.parametrize("use", ["resume", "evaluate", "finetune"])
@@ -395,3 +397,16 @@ def test_a_model_alone_can_be_saved(tmp_path):
     path = EpochBasedTrainer(model, work_dir=tmp_path).save_checkpoint("alone")
     assert_same(torch.load(path), model.state_dict())
     assert json.loads((tmp_path / "alone.manifest.json").read_text())["format"] == 1
+
+
+def test_a_file_without_the_frozen_weights_has_the_modules_versions():
+    trainer = make("run", max_epochs=1, checkpoint={"period": {"trainable_only": True}})
+    trainer.model.head.requires_grad_(False)
+    trainer.train()
+    stored = torch.load("run/epoch_1.pth")
+    assert "head.weight" not in stored and stored._metadata == trainer.model.state_dict()._metadata
+
+
+def test_ls_gives_latest_to_the_checkpoint_that_it_names():
+    make("run", max_epochs=2, checkpoint={"period": {"save_trainer_state": False}}).train()
+    assert [row["aliases"] for row in list_run("run")["checkpoints"]][-1] == ["latest"]

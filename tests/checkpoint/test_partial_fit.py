@@ -1,11 +1,14 @@
 """How much of a model a file may leave without values, and how much of a file a model may leave unused."""
 
+import functools
+
 import pytest
 import torch
 from jobs import make
 from torch import nn
 
 from engine import CheckpointError
+from engine.checkpoint.state import weights
 
 
 class Block(nn.Module):
@@ -118,3 +121,29 @@ def test_a_file_with_two_values_for_a_tied_tensor_is_refused():
     assert tied().evaluate("alike.pth").keys() == tied().evaluate("apart.pth", strict=False).keys()
     with pytest.raises(CheckpointError, match=r"different values for 0\.weight and 1\.weight"):
         tied().evaluate("apart.pth")
+
+
+class Scaled(torch.nn.Module):
+    def __init__(self, scale):
+        super().__init__()
+        self.register_buffer("scale", torch.tensor(scale), persistent=False)
+        self.weight = torch.nn.Parameter(torch.tensor(scale))
+
+    def get_extra_state(self):
+        return self.scale
+
+    def set_extra_state(self, scale):
+        self.inverse = 1 / scale
+
+
+def test_extra_state_that_is_a_buffer_is_given_to_its_setter():
+    weights.load(model := Scaled(1.0), Scaled(4.0).state_dict())
+    assert model.inverse == 0.25
+
+
+@pytest.mark.parametrize("method", ["load_state_dict", "_load_from_state_dict"])
+def test_a_loader_that_is_patched_in_gets_all_keys(method):
+    model, seen = torch.nn.Linear(2, 2), []
+    setattr(model, method, functools.wraps(getattr(model, method))(lambda state, *_, **__: seen.extend(state)))
+    weights.load(model, torch.nn.Linear(2, 2).state_dict())
+    assert seen == ["weight", "bias"]

@@ -43,6 +43,7 @@ def run(tmp_path_factory):
 # init
 
 
+@pytest.mark.long
 def test_the_starter_learns_and_resumes_to_the_same_bits(starter):
     cli("train", starter / "config.yaml", "--work-dir", starter / "runs/first")
     assert rows(starter / "runs/first")[-1]["accuracy"] > 0.95

@@ -81,7 +81,7 @@ def test_nothing_becomes_public_without_being_pinned():
 def test_the_manual_names_all_that_is_pinned():
     root = Path(__file__).parents[2]
     manual = set(
-        re.findall(r"\w+", "".join(page.read_text() for page in [*root.glob("*.md"), *root.glob("docs/*.md")]))
+        re.findall(r"\w+", "".join(page.read_text() for page in [*root.glob("*.md"), *root.glob("docs/**/*.md")]))
     )
     names = {line.split()[0].partition("=")[0].partition("(")[0].rpartition(".")[2] for line in interface()}
     assert names - manual == set()

@@ -21,6 +21,7 @@ def assert_ends_as_recorded(actual, job, start):
     assert actual == {**expected, "started_at": start, "trace": traces}
 
 
+@pytest.mark.long_but_first
 @pytest.mark.parametrize("job", ALONE)
 def test_a_new_run_and_a_released_runs_resume_end_as_recorded(tmp_path, job):
     endings = replay(tmp_path, job)

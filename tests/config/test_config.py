@@ -284,3 +284,9 @@ def test_an_override_may_be_as_deep_as_a_file():
 def test_an_index_of_thousands_of_digits_is_beyond_the_list():
     with pytest.raises(ConfigError, match="own is a list of 1"):
         load(CLEAN + "own: [1]\n", options={f"own[{'9' * 5000}]": 2})
+
+
+def test_a_script_in_place_of_a_config_is_called_that():
+    Path("train.py").write_text("import torch\nfor x in y:\n    pass: 1")
+    with pytest.raises(ConfigError, match=r"train\.py is a Python file"):
+        load_config("train.py")

@@ -67,6 +67,7 @@ def verdict(monkeypatch):
     return run
 
 
+@pytest.mark.long_but_first
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
@@ -125,6 +126,7 @@ def test_the_command_passes_the_digits_job():
     assert (done.returncode, done.stdout.splitlines()[0], os.listdir()) == (0, "exact", [])
 
 
+@pytest.mark.long
 def test_a_job_that_fails_shows_its_traceback(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", environment()["PYTHONPATH"])
     job = write_config("job.json", config("run", hooks=[{"type": "jobs.Probe", "at": 2}]))
@@ -194,6 +196,7 @@ def test_what_depends_on_the_ranks_is_named(on_ranks, options, expected):
     assert [part for part in expected if part not in text] == [], text
 
 
+@pytest.mark.long
 def test_the_same_ranks_need_no_global_batch(on_ranks):
     passed, text = on_ranks({"train.dataloader.global_batch_size": None}, [2])
     assert passed

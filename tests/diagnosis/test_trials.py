@@ -12,6 +12,7 @@ from processes import engine
 from torch.nn.functional import cross_entropy
 
 from engine import ConfigError, EngineError, Hook
+from engine.diagnosis.overfit import RepeatingFeed
 from engine.hooks import ProfilerHook
 
 OUTSIDE = {
@@ -209,3 +210,24 @@ def test_iterations_that_cannot_be_traced_are_named(caplog):
 def test_a_dry_run_scores_the_same_samples_at_both_batch_sizes():
     report = report_of(cli("train", job(watched=False, dataloader={"batch_size_per_gpu": 1}), "--dry-run"))
     assert report["scores"] == "in batches of 1 and 2, they are the same"
+
+
+class OwnWandbHook(Watch):
+    pass
+
+
+def test_a_trial_runs_a_hook_of_the_users_whatever_its_name(calls):
+    report = report_of(cli("train", job(False, hooks=[f"{__name__}.OwnWandbHook"]), "--dry-run"))
+    assert calls and "not tried" not in report
+
+
+def test_a_dry_run_tells_of_a_taken_folder_whose_checkpoints_are_in_a_save_dir():
+    settings = {"max_epochs": 1, "checkpoint": {"period": {"save_dir": "elsewhere"}}}
+    make("runs/a", **settings).train()
+    assert "runs/a" in cli("train", job(False, **settings), "--dry-run")
+
+
+def test_repeated_batches_keep_their_sizes():
+    feed = make("run", dataloader={"batch_size_per_gpu": 30})._engine_core.state.feeds.train
+    repeating = RepeatingFeed(feed, 2, None)
+    assert [repeating.latest_samples for _ in repeating.train(0, None, None)] == [30, 10]

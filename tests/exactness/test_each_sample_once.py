@@ -39,6 +39,7 @@ CAPPED = {
 }
 
 
+@pytest.mark.long_but_first
 @pytest.mark.parametrize("kind", CAPPED)
 @pytest.mark.parametrize(
     ("size", "expected"), [(100, range(20)), (7, [*range(7), *range(7), *range(6)]), (3, [0, 1, 2] * 4)]
@@ -99,6 +100,7 @@ def three_files():
     return Split(12, files=3)
 
 
+@pytest.mark.long_but_first
 @pytest.mark.parametrize("count", [2, 3])
 def test_a_stream_whose_shares_are_uneven_is_trained_whole(ranks, count):
     data = three_files if count == 2 else two_files
@@ -112,6 +114,7 @@ def two_files():
     return Split(12, files=2)
 
 
+@pytest.mark.long
 def test_inside_an_epoch_such_a_stream_cannot_change_its_ranks(ranks):
     ranks(2, on_each_rank, "run", three_files, 2)
     for error in ranks.errors(3, on_each_rank, "run", three_files):
@@ -172,6 +175,7 @@ class SeekingAndOffset(Seeking):
         return (number + 100 * self.stride for number in super().__iter__())
 
 
+@pytest.mark.long_but_first
 @pytest.mark.parametrize("kind", [Striding, SeekingAndOffset])
 @pytest.mark.parametrize("cap", [None, 4])
 @pytest.mark.parametrize("workers", [0, 1])

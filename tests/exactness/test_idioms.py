@@ -61,6 +61,7 @@ class FileStream(ShufflesInPlace, IterableDataset):
         return map(Points().__getitem__, super().__iter__())
 
 
+@pytest.mark.long_but_first
 @pytest.mark.parametrize("at", [20, 25])
 @pytest.mark.parametrize("kind", [ShufflesInPlace, SamplerWithState, Endless, BatchesWithoutSize, FileStream])
 def test_samplers_and_streams_that_carry_state_across_epochs(tmp_path, kind, at):
@@ -153,6 +154,7 @@ def idiom(name):
     }[name]
 
 
+@pytest.mark.long_but_first
 @pytest.mark.filterwarnings("ignore:.*quantization")
 @pytest.mark.parametrize("at", [14, 20])
 @pytest.mark.parametrize(

@@ -332,6 +332,7 @@ class Bag(nn.Module):
         return {"loss": nn.functional.cross_entropy(logits, y), "logits": logits, "loss_weight": (y > 0).sum() + 1}
 
 
+@pytest.mark.long_but_first
 @pytest.mark.parametrize("clip", [None, {"max_norm": 0.1}, {"max_norm": 0.1, "norm_type": "inf"}, {"clip_value": 0.05}])
 @pytest.mark.parametrize("kind", ["SGD", "Adagrad", "SparseAdam"])
 def test_sparse_gradients_are_accumulated_and_clipped_as_dense_ones_are(tmp_path, kind, clip):

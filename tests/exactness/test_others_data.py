@@ -43,6 +43,7 @@ class AtEpochStart(Hook):
         """With this stage, a resume restores the data twice."""
 
 
+@pytest.mark.long_but_first
 @pytest.mark.parametrize("loader", [{}, {"workers_per_gpu": 1}, {"workers_per_gpu": 2, "persistent_workers": True}])
 @pytest.mark.parametrize("draws", [False, True])
 def test_set_epoch_is_called_once_an_epoch(tmp_path, caplog, draws, loader):

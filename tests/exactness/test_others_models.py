@@ -205,6 +205,7 @@ def trainer_for(folder, name, *hooks, device="cpu", **train):
     return make(folder, *hooks, arguments={"model": MODELS[name](), "device": device}, resume=True, **train)
 
 
+@pytest.mark.long_but_first
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("name", MODELS)
 def test_it_resumes_and_evaluates_as_the_unbroken_run(tmp_path, caplog, name, device):
@@ -331,6 +332,7 @@ SCHEDULES = {
 }
 
 
+@pytest.mark.long_but_first
 @pytest.mark.parametrize("at", [10, 15, 20, 25])
 @pytest.mark.parametrize("name", SCHEDULES)
 def test_the_rate_goes_on_where_it_was(tmp_path, name, at):

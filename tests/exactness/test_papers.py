@@ -8,6 +8,7 @@ from jobs import assert_same, contents
 from processes import new_python, python
 
 
+@pytest.mark.long_but_first
 @pytest.mark.parametrize("name", paper_jobs.JOBS)
 def test_a_papers_method_is_exact_after_sigterm_and_after_sigkill(name):
     script = paper_jobs.__file__

@@ -22,6 +22,7 @@ def values_of(keepers):
     return [each.read() for each in keepers]
 
 
+@pytest.mark.long_but_first
 def test_a_drawn_job_is_exact_through_stops_and_rollbacks(draw):
     job, dice = keeping.draw_job(draw, is_global=draw % 4 == 3), random.Random(draw)
     print(job)  # pytest shows it if the draw fails.
@@ -47,6 +48,7 @@ def life(job, folder, at):
     return values_of(keepers), state_of(trainer)
 
 
+@pytest.mark.long
 def test_a_drawn_job_with_a_global_batch_is_exact_on_other_ranks(draw, ranks):
     job, dice = keeping.draw_job(f"ranks {draw}", is_global=True), random.Random(draw)
     print(job)
@@ -55,6 +57,7 @@ def test_a_drawn_job_with_a_global_batch_is_exact_on_other_ranks(draw, ranks):
     assert_same(ends, [life(job, "unbroken", None)] * count)
 
 
+@pytest.mark.long_but_first
 @pytest.mark.parametrize("place", keeping.PLACES)
 def test_the_state_of_these_jobs_decides_their_weights(place):
     job = keeping.draw_job(0) | {"kept": {place: ("float", False)}, "dataloader": {"batch_size_per_gpu": 4}}

@@ -358,6 +358,7 @@ class CountsValidation(Hook):
         nudge(trainer, self.batches)
 
 
+@pytest.mark.long_but_first
 @pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize(
     "kind",
@@ -474,6 +475,7 @@ def with_data(workers=0, **makers):
 COUNTS = [{"train_dataset": Counting}, {"train_dataset": CountingWithState}, {"data_collator": CountingCollator}]
 
 
+@pytest.mark.long_but_first
 @pytest.mark.parametrize("makers", [*COUNTS, {"samplers": Pool}])
 @pytest.mark.parametrize("at", [12, 13])
 def test_data_that_counts_in_this_process_resumes_exactly(makers, at):
@@ -486,6 +488,7 @@ def test_data_that_counts_in_workers_is_refused(makers):
         with_data(2, **makers)("run").train()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_cache_is_neither_saved_nor_taken_for_a_count(workers):
     assert_exact(with_data(workers, train_dataset=Caching))
@@ -513,6 +516,7 @@ def mapped(rows):
     return np.load(name, mmap_mode="r")
 
 
+@pytest.mark.long_but_first
 @pytest.mark.parametrize("load", [list, lambda rows: dict(enumerate(rows)), mapped], ids=["list", "dict", "memory map"])
 @pytest.mark.parametrize("at", [13, 17])
 def test_the_number_of_a_shard_goes_with_the_shard(load, at):
@@ -749,6 +753,7 @@ def sharded_life(kind, folder, epochs):
     return hook.total, local(hook.average).clone()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", [ShardedAverage, DeclaredShardedAverage])
 def test_each_rank_gets_its_own_value_and_its_own_shard(ranks, kind):
     expected = ranks(2, sharded_life, kind, "unbroken", 2)

@@ -286,6 +286,7 @@ def furthest(folder):
     return max((each["iter"] for each in manifests if each["resumable"]), default=0)
 
 
+@pytest.mark.long_but_first
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
 def test_a_run_that_is_stopped_and_resumed_ends_as_the_unbroken_one(draw, tmp_path):
     dice = random.Random(draw)

@@ -80,6 +80,7 @@ def test_it_ends_as_a_resume_in_a_new_process_does(tmp_path):
     assert [log.count(line) for line in ("iter 20/30  lr", "Going back to b/iter_12 after iteration 25.")] == [2, 1]
 
 
+@pytest.mark.long_but_first
 @pytest.mark.parametrize(
     ("target", "lands_at"),
     [("latest", 20), ("b", 20), ("b/latest.pth", 20), ("epoch_1", 10), (Path("b/epoch_1.pth"), 10), ("best", 10)],
@@ -429,6 +430,7 @@ def test_the_command_that_stepped_back_still_resumes_once_its_checkpoint_is_aban
 # Refusals
 
 
+@pytest.mark.long_but_first
 @pytest.mark.parametrize(
     ("target", "message"),
     [

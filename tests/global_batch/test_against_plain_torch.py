@@ -157,6 +157,7 @@ def test_a_transformers_model_counts_tokens_and_has_the_same_bits_under_fsdp(ran
     torch.testing.assert_close(alone, dict(model.state_dict()), atol=1e-6, rtol=0)
 
 
+@pytest.mark.long
 def test_a_closure_sees_the_whole_global_batch_on_any_ranks(ranks):
     options = {**CALM, "model.type": f"{__name__}.Steady", "train.max_iters": 5}
     options["train.optimizer"] = {"type": "LBFGS", "lr": 0.3, "max_iter": 2}

@@ -23,6 +23,7 @@ def on(parallel, options):
     return {**options, "train.parallel.type": parallel}
 
 
+@pytest.mark.long
 def test_a_job_that_moves_between_ranks_ends_as_one_unbroken_process(ranks, tmp_path, draw):
     chance = random.Random(draw)
     names = [chance.choice(list(row)) for row in CHOICES if chance.random() < 0.6]

@@ -1,4 +1,4 @@
-"""The shipped GPT job, made smaller. `docs/examples.md` has the commands for the whole one."""
+"""The shipped GPT job, made smaller. `docs/reference/examples.md` has the commands for the whole one."""
 
 import json
 import os

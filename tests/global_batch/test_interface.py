@@ -153,6 +153,7 @@ def wrapped(folder):
     make(folder, model=nn.parallel.DistributedDataParallel(Decoder()), device="cpu").train()
 
 
+@pytest.mark.long_but_first
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -170,6 +171,7 @@ def test_a_model_in_its_own_ddp_wrapper_is_refused(ranks):
     assert all("Pass the plain model" in error for error in ranks.errors(2, wrapped, "run"))
 
 
+@pytest.mark.long
 def test_under_ddp_micro_batches_may_run_different_layers(ranks):
     for count in (1, 3):
         ranks(count, life, f"on_{count}", {"model.type": f"{__name__}.Skipping", "train.max_iters": 6})
@@ -233,6 +235,7 @@ class Tracker(Hook):
         self.total = state["total"]
 
 
+@pytest.mark.long
 def test_hook_state_that_differs_by_rank_is_named_once_and_kept_for_the_same_ranks(ranks, tmp_path):
     options = {"train.hooks": [f"{__name__}.Tracker"], "train.max_iters": 6}
     ranks(2, life, "unbroken", options)
@@ -267,6 +270,7 @@ def test_a_global_batch_has_one_thread_unless_the_config_says_otherwise(caplog, 
     assert ("a global batch uses 1" in caplog.text) == (expected == 1)
 
 
+@pytest.mark.long_but_first
 @pytest.mark.parametrize("data", [{"type": "jobs.Points"}, {"type": "jobs.Stream"}])
 @pytest.mark.parametrize(("before", "after"), [(None, 12), (12, None), (12, 6), (6, 15)])
 def test_a_resume_with_another_global_batch_sees_each_sample_once_and_says_so(caplog, data, before, after):
@@ -281,6 +285,7 @@ def test_a_resume_with_another_global_batch_sees_each_sample_once_and_says_so(ca
     assert caplog.text.count("not exact") == 1
 
 
+@pytest.mark.long
 def test_a_resume_on_other_ranks_has_no_remark_and_the_checkpoint_no_rank(ranks, tmp_path):
     ranks(3, life, "run", {}, 3)
     assert len(torch.load("run/iter_3_trainer_state.pth")["ranks"]) == 1
@@ -319,6 +324,7 @@ class Spoil(Hook):
             trainer.train_outputs["loss"] = trainer.train_outputs["loss"] * torch.inf
 
 
+@pytest.mark.long
 def test_all_ranks_skip_an_update_that_one_micro_batch_has_spoilt(ranks):
     options = {"train.hooks": [f"{__name__}.Spoil", {"type": "NonFiniteHook", "action": "skip"}], "train.max_iters": 6}
     for count in (1, 3):

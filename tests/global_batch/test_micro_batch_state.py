@@ -103,6 +103,7 @@ def noting(folder, parallel="ddp"):
     )
 
 
+@pytest.mark.long_but_first
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
 def test_counts_and_notes_are_fine_and_an_idle_ranks_repeat_leaves_no_trace(ranks, parallel):
     expected = noting("one")
@@ -203,6 +204,7 @@ def drawing(folder, has_hook, kind=EpochBasedTrainer):
     return trainer.model.calls, metrics, trainer.model.head.weight.detach()
 
 
+@pytest.mark.long
 def test_what_validation_leaves_in_the_model_is_there_for_its_hooks_and_not_for_training_or_a_score(ranks):
     expected = drawing("one", has_hook=False)
     assert expected[0] == 10
@@ -249,6 +251,7 @@ def lazy(folder, at=None):
     return trainer.model.basis.stride(), trainer.model.head.weight.detach()
 
 
+@pytest.mark.long
 def test_a_tensor_keeps_its_strides_and_a_view_of_a_weight_stays_one_on_other_ranks_and_in_a_resume(ranks):
     ranks(2, lazy, "two", 3)
     assert_same(ranks(2, lazy, "two"), [lazy("one")] * 2)
@@ -376,6 +379,7 @@ def test_it_can_be_overwritten_and_any_ranks_time_will_do(ranks):
     assert life(OwnNote, None) is None
 
 
+@pytest.mark.long
 def test_what_rank_0_alone_keeps_goes_through_any_changes_of_ranks(ranks):
     for count, at in ((2, 2), (3, 4), (3, 6), (2, None)):
         logs = ranks(count, life, MainsLog, at)

@@ -54,6 +54,7 @@ ERRORS = [
 ]
 
 
+@pytest.mark.long_but_first
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize(("kind", "error"), [*((Raising, error) for error in ERRORS), (Together, ERRORS[0])])
 def test_a_samples_error_keeps_its_type_and_traceback_and_names_the_index(caplog, workers, kind, error):
@@ -115,6 +116,7 @@ def test_a_dataset_that_fails_as_a_whole_is_soon_given_up():
     assert len(data.reads) <= 12
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("by_batches", [False, True])
 def test_no_sample_comes_in_that_the_sampler_leaves_out(by_batches):
     sampler, data = SubsetRandomSampler(range(0, 40, 5)), Flawed(bad=[5, 20])
@@ -139,6 +141,7 @@ def test_a_stream_is_refused():
         make("run", options=flawed(1), arguments={"train_dataset": Stream()}).train()
 
 
+@pytest.mark.long
 def test_ranks_count_together_and_end_as_one_process_does(ranks):
     options = {"train.dataloader.global_batch_size": 12, "train.dataloader.shuffle": False}
     for count in (1, 3):
@@ -162,6 +165,7 @@ class KillWorker(Hook):
             time.sleep(0.2)
 
 
+@pytest.mark.long_but_first
 @pytest.mark.parametrize(
     "options",
     [
@@ -195,6 +199,7 @@ def test_so_is_one_of_validation_that_exits():
     assert [each["cause"] for each in incidents("run")] == ["A worker has exited with status 3."]
 
 
+@pytest.mark.long
 @pytest.mark.skipif(multiprocessing.get_all_start_methods()[0] != "fork", reason="workers are not forked here")
 def test_so_is_one_that_hangs_as_it_is_forked(monkeypatch):
     fork = os.fork

@@ -24,6 +24,7 @@ class Improving(Hook):
         trainer.metric_values["val_loss"] = -self.trained
 
 
+@pytest.mark.long
 def test_an_evaluation_of_unchanged_weights_counts_for_nothing():
     job = {
         "hooks": [spoil(200, 201, 202), "RollbackHook", "EarlyStopHook"],
@@ -60,6 +61,7 @@ def test_nine_bad_batches_in_a_row_are_healed_with_the_defaults():
     assert_same(torch.load("run/epoch_15.pth"), torch.load("calm/epoch_15.pth"))
 
 
+@pytest.mark.long
 def test_a_run_that_goes_on_in_another_folder_heals_a_spike_that_comes_soon():
     hook = {"type": "RollbackHook", "back": 8}
     make("first", hooks=[hook], max_epochs=1).train()
@@ -68,6 +70,7 @@ def test_a_run_that_goes_on_in_another_folder_heals_a_spike_that_comes_soon():
     assert_same(torch.load("second/epoch_3.pth"), torch.load("calm/epoch_3.pth"))
 
 
+@pytest.mark.long
 def test_a_store_that_is_away_does_not_send_a_rollback_to_a_younger_checkpoint(remote, gate):
     def job(*hooks, work_dir, **mirror):
         faults = [spoil(22, 23, 24), {"type": "RollbackHook", "back": 8}]

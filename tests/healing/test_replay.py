@@ -12,6 +12,7 @@ from processes import engine
 from torch import nn
 
 from engine import ConfigError, EngineError, Hook
+from engine.diagnosis.replay.non_finite import Tracer
 
 EACH = {"train.logging.interval": 1}
 
@@ -41,10 +42,11 @@ def test_the_step_is_that_of_plain_torch_on_the_batch_and_the_weights_that_it_wr
         {key: each.grad.norm().item() for key, each in model.named_parameters()}, abs=1e-6
     )
     text = cli("replay", "run/config.yaml", "--iter", 14)
-    assert "Iteration 14, replayed from iteration 10. It has met the run's 4 row(s)" in text
+    assert "Iteration 14, replayed from iteration 10. It has logged the same 4 row(s) as the run" in text
     assert f"samples {', '.join(map(str, found['samples']))}" in text
 
 
+@pytest.mark.long_but_first
 @pytest.mark.parametrize("way", ["ddp", "fsdp"])
 def test_one_process_replays_a_step_of_three_ranks_and_leaves_the_folder_alone(ranks, tmp_path, way):
     options = {**EACH, "train.dataloader": {"batch_size_per_gpu": 2, "global_batch_size": 8}, "train.parallel": way}
@@ -93,7 +95,72 @@ def test_the_command_of_a_divergence_names_the_module():
     with pytest.raises(EngineError, match="diverged") as caught:
         make("my run", hooks=[spoil(17)]).train()
     command = shlex.split(str(caught.value).partition("To see that step: ")[2])
-    assert "The first value that is not finite is the output of body.0." in cli(*command[1:])
+    assert "The first computed value that is not finite is the output of the module 'body.0' (Linear)." in cli(
+        *command[1:]
+    )
+
+
+def test_weights_that_an_earlier_step_has_spoiled_are_blamed_on_that_step():
+    with pytest.raises(EngineError, match="nan at iteration 14"):
+        make("run", hooks=[f"{__name__}.Zero"], options={"model.type": f"{__name__}.Singular"}).train()
+    found = replayed(14)
+    assert (found["first_non_finite"], found["spoiled_at"]) == (None, 13)
+    assert "Replay that one: --iter 13" in cli("replay", "run/config.yaml", "--iter", 14)
+    assert "the gradient of the module 'body.3' (Root), in SqrtBackward0." in (
+        text := cli("replay", "run/config.yaml", "--iter", 13)
+    )
+    assert "The batch" not in text
+
+
+class OneBadPoint(Points):
+    def __getitem__(self, index):
+        x, y = super().__getitem__(index)
+        return x / (index != 22), y
+
+
+@pytest.mark.parametrize("loader", [{}, {"global_batch_size": 12}])
+def test_the_row_with_the_first_value_that_is_not_finite_is_named(loader):
+    options = {"dataset.train.type": f"{__name__}.OneBadPoint", "model.norm": False}
+    trainer = make("run", options=options, dataloader={"batch_size_per_gpu": 4, "shuffle": False, **loader})
+    with pytest.raises(EngineError, match="diverged"):
+        trainer.train()
+    found = replayed(2 if loader else 6)
+    samples = found["micro_batches"][found["non_finite_micro_batch"] - 1]["samples"]
+    assert [samples[row] for row in found["non_finite_rows"]] == [22]
+    assert (found["non_finite_inputs"], found["non_finite_samples"]) == ({"batch[0]": "inf"}, [22])
+
+
+def test_a_label_that_is_not_finite_is_named_although_the_loss_has_no_rows():
+    Path("labels.py").write_text(
+        "import torch\ndef data():\n"
+        "    return [{'input': torch.ones(2), 'labels': torch.ones(1) / (index != 6)} for index in range(8)]"
+    )
+    train = {"max_epochs": 1, "optimizer": {"type": "SGD"}, "dataloader": {"batch_size_per_gpu": 4}, "work_dir": "run"}
+    model = {"type": "torch.nn.Linear", "in_features": 2, "out_features": 1}
+    job = {"model": model, "loss": "MSELoss", "dataset": {"train": {"type": "labels.data"}}, "train": train}
+    Path("job.json").write_text(json.dumps(job))
+    command = shlex.split(engine("train", "job.json").stderr.rpartition("To see that step: ")[2].partition("\n")[0])
+    text = engine(*command[1:]).stdout
+    assert "not finite: batch['labels'] has inf.\nThe dataset has such a value in sample 6." in text
+
+
+def diverge_on_the_last_rank(options):
+    with pytest.raises(EngineError, match="diverged") as caught:
+        make("run", hooks=[spoil(3, rank=1)], options=options).train()
+    return str(caught.value)
+
+
+@pytest.mark.parametrize("options", [{}, {"train.logging": False}])
+def test_all_ranks_name_the_first_iteration_and_a_command_with_their_number(ranks, options):
+    for message in ranks(2, diverge_on_the_last_rank, options):
+        assert "was nan at iteration 3." in message
+        assert f"engine launch --nproc 2 -m engine replay {Path.cwd()}/run/config.yaml --iter 3" in message
+
+
+def test_a_row_that_is_only_masked_is_not():
+    with (tracer := Tracer({"layer": (layer := nn.Identity())})).tracing():
+        layer(torch.tensor([-torch.inf, 0, torch.nan]))
+    assert tracer.culprit.rows == (2,)
 
 
 def test_and_so_does_a_gradient_that_arises_in_the_backward_pass():
@@ -145,7 +212,7 @@ def test_without_a_row_on_the_way_the_next_one_is_the_check():
 
 def test_a_spike_that_does_not_come_again_is_said_to(caplog):
     make("run", Spoil([13], factor=1e5), hooks=[HEAL]).train()
-    assert "To see that step, if the config describes the whole job: engine replay" in caplog.text
+    assert "To see that step: engine replay JOB --iter 13" in caplog.text
     assert "which has not come again" in cli("replay", "run/config.yaml", "--iter", 13)
     heal("other", [spoil(13, factor=1e5)])
     assert "and it has come again" in cli("replay", "other/config.yaml", "--iter", 13)
@@ -179,16 +246,36 @@ def test_what_cant_be_replayed_is_refused_with_what_can():
     calm("run", [])
     make("stopped", Probe(12, "stop"), max_epochs=100, logging={"interval": 2}).train()
     make("branch").train("run/epoch_1")
+    make("orphan").train("stopped/epoch_1")
+    for file in Path("stopped").glob("epoch_1*"):
+        file.unlink()
     for folder, at, message in [
         ("run", 0, "counts from 1"),
         ("run", 31, "Choose --iter from 1 to 30"),
         ("stopped", 900, "Choose --iter from 1 to 14"),
-        ("branch", 15, "not from its seed. Its oldest checkpoint allows --iter 21 or later"),
+        ("branch", 5, "before the checkpoint that the run began from. Choose --iter 11 or later"),
+        ("orphan", 15, "needs the checkpoint that the run began from.*allows --iter 21 or later"),
     ]:
         with pytest.raises(ConfigError, match=message):
             replayed(at, folder=folder)
     with pytest.raises(ConfigError, match="nowhere holds no run"):
         cli("replay", write_config("job.json", config("nowhere")), "--iter", 1)
+
+
+@pytest.mark.parametrize(("load_all_state", "at"), [(False, 1), (True, 31)])
+def test_a_run_that_diverges_before_its_first_save_is_replayed_from_where_it_began(load_all_state, at):
+    calm("base", [], EACH)
+    with pytest.raises(EngineError, match="diverged"):
+        make("run", hooks=[spoil(at + 6)], max_epochs=5).train("base/latest", load_all_state=load_all_state)
+    replayed(at, "--out", "step.pt")
+    assert_same(torch.load("step.pt")["model"], dict(torch.load("base/epoch_3.pth")))
+    assert replayed(at + 6)["spike_returned"]
+
+
+def test_a_divergence_that_does_not_come_again_is_said_to():
+    with pytest.raises(EngineError, match="diverged"):
+        make("run", Spoil([3])).train()
+    assert "(a loss is not finite), which has not come again" in cli("replay", "run/config.yaml", "--iter", 3)
 
 
 def test_pdb_stops_before_the_step():

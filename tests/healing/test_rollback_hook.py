@@ -56,6 +56,7 @@ QUICK = ["plain", "accumulation", "a global batch"]
 MOSTLY_LONG = [pytest.param(job, marks=[] if job in QUICK else [pytest.mark.long]) for job in JOBS]
 
 
+@pytest.mark.long_but_first
 @pytest.mark.parametrize(("job", "factor"), [*((job, None) for job in JOBS), ("accumulation", 1e4), ("fp16", 1e4)])
 def test_a_lone_spike_is_dropped_and_leaves_what_a_skip_does(job, factor):
     options = BUSY | JOBS[job]
@@ -359,9 +360,9 @@ def test_the_incidents_are_listed_drawn_and_summed_up(caplog):
 
 def test_without_the_hook_a_divergence_prints_the_command():
     with pytest.raises(EngineError, match=r"engine replay '.*/my run/config.yaml' --iter 7 --work-dir '.*/my run'"):
-        make("my run", Spoil([7])).train()
+        make("my run", hooks=[spoil(7)]).train()
     with pytest.raises(CheckpointError, match=r"was not saved.*engine replay .*/other/config.yaml --iter 10"):
-        make("other", Flip(10, "nan"), checkpoint={"async_save": False}).train()
+        make("other", hooks=[flip(10, factor="nan")], checkpoint={"async_save": False}).train()
 
 
 @pytest.mark.parametrize(

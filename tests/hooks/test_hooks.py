@@ -20,7 +20,13 @@ def test_the_stages_come_in_the_documented_order(tmp_path):
     options = {"dataset.train.size": 8, "dataset.val.size": 3, "train.checkpoint.async_save": False}
     stages = [stage for stage in STAGES if "micro_batch" not in stage]
     make(tmp_path, spy(calls, stages), options=options, max_epochs=1).train()
-    step = ["before_train_iter", "before_optimizer_step", "after_optimizer_step", "after_train_iter"]
+    step = [
+        "before_train_iter",
+        "before_grad_clip",
+        "before_optimizer_step",
+        "after_optimizer_step",
+        "after_train_iter",
+    ]
     evaluation = ["before_val", "before_val_epoch", "before_val_iter", "after_val_iter", "after_val_epoch", "after_val"]
     start, end = ["after_init", "before_run", "before_train_epoch"], ["after_train_epoch", "after_save", "after_run"]
     assert calls == start + step * 2 + evaluation + end
@@ -29,8 +35,14 @@ def test_the_stages_come_in_the_documented_order(tmp_path):
 def test_the_micro_batch_stages_come_between_those_of_the_iteration(tmp_path):
     calls = []
     make(tmp_path, spy(calls, STAGES), max_iters=1).train()
-    step = ["before_micro_batch", "after_micro_batch", "before_optimizer_step", "after_optimizer_step"]
-    assert calls[3:9] == ["before_train_iter", *step, "after_train_iter"]
+    step = [
+        "before_micro_batch",
+        "after_micro_batch",
+        "before_grad_clip",
+        "before_optimizer_step",
+        "after_optimizer_step",
+    ]
+    assert calls[3:10] == ["before_train_iter", *step, "after_train_iter"]
 
 
 def test_generic_stages_serve_training_and_evaluation(tmp_path):

@@ -14,6 +14,7 @@ from PIL import Image
 from engine import ConfigError, Hook
 from engine.hooks import LoggerHook
 from engine.reporting.images import as_pixels
+from engine.reporting.throughput import Throughput
 
 
 class Kept(LoggerHook):
@@ -158,3 +159,23 @@ def test_the_speeds_are_inside_time():
     ).train()
     tokens = sum(len(row["input_ids"]) for row in texts()) / 14
     assert speeds("texts") == [pytest.approx({"samples_per_second": 2, "tokens_per_second": tokens})]
+
+
+def test_tokens_are_counted_in_each_batch_that_has_them():
+    counter = Throughput(torch.device("cpu"), is_global=False)
+    tokens = torch.zeros(4, 3, dtype=torch.long)
+    assert [counter.tokens_in(batch) for batch in ((tokens, tokens[:, 0]), (tokens, tokens))] == [0, 12]
+
+
+def test_samples_are_counted_as_the_loader_has_them_whatever_the_shapes():
+    class Joined(Net):
+        def forward(self, x, y):
+            return super().forward(x.T, y[: x.shape[1]])
+
+    def collate(samples):
+        x, y = torch.utils.data.default_collate(samples)
+        return x.T, y.repeat(5)
+
+    options = {"model": {"type": Joined}, "dataset.val": None, "train.dataloader.batch_size_per_gpu": 2}
+    make("run", options=options, arguments={"data_collator": collate}, max_epochs=1).train()
+    assert speeds("run") == [pytest.approx({"samples_per_second": 2})] * 2

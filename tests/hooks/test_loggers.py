@@ -169,6 +169,7 @@ def test_crashes_around_an_evaluation_that_a_signal_put_off_leave_each_step_once
     assert_both_show(run, unbroken[0])
 
 
+@pytest.mark.long
 def test_a_second_train_goes_on_with_the_run_and_fresh_starts_another(run, unbroken):
     trainer = make(run, *loggers(), Probe(15, "stop"), **EVERY)
     trainer.train()

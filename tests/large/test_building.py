@@ -102,11 +102,13 @@ def alone(ranks):
     return "alone"
 
 
+@pytest.mark.long
 def test_under_fsdp_rank_0_alone_builds_and_the_run_is_that_of_one_process(ranks, alone):
     assert ranks(3, built_whole, "run", job("fsdp")) == [1, 0, 0]
     assert_same_run("run", alone)
 
 
+@pytest.mark.long
 def test_without_a_global_batch_too_all_ranks_get_the_weights_of_one_process(ranks):
     options = {"train.dataloader.global_batch_size": None, "train.optimizer": {"type": "SGD", "lr": 0.0}}
     ranks(1, life, "alone", job() | options)
@@ -118,6 +120,7 @@ def test_without_a_global_batch_too_all_ranks_get_the_weights_of_one_process(ran
     assert_same_run("deferred", "eager")
 
 
+@pytest.mark.long_but_first
 @pytest.mark.parametrize(("count", "parallel"), WAYS)
 def test_a_deferred_model_is_whole_once_at_the_start_and_nowhere_at_a_resume(ranks, alone, count, parallel):
     assert ranks(count, built_whole, "run", job(parallel, "deferred"), 2) == [1, 0, 0][:count]
@@ -206,6 +209,7 @@ def test_torchs_own_layers_can_be_deferred(caplog):
     assert "can't be deferred" not in caplog.text and all(each.isnan().all() for each in trainer.model.parameters())
 
 
+@pytest.mark.long
 def test_a_deferred_model_that_keeps_only_its_trained_weights_is_built_for_the_rest(ranks):
     options = {"train.checkpoint.period.trainable_only": True, "model": f"{__name__}.frozen", "train.hooks": []}
     ranks(1, life, "alone", job() | options)

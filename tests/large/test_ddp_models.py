@@ -59,6 +59,7 @@ def with_and_without(how, repeats, window):
     return results
 
 
+@pytest.mark.long_but_first
 @pytest.mark.parametrize(("how", "repeats", "window"), [("torch", False, 1), ("torch", True, 2), ("own", True, 1)])
 def test_reentrant_checkpointing_trains_as_the_plain_model_does(ranks, how, repeats, window):
     results = ranks(2, with_and_without, how, repeats, window)
@@ -71,6 +72,7 @@ def resumed_with_checkpointing():
     return stopped_and_unbroken(lambda folder, *hooks: stack(folder, "ddp", 4, *hooks, options=options))
 
 
+@pytest.mark.long
 def test_and_resumes_exactly_on_three_ranks(ranks):
     assert_same(*ranks(3, resumed_with_checkpointing)[0])
 

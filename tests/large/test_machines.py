@@ -56,6 +56,7 @@ def test_a_run_moves_over_the_same_other_and_swapped_machines_and_ends_as_one_pr
         assert bits_of(f"mirror/{name}") == bits_of(f"{alone}/{name}")
 
 
+@pytest.mark.long
 def test_each_machine_keeps_and_uploads_its_own_shards_of_what_retention_keeps(machines, alone):
     machines("aabb", life, "run", job("fsdp"))
     assert_same_run("mirror", alone)
@@ -68,6 +69,7 @@ def test_each_machine_keeps_and_uploads_its_own_shards_of_what_retention_keeps(m
     assert not list(Path().glob("?/tmp/engine-*"))
 
 
+@pytest.mark.long
 def test_with_replicas_too_each_shard_goes_up_once(machines, alone):
     options = job("fsdp", **{"train.parallel.replicas": 2})
     machines("aabb", life, "run", options, 4)
@@ -112,6 +114,7 @@ def test_a_rollback_reaches_a_checkpoint_of_these_machines_or_of_earlier_ones(ma
     assert_same_run("mirror", alone)
 
 
+@pytest.mark.long
 def test_a_run_on_such_machines_heals_itself(machines, alone):
     hooks = [HEAL | {"back": 2}, flip(5, factor="nan")]
     machines("ab", life, "run", job("fsdp", **{"train.hooks": hooks}))
@@ -134,6 +137,7 @@ def test_ddp_is_requeued_twice_by_one_command_that_names_the_mirrors_latest(mach
     assert_same_run("c/run", alone)
 
 
+@pytest.mark.long
 def test_ddp_resumes_without_a_mirror_while_rank_0_keeps_its_machine(machines, alone):
     machines("ab", life, "run", TWO_EPOCHS, 4)
     assert starts(machines("acd", life, "run", TWO_EPOCHS)) == {4}
@@ -161,6 +165,7 @@ def test_shards_that_are_not_uploaded_cost_their_checkpoint_if_their_machine_is_
     assert_same_run("mirror", alone)
 
 
+@pytest.mark.long
 def test_if_that_was_the_first_the_run_starts_from_zero_but_not_with_a_mirror_that_it_never_had(machines, alone):
     machines("ab", life, "run", job("fsdp"), 2)
     errors = machines.errors("ac", life, "run", job("fsdp", str(Path("mistyped").absolute())))

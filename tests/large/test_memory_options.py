@@ -59,7 +59,12 @@ def test_param_dtype_computes_with_narrow_copies_and_updates_the_wide_weights(de
 @pytest.mark.long
 @pytest.mark.parametrize(
     ("narrow", "names"),
-    [("bf16", ["ema", "norm"]), ("bf16", ["repeated_layer", "loss_weight", "own_step"]), ("fp16", ["checkpointing"])],
+    [
+        ("bf16", ["ema", "norm"]),
+        ("bf16", ["repeated_layer", "loss_weight", "own_step"]),
+        ("bf16", ["own_step"]),
+        ("fp16", ["checkpointing"]),
+    ],
 )
 def test_param_dtype_gives_the_same_bits_on_any_ranks(ranks, narrow, names):
     options, kind = job_with(names)
@@ -72,6 +77,7 @@ def test_param_dtype_gives_the_same_bits_on_any_ranks(ranks, narrow, names):
     assert torch.float32 in kept and not kept & {torch.bfloat16, torch.float16}
 
 
+@pytest.mark.long
 def test_without_a_global_batch_ddp_and_fsdp_agree_in_param_dtype_and_autocast_alone_differs(ranks):
     options = SHORT | OWN_BATCH | {"model": f"{__name__}.Normed"}
     for name, more in {"ddp": BF16, "fsdp": BF16 | FSDP, "autocast": FSDP | {"train.precision": "bf16"}}.items():
@@ -246,6 +252,7 @@ def test_so_is_a_write_that_would_be_made_twice_or_be_lost(holder, train, messag
         trainer_of(stack(lambda: Codebook(holder)), **train).train()
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="This torch has no TorchScript.")
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_torchscript_takes_param_dtype_and_is_not_computed_again():
     def scripted():
@@ -262,6 +269,7 @@ def test_torchscript_takes_param_dtype_and_is_not_computed_again():
 # replicas
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("count", "replicas"), [pytest.param(4, 2, marks=pytest.mark.long), (2, 2)])
 def test_replicas_give_the_bits_of_one_process_and_each_shard_is_written_once(ranks, count, replicas):
     options = SHORT | job_with(["norm", "ema"])[0] | BF16 | RECOMPUTED

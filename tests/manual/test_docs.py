@@ -1,19 +1,28 @@
-"""The manual's code runs, its configs are valid, its links lead somewhere, and its references are complete."""
+"""The manual's code runs, its configs are valid, its links lead somewhere, and its reference is current."""
 
-import inspect
+import os
 import re
+import runpy
+import sys
+from pathlib import Path
 
 import pytest
 from jobs import ROOT
+from processes import run_script
 
-import engine.hooks
 from engine.builder.registry import REGISTRIES
-from engine.config import schema
 from engine.config.loading import load_config
 from engine.config.reader import parse_yaml
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
+GUIDE = [page for page in PAGES if page.parent.name == "guide" and page.name != "README.md"]
+
+
+def each_of(pages):
+    return pytest.mark.parametrize("page", pages, ids=lambda page: str(page.relative_to(ROOT)))
+
+
+each_page = each_of(PAGES)
 
 
 def blocks(page, language):
@@ -22,11 +31,12 @@ def blocks(page, language):
     return re.findall(pattern, page.read_text(), flags=re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+@pytest.mark.long_but_first
+@each_of([page for page in PAGES if blocks(page, "python")])
 def test_the_python_of_a_page_runs_from_top_to_bottom(page, monkeypatch):
     for registry in REGISTRIES:
         list(registry)
-        monkeypatch.setattr(registry, "_entries", dict(registry._entries))
+        monkeypatch.setattr(registry, "_entries", {})  # Other tests may have registered a name that the page uses.
     names = {"__name__": __name__}
     for block in blocks(page, "python"):
         exec(compile(block, str(page), "exec"), names)
@@ -45,7 +55,8 @@ def test_the_yaml_of_a_page_is_a_valid_config(page, monkeypatch):
 
 @each_page
 def test_each_link_leads_to_a_file_and_a_heading(page):
-    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
         file = page.parent / target if target else page
         assert file.exists(), target
         if anchor:
@@ -53,16 +64,31 @@ def test_each_link_leads_to_a_file_and_a_heading(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
-def test_the_reference_has_every_key():
-    text = (ROOT / "docs/config.md").read_text()
-    sections = [*schema.Section.__subclasses__(), *schema.LoaderSettings.__subclasses__()]
-    keys = {key for section in sections for key in section.model_fields}
-    assert {key for key in keys if f"`{key}`" not in text} == set()
+@pytest.mark.long
+@each_of([page for page in GUIDE if blocks(page, "sh")])
+def test_the_commands_of_a_guide_run_from_top_to_bottom(page):
+    """The chat page has the reader write two files first."""
+    if page.name == "chat.md":
+        Path("chats.jsonl").write_text(blocks(page, "json")[0] * 2)
+        Path("chat.yaml").write_text(blocks(page, "yaml")[0])
+    start = f'set -e\nengine() {{ {sys.executable} -m engine "$@"; }}\n'
+    Path("page.sh").write_text(start + "".join(blocks(page, "sh")))
+    run_script(["bash", "page.sh"], "page.log", status=0)
 
 
-def test_the_reference_has_every_hook_and_argument():
-    text = (ROOT / "docs/hooks.md").read_text() + (ROOT / "docs/logging.md").read_text()
-    for name in set(engine.hooks.__all__) - {"Hook", "Priority"}:
-        assert f"`{name}`" in text
-        arguments = inspect.signature(getattr(engine.hooks, name)).parameters
-        assert [argument for argument in arguments if not re.search(rf"`{argument}[`=:]", text)] == [], name
+@each_of(GUIDE)
+def test_a_guide_opens_with_its_purpose_and_code_and_is_in_the_index(page):
+    title, purpose, *_ = page.read_text().partition("```")[0].split("\n\n")
+    assert title.startswith("# ") and purpose
+    assert page.read_text().index("```") < 500
+    assert f"]({page.name})" in (page.parent / "README.md").read_text()
+
+
+def test_the_guide_has_80_kb_at_most():
+    assert sum(map(os.path.getsize, (ROOT / "docs/guide").iterdir())) <= 80_000
+
+
+def test_the_generated_pages_are_current_and_explain_every_key_and_argument():
+    for path, text in runpy.run_path(str(ROOT / "tools/reference.py"))["pages"]().items():
+        assert path.read_text(encoding="utf-8") == text, f"Run `make docs` for {path.name}."
+        assert [line for line in text.splitlines() if line.endswith("|  |")] == []

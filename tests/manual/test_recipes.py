@@ -24,7 +24,7 @@ Prune.after_val = after_val
 
 
 def sweep(folder, *kills):
-    first, *_, last = blocks(ROOT / "docs/recipes.md", "python")
+    first, *_, last = blocks(ROOT / "docs/guide/recipes.md", "python")
     Path(folder).mkdir()
     Path(folder, "sweep.py").write_text(first + last.replace("\nstorage =", f"{KILL}\nstorage ="))
     for at in (*kills, 0):

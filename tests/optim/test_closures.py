@@ -5,10 +5,10 @@ import contextlib
 import pytest
 import torch
 from by_hand import assert_bits_and_resume, backward, fresh, job, windows
-from jobs import Probe, rows
+from jobs import Net, Probe, assert_same, rows
 from pytorch_optimizer import SAM
 
-from engine import ConfigError, Hook, rng
+from engine import ConfigError, EpochBasedTrainer, Hook, rng
 
 LBFGS = {"type": "LBFGS", "lr": 0.1, "max_iter": 3, "history_size": 4}
 
@@ -114,3 +114,18 @@ def test_a_hook_that_changes_the_gradients_is_refused_since_the_closure_does_not
     with contextlib.nullcontext() if factor else pytest.raises(ConfigError, match="closure computes them anew"):
         trainer.train()
     assert bool(trainer.updates) == bool(factor)
+
+
+def test_the_closure_goes_through_an_update_that_a_subclass_overrides():
+    class Squaring(EpochBasedTrainer):
+        def update(self, loss, *arguments, **options):
+            super().update(loss.square(), *arguments, **options)
+
+    class Squared(Net):
+        def forward(self, x, y):
+            return {"loss": super().forward(x, y)["loss"].square()}
+
+    (by_update := job("update", kind=Squaring, optimizer=LBFGS, max_epochs=1)).train()
+    unscored = {"evaluation.metrics": []}
+    (by_model := job("model", model={"type": Squared}, optimizer=LBFGS, max_epochs=1, options=unscored)).train()
+    assert_same(by_update.model.state_dict(), by_model.model.state_dict())

@@ -193,6 +193,7 @@ def test_a_tied_parameter_is_matched_by_either_name_and_is_in_one_group():
     assert len(rest["params"]) == 6
 
 
+@pytest.mark.long_but_first
 @pytest.mark.parametrize(
     "settings",
     [

@@ -79,17 +79,24 @@ def test_a_scheduler_steps_in_the_unit_that_is_named_or_its_own_or_the_runs(tmp_
     [
         (warming, "LambdaLR may count epochs or updates"),
         (lambda each: torch.optim.lr_scheduler.LinearLR(each, total_iters=30), "LinearLR may count"),
-        (milestones, "reaches to 18 by its milestones, and the run has 3 epochs"),
+        (milestones, "has milestones up to 18, and the run has 3 epochs"),
     ],
 )
 def test_one_whose_unit_is_in_doubt_is_refused_before_the_first_batch(tmp_path, scheduler, doubt):
-    with pytest.raises(ConfigError, match=f"{doubt}.*lr_strategy: by_update"):
+    with pytest.raises(ConfigError, match=f"{doubt}.*LrSchedulerHook, lr_strategy: by_update") as caught:
         scheduled(tmp_path, scheduler, probe := Probe()).train()
+    assert "train.lr_scheduler" not in str(caught.value)  # That key is not for one that is passed.
     assert not probe.iterations
 
 
+def test_that_refusal_names_the_key_of_one_among_several_optimizers(tmp_path):
+    head = {"match": "head.*", "optimizer": {"type": "SGD"}, "lr_scheduler": {"type": "LinearLR"}}
+    with pytest.raises(ConfigError, match=r"in train\.optimizers\.head\.lr_scheduler\."):
+        make(tmp_path, optimizer=None, optimizers={"head": head, "rest": {"optimizer": {"type": "SGD"}}}).train()
+
+
 def test_so_is_one_that_reaches_to_the_last_update_of_a_single_epoch(tmp_path):
-    with pytest.raises(ConfigError, match="reaches to 10 by its T_max"):
+    with pytest.raises(ConfigError, match="has T_max=10"):
         make(tmp_path, max_epochs=1, lr_scheduler={"type": "CosineAnnealingLR", "T_max": 10}).train()
 
 

@@ -84,7 +84,7 @@ def test_the_line_has_each_share():
     use = {"total": 2000.0, "updates": 1500.0, "evaluation": 100.0, "checkpoint": 20.0, "start": 40.0}
     assert in_words(use) == (
         "Goodput: 75.0% of the 2,000.0 s since the first start went to updates that count. "
-        "The rest: evaluation 5.0%, saving 1.0%, starting 2.0%, stopped or repeating 17.0%."
+        "The rest: evaluation 5.0%, saving 1.0%, starting 2.0%, stopped, repeating or other 17.0%."
     )
 
 

@@ -205,6 +205,7 @@ class Node:
         self.following = following
 
 
+@pytest.mark.long_but_first
 @pytest.mark.parametrize("way", WAYS)
 def test_no_attribute_hides_a_layer_or_stops_the_walk(tmp_path, way):
     expected, poisoned, settings = WAYS[way]

@@ -8,6 +8,7 @@ It answers one request at a time, each a line of JSON:
 The folder has the child's standard streams and its task: a Python command line, or a function to call.
 """
 
+import atexit
 import contextlib
 import gc
 import importlib
@@ -122,6 +123,8 @@ def run_task(folder):
     if callable(task[0]):
         torch.save(run_function(*task), Path(folder, "outcome.pt"))
         end_fork(0)
+    if "triton" in sys.modules:  # It would report its frozen objects as leaks.
+        atexit.register(gc.unfreeze)
     run_program(*task)
 
 

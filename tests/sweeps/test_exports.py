@@ -96,11 +96,14 @@ def test_an_export_has_the_librarys_own_keys_and_opens_with_the_same_logits(form
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     warnings.simplefilter("ignore")
     architectures = model_zoo.architectures()
+    wanted = len(architectures)
     if not request.config.getoption("--whole-sweeps"):
-        architectures = random.Random(form).sample(architectures, SAMPLE)
+        architectures, wanted = random.Random(form).sample(architectures, wanted), SAMPLE
 
     outcomes = defaultdict(list)
     for task, model_type in architectures:
+        if len(outcomes["held"]) >= wanted:  # Which of them can be built depends on the library's version.
+            break
         name = f"{task}/{model_type}"
         try:
             if form == "lora":

@@ -377,7 +377,7 @@ def test_each_stage_sees_the_weights_mode_and_gradients_that_the_manual_says(tmp
             trained[:] = [trainer.model.head.weight.detach().clone()]
 
     trained = []
-    table = (ROOT / "docs/hooks.md").read_text().partition("| Stage | Weights |")[2].partition("\n\n")[0]
+    table = (ROOT / "docs/reference/extending.md").read_text().partition("| Stage | Weights |")[2].partition("\n\n")[0]
     said = {
         stage: tuple(cell.split()[0].lower().rstrip(",") for cell in row.split("|")[2:5])
         for row in table.splitlines()[2:]

@@ -131,6 +131,7 @@ def on_three_ranks(folder, kind, parallel):
     return update_by_trainer(folder, "padded", batch=2, window=2, kind=kind, cfg={"train.parallel": parallel})
 
 
+@pytest.mark.long_but_first
 @pytest.mark.parametrize(
     ("kind", "parallel"), [(EpochBasedTrainer, "ddp"), (UpdatesItself, "ddp"), (UpdatesItself, "fsdp")]
 )
@@ -180,7 +181,8 @@ def test_in_fp16_a_first_batch_with_few_labels_does_not_make_the_next_overflow(t
 def test_a_cross_entropy_under_vmap_counts_by_samples_and_a_hook_can_script_one(tmp_path):
     class Scripts(Hook):
         def after_train_iter(self, trainer):
-            torch.jit.script(nn.CrossEntropyLoss(label_smoothing=0.1))
+            if hasattr(torch.jit, "script"):  # torch 2.16 has none.
+                torch.jit.script(nn.CrossEntropyLoss(label_smoothing=0.1))
 
     def by_task(logits, y):
         return torch.vmap(lambda scores, labels: cross_entropy(scores.T, labels))(logits, y).mean()

@@ -41,13 +41,14 @@ class Failing(Hook):
             raise Crash
 
 
+@pytest.mark.long_but_first
 @pytest.mark.parametrize("stage", ["before_val", "after_val_iter", "after_val", "after_train_epoch"])
 def test_an_error_in_an_evaluation_or_at_an_epochs_end_is_undone_and_saved(tmp_path, caplog, stage):
     job = {**JOB, "max_epochs": 5, "checkpoint": {"best": {}}}
     expected = make(tmp_path / "a", **job).train()
     with pytest.raises(Crash) as caught:
         make(tmp_path / "b", Failing(stage), **job).train()
-    assert "recovery_20, after iteration 20 of 20" in said_by(caught.value, caplog)
+    assert "recovery_20, with 20 of the 20 iterations done" in said_by(caught.value, caplog)
     assert make(tmp_path / "b", probe := Probe(), **job).train().stop_reason == expected.stop_reason
     assert probe.started_at == 20
     assert_same(contents(tmp_path / "b"), contents(tmp_path / "a"))
@@ -77,6 +78,7 @@ class Drawing(Hook):
         trainer.model.head.bias.data[0] += 0.01 * (random.random() + np.random.rand())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize(("kind", "done"), [("map", 6), ("stream", 5)])
 def test_an_error_in_fetching_a_batch_is_saved_and_the_resume_is_exact(tmp_path, kind, done, workers):
@@ -99,13 +101,15 @@ def test_an_error_inside_a_window_names_the_last_checkpoint(tmp_path, caplog):
     with pytest.raises(Crash) as caught:
         make(tmp_path, arguments={"train_dataset": Flaky(55)}, options=options).train()
     assert saved(tmp_path) == ["epoch_1"]
-    assert f"The last checkpoint is {tmp_path}/epoch_1, after iteration 10 of 13." in said_by(caught.value, caplog)
+    assert f"The last checkpoint is {tmp_path}/epoch_1, with 10 of the 13 iterations done." in said_by(
+        caught.value, caplog
+    )
 
 
 def test_the_command_line_names_it_too(tmp_path):
     content = config(tmp_path / "run", checkpoint={"best": {"metric_key": "val_accuracy"}})
     done = engine("train", write_config(tmp_path / "job.json", content))
-    assert "recovery_10, after iteration 10 of 10." in done.stderr
+    assert "recovery_10, with 10 of the 10 iterations done." in done.stderr
     assert "Traceback" not in done.stderr
 
 

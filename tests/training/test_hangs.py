@@ -86,6 +86,7 @@ def test_the_first_sigterm_is_logged_and_a_late_second_ends_the_run(kind):
         wait_for(lambda: all(map(has_ended, workers)))
 
 
+@pytest.mark.long
 def test_a_second_sigterm_lets_a_save_end():
     with after_one_sigterm("save") as run:
         time.sleep(ECHO + 0.1)

@@ -26,6 +26,7 @@ def fail(trainer, *arguments):
         trainer.train(*arguments)
 
 
+@pytest.mark.long_but_first
 @pytest.mark.parametrize("at", [1, 7])
 @pytest.mark.parametrize("start", ["seed", "load_from", "checkpoint"])
 def test_it_starts_over_and_ends_as_the_unbroken_run_does(start, at):

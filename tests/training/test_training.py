@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+from faults import spoil
 from jobs import Net, Points, Probe, Stream, assert_same, make, rows, saved, state_of
 from torch import nn
 from torch.utils.data import DataLoader, default_collate
@@ -290,6 +291,20 @@ def test_skipping_a_bad_batch_equals_never_seeing_it(tmp_path):
     assert skipping.updates == 9
     assert_same(state_of(skipping)["model"], state_of(clean)["model"])
     assert math.isfinite(rows(tmp_path / "a")[0]["loss"])
+
+
+def test_the_end_of_a_run_counts_the_skipped_updates_of_all_its_starts(tmp_path, caplog):
+    hooks = [{"type": "NonFiniteHook", "action": "skip"}, spoil(3, *range(8, 21))]
+    make(tmp_path, hooks=hooks, max_epochs=1).train()
+    make(tmp_path, hooks=hooks, max_epochs=2).train(resume=True)
+    assert "has skipped 14 update(s). All from iteration 8 on were among them" in caplog.text
+
+
+def test_a_run_that_skips_every_update_is_stopped(tmp_path):
+    hooks = [{"type": "NonFiniteHook", "action": "skip"}, spoil(*range(3, 1200))]
+    trainer = make(tmp_path, hooks=hooks, max_epochs=None, max_iters=1200, checkpoint=False, logging=False)
+    with pytest.raises(EngineError, match="diverged: none of the 1000 updates from iteration 3 on was finite"):
+        trainer.train()
 
 
 class NoLoss(Net):

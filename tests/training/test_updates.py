@@ -1,11 +1,12 @@
 """Runs that count updates, and the schedule that reads their length."""
 
+import contextlib
 import math
 
 import pytest
 import torch
 from by_hand import assert_bits_and_resume, backward, fresh, job, windows
-from jobs import Probe, Stream, assert_same, make, rows, saved, state_of
+from jobs import Crash, Points, Probe, Stream, assert_same, make, rows, saved, state_of
 
 from engine import ConfigError, EngineError, EpochBasedTrainer, Hook
 from engine.hooks import EvaluationHook, TextLoggerHook
@@ -113,6 +114,7 @@ SHAPES = {
 }
 
 
+@pytest.mark.long_but_first
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize(("warmup", "decay"), [(4, 5), (0.2, 0.25), (4, 0.25)])
 def test_the_schedule_warms_up_holds_and_decays(shape, warmup, decay):
@@ -146,6 +148,7 @@ def of_length(folder, length, *hooks, **scheduler):
     return make(folder, *hooks, max_epochs=None, max_updates=length, hooks=[{"type": "EMAHook"}], **settings)
 
 
+@pytest.mark.long_but_first
 @pytest.mark.parametrize("folder", ["cooldown", "long"])
 @pytest.mark.parametrize(("start", "length"), [(12, 15), (12, 20), (32, 50)])
 def test_a_cooldown_or_a_longer_run_has_the_bits_of_a_run_of_that_length(folder, start, length, caplog):
@@ -262,3 +265,41 @@ def test_a_subclass_with_an_init_or_names_of_its_own_works_as_before():
 
     job("run", Scoring(), Logging()).train()
     assert (column("run", "val", "iter"), column("run", "train", "iter")) == ([5], [10, 20, 30])
+
+
+@pytest.mark.parametrize("size", [2, 10])
+def test_the_length_of_a_run_follows_a_change_of_the_batch_size_inside_an_epoch(size, caplog):
+    class Lengths(Hook):
+        def after_train_iter(self, trainer):
+            lengths.add(trainer.max_iters)
+
+    lengths, schedule = set(), {"type": "StepLR", "step_size": 3, "options": {"lr_strategy": "by_update"}}
+    make("run", Probe(15, "stop"), max_epochs=2, lr_scheduler=schedule).train()
+    caplog.clear()
+    resumed = make("run", Lengths(), max_epochs=2, lr_scheduler=schedule, dataloader={"batch_size_per_gpu": size})
+    resumed.train(resume=True)
+    assert lengths == {resumed.iter} == {15 + 20 // size}
+    assert "of which the run has" not in caplog.text
+
+
+@pytest.mark.parametrize("stage", ["after_train_epoch", "after_val"])
+def test_a_stage_that_a_resume_repeats_sees_the_length_that_the_epoch_has_turned_out_to_have(stage):
+    class Guessing(torch.utils.data.BatchSampler):
+        def __len__(self):
+            return super().__len__() - 2
+
+    def lengths(folder, *, fails):
+        def look(self, trainer):
+            if fails:
+                raise Crash
+            seen.append(trainer.max_iters)
+
+        seen, hook = [], type("Looking", (Hook,), {stage: look})()
+        data = torch.utils.data.DataLoader(Points(), batch_sampler=Guessing(range(40), 4, False))
+        options = {"evaluation.period": {"eval_strategy": "by_step", "interval": 7}}
+        with contextlib.suppress(Crash):
+            make(folder, hook, options=options, arguments={"train_dataset": data}, dataloader={}, resume=True).train()
+        return seen
+
+    lengths("stopped", fails=True)
+    assert lengths("stopped", fails=False) == lengths("unbroken", fails=False)

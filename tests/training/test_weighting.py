@@ -72,6 +72,7 @@ def trained(folder, model, data, batch, window, *hooks, device="cpu", **train):
     return trainer.train().metrics["val_loss"], trainer.unwrap_module(trainer.model).state_dict()
 
 
+@pytest.mark.long_but_first
 @pytest.mark.parametrize("lengths", [(8, 2, 3, 7), (0, 5, 6, 0)])
 @pytest.mark.parametrize("kind", MODELS)
 def test_a_transformers_model_is_weighted_by_its_scored_tokens(tmp_path, kind, lengths):

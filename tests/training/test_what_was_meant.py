@@ -7,11 +7,12 @@ import random
 import numpy as np
 import pytest
 import torch
-from jobs import GoBack, Points, Probe, assert_same, flip_byte, make, manifest, rows, saved, state_of
+from jobs import GoBack, Net, Points, Probe, assert_same, flip_byte, make, manifest, rows, saved, state_of
 from torch import nn
 
 from engine import CheckpointError, ConfigError, EpochBasedTrainer, Hook, set_seed
 from engine.data.tokens import TokenDataset
+from engine.hooks import EvaluationHook
 
 
 def regression(folder, model, *hooks, data=None, loss="MSELoss", arguments=None, **train):
@@ -116,6 +117,7 @@ def sharded(unfreezes):
     return {each.dtype for each in model.parameters()}
 
 
+@pytest.mark.long
 def test_under_fsdp_weights_are_widened_before_they_are_sharded_or_refused(ranks):
     assert ranks(2, sharded, False) == [{torch.float32}] * 2
     assert "2.weight, 2.bias is trained in 16 bits" in ranks(2, sharded, True)[0]
@@ -279,6 +281,7 @@ def with_learned_loss(folder, batch, parallel="ddp", stop=None):
     return trainer.optimizer.param_groups[-1]["params"][-1].item()
 
 
+@pytest.mark.long
 def test_the_parameters_of_the_loss_are_trained_as_in_a_plain_loop(tmp_path, ranks):
     set_seed(0)
     model, loss = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1)), Tempered()
@@ -458,3 +461,36 @@ def test_a_value_that_is_logged_once_an_epoch_stands_under_each_epoch(tmp_path, 
     run(Probe(23, "stop"))
     run()
     assert [(row["epoch"], row["n"]) for row in rows(tmp_path) if "n" in row] == [(n, n) for n in range(1, 6)]
+
+
+# Outputs
+
+
+class NothingToLog(Net):
+    def forward(self, x, y):
+        return super().forward(x, y) | {"log_vars": None}
+
+
+@pytest.mark.parametrize("loader", [{}, {"global_batch_size": 8}])
+def test_log_vars_may_be_none(loader):
+    settings = {"dataloader": {"batch_size_per_gpu": 4, **loader}, "max_epochs": 1}
+    for folder, kind in (("none", NothingToLog), ("plain", Net)):
+        make(folder, options={"model": {"type": kind, "norm": False}}, **settings).train()
+    assert rows("none") == rows("plain")
+
+
+def test_a_function_makes_its_data_with_the_threads_of_the_run():
+    seen, wanted = [], torch.get_num_threads() + 1
+    arguments = {"train_dataset": lambda: seen.append(torch.get_num_threads()) or Points()}
+    assert make("run", threads=wanted, arguments=arguments).iters_per_epoch == 10
+    assert seen == [wanted]
+
+
+def test_a_hooks_attribute_is_state_although_its_base_sets_one_of_that_name_elsewhere():
+    class Counting(EvaluationHook):
+        def after_train_epoch(self, trainer):
+            self.closing = [*getattr(self, "closing", []), trainer.epoch]
+
+    make("run", Counting(), max_epochs=2).train()
+    make("run", hook := Counting()).train(resume=True)
+    assert hook.closing == [0, 1, 2]

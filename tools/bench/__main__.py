@@ -20,6 +20,7 @@ import torch
 from . import (
     chat,
     contrastive,
+    exactness,
     growth,
     healing,
     large,
@@ -39,6 +40,7 @@ from . import (
 from .setting import FULL, QUICK, Row, Setting
 
 ROWS = {
+    "exactness": exactness.measure,
     "step": step.measure,
     "ranks": ranks.measure,
     "rank_memory": scale.measure_memory,

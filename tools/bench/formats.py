@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ import torch
 from torch import Tensor
 
 from engine import CheckpointManager
+from engine.process.threads import give_way, start_thread
+from engine.storage.durable_file import DurableFile
 
 from .timing import now
 from .workloads import State
@@ -75,6 +78,27 @@ def _sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     os.fsync(descriptor)
     os.close(descriptor)
+
+
+class WriteOnly(Format):
+    """As many bytes, written durably on a thread: a save without its pause, its checksums and its manifest."""
+
+    def __init__(self, state: State, folder: Path) -> None:
+        super().__init__(state, folder)
+        self._bytes = os.urandom(state.nbytes)
+        self._thread: threading.Thread | None = None
+
+    def save(self) -> None:
+        self._thread = start_thread("write", self._write)
+
+    def _write(self) -> None:
+        give_way()
+        with DurableFile(self.file) as file:
+            file.write(self._bytes)
+
+    def join(self) -> None:
+        if self._thread is not None:
+            self._thread.join()
 
 
 class MemoryCopy(Format):

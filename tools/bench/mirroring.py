@@ -80,6 +80,7 @@ class _Alternate(Hook):
         self._rounds, self._uploads, self._started = rounds, _Uploads(), 0.0
         self._during, self._after, self.pairs = list[float](), list[float](), list[tuple[float, float]]()
         self._has_asked = False
+        self.shares = list[float]()  # For each step during an upload: the other threads' processor time, in steps.
 
     def before_train_epoch(self, trainer: EpochBasedTrainer) -> None:
         """The training thread gets a core. The others are for the upload, and for the store, which has no machine."""
@@ -91,8 +92,11 @@ class _Alternate(Hook):
 
     def before_train_iter(self, trainer: EpochBasedTrainer) -> None:
         self._is_uploading, self._started = not self._uploads.is_idle.is_set(), now()
+        self._others = _time_of_other_threads()
 
     def after_train_iter(self, trainer: EpochBasedTrainer) -> None:
+        if self._is_uploading:
+            self.shares.append((_time_of_other_threads() - self._others) / (now() - self._started))
         if self._is_uploading or self._during:
             (self._during if self._is_uploading else self._after).append(now() - self._started)
         if self._during and len(self._after) == len(self._during) + 2:  # Two more, in which the old one is deleted.
@@ -105,7 +109,11 @@ class _Alternate(Hook):
             self._has_asked = True
 
 
-def _steps(folder: Path, port: int, width: int, ballast: int, rounds: int) -> list[tuple[float, float]]:
+def _time_of_other_threads() -> float:
+    return time.process_time() - time.thread_time()
+
+
+def _steps(folder: Path, port: int, width: int, ballast: int, rounds: int) -> tuple[list[tuple[float, float]], float]:
     os.environ.update(store.variables(port))
     (model := LanguageModel(width, vocabulary=256)).register_buffer("ballast", torch.randn(ballast))
     tokens, hook = torch.randint(256, (1024, LanguageModel.LENGTH)), _Alternate(rounds)
@@ -113,7 +121,7 @@ def _steps(folder: Path, port: int, width: int, ballast: int, rounds: int) -> li
     checkpoint = {"period": period, "async_save": False, "mirror": {"url": _new_url()}}
     data = Samples(10**6, tokens, tokens.roll(-1, 1))
     trainer_for(model, data, folder, torch.device("cpu"), hooks=[hook], max_epochs=1, checkpoint=checkpoint).train()
-    return hook.pairs[1:]
+    return hook.pairs[1:], mean(hook.shares)
 
 
 def _give_cores(cores: set[int]) -> None:
@@ -160,8 +168,9 @@ def measure_step(setting: Setting) -> Iterator[Row]:
     sizes, cores = setting.sizes, os.sched_getaffinity(0)
     ballast = sizes.layers * sizes.width**2 // 4
     with store.serving() as port, contextlib.closing(store.Link(port, _FAST_LINK)) as link:
-        pairs = on_ranks(setting, 1, _steps, link.port, sizes.model_width // 2, ballast, sizes.rounds)
+        pairs, share = on_ranks(setting, 1, _steps, link.port, sizes.model_width // 2, ballast, sizes.rounds)
     _give_cores(cores)
     yield Row("A step on one thread", None, duration(median(after for _, after in pairs)))
     label, slowdown = f"while {4 * ballast / 1e6:.0f} MB go up", [during / after for during, after in pairs]
     yield Row(label, Estimate.of(slowdown), duration(median(during for during, _ in pairs)), 1.02)
+    yield Row("Processor time of the trainer's other threads meanwhile, in steps", Estimate.once(share))

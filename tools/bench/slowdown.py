@@ -68,6 +68,7 @@ def measure(setting: Setting) -> Iterator[Row]:
     ours = {f"engine, every {_INTERVAL} steps, async_save: {str(mode).lower()}": mode for mode in (True, "overlap")}
     kinds = {"torch.save and fsync": formats.TorchSave, "DCP, async_save with a cached stager": formats.DcpCached}
     others = formats.build(kinds if setting.others else {}, state, setting.folder)
+    control = formats.build({"the write alone, as a control": formats.WriteOnly}, state, setting.folder)
     contenders = {name: Turns(partial(train, mode, None)) for name, mode in {baseline: False, **ours}.items()}
-    contenders |= {name: Turns(partial(train, False, other)) for name, other in others.items()}
-    return ratios([paired(contenders, setting.sizes.step_rounds, seldom=others)], baseline, dict.fromkeys(ours))
+    contenders |= {name: Turns(partial(train, False, other)) for name, other in (control | others).items()}
+    return ratios([paired(contenders, setting.sizes.step_rounds, seldom=others)], baseline, dict.fromkeys(ours, 1.03))

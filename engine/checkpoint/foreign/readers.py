@@ -85,7 +85,16 @@ def _lightning(content: dict[str, Any], name: str) -> ForeignCheckpoint | None:
     found.optimizers = optimizers_in(content["optimizer_states"])
     found.raw_weights = content.get("current_model_state") or {}  # With WeightAveraging, `state_dict` is the average.
     found.ignored = others_in(content, *_LIGHTNING_USED, *_SCALER_KEYS)
-    found.pair_schedulers(content.get("lr_schedulers") or [])
+    # A data module's state is under its class's name. `LightningTrainer` has a hook of that name, and one for
+    # schedulers that share an optimizer.
+    found.hooks = {
+        key: content[key] for key in found.ignored if key[:1].isupper() and isinstance(content.get(key), dict)
+    }
+    found.ignored = [key for key in found.ignored if key not in found.hooks]
+    schedulers = content.get("lr_schedulers") or []
+    found.pair_schedulers(schedulers)
+    if schedulers and not found.schedulers:
+        found.hooks["lr_schedulers"] = {str(index): state for index, state in enumerate(schedulers)}
     scaler = next((content[key] for key in _SCALER_KEYS if key in content), None)
     if scaler:
         found.scalers = dict.fromkeys(found.optimizers, scaler)

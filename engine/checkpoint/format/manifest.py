@@ -26,6 +26,8 @@ FORMAT = 3  # The newest that this engine reads. A checkpoint says the oldest th
 SUFFIX = ".manifest.json"
 MODEL_SUFFIX = ".pth"
 STATE_SUFFIX = "_trainer_state.pth"
+# The endings of the files that the default processor writes.
+FILE_SUFFIX = re.compile(rf"(_rank\d+)?({re.escape(MODEL_SUFFIX)}|{re.escape(STATE_SUFFIX)})")
 COUNTERS = ("epoch", "iter", "inner_iter", "updates")
 ALL = -1  # As the number of checkpoints to keep.
 
@@ -185,3 +187,9 @@ def is_own_suffix(suffix: str) -> bool:
 
 def _checksum(content: Mapping[str, Any]) -> str:
     return f"{Digest.of(json.dumps(content, sort_keys=True).encode()).crc:08x}"
+
+
+def suffixes_found(prefix: Location) -> list[str]:
+    """The suffixes of the files at `prefix` that have standard names, for a checkpoint whose manifest can't say."""
+    rests = [name.removeprefix(prefix.name) for name in prefix.parent.names() if name.startswith(prefix.name)]
+    return list(filter(FILE_SUFFIX.fullmatch, rests))

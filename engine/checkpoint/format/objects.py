@@ -39,6 +39,10 @@ class ObjectEncoder:
         return bool(self._numbers)
 
     def __call__(self, value: Any, path: KeyPath) -> Any:
+        """Encode a generator, a class, a function, an enum's member or a plain object, and refuse anything else.
+
+        Code is stored by its name, so it must be found again under that. An object that contains itself is refused.
+        """
         head = {TAG: OBJECT, "number": self._numbers.setdefault(id(value), len(self._numbers))}
         if isinstance(value, torch.Generator):
             return {**head, "name": _GENERATOR, "device": value.device.type, "state": value.get_state()}

@@ -304,16 +304,19 @@ def _open(prefix: Location, lenient: bool = False) -> CheckpointRef | None:
     return None
 
 
-def _by_alias(alias: str, listing: Listing, folder: Location) -> CheckpointRef:
-    """The checkpoint that `latest` or `best` means in a listing of `folder`."""
-    for error in listing.broken.values():
-        raise DamagedCheckpointError(f"{error} It may have been the {alias} one: name a checkpoint by its prefix.")
+def aliased(listing: Listing, folder: Location) -> dict[str, CheckpointRef | None]:
+    """What `latest` and `best` mean in a listing of `folder`."""
     own = [entry for entry in listing.stored if not entry.is_from_other_run]
     own = on_newest_branch(own) if folder.scheme else own
-    if alias == "best":
-        found = retention.best(own if folder.scheme else listing.stored)
-    else:
-        found = max(own, key=lambda entry: (entry.resumable, entry.progress), default=None)
+    furthest = max(own, key=lambda entry: (entry.resumable, entry.progress), default=None)
+    return {"latest": furthest, "best": retention.best(own if folder.scheme else listing.stored)}
+
+
+def _by_alias(alias: str, listing: Listing, folder: Location) -> CheckpointRef:
+    """The checkpoint that `latest` or `best` means, or an error that says why there is none."""
+    for error in listing.broken.values():
+        raise DamagedCheckpointError(f"{error} It may have been the {alias} one: name a checkpoint by its prefix.")
+    found = aliased(listing, folder)[alias]
     if found is None and listing.stored:
         raise CheckpointError(
             f"{folder} has no best checkpoint. Set train.checkpoint.best, or use {folder / 'latest'}."

@@ -15,7 +15,7 @@ LIMITS = ("max_epochs", "max_iters", "max_updates")
 
 
 def followed_by(earlier: LimitHistory, later: LimitHistory) -> LimitHistory:
-    """Both in one, in which no entry repeats the one before. Where they overlap, `later` counts."""
+    """Join two histories, so that no entry repeats the one before. Where they overlap, `later` counts."""
     joined = list(earlier)
     for since, limits in later:
         joined = [entry for entry in joined if entry[0] < since]

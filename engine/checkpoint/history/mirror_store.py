@@ -22,7 +22,7 @@ from typing import NamedTuple
 from ...errors import CheckpointError, DamagedCheckpointError
 from ...storage import disk
 from ...storage.location import FileStatus, Location
-from ..format.manifest import MODEL_SUFFIX, STATE_SUFFIX, SUFFIX, Manifest, parse_manifest
+from ..format.manifest import SUFFIX, Manifest, parse_manifest, suffixes_found
 from . import catalog
 from .catalog import CheckpointRef, Listing, Version
 from .commit import STAGING
@@ -283,7 +283,7 @@ class MirrorStore:
         """Remove a marker, and the files that it lists unless their manifest has committed."""
         marker = self._staging / (name + SUFFIX)
         if not (self.root / marker.name).is_file():
-            for suffix in _suffixes_in(marker):
+            for suffix in _suffixes_in(marker, self.root / name):
                 (self.root / (name + suffix)).remove()
                 self._tags.pop(name + suffix, None)
                 self._files.pop(name + suffix, None)
@@ -319,7 +319,7 @@ class MirrorStore:
         self.is_surveyed = False
         for prefix in abandoned:
             archive = self.root / SUPERSEDED / archives[self._key_of(prefix)]
-            self._copy([prefix.name + suffix for suffix in (*_suffixes_in(prefix + SUFFIX), SUFFIX)], archive)
+            self._copy([prefix.name + suffix for suffix in (*_suffixes_in(prefix + SUFFIX, prefix), SUFFIX)], archive)
             self._delete_at(prefix)
         self._logger.info(f"Moved the mirror's abandoned checkpoints and logs to {archive}.")
 
@@ -387,11 +387,11 @@ def _without_large_fields(manifest: Manifest) -> Manifest:
     return manifest.model_copy(update={"config": {}, "pretrained": None})
 
 
-def _suffixes_in(manifest: Location) -> list[str]:
-    """The suffixes of the files that a manifest lists: the standard ones if it is damaged, and none if it is gone."""
+def _suffixes_in(manifest: Location, prefix: Location) -> list[str]:
+    """The suffixes that a manifest lists: those found at `prefix` if it is damaged, and none if it is gone."""
     try:
         return list(Manifest.read(manifest).suffixes())
     except DamagedCheckpointError:
-        return [MODEL_SUFFIX, STATE_SUFFIX]
+        return suffixes_found(prefix)
     except FileNotFoundError:
         return []

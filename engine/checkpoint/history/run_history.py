@@ -11,7 +11,6 @@ import dataclasses
 import logging
 import math
 import os
-import re
 import uuid
 from collections import Counter
 from collections.abc import Iterable
@@ -24,7 +23,7 @@ import torch
 
 from ...errors import CheckpointError, DamagedCheckpointError
 from ...storage.location import Location
-from ..format.manifest import MODEL_SUFFIX, STATE_SUFFIX, SUFFIX, LimitHistory, Manifest, Summary
+from ..format.manifest import MODEL_SUFFIX, SUFFIX, LimitHistory, Manifest, Summary, suffixes_found
 from . import catalog, commit, naming, retention
 from .catalog import CheckpointRef, Position
 from .folders import RunFolders
@@ -466,11 +465,8 @@ def _summary(manifest: Manifest) -> Summary:
 
 def _files_of(prefix: Location) -> list[tuple[Path, str]]:
     """A checkpoint's files, each as a folder and a name. If its manifest is damaged, those with standard names."""
-    folder = prefix.local.parent
-    file = prefix + SUFFIX
     try:
-        suffixes = list(Manifest.read(file).suffixes())
+        suffixes = list(Manifest.read(prefix + SUFFIX).suffixes())
     except (DamagedCheckpointError, FileNotFoundError):
-        pattern = re.compile(rf"{re.escape(prefix.name)}(_rank\d+)?({MODEL_SUFFIX}|{STATE_SUFFIX})")
-        return [(folder, name) for name in os.listdir(folder) if pattern.fullmatch(name)]
-    return [(folder, prefix.name + suffix) for suffix in suffixes]
+        suffixes = suffixes_found(prefix)
+    return [(prefix.local.parent, prefix.name + suffix) for suffix in suffixes]

@@ -390,7 +390,7 @@ class RunStorage:
         return self._pruned_saves_in_use()
 
     def _tell_launcher(self) -> None:
-        """Where a restart would go on."""
+        """Tell the launcher which checkpoint a restart would go on from."""
         latest = self.history.latest
         if latest is not None:
             link.tell(checkpoint=(str(self._work_dir), str(latest), latest.summary.iter))

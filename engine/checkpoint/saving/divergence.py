@@ -12,6 +12,7 @@ from ...trees import dotted, leaves
 from ..snapshot import Snapshot
 
 _CHUNK = 2**22
+_RAW = "raw_weights."
 
 
 def find_divergence(snapshot: Snapshot, parameters: Collection[str]) -> str | None:
@@ -23,7 +24,8 @@ def find_divergence(snapshot: Snapshot, parameters: Collection[str]) -> str | No
     state = snapshot.trainer_state or {}
     # A rank other than the first has its shards alone, under their dotted paths.
     optimizers = {key: value for key, value in state.items() if key.startswith("optimizers")}
-    for tree, names in ((snapshot.model, parameters), (state.get("raw_weights"), parameters), (optimizers, ())):
+    shards = {key.removeprefix(_RAW): value for key, value in state.items() if key.startswith(_RAW)}
+    for tree, names in ((snapshot.model, parameters), (state.get("raw_weights", shards), parameters), (optimizers, ())):
         for path, tensor in leaves(tree):
             found = _fault(tensor, path[0] in names) if isinstance(tensor, torch.Tensor) else None
             if found:

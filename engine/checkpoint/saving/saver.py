@@ -26,6 +26,7 @@ from ...errors import CheckpointError, DivergedStateError
 from ...process.threads import give_way, start_thread
 from ...storage import disk
 from ..format import shards
+from ..format.encoding import mapping_like
 from ..format.manifest import FileRecord
 from ..history import commit
 from ..history.folders import TakenOverError
@@ -146,7 +147,7 @@ class Saver:
                 target.manifest.base = base.fingerprint(whole.model, frozen)
                 left_out = set(frozen)
                 model = {key: value for key, value in whole.model.items() if key not in left_out}
-                snapshots[True] = Snapshot(model, whole.trainer_state)
+                snapshots[True] = Snapshot(mapping_like(whole.model, model), whole.trainer_state)
         return snapshots
 
     def _copy(self, snapshots: list[Snapshot], is_sharded: bool) -> HostCopy | None:

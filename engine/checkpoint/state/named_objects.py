@@ -77,6 +77,7 @@ class _Others(Part):
         self._model, self._others, self._world = model, others, world
 
     def capture(self, state: CapturedState) -> None:
+        """Store each object under its kind and its name."""
         state.shared |= {kind: {} for kind in _KINDS}
         state.own["objects"], parameters = {}, self._parameters()
         for name, value in self._others.items():
@@ -92,6 +93,7 @@ class _Others(Part):
                 state.own["objects"][name] = saved
 
     def restore(self, saved: SavedState, remarks: Remarks) -> None:
+        """Give each object the saved state that matches it, and note what only one of the two sides has."""
         own = {} if saved.is_new_rank else saved.own.get("objects", {})
         unused = [(kind, name) for kind in _KINDS for name in saved.shared.get(kind, {})]
         parameters, lacking = self._parameters(), []

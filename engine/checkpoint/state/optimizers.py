@@ -117,7 +117,9 @@ def matching_groups(optimizer: Optimizer, record: Record, parameters: Parameters
     """
     groups = decode(record["param_groups"])
     members = members_of(optimizer, parameters)
-    ours = [{each.name for each in members if each.group == at} for at in range(len(optimizer.param_groups))]
+    ours: list[set[str]] = [set() for _ in optimizer.param_groups]
+    for each in members:
+        ours[each.group].add(each.name)
     in_place: list[int | None] = [at if len(groups) == len(ours) else None for at in range(len(ours))]
     if "type" in record:
         shared = [[len(names.intersection(group["params"])) for group in groups] for names in ours]

@@ -19,7 +19,7 @@ from torch import nn
 
 from ...errors import CheckpointError, first_few
 from ...model.widening import NARROW_TYPES
-from ...torch_private import metadata_of, own_buffers, set_metadata, state_loader_of
+from ...torch_private import has_load_hooks, has_own_loader, is_of_torchs_layers, metadata_of, own_buffers, set_metadata
 from ...wrappers import is_sharded, local, named_modules, named_parameters, unwrapped
 from ..format.encoding import decode
 from ..format.pth_writer import identity
@@ -69,7 +69,7 @@ def resizable_buffers(model: nn.Module) -> set[str]:
         return {
             f"{path}.{name}".lstrip(".")
             for path, module in plain.named_modules()
-            if not state_loader_of(module).__module__.startswith("torch.nn.modules")
+            if has_own_loader(module)
             for name in own_buffers(module)
         }
 
@@ -111,8 +111,8 @@ def backbone_gaps(model: nn.Module, saved: Mapping[str, Any], fit: WeightFit, ne
         return []
     parameters = named_parameters(model, aliases=True)
     shapes = {key: tuple(each.shape) for key, each in parameters.items() if _shape(each) is not None and key not in new}
-    relevant = {key: saved[key] for key in saved if key in shapes or key in fit.unexpected}
-    file = {key: tuple(value.shape) for key, value in relevant.items() if _shape(value) is not None}
+    relevant = {*shapes, *fit.unexpected}
+    file = {key: tuple(saved[key].shape) for key in saved if key in relevant and _shape(saved[key]) is not None}
     tables = (nn.Embedding, nn.EmbeddingBag)
     lookups = {f"{prefix}weight" for prefix, module in named_modules(model) if isinstance(module, tables)}
     return not_new(shapes, unfilled, file, lookups)
@@ -179,15 +179,25 @@ def load(model: nn.Module, saved: Mapping[str, Any]) -> list[str]:
         own = {_memory(tensor) for tensor in chain(plain.parameters(), plain.buffers())}
         values: Any = OrderedDict()
         set_metadata(values, metadata_of(saved) or metadata_of(live))
-        for key in compare(live, saved, resizable=resizable_buffers(plain)).matched:
+        matched = compare(live, saved, resizable=resizable_buffers(plain)).matched
+        is_watched = _has_loading_code(plain)
+        for key in matched:
             is_own = is_sharded(live[key]) or _memory(live[key]) in own  # An empty shard has no address.
             if _shape(live[key]) is not None and _shape(saved[key]) == _shape(live[key]) and is_own:
                 copy_into(live[key], saved[key])
-                values[key] = live[key]  # Copying a tensor to itself costs nothing.
+                # What no code needs to see is left out, since torch searches all keys for each layer.
+                if is_watched or key.endswith("_extra_state"):
+                    values[key] = live[key]  # Copying a tensor to itself costs nothing.
             else:
                 values[key] = decode(saved[key], owned)
         plain.load_state_dict(values, strict=False)
-    return list(values)
+    return matched
+
+
+def _has_loading_code(model: nn.Module) -> bool:
+    """Whether any code but that of torch's own layers sees what the model loads."""
+    is_overridden = not is_of_torchs_layers(model.load_state_dict)
+    return is_overridden or any(has_own_loader(module) or has_load_hooks(module) for module in model.modules())
 
 
 def widen_like(model: nn.Module, saved: Mapping[str, Any]) -> None:

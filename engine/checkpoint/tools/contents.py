@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -21,19 +20,16 @@ from ...storage import disk
 from ...storage.location import Location
 from ...trees import map_leaves
 from ..foreign import read_foreign
-from ..format.manifest import MODEL_SUFFIX, STATE_SUFFIX, SUFFIX, Manifest
+from ..format.manifest import FILE_SUFFIX, STATE_SUFFIX, SUFFIX, Manifest
 from ..format.pth_writer import identity
 from ..format.shards import Scattered, whole
 from ..history.catalog import CheckpointRef, read_located
 from ..loading import LoadedCheckpoint, Reader, open_unverified
 from ..processor import CheckpointProcessor
 
-# The endings of the files that the default processor writes.
-_OWN_SUFFIX = re.compile(rf"(_rank\d+)?({re.escape(MODEL_SUFFIX)}|{re.escape(STATE_SUFFIX)})")
-
 
 def open_checkpoint(
-    name: str, processor: CheckpointProcessor | None, *, load_all_state: bool = True, verify: bool = True
+    name: str, processor: CheckpointProcessor | None, *, load_all_state: bool = True
 ) -> LoadedCheckpoint:
     """Open whatever `name` means: a checkpoint of ours, a run's `latest` or `best`, or another trainer's file.
 
@@ -41,12 +37,11 @@ def open_checkpoint(
         name: A path or a URL.
         processor: The user's processor, if one saved the checkpoint.
         load_all_state: Whether to read the trainer state too.
-        verify: Whether to check the checksums. If not, local tensors are mapped and not read.
 
     Raises:
         CheckpointError: If it is missing or damaged, or needs a processor and none is given.
     """
-    return read_located(Location.parse(name), lambda found: open_found(found, processor, load_all_state, verify))
+    return read_located(Location.parse(name), lambda found: open_found(found, processor, load_all_state, verify=True))
 
 
 def open_found(
@@ -93,7 +88,7 @@ def needs_processor(manifest: Manifest) -> str | None:
     spec = _setting(manifest, "processor")
     if spec:
         return f"was saved by the CheckpointProcessor {spec.get('type') if isinstance(spec, dict) else spec}"
-    if not all(map(_OWN_SUFFIX.fullmatch, manifest.suffixes())):
+    if not all(map(FILE_SUFFIX.fullmatch, manifest.suffixes())):
         return "was saved by a custom CheckpointProcessor"
     return None
 

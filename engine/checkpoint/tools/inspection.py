@@ -47,7 +47,7 @@ def list_run(name: str) -> dict[str, Any]:
         raise CheckpointError(f"{folder} is not a run's folder. For one checkpoint, use engine inspect.")
     listing = catalog.scan_run(folder)
     reasons = _reasons(listing.stored)
-    aliases = {"latest": catalog.latest(listing.stored), "best": retention.best(listing.stored)}
+    aliases = catalog.aliased(listing, folder)
     rows = []
     time_use: dict[str, float] = {}  # As of the furthest checkpoint.
     damaged = [str(error) for error in listing.broken.values()]

@@ -10,6 +10,8 @@ from engine import DATASETS
 
 @DATASETS.register_module()
 class Spirals(Dataset[tuple[torch.Tensor, torch.Tensor]]):
+    """Points on interleaved spirals, one spiral for each class. `jitter` is random augmentation."""
+
     def __init__(self, size: int, seed: int, classes: int = 3, jitter: float = 0.0) -> None:
         generator = torch.Generator().manual_seed(seed)
         self.labels = torch.arange(size) % classes

@@ -1,7 +1,6 @@
-"""A hook. What its `state_dict` returns is saved with each checkpoint."""
+"""A hook. What it keeps in its attributes is saved with each checkpoint."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from engine import HOOKS, EpochBasedTrainer, Hook
 
@@ -20,9 +19,3 @@ class MilestoneHook(Hook):
         if trainer.evaluation_counts and not self.reached and trainer.metric_values["accuracy"] >= self.goal:
             self.reached = True
             trainer.logger.info(f"The accuracy has reached {self.goal} after {trainer.iter} iterations.")
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"reached": self.reached}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.reached = state_dict["reached"]

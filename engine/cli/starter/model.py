@@ -8,6 +8,8 @@ from engine import MODELS
 
 @MODELS.register_module()
 class SpiralNet(nn.Module):
+    """Gives the logits of a point's class. The config's `loss` compares them with the labels."""
+
     def __init__(self, width: int = 64, classes: int = 3, dropout: float = 0.1) -> None:
         super().__init__()
         self.body = nn.Sequential(nn.Linear(2, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU())

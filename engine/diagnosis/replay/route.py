@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -12,13 +13,14 @@ from ... import ranges
 from ...checkpoint.format.manifest import LimitHistory
 from ...checkpoint.history import catalog
 from ...checkpoint.history.catalog import CheckpointRef
-from ...checkpoint.history.folders import CONFIG, CONFIG_HEADER, LOG, METRICS
+from ...checkpoint.history.folders import CONFIG, CONFIG_HEADER, CONFIG_ORIGIN, LOG, METRICS
 from ...checkpoint.history.limits import followed_by, limits_in, limits_of
+from ...checkpoint.history.run_history import Origin
 from ...config.reader import parse_yaml
 from ...config.schema import TrainSettings
 from ...errors import ConfigError, DamagedCheckpointError
 from ...ranges import Range
-from ...reporting.incidents import SKIP, SPIKE, Incident, read_incidents
+from ...reporting.incidents import DIVERGED, SKIP, SPIKE, Incident, read_incidents
 from ...storage.json_lines import read_lines
 from ...storage.location import Location
 from ...training.healing.decisions import Decisions
@@ -33,13 +35,21 @@ class Route:
     The run itself may have gone another way since: a spike's iteration is replayed as it was when the spike came.
     """
 
-    starts: list[CheckpointRef | None]  # Nearest first. None is the run's own start.
+    target: int
+    checkpoints: list[CheckpointRef]  # The run's own, oldest first.
+    origin: Origin | None  # The checkpoint that it began from.
     skips: list[Range]
     fork: int | None  # The first iteration in which the run has gone that other way.
     rows: list[Row]
     furthest: int | None  # What the run can have reached, if its rows tell.
     spike: Incident | None  # The last that the run had in this iteration's window.
     limits: LimitHistory  # Empty if the folder does not tell.
+    work_dir: str | None  # As the run's stored config has it. The folder may have been moved since.
+
+    def starts(self) -> list[CheckpointRef | None]:
+        """Where the replay can begin, nearest first. None is the run's own start."""
+        before = self.fork or self.target
+        return [*(each for each in reversed(self.checkpoints) if each.summary.iter < before), None]
 
     def limits_after(self, done: int) -> dict[str, int | None]:
         """Those under which the run has trained the iteration that follows `done`."""
@@ -47,11 +57,17 @@ class Route:
         return known[-1] if known else {}
 
 
+def holds_run(folder: Location) -> bool:
+    """Whether a run has begun there."""
+    return folder.is_dir() and bool((folder / LOG).is_file() or catalog.scan_run(folder).stored)
+
+
 def find_route(folder: Location, target: int, settings: TrainSettings) -> Route:
     """Read a run's folder, and work out how to train to the iteration `target` as the run has."""
-    stored = catalog.scan_run(folder).stored if folder.is_dir() else []
-    if not (stored or (folder / LOG).is_file()):
+    if not holds_run(folder):
         raise ConfigError(f"{folder} holds no run. Name its folder with --work-dir.")
+    stored = catalog.scan_run(folder).stored
+    config, origin = _stored_config(folder)
     incidents, rows = read_incidents(folder), read_rows(folder)
     taken = _skipped(settings.skip_iters, incidents)
     skips = ranges.up_to(_skipped(settings.skip_iters, _before_spike(incidents, target, taken)), target - 1)
@@ -61,25 +77,29 @@ def find_route(folder: Location, target: int, settings: TrainSettings) -> Route:
     own = sorted(
         (each for each in own if each.resumable and not each.summary.inherited), key=lambda each: each.progress
     )
-    starts: list[CheckpointRef | None] = [each for each in reversed(own) if each.summary.iter < (fork or target)]
-    origin = latest.manifest().origin if latest else None
-    if origin is None or (settings.load_from and not origin["load_all_state"]):
-        starts.append(None)
-    elif not starts:
-        oldest = f"Its oldest checkpoint allows --iter {own[0].summary.iter + 1} or later" if own else "It has none"
-        raise ConfigError(
-            f"Iteration {target} needs a checkpoint from before {fork or target}, since the run began from "
-            f"{origin['names'][0]} and not from its seed. {oldest}."
-        )
+    origin = latest.manifest().origin if latest else origin
     marks = sorted({row["iter"] for row in rows})
     gap = max((after - before for before, after in pairwise([0, *marks][-100:])), default=None)
     seen = [*marks, *(each.summary.iter for each in stored), *(each.iter for each in incidents)]
-    spikes = (each for each in reversed(incidents) if each.kind == SPIKE and ranges.meets(each.iters, target, target))
+    faults = (each for each in reversed(incidents) if each.kind in (SPIKE, DIVERGED))
+    spike = next((each for each in faults if ranges.meets(each.iters, target, target)), None)
     furthest = None if gap is None else max(seen) + gap
-    return Route(starts, skips if fork else taken, fork, rows, furthest, next(spikes, None), _limits(folder, own))
+    skips = skips if fork else taken
+    work_dir = config.get("train", {}).get("work_dir")
+    return Route(target, own, origin, skips, fork, rows, furthest, spike, _limits(config, own), work_dir)
 
 
-def _limits(folder: Location, own: list[CheckpointRef]) -> LimitHistory:
+def _stored_config(folder: Location) -> tuple[dict[str, Any], Origin | None]:
+    """The config of the run's last start, and the checkpoint which that start has named."""
+    with contextlib.suppress(FileNotFoundError, ConfigError):
+        content = (folder / CONFIG).read()
+        if content.startswith(CONFIG_HEADER):
+            origin = content.partition(b"\n" + CONFIG_ORIGIN)[2].partition(b"\n")[0]
+            return parse_yaml(content.decode(errors="replace"), CONFIG) or {}, json.loads(origin or "null")
+    return {}, None
+
+
+def _limits(config: dict[str, Any], own: list[CheckpointRef]) -> LimitHistory:
     """The limits over time: from the run's checkpoints in their order, and after the last from its stored config."""
     limits: LimitHistory = ()
     saved_with: LimitHistory = ()
@@ -91,12 +111,8 @@ def _limits(folder: Location, own: list[CheckpointRef]) -> LimitHistory:
             listed = limits_of(manifest, done)
             limits = followed_by(limits, tuple((max(since, done), each) for since, each in listed))
             saved_with, done = limits_in(manifest.config, manifest.iter), manifest.iter
-    with contextlib.suppress(FileNotFoundError, ConfigError):
-        content = (folder / CONFIG).read()
-        if content.startswith(CONFIG_HEADER):
-            present = limits_in(parse_yaml(content.decode(errors="replace"), CONFIG) or {}, done)
-            limits = followed_by(limits, present if present != saved_with else ())
-    return limits
+    present = limits_in(config, done) if config else ()
+    return followed_by(limits, present if present != saved_with else ())
 
 
 def _skipped(given: Sequence[Sequence[int]], incidents: Sequence[Incident]) -> list[Range]:

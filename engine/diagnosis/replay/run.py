@@ -4,113 +4,87 @@ from __future__ import annotations
 
 import contextlib
 import json
-import math
-import tempfile
 from bdb import BdbQuit
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from itertools import zip_longest
-from pathlib import Path
+from functools import partial
 from typing import Any
 
-from ...builder import build_trainer
-from ...checkpoint.history.folders import CONFIG, own_records
 from ...checkpoint.history.limits import LIMITS
-from ...config.loading import load_config
-from ...config.tree import Config
-from ...distributed.world import in_turn
-from ...errors import ConfigError, DamagedCheckpointError
+from ...checkpoint.history.run_history import Origin
+from ...errors import CheckpointError, ConfigError, DamagedCheckpointError
 from ...hooks.traits import Replay
-from ...reporting.incidents import Incident
 from ...storage.location import Location
 from ...trainer import EpochBasedTrainer
-from ..scratch import confine_config, confine_hooks
+from ...training.start import StartOptions
+from ..scratch import confine_hooks
+from .findings import OfRank, Replayed, labels_of, summed_up
 from .inspector import After, Arrived, Before, Limits, Sight
-from .route import Route, Row, find_route, read_rows
+from .route import Route, Row, read_rows
 
 _TIMES = ("time", "iter_time", "data_time")
 _OWN_CHANGES = ("train.skip_iters", "train.checkpoint.mirror", "train.max_minutes", "train.stall_minutes")
 
 
-@dataclass
-class Replayed:
-    """The fields of `--json`."""
+@dataclass(frozen=True)
+class Wanted:
+    """What the command was asked for.
 
-    iter: int
-    start: int
-    verified: bool | None
-    loss: float
-    samples: list[int | str] | None
-    grad_norms: dict[str, float]
-    first_non_finite: str | None
-    non_finite_in: str | None  # "output" or "gradient"
-    micro_batches: list[dict[str, Any]]  # Each one's `loss` and `samples`.
-    window: list[dict[str, Any]]  # The `iter` and `loss` of each iteration of its update.
-    logged: dict[str, float]
-    spike: str | None  # What the run has recorded here.
-    spike_returned: bool | None
-    rows: int  # How many were compared on the way.
-    next_row: int | None  # Without any, the iteration of the later one that was.
-    difference: str | None
-
-
-def replay(
-    arguments: Mapping[str, Any], folder: str | None, target: int, *, keep: Callable[[Any], None] | None, stops: bool
-) -> Replayed | None:
-    """Train from the nearest checkpoint up to the iteration `target`, and tell what that step has done.
-
-    Args:
-        arguments: They build the trainer.
-        folder: The run's. By default the config's own folder, or its `work_dir`.
+    Attributes:
         target: The iteration, from 1.
+        folder: The run's. By default the config's own folder, or its `work_dir`.
+        options: Changes to the job's config.
+        device: In place of the job's.
         keep: Gets the batch and the weights from before the step, also if that fails.
+        show: Gets the findings, on rank 0.
         stops: Whether to enter the debugger before `train_step`.
-
-    Returns:
-        The findings on rank 0, and None on the others.
     """
-    settings = load_config(arguments["cfg_file"], None, arguments["cfg_options"]).settings.train
-    file = Path(arguments["cfg_file"])
-    is_stored = file.name == CONFIG and CONFIG in own_records(file.parent)
-    route = find_route(Location.parse(folder or (file.parent if is_stored else settings.work_dir)), target, settings)
 
-    def confine(cfg: Config) -> None:
-        confine_config(cfg)
-        cfg.train.skip_iters = list(map(list, route.skips))
-        cfg.train.update(route.limits_after(target - 1))
+    target: int
+    folder: Location | None
+    options: Mapping[str, Any]
+    device: str | None
+    keep: Callable[[Any], None] | None
+    show: Callable[[Replayed], None]
+    stops: bool
 
-    with tempfile.TemporaryDirectory(prefix="engine-replay-") as scratch, contextlib.ExitStack() as stack:
-        trainer: EpochBasedTrainer = build_trainer(None, {**arguments, "work_dir": scratch, "cfg_modify_fn": confine})
-        removed = _prepare(trainer, target, route)
-        sight = Sight()
-        limit_keys = (*LIMITS, *(f"train.{key}" for key in LIMITS))
-        own_changes = (*_OWN_CHANGES, *limit_keys, Before.__name__, After.__name__, Limits.__name__, *removed)
-        before = Before(Replay(target, own_changes), sight, stack, keeps=keep is not None, stops=stops)
-        after = After(target, route, sight, stack)
-        limits = Limits(route)
-        trainer.register_hook(limits)
-        trainer.register_hook(before)
-        trainer.register_hook(after)
-        try:
-            start = _train(trainer, route, limits, target)
-        finally:
-            if keep is not None and sight.batches and trainer.world.is_main:
-                batch = sight.batches if trainer._engine_core.plan.is_global else sight.batches[0]
-                keep({"iter": target, "batch": batch, "samples": sight.samples, "model": sight.weights})
-        last = after.shared if settings.compile is False else min(after.shared, target - 1)
-        ranks = trainer.world.gather((sight.samples, sight.losses, sight.window, before.tracer.culprit))
-        if not trainer.world.is_main:
-            return None
-        # An evaluation comes after its iteration's window, and so after the replay's end.
-        expected = [row for row in route.rows if start < row["iter"] <= last - _is_too_late(row, trainer.iter + 1)]
-        difference = _first_difference(expected, read_rows(Location(trainer.work_dir)))
+
+def look(
+    trainer: EpochBasedTrainer, options: StartOptions, route: Route, wanted: Wanted, stack: contextlib.ExitStack
+) -> Replayed | None:
+    """Train from the nearest checkpoint up to the iteration, and tell what that step has done."""
+    target, keep, plan = wanted.target, wanted.keep, trainer._engine_core.plan
+    removed = _prepare(trainer, target, route)
+    sight = Sight()
+    limit_keys = (*LIMITS, *(f"train.{key}" for key in LIMITS))
+    own_changes = (*_OWN_CHANGES, *limit_keys, Before.__name__, After.__name__, Limits.__name__, *removed)
+    before = Before(Replay(target, own_changes), sight, stack, keeps=keep is not None, stops=wanted.stops)
+    after = After(target, route, sight, stack)
+    limits = Limits(route)
+    trainer.register_hook(limits)
+    trainer.register_hook(before)
+    trainer.register_hook(after)
+    try:
+        _train(trainer, options, route, limits)
+    finally:
+        if keep is not None and sight.batches and trainer.world.is_main:
+            batch = sight.batches if plan.is_global else sight.batches[0]
+            keep({"iter": target, "batch": batch, "samples": labels_of(sight), "model": sight.weights})
+    last = after.shared if plan.train.compile is False else min(after.shared, target - 1)
+    start = sight.start
+    ranks = trainer.world.gather(OfRank.of(sight, trainer._engine_core.state.feeds.train.source.dataset))
+    if not trainer.world.is_main:
+        return None
+    # An evaluation comes after its iteration's window, and so after the replay's end.
+    expected = [row for row in route.rows if start < row["iter"] <= last - _is_too_late(row, trainer.iter + 1)]
+    difference = _first_difference(expected, read_rows(Location(trainer.work_dir)))
     on_the_way = sum(row["iter"] <= after.seen - _is_too_late(row, after.seen) for row in expected)
     return Replayed(
         iter=target,
         start=start,
         verified=False if difference else True if on_the_way else None,
-        **_summed_up(target, sight, ranks, route.spike),
+        **summed_up(target, ranks, route.spike),
         rows=on_the_way,
         next_row=next((row["iter"] for row in expected if not on_the_way), None),
         difference=difference,
@@ -124,7 +98,6 @@ def _is_too_late(row: Row, end: int) -> bool:
 def _prepare(trainer: EpochBasedTrainer, target: int, route: Route) -> list[str]:
     """Keep the trainer from writing outside or healing, and return the names of the hooks that were taken out."""
     core = trainer._engine_core
-    trainer.work_dir = trainer.world.broadcast(trainer.work_dir)
     removed = confine_hooks(trainer, checks_extras=False)
     for hook in trainer.hooks:
         if hook._engine_traits().heals:  # The route has what it has decided.
@@ -139,29 +112,48 @@ def _prepare(trainer: EpochBasedTrainer, target: int, route: Route) -> list[str]
     return removed
 
 
-def _train(trainer: EpochBasedTrainer, route: Route, limits: Limits, target: int) -> int:
-    """Train from the first of the route's starts that is whole, and return its iteration.
+def _train(trainer: EpochBasedTrainer, options: StartOptions, route: Route, limits: Limits) -> None:
+    """Train from the first of the route's starts that is whole.
 
-    Where the run has ended and was extended, so is the replay.
+    `options` are those of the program's own call. Where the run has ended and was extended, so is the replay.
     """
-    for start in route.starts:
-        first = 0 if start is None else start.summary.iter
+    train = partial(EpochBasedTrainer.train, trainer, resume=False)  # A subclass's is under way already.
+    for start in route.starts():
         try:
-            limits.set(trainer, first)
-            trainer.train(None if start is None else str(start.prefix), resume=False)
+            limits.set(trainer, 0 if start is None else start.summary.iter)
+            if start is None:
+                train(*_first_start(trainer, options, route.origin), strict=options.strict)
+            else:
+                train(str(start.prefix))
             while limits.change(trainer):
-                trainer.train(resume=False)
+                train()
         except Arrived:
-            return first
+            return
         except BdbQuit:
             raise SystemExit(1) from None
-        except DamagedCheckpointError as error:
-            if start is route.starts[-1]:
+        except CheckpointError as error:
+            if start is None and route.origin is not None:
+                oldest = route.checkpoints and route.checkpoints[0].summary.iter + 1
+                advice = f" Its own oldest allows --iter {oldest} or later." if oldest else ""
+                raise ConfigError(
+                    f"The replay needs the checkpoint that the run began from. {error}{advice}"
+                ) from error
+            if start is None or not isinstance(error, DamagedCheckpointError):
                 raise
             trainer.logger.warning(f"{error} Starting from further back.")
         else:
             break
-    raise ConfigError(f"Iteration {target} is beyond the run. Choose --iter from 1 to {trainer.iter}.")
+    raise ConfigError(f"Iteration {route.target} is beyond the run. Choose --iter from 1 to {trainer.iter}.")
+
+
+def _first_start(trainer: EpochBasedTrainer, options: StartOptions, origin: Origin | None) -> tuple[Any, bool]:
+    """What the run has begun from, and whether with all its state. The job's own name for it survives a move."""
+    if origin is not None and origin["load_all_state"]:
+        return origin["names"][-1], True
+    weights = (None if options.load_all_state else options.checkpoint) or trainer._engine_core.plan.train.load_from
+    if origin is not None and not (weights and str(Location.parse(weights)) in origin["names"]):
+        weights = origin["names"][-1]
+    return weights, weights is None
 
 
 def _first_difference(expected: list[Row], found: list[Row]) -> str | None:
@@ -176,35 +168,3 @@ def _first_difference(expected: list[Row], found: list[Row]) -> str | None:
         for key in (key for key in row if key not in _TIMES and json.dumps(row[key]) != json.dumps(other.get(key))):
             return f"At iteration {row['iter']}, {key} was {row[key]} in the run and is {other.get(key)} in the replay."
     return None
-
-
-def _summed_up(target: int, sight: Sight, ranks: list[Any], spike: Incident | None) -> dict[str, Any]:
-    """The fields that tell of the step, over all ranks."""
-    samples, losses, windows, culprits = zip(*ranks, strict=True)
-    micro_batches = in_turn(
-        [
-            [{"loss": loss, "samples": some} for loss, some in zip_longest(own, indices or ())]
-            for own, indices in zip(losses, samples, strict=True)
-        ]
-    )
-    window = {at: _mean([each[at] for each in windows]) for at in sight.window}
-    values = [*window.values(), math.hypot(*sight.grad_norms.values())]
-    is_sound = all(map(math.isfinite, values))
-    name, what = (None, None) if is_sound else next(filter(None, culprits), (None, None))
-    return {
-        "loss": window[target],
-        "samples": None if sight.samples is None else [index for each in micro_batches for index in each["samples"]],
-        "grad_norms": sight.grad_norms,
-        "first_non_finite": name,
-        "non_finite_in": what,
-        "micro_batches": micro_batches,
-        "window": [{"iter": at, "loss": loss} for at, loss in window.items()],
-        "logged": sight.logged,
-        "spike": spike.cause if spike else None,
-        "spike_returned": (not is_sound or max(values) >= (spike.value or math.inf) / 2) if spike else None,
-    }
-
-
-def _mean(losses: list[float]) -> float:
-    """With a global batch the ranks have the same, whose bits a division would change."""
-    return losses[0] if len(set(losses)) == 1 else sum(losses) / len(losses)

@@ -20,13 +20,14 @@ if TYPE_CHECKING:
 @HOOKS.register_module()
 @dataclass
 class BestCkptSaverHook(SaveHook, MetricWatcher):
-    """Keeps the checkpoints that are best by a metric. It also takes the arguments of `SaveHook`.
+    """Keeps the checkpoints that are best by a metric. `train.checkpoint.best` turns it on.
 
     Args:
-        metric_key: The metric that ranks them.
-        rule: Whether less or more is better. `auto` goes by the metric's name.
+        metric_key: The metric that ranks them. Without validation data there is `train_loss`, at each epoch's end.
+        rule: `min`, `max`, or `auto`, which knows common names such as loss, error, perplexity, accuracy, F1, mAP and
+            IoU, and refuses others. NaN never ranks, and in a tie the earlier one stays.
         max_checkpoint_num: How many to keep.
-        interval: It looks at each so many evaluations, or at the last of a run that has fewer.
+        interval: Look at every n-th evaluation only. A run that has fewer looks at its last.
         restore_best: Whether `train()` ends with the best weights in the model.
     """
 

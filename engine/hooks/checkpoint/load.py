@@ -24,8 +24,8 @@ class LoadCheckpointHook(Hook):
     Args:
         checkpoint_file: The checkpoint that a new trainer starts from.
         load_all_state: Whether to resume from it, or to take its weights alone.
-        strict: Whether its keys must be exactly the model's. By default they must be, but for a new run's new
-            head or adapter, and for what that run has no use for.
+        strict: Whether its keys must be exactly the model's. By default a resume needs that, and a new run may have a
+            new head or adapter and pass over keys that the model lacks.
     """
 
     PRIORITY = Priority.HIGH

@@ -26,15 +26,18 @@ _USUAL_MINUTES = 25  # It leaves five for the window to close and the save to be
 class CheckpointHook(SaveHook):
     """Saves at intervals, and adds a recovery save when too much time has passed without a resumable one.
 
-    It also takes the arguments of `SaveHook`.
+    It is on by default. A recovery save counts towards no limit, and goes when the next resumable save is there.
 
     Args:
-        interval: In the strategy's unit. `auto` saves each epoch, and adds recovery saves up to `time_share`.
-        save_strategy: `by_epoch`, `by_step` (iterations), `by_update` or `no`.
+        interval: In the strategy's unit. By default 1, or a tenth of a run with `max_updates`. `auto` saves each epoch,
+            and adds as many recovery saves as `time_share` allows.
+        save_strategy: `by_epoch`, `by_step` (iterations), `by_update` or `no`. By default the first, or `by_update` in
+            a run with `max_updates`.
         by_epoch: True and False are other spellings of the first two.
-        minutes: The longest time without a resumable save. By default 25, unless it is to save no state.
+        minutes: The longest time without a resumable save. By default 25, or no limit with `save_trainer_state: false`.
+            `.inf` turns it off.
         save_last: Whether to save at the end of the run too.
-        keep_every: Each so many of its saves are never pruned.
+        keep_every: Also keep every n-th of its checkpoints for good.
         time_share: Under `interval: auto`, the share of the run's time that saving may take.
     """
 

@@ -23,12 +23,14 @@ class SaveHook(Hook):
     """The options of one series of checkpoints. A subclass decides when to ask for one.
 
     Args:
-        max_checkpoint_num: How many to keep. -1 keeps all.
-        save_dir: Their folder. By default `work_dir`.
-        filename: A template for their names, which may have counters and metrics.
-        save_trainer_state: Whether they can be resumed from, or have the weights alone.
-        trainable_only: Whether they leave out the weights that were never trained. By default, only under the `lora`
-            of a `CausalLM`.
+        max_checkpoint_num: How many of the most recent to keep. -1 keeps all. 0 is refused, since other tools read it
+            both as all and as none.
+        save_dir: Their folder. A relative one lies inside `work_dir`, which is also the default.
+        filename: A template for their names, of `epoch`, `iter`, `updates` and metrics. `run-{epoch:02d}` gives
+            `run-epoch=03`. A name that is taken gets `_v1`, and before the first evaluation a metric is `nan`.
+        save_trainer_state: With false they have the weights alone, and can't be resumed from.
+        trainable_only: Leave out the weights that the run has never trained. Loading checks that the model has the very
+            same ones. It is on by default under the `lora` of a `CausalLM`.
     """
 
     PRIORITY = Priority.LOW

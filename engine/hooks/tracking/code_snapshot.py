@@ -87,6 +87,7 @@ class CodeSnapshotHook(Hook):
             raise ConfigError("include and exclude are lists of patterns, such as ['*.csv'].")
 
     def before_run(self, trainer: EpochBasedTrainer) -> None:
+        """Archive the project's files, with the git state and the installed packages."""
         if not trainer.world.is_main:
             return
         run_id_for("CodeSnapshotHook", trainer)  # Until the run has started, the folder may hold another's archive.

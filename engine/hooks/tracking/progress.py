@@ -19,6 +19,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from ...builder import HOOKS
+from ..core import core_of
 from ..hook import Hook
 from ..priority import Priority
 
@@ -53,9 +54,8 @@ class ProgressHook(Hook):
         self._engine_after_rollback(trainer)
 
     def _engine_after_rollback(self, trainer: EpochBasedTrainer) -> None:
-        """Measure the speed from here on, and draw after the next step."""
-        self._started_at = self._next_frame_at = time.monotonic()
-        self._first_iter = trainer.iter
+        """Draw after the next step."""
+        self._next_frame_at = time.monotonic()
         self._iters_left = math.inf  # Counted down between frames, so that the last iteration gets one too.
 
     def after_train_iter(self, trainer: EpochBasedTrainer) -> None:
@@ -68,9 +68,10 @@ class ProgressHook(Hook):
         frame = _Frame(trainer.epoch + 1, trainer.iter + 1, trainer.max_iters)
         throughput = trainer.log_buffer.throughput
         frame.tokens, frame.speed = throughput.shared_tokens, throughput.speeds.get("tokens_per_second", 0)
-        if frame.total and frame.done > self._first_iter:
-            self._iters_left = frame.total - frame.done
-            frame.seconds_left = (now - self._started_at) / (frame.done - self._first_iter) * self._iters_left
+        stopwatch = core_of(trainer).state.records.stopwatch
+        if frame.total:
+            self._iters_left = left = frame.total - frame.done
+            frame.seconds_left = stopwatch.seconds_for(left) if stopwatch.iterations else 0
         self._display.draw(frame)
         self._next_frame_at = now + _SECONDS_BETWEEN_FRAMES
 

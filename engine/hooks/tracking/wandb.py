@@ -43,7 +43,9 @@ class WandbHook(OutboxHook):
     refuses the run at its start is an `EngineError`; one that does not answer is a warning.
 
     Args:
-        project: By default wandb's own setting, as are `entity` and `tags`.
+        project: By default wandb's own setting, such as `WANDB_PROJECT`.
+        entity: Likewise.
+        tags: Likewise.
         run_name: By default the name of `work_dir`.
         mode: By default `WANDB_MODE`, else "online".
     """

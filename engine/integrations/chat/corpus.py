@@ -83,6 +83,7 @@ def _in_files(batches: Iterator[_Batch]) -> Iterator[list[_Batch]]:
 
 
 def _tokens(paths: list[str], field: str, tokenizer: Any, dtype: np.dtype[Any]) -> Iterator[_Batch]:
+    """The files' documents as tokens, in batches. Each document ends with the tokenizer's end token."""
     encoder, opening = tokenizers.encoder_of(tokenizer), tokenizers.opening_of(tokenizer)
     encoder.encode_special_tokens = True  # A document that quotes the end token does not end there.
     eos = tokenizer.eos_token_id
@@ -105,6 +106,7 @@ def _tokens(paths: list[str], field: str, tokenizer: Any, dtype: np.dtype[Any]) 
 
 
 def _documents(path: str, field: str) -> Iterator[str]:
+    """A text file as one document, or the `field` of each row of any other. An error names the file and the row."""
     is_text = path.lower().endswith(_TEXT_SUFFIXES)
     for place, row in (
         [("its text", {field: files.read_text(path, LONGEST_DOCUMENT + 1)})] if is_text else files.read_rows(path)

@@ -145,6 +145,7 @@ def _is_scored(token: tuple[int, int]) -> bool:
 
 
 def _tokenizer(given: Any, template: str | None) -> Any:
+    """The tokenizer that is given, or else the model's. The file `template` replaces its chat template."""
     source = (given, None) if given is not None else libraries.source_of_model()
     if source is None:
         raise ConfigError("set `tokenizer` to a hub name or a folder: there is no pretrained model to take it from.")

@@ -92,6 +92,7 @@ def _reading(path: str) -> Iterator[None]:
 
 
 def _json_rows(path: str) -> Rows:
+    """The rows of a file of JSON lines, or of one JSON array. It may be compressed."""
     codec = _codec_of(path)
     with open(path, "rb") as raw, _CODECS[codec](raw) if codec else raw as file:
         encoding = json.detect_encoding(file.peek(4)[:4])

@@ -119,7 +119,7 @@ class Summary:
 
 
 def summary_of(rows: Path) -> Summary:
-    """That of a table of rows."""
+    """The summary that is stored with a table of rows."""
     return Summary(**json.loads(next(cache.read_batches(rows)).schema.metadata[b"summary"]))
 
 

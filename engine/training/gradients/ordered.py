@@ -82,6 +82,7 @@ class OrderedSum(GradientSum):
         self._terms = {}
 
     def add(self, updater: Updater, loss: torch.Tensor, weight: Weight, *, may_share: bool = True) -> bool:
+        """Differentiate one micro-batch's loss, weighted by its count. Returns False: the update comes later."""
         optimization, terms = self._optimization, self._terms
         index = optimization.all_updaters.index(updater)
         if terms is None:

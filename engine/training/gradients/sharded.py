@@ -46,10 +46,19 @@ class _Unit:
     slots: list[tuple[nn.Module, str, nn.Parameter]]  # Where each of its own parameters is, and the shard.
     calls: int = 0  # In the current micro-batch.
     slices: dict[Updater, list[ShardSlice]] = field(default_factory=dict)
+    narrow: set[torch.Tensor] = field(default_factory=set)  # Its gathered parameters that `param_dtype` has cast.
 
     @property
     def shards(self) -> list[nn.Parameter]:
         return list(dict.fromkeys(shard for _, _, shard in self.slots))
+
+    def keep_gradients_narrow(self) -> None:
+        """Have autograd add the gradients of a weight's several uses in the narrow type, as it does on one process.
+
+        torch 2.16's FSDP asks for fp32 each time that a backward pass has left the layer.
+        """
+        for whole in self.narrow:
+            whole.grad_dtype = None
 
 
 @dataclass
@@ -141,6 +150,8 @@ class ShardedSum(ReplicatedSum):
             whole = own_parameters(owner)[name]
             if whole is not None and whole.requires_grad and whole not in self._hooked:
                 self._hooked.add(whole)
+                if whole.dtype != shard.dtype:
+                    unit.narrow.add(whole)
                 self._hooks.enter_context(whole.register_post_accumulate_grad_hook(partial(self._receive, shard)))
         # FSDP's node for the inputs. Autograd runs later nodes first, so by then the layer's have all run.
         nodes = (leaf.grad_fn for _, leaf in leaves((arguments, keywords)) if isinstance(leaf, torch.Tensor))
@@ -167,6 +178,7 @@ class ShardedSum(ReplicatedSum):
         """The backward pass has left a layer. One that ran more than once may get more gradients, and so waits."""
         if self._pass is not None and unit.calls == 1:
             self._send_layer(unit, self._pass)
+        unit.keep_gradients_narrow()
 
     def _send_layer(self, unit: _Unit, current: _Pass) -> None:
         """Start sending a layer's gradients, unless this pass has. The last layer's exchange is waited for first."""
@@ -189,6 +201,8 @@ class ShardedSum(ReplicatedSum):
         """The hooks take the gradients during `backward`. Layers that they have not sent by its end are sent then."""
         wanted = {each for each in parameters if is_sharded(each) and each.requires_grad}
         current = self._pass = _Pass(updater, wanted)
+        for unit in self._units:
+            unit.keep_gradients_narrow()
         try:
             super()._take(updater, self._whole_parameters(updater), backward)
         finally:

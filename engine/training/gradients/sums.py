@@ -134,7 +134,7 @@ class GradientSum:
             self._shared_loss.backward(updater, loss, terms, scaled)
         else:
             self._backward(updater, scaled)
-        if self._plan.has_cuda_graphs and len(updater.losses) == 1 and (updater.has_closure or not closes):
+        if len(updater.losses) == 1 and (updater.has_closure or not closes) and self._plan.has_cuda_graphs:
             updater.copy_gradients()
         return closes
 

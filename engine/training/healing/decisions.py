@@ -35,6 +35,7 @@ class Decisions:
         return found
 
     def _add(self, incident: Incident) -> None:
+        """Follow one more incident. A resume reads all of them again, and so comes to the same decisions."""
         kind, to = incident.kind, incident.to
         if to is not None:
             self.pending = incident

@@ -68,7 +68,7 @@ class Healer:
         return self.watch is not None and (self.watch.has_judged or is_open)
 
     def begin_run(self) -> None:
-        """Once the hooks have been started."""
+        """Start to watch for spikes, if the hooks, which have been started, ask for that."""
         rules = self._hooks.spike_rules
         self._going_to = None
         self.watch = None if rules is None else SpikeWatch(rules, self._state, self._world)

@@ -139,6 +139,7 @@ class HooksPart(Part):
     _named: set[str] = field(default_factory=set, init=False)
 
     def capture(self, state: CapturedState) -> None:
+        """Store rank 0's state of each hook as shared. Another rank adds its own, unless it is known to be alike."""
         states = state.shared["hooks"] = {name: hook.state_dict() for name, hook in self.hooks.stateful().items()}
         state.own["hooks"] = {}
         if self.plan.world.size > 1 and states:
@@ -175,6 +176,7 @@ class HooksPart(Part):
             )
 
     def restore(self, saved: SavedState, remarks: Remarks) -> None:
+        """Give each hook its state by name. What another trainer's file has under that name may not fit."""
         self.check(saved)
         for name, hook in self.hooks.stateful().items():
             if name not in saved.shared.get("hooks", {}):

@@ -31,10 +31,10 @@ class ModelModes:
             in train mode once it holds a parameter that `is_trained`. A frozen one, such as a teacher, stays.
     """
 
-    def __init__(self, model: nn.Module, is_trained: Callable[[nn.Parameter], bool]) -> None:
+    def __init__(self, model: nn.Module, is_trained: Callable[[nn.Parameter], bool], *, keeps_modes: bool) -> None:
         self._model = model
         self._is_trained = is_trained
-        self.resting = libraries.left_in_eval_mode(model)
+        self.resting = {} if keeps_modes else libraries.left_in_eval_mode(model)
         self.wake()
         self._pretrained = self.resting
         self._usual = self._flags()

@@ -34,6 +34,7 @@ class OptimizersPart(Part):
         self.has_own_loss = has_own_loss  # Whether this rank's has seen other batches than rank 0's.
 
     def capture(self, state: CapturedState) -> None:
+        """Store the optimizers with their schedulers and loss scalers, and the state of a loss that is a module."""
         schedules, joint = self.optimization.schedules, self.optimization.joint
         updaters = self.optimization.updaters | ({_JOINT: joint} if joint else {})
         parameters = named_parameters(self.model)
@@ -52,6 +53,7 @@ class OptimizersPart(Part):
             capture_optimizer(state, name, each.optimizer, parameters)
 
     def restore(self, saved: SavedState, remarks: Remarks) -> None:
+        """Load what `capture` has stored, or refuse if that would undo what the user's code has just set."""
         state = saved.shared
         if "optimizers" not in state:
             return

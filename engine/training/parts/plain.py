@@ -87,6 +87,7 @@ class PlainState(Part):
     # The user's objects
 
     def _job(self) -> Job:
+        """The objects in which plain state is looked for, and those outside, which such state may only refer to."""
         roots = {"model": self._modules.trained, "loss": self._modules.loss}
         outside = self._engines_objects()
         datasets: list[str] = []
@@ -321,6 +322,7 @@ class PlainState(Part):
             self._world.on_each(partial(self._check, saved))
 
     def _check(self, saved: SavedState) -> None:
+        """Refuse a restore that could not undo a change, or would overwrite a constructor's new value."""
         own = saved.own.get(KEY) or {"entries": {}}
         entries = saved.shared[KEY]["entries"] | own["entries"]
         beyond = self._baseline.beyond_return(entries, self._roots())

@@ -57,6 +57,7 @@ class GivenSettings(Part):
         return f"{note_threads(count, default)} train.threads sets another number."
 
     def restore(self, saved: SavedState, remarks: Remarks) -> None:
+        """Restore nothing, but remark on the settings that have changed, and on why the resume may not be exact."""
         if "given" in saved.shared["run"]:
             old, new = saved.take(saved.shared["run"]["given"]), self._given()
             old["hooks"] = {name: self._with_new_fields(name, settings) for name, settings in old["hooks"].items()}
@@ -83,7 +84,7 @@ class GivenSettings(Part):
             yield "the model's own DDP wrapper regroups its gradients, unless it has find_unused_parameters=True"
 
     def _chosen_causes(self) -> Iterator[str]:
-        """The same, where the config asks for it. Under `deterministic: warn` torch names each kernel that differs."""
+        """Why a resume may not be exact, where the config itself has chosen that."""
         if self.plan.device.type == "cuda" and not self.plan.deterministic:
             yield "train.deterministic is off, and some GPU kernels differ from call to call"
         if (self.plan.compile_options or {}).get("dynamic"):

@@ -69,12 +69,14 @@ def assert_close(model, expected):
     torch.testing.assert_close(ours, expected, atol=5e-6, rtol=0)
 
 
+@pytest.mark.long_but_first
 def test_twenty_updates_agree_with_the_trainers_from_the_start(theirs):
     kind, _, expected = theirs
     (trainer := trainer_for(causal(kind), "run", param_groups=GROUPS["the other order"], **SETTINGS)).train()
     assert_close(trainer.model, expected)
 
 
+@pytest.mark.long_but_first
 @pytest.mark.parametrize("groups", GROUPS)
 def test_and_from_its_tenth_checkpoint_whatever_the_groups(theirs, groups):
     kind, folder, expected = theirs
@@ -157,6 +159,7 @@ BASES = {
 }
 
 
+@pytest.mark.long_but_first
 @pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
 @pytest.mark.parametrize("name", BASES)
 @pytest.mark.parametrize("holder", [lambda model: model, Holder], ids=["alone", "held"])

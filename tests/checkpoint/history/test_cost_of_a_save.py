@@ -79,6 +79,7 @@ def test_each_byte_of_the_logs_goes_to_a_folder_once(monkeypatch):
     assert Path("run/train.log").read_bytes().startswith(Path("copy/train.log").read_bytes())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("seed", numbered_draws(3, quick=1))
 def test_between_reviews_the_folder_and_the_mirror_have_what_retention_keeps_of_all(seed):
     draw = random.Random(seed)

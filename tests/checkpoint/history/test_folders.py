@@ -257,6 +257,7 @@ EDITS = [
 ]
 
 
+@pytest.mark.long_but_first
 @pytest.mark.parametrize(("name", "edit"), EDITS)
 def test_records_that_were_edited_do_not_stop_a_resume(tmp_path, name, edit):
     make(tmp_path / "a").train()

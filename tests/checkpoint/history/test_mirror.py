@@ -104,6 +104,7 @@ def test_a_killed_run_whose_folder_is_deleted_resumes_from_s3_to_the_unbroken_bi
     assert all(remote.get(name) == Path("run", name).read_bytes() for name in checkpoints)
 
 
+@pytest.mark.long
 def test_the_mirror_has_the_records_and_the_kept_checkpoints_with_each_manifest_last_in_and_first_out(remote, gate):
     Path("model.py").write_text("WIDTH = 8\n")
     hook = At({25: lambda: wait_for(lambda: "epoch_2" in remote.saved())})
@@ -145,6 +146,7 @@ def test_a_new_machine_gets_the_best_too_and_keeps_what_an_unbroken_run_keeps():
     assert_same(contents("copy"), contents("unbroken"))
 
 
+@pytest.mark.long
 def test_a_stop_on_a_signal_is_uploaded_whatever_the_interval(remote, unbroken):
     with pytest.raises(SystemExit) as stop:
         mirrored(remote.url, Probe(14, "SIGTERM"), mirror={"interval": 100}).train()
@@ -221,6 +223,7 @@ def test_bare_weights_load_from_a_web_server_that_lists_no_folders(caplog):
     assert not [file for file in Path("run").iterdir() if file.is_file() and b"web-password" in file.read_bytes()]
 
 
+@pytest.mark.long
 def test_an_outage_is_logged_and_retried_while_training_goes_on_with_the_same_random_numbers(remote, gate, caplog):
     class Draws(Hook):
         def __init__(self):
@@ -245,6 +248,7 @@ def test_an_outage_is_logged_and_retried_while_training_goes_on_with_the_same_ra
     assert [key for key in remote.names() if "epoch" in key] == files_of("epoch_3")
 
 
+@pytest.mark.long
 def test_a_failed_last_upload_is_said_and_exits_non_zero_and_a_resume_makes_up_for_it(
     remote, gate, unbroken, monkeypatch, capsys
 ):
@@ -274,6 +278,7 @@ def test_a_wrong_bucket_or_key_is_reported_before_the_first_batch(server, remote
     assert probe.iterations == []
 
 
+@pytest.mark.long_but_first
 @pytest.mark.parametrize("name", ["epoch_3_trainer_state.pth", "epoch_3.manifest.json"])
 def test_a_damaged_checkpoint_in_the_mirror_is_passed_over_and_replaced(remote, unbroken, caplog, name):
     remote.fill_from(unbroken.work_dir)
@@ -363,6 +368,7 @@ def test_a_best_checkpoint_that_an_earlier_start_did_not_upload_goes_up_with_the
     assert saved("copy") == [saved("run")[0], "epoch_1", "epoch_2"]
 
 
+@pytest.mark.long
 def test_credentials_reach_no_log_stored_config_or_checkpoint(remote, gate, monkeypatch, caplog):
     monkeypatch.setenv("STORE_SECRET", s3.SECRET)
     options = {"key": s3.KEY, "secret": "${env:STORE_SECRET}", "client_kwargs": {"endpoint_url": gate.url}}
@@ -444,6 +450,7 @@ class Landing(Probe):
             self.action()
 
 
+@pytest.mark.long
 def test_a_rollback_reaches_the_mirror_at_once(remote, unbroken):
     seen = []
     uploaded = At({24: lambda: wait_for(lambda: "epoch_2" in remote.saved())})
@@ -456,6 +463,7 @@ def test_a_rollback_reaches_the_mirror_at_once(remote, unbroken):
     assert_same(contents("run"), contents(unbroken.work_dir))
 
 
+@pytest.mark.long
 def test_an_upload_that_is_under_way_at_a_rollback_is_abandoned_too(remote, gate):
     is_uploading, has_gone_back, seen = threading.Event(), threading.Event(), []
 
@@ -505,3 +513,12 @@ def test_an_outage_does_not_hold_up_a_rollback(remote, gate, caplog):
     assert "may still have the abandoned checkpoints" in caplog.text
     assert remote.saved() == ["epoch_1", "epoch_2", "epoch_3"]
     assert remote.get("epoch_2.manifest.json") == Path("run/epoch_2.manifest.json").read_bytes()
+
+
+def test_the_shards_of_a_damaged_manifest_are_set_aside_with_it():
+    mirrored("copy", max_epochs=2).train()
+    shutil.rmtree("run")
+    Path("copy/epoch_2_rank1.pth").write_bytes(b"a shard")
+    Path("copy/epoch_2.manifest.json").write_text("{")
+    mirrored("copy", max_epochs=2).train()
+    assert [str(path) for path in Path("copy").rglob("*_rank1.pth")] == ["copy/superseded/1/epoch_2_rank1.pth"]

@@ -29,6 +29,7 @@ EVERY_FOURTH = {"period": {"by_epoch": False, "interval": 4}, "async_save": Fals
 # Maintenance
 
 
+@pytest.mark.long_but_first
 @pytest.mark.parametrize("part", ["list-type=2", "list-type=2&prefix={folder}%2F&", "manifest.json", "state.pth"])
 def test_a_page_in_place_of_an_answer_is_an_error_and_neither_an_empty_mirror_nor_damage(remote, gate, part):
     make("first", max_epochs=2).train()
@@ -152,6 +153,7 @@ def test_a_resume_asks_again_for_each_part_that_fails_and_for_no_other(remote, g
     assert next(numbers) > size // 2**17 + 5
 
 
+@pytest.mark.long
 def test_so_does_the_process_that_reaches_a_mirror(remote, gate):
     remote.put("large", content := os.urandom(3 * 2**23 + 5))
     numbers = itertools.count(1)
@@ -270,6 +272,7 @@ def test_a_copy_that_the_store_makes_in_its_own_time_is_awaited_before_its_sourc
         assert Cloud().cat_file(f"{url}/superseded/1/{name}") == abandoned[name]
 
 
+@pytest.mark.long
 def test_a_copy_that_never_ends_is_an_error():
     class NeverCopies(CopiesLater):
         looks = None

@@ -41,6 +41,7 @@ def reconnect(gate):
     gate.refuses = lambda method, path: False
 
 
+@pytest.mark.long
 def test_a_step_back_that_dies_before_the_mirror_knows_of_it_leaves_no_abandoned_best_there(remote, gate):
     settings = {"best": {"metric_key": "val_loss"}, "async_save": False}
     mirrored(remote.url, checkpoint=settings).train()
@@ -56,6 +57,7 @@ def test_a_step_back_that_dies_before_the_mirror_knows_of_it_leaves_no_abandoned
     assert abandoned in [remote.get(name) for name in remote.names() if name.startswith("superseded/1/best")]
 
 
+@pytest.mark.long
 def test_after_an_outage_to_the_end_a_resume_uploads_all_that_is_kept(remote, gate):
     with pytest.raises(CheckpointError, match="The last upload"):
         mirrored(remote.url, At({0: cut_off(gate)}), mirror={"timeout": 0.2}).train()
@@ -204,6 +206,7 @@ def test_the_child_does_not_import_the_script_and_dies_with_its_parent(remote):
     assert Path("imported").read_text().split() == [str(process.pid)]
 
 
+@pytest.mark.long
 def test_a_child_that_is_killed_is_started_again(remote):
     mirrored(remote.url, At({15: lambda: store_processes()[0].kill()})).train()
     assert_equals_folder(remote)

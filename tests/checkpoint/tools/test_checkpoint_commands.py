@@ -169,6 +169,7 @@ def test_diff_compares_bits_and_shapes():
     }
 
 
+@pytest.mark.long_but_first
 @pytest.mark.parametrize("name", json.loads((DATA / "expected.json").read_text()))
 def test_convert_commits_files_that_plain_torch_opens_and_that_hold_the_same(name):
     written = report("convert", DATA / name, "out/start")

@@ -80,6 +80,7 @@ def base(tmp_path):
     return str(tmp_path / "base")
 
 
+@pytest.mark.long_but_first
 @pytest.mark.parametrize(
     "settings",
     [
