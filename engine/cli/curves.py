@@ -8,14 +8,13 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import yaml
-
 from ..checkpoint.history import catalog, retention
-from ..checkpoint.history.folders import CONFIG, CONFIG_HEADER, METRICS
+from ..checkpoint.history.folders import METRICS
 from ..config.secrets import storable
 from ..errors import ConfigError, EngineError
 from ..metrics.ranking import direction
 from ..reporting.incidents import read_incidents
+from ..reporting.stored_config import read_config
 from ..storage.json_lines import parse_lines
 from ..storage.location import Location
 from ..trees import KeyPath, dotted
@@ -150,17 +149,10 @@ def _saved_metrics(run: Curves) -> dict[str, Points]:
 
 
 def _config_of(run: Curves) -> Any:
-    """The config of the run's last start, from the folder or else from the newest checkpoint. None if neither has it.
-
-    A `config.yaml` without our header is the user's own. It is passed over, as it lacks what the command line has set.
-    """
-    file = run.folder / CONFIG
-    text = file.read() if file.is_file() else b""
-    if text.startswith(CONFIG_HEADER):
-        try:
-            return dict(yaml.safe_load(text))
-        except (yaml.YAMLError, TypeError, ValueError):
-            raise EngineError(f"{file} is damaged: it is not a config.") from None
+    """The config of the run's last start, from the folder or else the newest checkpoint. None if neither has it."""
+    config, _ = read_config(run.folder)
+    if config:
+        return config
     return max(run.stored, key=lambda each: each.summary.serial).manifest().config if run.stored else None
 
 

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import logging
 import math
 import os
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from ..checkpoint.history.folders import CONFIG, CONFIG_HEADER, CONFIG_ORIGIN, LOG, METRICS, own_records
-from ..config.reader import to_yaml
+from ..checkpoint.history.folders import LOG, METRICS
+from ..checkpoint.history.run_history import Origin
 from ..errors import CheckpointError, EngineError
 from ..logs import make_logger
 from ..plan import RunPlan
@@ -24,6 +23,7 @@ from ..storage.json_lines import json_line, parse_lines
 from .goodput import TimeUse
 from .incidents import IncidentLog
 from .stopwatch import Stopwatch
+from .stored_config import write_config
 
 
 class _LogFile(logging.Handler):
@@ -62,7 +62,7 @@ class RunRecords:
     def __init__(self, plan: RunPlan, passed: Collection[str]) -> None:
         self._world = plan.world
         self._config = plan.config.stored
-        self._origin_line = b""
+        self._origin: Origin | None = None
         self.logger = make_logger(plan.world.is_main)
         self.incidents = IncidentLog(plan, self.logger, passed=passed)
         self.stopwatch = Stopwatch()
@@ -80,12 +80,12 @@ class RunRecords:
         """Keep the log's lines from now on, until `open` has a file for them."""
         self._log.lines = []
 
-    def open(self, work_dir: Path, rows: bytes | None, origin: Mapping[str, Any] | None) -> None:
+    def open(self, work_dir: Path, rows: bytes | None, origin: Origin | None) -> None:
         """Go on from where the run is, with the logs in `work_dir` or with inherited `rows`. A collective.
 
         `origin` is the checkpoint that this start has named, if any.
         """
-        self._origin_line = CONFIG_ORIGIN + json.dumps(origin).encode() + b"\n" if origin else b""
+        self._origin = origin
         self._world.on_main(lambda: self._open(work_dir, rows))
 
     def _open(self, work_dir: Path, rows: bytes | None) -> None:
@@ -96,14 +96,7 @@ class RunRecords:
         self._path = work_dir / METRICS
         self._close_files()
         with disk.writing(work_dir, verb="write to"):
-            if CONFIG in own_records(work_dir):
-                disk.replace_file(
-                    work_dir / CONFIG,
-                    CONFIG_HEADER
-                    + b". Each start rewrites it.\n"
-                    + self._origin_line
-                    + to_yaml(self._config).encode(errors="backslashreplace"),
-                )
+            write_config(work_dir, self._config, self._origin)
             if rows is not None:
                 self._path.write_bytes(rows)
             if self._path.exists():

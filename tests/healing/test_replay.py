@@ -330,3 +330,14 @@ def test_and_if_its_checkpoints_do_not_list_their_limits(monkeypatch):
         patch.setattr("engine.checkpoint.history.run_history.followed_by", lambda earlier, later: ())
         extend("train.max_epochs=4", max_epochs=2)
     assert verified([14, 22, 40]) == [True] * 3
+
+
+@pytest.mark.parametrize("rest", [b"\nmodel: [", b"\n- a list", b"\n# The run began from: {\ntrain: {}", b"\n\xff"])
+def test_a_damaged_stored_config_is_refused_by_each_command_that_reads_it(rest):
+    calm("run", [], EACH)
+    stored = Path("run/config.yaml")
+    Path("own.yaml").write_bytes(stored.read_bytes())
+    stored.write_bytes(stored.read_bytes().partition(b"\n")[0] + rest)
+    for command in (["replay", "own.yaml", "--iter", 3, "--work-dir", "run"], ["compare", "run", "run"]):
+        with pytest.raises(EngineError, match=r"config\.yaml is damaged"):
+            cli(*command)

@@ -33,7 +33,6 @@ METRICS = "metrics.jsonl"
 INCIDENTS = "incidents.jsonl"
 IMAGES = "logged_images"
 CONFIG_HEADER = b"# Written by trainer-engine"
-CONFIG_ORIGIN = b"# The run began from: "  # The header's second line, for a replay before the first checkpoint.
 # Logs and other records that belong to one run.
 RECORDS = (CONFIG, LOG, METRICS, INCIDENTS, IMAGES, "code.tar.gz", "tensorboard")
 OUTBOX = ".outbox"  # Has hard links to the checkpoints that wait for their upload.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -13,14 +12,14 @@ from ... import ranges
 from ...checkpoint.format.manifest import LimitHistory
 from ...checkpoint.history import catalog
 from ...checkpoint.history.catalog import CheckpointRef
-from ...checkpoint.history.folders import CONFIG, CONFIG_HEADER, CONFIG_ORIGIN, LOG, METRICS
+from ...checkpoint.history.folders import LOG, METRICS
 from ...checkpoint.history.limits import followed_by, limits_in, limits_of
 from ...checkpoint.history.run_history import Origin
-from ...config.reader import parse_yaml
 from ...config.schema import TrainSettings
 from ...errors import ConfigError, DamagedCheckpointError
 from ...ranges import Range
 from ...reporting.incidents import DIVERGED, SKIP, SPIKE, Incident, read_incidents
+from ...reporting.stored_config import read_config
 from ...storage.json_lines import read_lines
 from ...storage.location import Location
 from ...training.healing.decisions import Decisions
@@ -67,7 +66,7 @@ def find_route(folder: Location, target: int, settings: TrainSettings) -> Route:
     if not holds_run(folder):
         raise ConfigError(f"{folder} holds no run. Name its folder with --work-dir.")
     stored = catalog.scan_run(folder).stored
-    config, origin = _stored_config(folder)
+    config, origin = read_config(folder)
     incidents, rows = read_incidents(folder), read_rows(folder)
     taken = _skipped(settings.skip_iters, incidents)
     skips = ranges.up_to(_skipped(settings.skip_iters, _before_spike(incidents, target, taken)), target - 1)
@@ -87,16 +86,6 @@ def find_route(folder: Location, target: int, settings: TrainSettings) -> Route:
     skips = skips if fork else taken
     work_dir = config.get("train", {}).get("work_dir")
     return Route(target, own, origin, skips, fork, rows, furthest, spike, _limits(config, own), work_dir)
-
-
-def _stored_config(folder: Location) -> tuple[dict[str, Any], Origin | None]:
-    """The config of the run's last start, and the checkpoint which that start has named."""
-    with contextlib.suppress(FileNotFoundError, ConfigError):
-        content = (folder / CONFIG).read()
-        if content.startswith(CONFIG_HEADER):
-            origin = content.partition(b"\n" + CONFIG_ORIGIN)[2].partition(b"\n")[0]
-            return parse_yaml(content.decode(errors="replace"), CONFIG) or {}, json.loads(origin or "null")
-    return {}, None
 
 
 def _limits(config: dict[str, Any], own: list[CheckpointRef]) -> LimitHistory:
