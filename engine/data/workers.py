@@ -24,6 +24,7 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 from ..errors import EngineError, signal_name
+from ..process.forks import guard_forks
 from ..trees import is_expanded, leaves, map_tensors
 from . import shield
 from .source import DataSource, as_is
@@ -39,6 +40,8 @@ _PROCESSES: weakref.WeakKeyDictionary[DataLoader[Any], list[BaseProcess]] = weak
 _awaited: list[BaseProcess] = []  # The workers whose batch the main thread is waiting for.
 _roll_call: set[multiprocessing.connection.Connection] = set()  # A forked worker answers by closing its copies.
 _handler: Any = None  # Our handler of SIGCHLD, once it is installed.
+
+guard_forks()
 
 
 def make_loader(adapter: Any, source: DataSource, seed: int, **options: Any) -> DataLoader[Any]:
@@ -68,7 +71,7 @@ def _pinnable(batch: Any) -> Any:
 def _start(loader: DataLoader[Any]) -> tuple[Iterator[Any], bool]:
     """Start the loader's workers with the stop signals blocked. Return its iterator, and whether all have come up.
 
-    A forked process hangs if another thread held one of its locks, as gloo's may hold Python's own before 3.12.
+    A forked process hangs if another thread held one of its locks.
     """
     if sys.platform != "linux":
         return iter(loader), True

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import os
 import signal
+import threading
 from collections import deque
 from collections.abc import Mapping
 from typing import Any
@@ -143,7 +143,7 @@ class Recorder:
         if trainer.iter + 1 != self._stop_at:
             return
         if trainer.world.size == 1:
-            os.kill(os.getpid(), signal.SIGTERM)
+            signal.pthread_kill(threading.get_ident(), signal.SIGTERM)  # Unlike `os.kill`, it runs the handler at once.
         else:  # A signal may act a window later.
             self._core.state.requests.add("interrupt", 128 + signal.SIGTERM, all_ranks=True)
 

@@ -13,7 +13,21 @@ import rank_jobs
 import torch
 import torch.distributed as dist
 import torchmetrics  # noqa: F401  The fork server imports this module, so no rank has to load it.
-from jobs import Crash, GoBack, Points, Probe, assert_same, config, contents, flip_byte, make, manifest, rows, saved
+from jobs import (
+    Crash,
+    GoBack,
+    Points,
+    Probe,
+    assert_same,
+    config,
+    contents,
+    flip_byte,
+    make,
+    manifest,
+    rows,
+    saved,
+    signal_now,
+)
 from rank_jobs import FEATURES, SAMPLES, Counting, Seen, Stack, assert_close, finish, gathered, stack
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, SubsetRandomSampler
@@ -365,7 +379,7 @@ def asked_by_rank_1(parallel, what, stage="after_train_iter"):
         "stop": trainer.request_stop,
         "save": lambda: trainer.request_checkpoint("asked"),
         "evaluate": trainer.request_evaluation,
-        "signal": lambda: os.kill(os.getpid(), signal.SIGUSR1),
+        "signal": lambda: signal_now(signal.SIGUSR1),
     }
     status = None
     try:

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from faults import is_first_time
-from jobs import config, manifest, saved, write_config
+from jobs import config, manifest, saved, signal_now, write_config
 from processes import forked_python, free_port, wait_for
 from rank_jobs import Start, stack, stack_options
 
@@ -53,7 +53,7 @@ class Fault(Hook):
         if self.how == "hangs":
             wait_for(Path("one_has_ended").exists)
         else:
-            os.kill(os.getpid(), getattr(signal, self.how))
+            signal_now(getattr(signal, self.how))
 
 
 @dataclass

@@ -3,7 +3,6 @@
 import copy
 import itertools
 import json
-import os
 import random
 import signal
 import threading
@@ -15,7 +14,21 @@ import numpy as np
 import pytest
 import torch
 import torchmetrics
-from jobs import Crash, GoBack, Net, Points, Probe, assert_same, cli, config, contents, make, manifest, state_of
+from jobs import (
+    Crash,
+    GoBack,
+    Net,
+    Points,
+    Probe,
+    assert_same,
+    cli,
+    config,
+    contents,
+    make,
+    manifest,
+    signal_now,
+    state_of,
+)
 from torch import nn
 from torch.optim import swa_utils
 from torch.utils.data import Subset, default_collate
@@ -397,7 +410,7 @@ def test_an_evaluation_that_a_signal_cuts_short_leaves_nothing_in_buffers_or_hoo
         _should_save = False
 
         def after_val_iter(self, trainer):
-            os.kill(os.getpid(), signal.SIGTERM)
+            signal_now(signal.SIGTERM)
 
     build = with_model(Quantized, CountsValidation)
     build("unbroken").train()

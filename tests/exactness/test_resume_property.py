@@ -4,7 +4,6 @@ And wherever it goes back to, it ends as a new trainer that resumes from there d
 """
 
 import contextlib
-import os
 import random
 import signal
 from pathlib import Path
@@ -26,6 +25,7 @@ from jobs import (
     manifest,
     numbered_draws,
     saved,
+    signal_now,
     state_of,
 )
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, WeightedRandomSampler
@@ -90,7 +90,7 @@ class SignalInEvaluation(Hook):
 
     def after_val_iter(self, trainer):
         if self.at is not None and trainer.iter >= self.at:
-            os.kill(os.getpid(), signal.SIGUSR1)
+            signal_now(signal.SIGUSR1)
 
 
 class OwnGenerator(Points):

@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -97,6 +98,11 @@ class Crash(Exception):
     pass
 
 
+def signal_now(number):
+    """Signal this process, and run the handler. After `os.kill`, Python may put that off while other threads work."""
+    signal.pthread_kill(threading.get_ident(), number)
+
+
 class Probe(Hook):
     """Notes the iterations that ran. After `at` of them it crashes, stops or signals its own process."""
 
@@ -120,7 +126,7 @@ class Probe(Hook):
         if self.how == "stop":
             trainer.request_stop()
         else:
-            os.kill(os.getpid(), getattr(signal, self.how))
+            signal_now(getattr(signal, self.how))
 
 
 class GoBack(Hook):

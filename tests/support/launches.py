@@ -11,7 +11,7 @@ from pathlib import Path
 
 from faults import is_first_time
 from global_jobs import assert_same_run, config
-from jobs import saved, write_config
+from jobs import saved, signal_now, write_config
 from processes import ENGINE, LIMIT, call, run_script, wait_for
 
 from engine import CheckpointProcessor, EpochBasedTrainer, Hook
@@ -93,7 +93,7 @@ class Strike(Hook):
     def _strike(self, trainer, stage):
         here = [stage, trainer.iter, trainer.world.rank]
         if here in self.plan and is_first_time(f"{self.folder}/struck-{stage}-{here[1]}-{here[2]}"):
-            os.kill(os.getpid(), getattr(signal, self.how))
+            signal_now(getattr(signal, self.how))
 
 
 class DiesSaving(Hook):

@@ -1,13 +1,25 @@
 """What an error costs: nothing between two windows, and else no more than the error says."""
 
-import os
 import random
 import signal
 import sys
 
 import numpy as np
 import pytest
-from jobs import Crash, Points, Probe, Stream, assert_same, config, contents, make, manifest, saved, write_config
+from jobs import (
+    Crash,
+    Points,
+    Probe,
+    Stream,
+    assert_same,
+    config,
+    contents,
+    make,
+    manifest,
+    saved,
+    signal_now,
+    write_config,
+)
 from processes import engine
 
 from engine import ConfigError, Hook
@@ -133,7 +145,7 @@ def crash():
     raise Crash
 
 
-@pytest.mark.parametrize("trouble", [crash, lambda: os.kill(os.getpid(), signal.SIGTERM)])
+@pytest.mark.parametrize("trouble", [crash, lambda: signal_now(signal.SIGTERM)])
 def test_weights_that_a_hook_has_swapped_in_are_never_saved(tmp_path, trouble):
     make(tmp_path / "a", Swapping(), **JOB).train()
     with pytest.raises((Crash, SystemExit)):

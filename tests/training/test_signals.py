@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 import pytest
-from jobs import Probe, assert_same, config, contents, make, rows, saved, write_config
+from jobs import Probe, assert_same, config, contents, make, rows, saved, signal_now, write_config
 from processes import forked_python, wait_for
 
 from engine import EngineError, Hook
@@ -34,7 +34,7 @@ def test_an_evaluation_under_way_is_abandoned_and_done_again(tmp_path):
 
         def after_val_iter(self, trainer):
             self.batches += 1
-            os.kill(os.getpid(), signal.SIGTERM)
+            signal_now(signal.SIGTERM)
 
     make(tmp_path / "a").train()
     with pytest.raises(SystemExit):
