@@ -60,6 +60,10 @@ class _Dumper(yaml.SafeDumper):
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
+    def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
+        """U+0085 is escaped in double quotes alone. Elsewhere it reads back as a space."""
+        return super().represent_scalar(tag, value, '"' if "\x85" in value else style)
+
 
 _Loader.add_constructor(_TAG + "int", lambda _, node: int(node.value, 16 if node.value.startswith("0x") else 10))
 

@@ -129,10 +129,7 @@ def storable(value: Any, references: References, keys: Keys = ()) -> Any:
     are replaced by the dotted names of their classes. `keys` is where in the config `value` lies.
     """
     if isinstance(value, Mapping):
-        return {
-            key if isinstance(key, (str, int)) else str(key): storable(item, references, (*keys, key))
-            for key, item in value.items()
-        }
+        return {_plain_key(key): storable(item, references, (*keys, key)) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
         items = [storable(item, references, (*keys, index)) for index, item in enumerate(value)]
         return [_QUOTED if is_secret_argument(items, index) else item for index, item in enumerate(items)]
@@ -157,6 +154,13 @@ def storable(value: Any, references: References, keys: Keys = ()) -> Any:
         return value.item()
     named = value if hasattr(value, "__qualname__") else type(value)
     return f"{named.__module__}.{named.__qualname__}"
+
+
+def _plain_key(key: Any) -> str | int:
+    """YAML can't write a subclass, such as NumPy's text or an enum."""
+    if isinstance(key, int):
+        return key if isinstance(key, bool) else int(key)
+    return str.__str__(key) if isinstance(key, str) else str(key)
 
 
 def _mark_at(keys: Keys) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -34,8 +35,9 @@ def read_config(folder: Location) -> tuple[dict[str, Any], Origin | None]:
     content = file.read() if file.is_file() else b""
     if not content.startswith(CONFIG_HEADER):
         return {}, None
-    try:
-        origin = content.partition(_ORIGIN)[2].partition(b"\n")[0]
-        return dict(yaml.safe_load(content)), json.loads(origin or "null")
-    except (yaml.YAMLError, TypeError, ValueError):
-        raise EngineError(f"{file} is damaged: it is not a config. Move it away, and run this again.") from None
+    with contextlib.suppress(yaml.YAMLError, ValueError):
+        origin = json.loads(content.partition(_ORIGIN)[2].partition(b"\n")[0] or "null")
+        config = yaml.safe_load(content)
+        if isinstance(config, dict) and isinstance(config.get("train", {}), dict) and isinstance(origin, dict | None):
+            return config, origin
+    raise EngineError(f"{file} is damaged. Keep the comments at its top, and put the run's config below them.")

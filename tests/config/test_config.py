@@ -1,8 +1,10 @@
 import copy
+import enum
 import json
 import pickle
 from pathlib import Path
 
+import numpy as np
 import pytest
 import yaml
 from jobs import assert_same, config, make, state_of
@@ -290,3 +292,11 @@ def test_a_script_in_place_of_a_config_is_called_that():
     Path("train.py").write_text("import torch\nfor x in y:\n    pass: 1")
     with pytest.raises(ConfigError, match=r"train\.py is a Python file"):
         load_config("train.py")
+
+
+def test_keys_of_any_kind_of_text_or_number_are_stored_plainly_and_text_reads_back_as_it_was():
+    text, number = enum.Enum("Text", {"DOG": "dog"}, type=str), enum.IntEnum("Number", {"TWO": 2})
+    names = {np.str_("cat"): "a\x85b", text.DOG: "c\u2028d", number.TWO: "e\u2029 f", True: "é"}
+    make("run", options={"class_names": names}, max_epochs=1).train()
+    stored = yaml.safe_load(Path("run/config.yaml").read_bytes())["class_names"]
+    assert stored == {"cat": "a\x85b", "dog": "c\u2028d", 2: "e\u2029 f", True: "é"}

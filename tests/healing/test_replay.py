@@ -332,12 +332,16 @@ def test_and_if_its_checkpoints_do_not_list_their_limits(monkeypatch):
     assert verified([14, 22, 40]) == [True] * 3
 
 
-@pytest.mark.parametrize("rest", [b"\nmodel: [", b"\n- a list", b"\n# The run began from: {\ntrain: {}", b"\n\xff"])
+@pytest.mark.parametrize(
+    "rest",
+    [b"model: [", b"- ab", b"train:", b"\xff"]
+    + [b"# The run began from: %b\ntrain: {}" % origin for origin in (b"{", b"3")],
+)
 def test_a_damaged_stored_config_is_refused_by_each_command_that_reads_it(rest):
     calm("run", [], EACH)
     stored = Path("run/config.yaml")
     Path("own.yaml").write_bytes(stored.read_bytes())
-    stored.write_bytes(stored.read_bytes().partition(b"\n")[0] + rest)
+    stored.write_bytes(stored.read_bytes().partition(b"\n")[0] + b"\n" + rest)
     for command in (["replay", "own.yaml", "--iter", 3, "--work-dir", "run"], ["compare", "run", "run"]):
         with pytest.raises(EngineError, match=r"config\.yaml is damaged"):
             cli(*command)
