@@ -24,7 +24,7 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 from ..errors import EngineError, signal_name
-from ..process.forks import guard_forks
+from ..process.native_threads import guard_forks
 from ..trees import is_expanded, leaves, map_tensors
 from . import shield
 from .source import DataSource, as_is
