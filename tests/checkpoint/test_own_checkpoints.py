@@ -1,6 +1,7 @@
 """The files, the names of a checkpoint, and what becomes of a folder."""
 
 import collections
+import gc
 import json
 import os
 import shutil
@@ -16,6 +17,7 @@ from torch import nn
 
 from engine import CheckpointError, CheckpointProcessor, ConfigError, EpochBasedTrainer, Hook, Snapshot
 from engine.checkpoint.format import pth_writer
+from engine.checkpoint.format.pth_reader import read_archive
 from engine.checkpoint.tools.inspection import list_run
 from engine.hooks import LoadCheckpointHook
 
@@ -410,3 +412,22 @@ def test_a_file_without_the_frozen_weights_has_the_modules_versions():
 def test_ls_gives_latest_to_the_checkpoint_that_it_names():
     make("run", max_epochs=2, checkpoint={"period": {"save_trainer_state": False}}).train()
     assert [row["aliases"] for row in list_run("run")["checkpoints"]][-1] == ["latest"]
+
+
+@pytest.mark.parametrize("is_on", [True, False])
+def test_reading_many_tensors_starts_one_collection_at_most_and_leaves_the_collector_as_it_was(is_on):
+    torch.save({str(index): torch.ones(1) for index in range(500)}, "many.pth")
+    phases = []
+    gc.callbacks.append(lambda phase, _: phases.append(phase))
+    try:
+        gc.collect(0)
+        phases.clear()
+        gc.enable() if is_on else gc.disable()
+        assert len(read_archive(Path("many.pth"))) == 500
+        assert phases.count("start") <= 1
+        with pytest.raises(CheckpointError, match="missing"):
+            read_archive(Path("none.pth"))
+        assert gc.isenabled() == is_on
+    finally:
+        gc.callbacks.pop()
+        gc.enable()

@@ -9,11 +9,12 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import gc
 import mmap
 import os
 import pickle
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,7 @@ def read_archive(path: Path, *, untouched: bool = False) -> Any:
         return storage
 
     try:
-        with disk.spelled(path) as name:
+        with disk.spelled(path) as name, _without_collections():
             return torch.load(name, map_location=keep_on_cpu, weights_only=True, mmap=True)
     except pickle.UnpicklingError as error:
         raise CheckpointError(f"{path} holds objects that can only be loaded by running its code.") from error
@@ -46,6 +47,19 @@ def read_archive(path: Path, *, untouched: bool = False) -> Any:
         if not path.exists():  # torch opens it a second time, to map it.
             raise CheckpointError(f"{path} is missing.") from None
         raise CheckpointError(f"{path} is not a PyTorch archive: {str(error).splitlines()[0]}") from error
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """An unpickler keeps all that it makes until its end. That growth would have Python search the whole heap."""
+    if not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def note_untouched(values: Iterable[Any], files: Iterable[Path]) -> None:
