@@ -13,7 +13,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -124,8 +124,7 @@ def _train_trl(path: Path, turn: _Turn) -> None:
 
 def _contend(train: Callable[[Path, _Turn], None], path: Path, pipe: Connection) -> None:
     os.environ["HF_DATASETS_CACHE"] = str(path.with_name("cache"))
-    with path.with_name("console.log").open("a") as log:
-        sys.stdout = sys.stderr = log
+    with path.with_name("console.log").open("a") as log, redirect_stdout(log), redirect_stderr(log):
         train(path, _Turn(pipe))
 
 

@@ -25,6 +25,8 @@ _RANKS, _LAYERS = 4, 12
 class _Watch(Hook):
     """Notes the peak until the first batch, and what the last forward pass has left."""
 
+    _should_save = False  # Or a resume would bring back the first run's figures.
+
     def __init__(self) -> None:
         forget_what_is_freed()
         self.start, self.building = restart_peak(), 0

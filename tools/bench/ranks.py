@@ -17,7 +17,9 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from greenlet import getcurrent, greenlet
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader, DistributedSampler
 
 from engine import EpochBasedTrainer
@@ -55,23 +57,24 @@ def _ranks() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
-class _Clocked(nn.Module):
-    """The clock is in the model, so that each trainer's whole loop is timed alike. A round is one update."""
+def _clock(hand_over: HandOver) -> Iterator[None]:
+    """Advanced after each step of the optimizer, so that each trainer's whole loop is timed alike.
 
-    def __init__(self, width: int, calls: int, hand_over: HandOver) -> None:
+    No exchange is under way there, and a global batch, which refuses one inside a micro-batch, allows the barrier.
+    """
+    while True:
+        if dist.is_initialized():  # The last contender has left one rank ahead.
+            dist.barrier()
+        started = now()
+        yield
+        hand_over(now() - started)
+
+
+class _WithLoss(nn.Module):
+    def __init__(self, width: int) -> None:
         super().__init__()
         torch.manual_seed(0)
         self.net = LanguageModel(width, vocabulary=256)
-        self.tick = self._clock(calls, hand_over).__next__
-
-    @staticmethod
-    def _clock(calls: int, hand_over: HandOver) -> Iterator[None]:
-        while True:
-            if dist.is_initialized():  # The last contender has left one rank ahead.
-                dist.barrier()
-            started = now()
-            yield from [None] * calls
-            hand_over(now() - started)
 
     def forward(self, x: Tensor, y: Tensor) -> Tensor:
         return nn.functional.cross_entropy(self.net(x).transpose(1, 2).flatten(0, 1), y.flatten())
@@ -137,12 +140,12 @@ def _lightning(model: nn.Module, data: Samples, micro: int, folder: Path) -> Non
 def _rounds(folder: Path, loops: dict[str, Loop], micro: int, width: int, count: int) -> Rounds:
     tokens = torch.randint(256, (1024, LanguageModel.LENGTH), generator=torch.Generator().manual_seed(0))
     data = Samples(BATCH * micro * (count + 3), tokens, tokens.roll(-1, 1))
+    clocks: dict[greenlet, Iterator[None]] = {}
+    register_optimizer_step_post_hook(lambda *_: next(clocks[getcurrent()]))
 
     def run(index: int, loop: Loop, hand_over: HandOver) -> None:
-        model = _Clocked(width, micro // _ranks(), hand_over)
-        # Before any wrapper's own hooks, so that a turn ends where nothing is under way.
-        model.register_forward_pre_hook(lambda *_: model.tick())
-        loop(model, data, micro, folder / str(index))
+        clocks[getcurrent()] = _clock(hand_over)
+        loop(_WithLoss(width), data, micro, folder / str(index))
 
     turns = {name: Turns(partial(run, index, loop)) for index, (name, loop) in enumerate(loops.items())}
     return paired(turns, count, collects=False)
