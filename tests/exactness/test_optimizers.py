@@ -304,6 +304,33 @@ def test_a_rate_that_is_a_tensor_stays_that_tensor(tmp_path, device):
     assert rates[-1].item() == pytest.approx(0.01 / 8)
 
 
+def test_loading_an_optimizer_compares_each_parameters_index_a_few_times_and_not_with_every_other(tmp_path):
+    comparisons, model = [], nn.ParameterList(torch.ones(1) for _ in range(100))
+
+    class Index(int):
+        __hash__ = int.__hash__
+
+        def __eq__(self, other):
+            comparisons.append(other)
+            return int(self) == other
+
+    def renumber(_, state):  # As a user's hook that adapts the saved state does.
+        for group in state["param_groups"]:
+            assert type(group["params"]) is list
+            group["params"] = [Index(each) for each in group["params"]]
+
+    optimizer = torch.optim.Adagrad(model.parameters(), initial_accumulator_value=3)
+    optimizer.register_load_state_dict_pre_hook(renumber)
+    with CheckpointManager(tmp_path, model=model, optimizer=optimizer) as manager:
+        manager.step(1)
+        optimizer.state.clear()
+        for _ in range(2):
+            comparisons.clear()
+            manager.load(tmp_path / "latest")
+            assert 100 <= len(comparisons) <= 1000
+    assert [optimizer.state[each]["sum"].item() for each in model] == [3] * 100
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("kind", ["Adagrad", "NAdam", "ASGD", "wrapper"])
 def test_a_passed_optimizers_state_moves_with_the_model(tmp_path, kind):

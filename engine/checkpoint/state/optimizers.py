@@ -14,6 +14,8 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Mapping
+from contextlib import nullcontext
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -333,7 +335,9 @@ def _load_into(optimizer: Optimizer, given: Any, *, know_devices: bool) -> None:
     if kinds.is_torchs(optimizer) and "param_groups" in given:
         for group, live in zip(given["param_groups"], before, strict=True):
             group |= {key: live[key] for key in _SWITCHES if key in live}
-    optimizer.load_state_dict(map_leaves(lambda leaf: leaf, given))  # It may take the containers apart.
+    # As the last hook, so that those of the user still get plain lists.
+    with optimizer.register_load_state_dict_pre_hook(_hash_indices) if kinds.is_torchs(optimizer) else nullcontext():
+        optimizer.load_state_dict(map_leaves(lambda leaf: leaf, given))  # It may take the containers apart.
     if vars(optimizer).get("param_groups") is not None and len(sharers) > 1:
         optimizer.param_groups = sharers[-1].param_groups  # torch has given the wrapped one a new list.
     _keep_choices(optimizer, before)
@@ -344,6 +348,21 @@ def _load_into(optimizer: Optimizer, given: Any, *, know_devices: bool) -> None:
         _put_back(given, optimizer.state_dict(), dtypes, know_devices)
     for layer in filter(kinds.is_torchs, kinds.layers(optimizer)):
         _place_numbers(layer)
+
+
+class _Indices(list[Any]):
+    """A group's parameters. torch searches them for each tensor of the state, which in a list takes quadratic time."""
+
+    @cached_property
+    def _members(self) -> set[Any]:
+        return set(self)
+
+    def __contains__(self, index: object) -> bool:
+        return index in self._members
+
+
+def _hash_indices(_: Optimizer, state: dict[str, Any]) -> None:
+    state["param_groups"] = [group | {"params": _Indices(group["params"])} for group in state["param_groups"]]
 
 
 def _keep_choices(optimizer: Optimizer, before: list[dict[str, Any]]) -> None:
