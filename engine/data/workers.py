@@ -24,7 +24,6 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 from ..errors import EngineError, signal_name
-from ..process.native_threads import guard_forks
 from ..trees import is_expanded, leaves, map_tensors
 from . import shield
 from .source import DataSource, as_is
@@ -40,8 +39,6 @@ _PROCESSES: weakref.WeakKeyDictionary[DataLoader[Any], list[BaseProcess]] = weak
 _awaited: list[BaseProcess] = []  # The workers whose batch the main thread is waiting for.
 _roll_call: set[multiprocessing.connection.Connection] = set()  # A forked worker answers by closing its copies.
 _handler: Any = None  # Our handler of SIGCHLD, once it is installed.
-
-guard_forks()
 
 
 def make_loader(adapter: Any, source: DataSource, seed: int, **options: Any) -> DataLoader[Any]:

@@ -20,7 +20,6 @@ from torch.distributed.rendezvous import rendezvous
 
 from ..errors import ConfigError, EngineError
 from ..process import link
-from ..process.native_threads import guard_exit
 from ..torch_private import abort_process_groups, gloo_backend_of, process_groups
 from .world import World
 
@@ -79,8 +78,6 @@ def choose_device(wanted: str | torch.device | None) -> torch.device:
 def join(device: torch.device, timeout: float) -> World:
     """Start the process group, unless the user has, or nothing launched several ranks."""
     launched = launch_variables(os.environ)
-    if launched or dist.is_initialized():
-        guard_exit()
     if not launched or dist.is_initialized():
         return World.current(timeout)
     os.environ.update(launched)

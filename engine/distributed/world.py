@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from ..errors import EngineError, PeerError
+from ..process.native_threads import guard_forks_and_exit
 from ..process.threads import start_thread
 from ..torch_private import set_timeout
 from ..wrappers import is_sharded
@@ -143,7 +144,10 @@ class World:
     @classmethod
     def current(cls, timeout: float = 600, store: Any = None) -> World:
         """The ranks of torch.distributed's default group, or this process alone."""
-        if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
+        if not (dist.is_available() and dist.is_initialized()):
+            return cls()
+        guard_forks_and_exit()
+        if dist.get_world_size() == 1:
             return cls()
         if dist.group.WORLD not in _WORLDS:
             groups = [dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout)) for _ in range(2)]

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import os
 import sys
 import threading
@@ -21,18 +22,16 @@ import torch.distributed as dist
 _FORK_SECONDS, _EXIT_SECONDS = 0.02, 2.0
 
 
-def guard_forks() -> None:
-    """Cover every fork of this process from now on, also those of a user's own loader."""
+@functools.cache
+def guard_forks_and_exit() -> None:
+    """From now on. It covers every fork of this process, also those of a user's own loader."""
 
-    def before() -> None:
-        if dist.is_available() and dist.is_initialized():
+    def before_fork() -> None:
+        if dist.is_initialized():
             _await_rest(_FORK_SECONDS)
 
     if sys.platform == "linux" and sys.version_info < (3, 12):
-        os.register_at_fork(before=before)
-
-
-def guard_exit() -> None:
+        os.register_at_fork(before=before_fork)
     atexit.register(_await_rest, _EXIT_SECONDS)
 
 
