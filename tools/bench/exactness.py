@@ -7,17 +7,15 @@ built in the same way but with zeros for weights, resumes from that checkpoint. 
 from __future__ import annotations
 
 import itertools
-import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import Dataset, default_collate
+from torch.utils.data import Dataset
 
 from .setting import Row, Setting
-from .workloads import BATCH, trainer_for
+from .workloads import BATCH, hugging_face_trainer, lightning_module, trainer_for
 
 _SIZE, _EPOCHS, _SAVED_AT = 20 * BATCH, 3, 27
 
@@ -52,56 +50,18 @@ def _lightning(model: nn.Module, data: _Points, workers: int, folder: Path, resu
     from lightning.pytorch.callbacks import ModelCheckpoint
     from torchdata.stateful_dataloader import StatefulDataLoader
 
-    class Module(lightning.LightningModule):
-        def __init__(self) -> None:
-            super().__init__()
-            self.model = model
-
-        def training_step(self, batch: list[Tensor], batch_idx: int) -> Any:
-            return nn.functional.cross_entropy(self.model(batch[0]), batch[1])
-
-        def configure_optimizers(self) -> torch.optim.Optimizer:
-            return torch.optim.SGD(self.parameters(), lr=0.01)
-
-    for name in ("lightning.pytorch", "lightning.fabric"):
-        logging.getLogger(name).setLevel(logging.ERROR)
+    module = lightning_module(model)
     lightning.seed_everything(0, workers=True)
     saver = ModelCheckpoint(folder, "{step}", every_n_train_steps=_SAVED_AT, save_top_k=-1)
     trainer = lightning.Trainer(max_epochs=_EPOCHS, accelerator="cpu", logger=False, callbacks=[saver])
     loader = StatefulDataLoader(data, BATCH, shuffle=True, num_workers=workers)
-    trainer.fit(Module(), loader, ckpt_path=folder / f"step={_SAVED_AT}.ckpt" if resumes else None)
+    trainer.fit(module, loader, ckpt_path=folder / f"step={_SAVED_AT}.ckpt" if resumes else None)
 
 
 def _hugging_face(model: nn.Module, data: _Points, workers: int, folder: Path, resumes: bool) -> None:
-    from transformers import Trainer, TrainingArguments
-
-    class WithLoss(nn.Module):
-        def __init__(self) -> None:
-            super().__init__()
-            self.model = model
-
-        def forward(self, x: Tensor, y: Tensor) -> dict[str, Tensor]:
-            return {"loss": nn.functional.cross_entropy(self.model(x), y)}
-
-    arguments = TrainingArguments(
-        str(folder),
-        num_train_epochs=_EPOCHS,
-        per_device_train_batch_size=BATCH,
-        save_steps=_SAVED_AT,
-        lr_scheduler_type="constant",
-        max_grad_norm=0,
-        dataloader_num_workers=workers,
-        remove_unused_columns=False,
-        report_to="none",
-        use_cpu=True,
-    )
-    Trainer(
-        WithLoss(),
-        arguments,
-        data_collator=lambda samples: dict(zip("xy", default_collate(samples), strict=True)),
-        train_dataset=data,
-        optimizers=(torch.optim.SGD(model.parameters(), lr=0.01), None),
-    ).train(str(folder / f"checkpoint-{_SAVED_AT}") if resumes else None)
+    options = {"num_train_epochs": _EPOCHS, "save_steps": _SAVED_AT, "dataloader_num_workers": workers}
+    trainer = hugging_face_trainer(model, data, folder, use_cpu=True, **options)
+    trainer.train(str(folder / f"checkpoint-{_SAVED_AT}") if resumes else None)
 
 
 def _weights(train: _Train, workers: int, folder: Path, *, resumes: bool) -> Tensor:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import logging
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
@@ -12,11 +11,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader
 
 from .setting import Row, Setting
 from .timing import HandOver, Rounds, Turns, now, paired, ratios
-from .workloads import BATCH, Samples, mlp, trainer_for
+from .workloads import BATCH, Samples, hugging_face_trainer, lightning_module, mlp, trainer_for
 
 _WARM_UP = 10  # Steps before each round's clock starts, which fill the caches again.
 Loop = Callable[[nn.Module, Samples, Path, torch.device], None]
@@ -72,56 +71,24 @@ def _ignite(model: nn.Module, data: Samples, folder: Path, device: torch.device)
 def _lightning(model: nn.Module, data: Samples, folder: Path, device: torch.device) -> None:
     import lightning
 
-    class Module(lightning.LightningModule):
-        def __init__(self) -> None:
-            super().__init__()
-            self.model, self.criterion = model, nn.CrossEntropyLoss()
-
-        def training_step(self, batch: list[Tensor], batch_idx: int) -> Any:
-            return self.criterion(self.model(batch[0]), batch[1])
-
-        def configure_optimizers(self) -> torch.optim.Optimizer:
-            return torch.optim.SGD(self.parameters(), lr=0.01)
-
-    for name in ("lightning.pytorch", "lightning.fabric"):
-        logging.getLogger(name).setLevel(logging.ERROR)
+    module = lightning_module(model)
     # `barebones` is what its docs advise for measuring overhead.
     trainer = lightning.Trainer(max_epochs=1, accelerator=device.type, devices=1, barebones=True)
-    trainer.fit(Module(), DataLoader(data, BATCH, shuffle=True))
+    trainer.fit(module, DataLoader(data, BATCH, shuffle=True))
 
 
 def _hugging_face(model: nn.Module, data: Samples, folder: Path, device: torch.device) -> None:
-    from transformers import Trainer, TrainingArguments
-
-    class WithLoss(nn.Module):
-        def __init__(self) -> None:
-            super().__init__()
-            self.model, self.criterion = model, nn.CrossEntropyLoss()
-
-        def forward(self, x: Tensor, y: Tensor) -> dict[str, Tensor]:
-            return {"loss": self.criterion(self.model(x), y)}
-
-    arguments = TrainingArguments(
-        str(folder),
+    hugging_face_trainer(
+        model,
+        data,
+        folder,
         num_train_epochs=1,
-        per_device_train_batch_size=BATCH,
-        lr_scheduler_type="constant",
-        max_grad_norm=0,  # No other contender clips.
         logging_strategy="no",
         logging_nan_inf_filter=False,
         save_strategy="no",
-        report_to="none",
         disable_tqdm=True,
-        remove_unused_columns=False,
         dataloader_pin_memory=False,
         use_cpu=device.type == "cpu",
-    )
-    Trainer(
-        WithLoss(),
-        arguments,
-        data_collator=lambda samples: dict(zip("xy", default_collate(samples), strict=True)),
-        train_dataset=data,
-        optimizers=(torch.optim.SGD(model.parameters(), lr=0.01), None),
     ).train()
 
 

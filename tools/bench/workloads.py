@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, default_collate
 
 import engine
 from engine import EpochBasedTrainer, Hook
@@ -55,6 +56,56 @@ def trainer_for(
     optimizers = optimizer or torch.optim.SGD(model.to(device).parameters(), lr=0.01), None
     return version.EpochBasedTrainer(
         model, cfg=cfg, train_dataset=data, optimizers=optimizers, callbacks=hooks, work_dir=folder, device=device
+    )
+
+
+def lightning_module(model: nn.Module) -> Any:
+    """The job of `trainer_for` for Lightning, whose notes are turned off."""
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model, self.criterion = model, nn.CrossEntropyLoss()
+
+        def training_step(self, batch: list[Tensor], batch_idx: int) -> Any:
+            return self.criterion(self.model(batch[0]), batch[1])
+
+        def configure_optimizers(self) -> torch.optim.Optimizer:
+            return torch.optim.SGD(self.parameters(), lr=0.01)
+
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    return Module()
+
+
+def hugging_face_trainer(model: nn.Module, data: Dataset[Any], folder: Path, **options: Any) -> Any:
+    """The job of `trainer_for` in the Hugging Face Trainer. `options` are further `TrainingArguments`."""
+    from transformers import Trainer, TrainingArguments
+
+    class WithLoss(nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model, self.criterion = model, nn.CrossEntropyLoss()
+
+        def forward(self, x: Tensor, y: Tensor) -> dict[str, Tensor]:
+            return {"loss": self.criterion(self.model(x), y)}
+
+    arguments = TrainingArguments(
+        str(folder),
+        per_device_train_batch_size=BATCH,
+        lr_scheduler_type="constant",
+        max_grad_norm=0,  # No other contender clips.
+        remove_unused_columns=False,
+        report_to="none",
+        **options,
+    )
+    return Trainer(
+        WithLoss(),
+        arguments,
+        data_collator=lambda samples: dict(zip("xy", default_collate(samples), strict=True)),
+        train_dataset=data,
+        optimizers=(torch.optim.SGD(model.parameters(), lr=0.01), None),
     )
 
 
