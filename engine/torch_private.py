@@ -387,3 +387,9 @@ def _observed_in_chunks(function: Callable[..., Any], *arguments: Any) -> Any:
 def parts_of_scheduler(scheduler: Any) -> list[Any]:
     """The schedulers inside a `SequentialLR` or a `ChainedScheduler`. Any other has none."""
     return list(getattr(scheduler, "_schedulers", ()))
+
+
+def loads_as_torch_does(optimizer: Any) -> bool:
+    """Whether no code but torch's sees a state dict that the optimizer loads. Nothing public lists its hooks."""
+    is_inherited = getattr(optimizer.load_state_dict, "__func__", None) is torch.optim.Optimizer.load_state_dict
+    return is_inherited and not optimizer._optimizer_load_state_dict_pre_hooks

@@ -304,7 +304,7 @@ def test_a_rate_that_is_a_tensor_stays_that_tensor(tmp_path, device):
     assert rates[-1].item() == pytest.approx(0.01 / 8)
 
 
-def test_loading_an_optimizer_compares_each_parameters_index_a_few_times_and_not_with_every_other(tmp_path):
+def test_loading_an_optimizer_does_not_compare_each_parameters_index_with_every_other(tmp_path, monkeypatch):
     comparisons, model = [], nn.ParameterList(torch.ones(1) for _ in range(100))
 
     class Index(int):
@@ -314,21 +314,31 @@ def test_loading_an_optimizer_compares_each_parameters_index_a_few_times_and_not
             comparisons.append(other)
             return int(self) == other
 
-    def renumber(_, state):  # As a user's hook that adapts the saved state does.
-        for group in state["param_groups"]:
-            assert type(group["params"]) is list
-            group["params"] = [Index(each) for each in group["params"]]
-
+    cast = torch.optim.Optimizer._process_value_according_to_param_policy
+    counting = staticmethod(lambda parameter, value, index, *rest: cast(parameter, value, Index(index), *rest))
+    monkeypatch.setattr(torch.optim.Optimizer, cast.__name__, counting)
     optimizer = torch.optim.Adagrad(model.parameters(), initial_accumulator_value=3)
-    optimizer.register_load_state_dict_pre_hook(renumber)
     with CheckpointManager(tmp_path, model=model, optimizer=optimizer) as manager:
         manager.step(1)
         optimizer.state.clear()
-        for _ in range(2):
-            comparisons.clear()
-            manager.load(tmp_path / "latest")
-            assert 100 <= len(comparisons) <= 1000
+        manager.load(tmp_path / "latest")
+    assert 100 <= len(comparisons) <= 1000
     assert [optimizer.state[each]["sum"].item() for each in model] == [3] * 100
+
+
+def test_a_hook_that_adapts_the_saved_state_gets_plain_lists_and_may_remove_itself(tmp_path):
+    seen, model = [], nn.Linear(1, 1)
+
+    def once(_, state):
+        seen.extend(type(group["params"]) for group in state["param_groups"])
+        handle.remove()
+
+    optimizer = torch.optim.Adagrad(model.parameters())
+    handle = optimizer.register_load_state_dict_pre_hook(once)
+    with CheckpointManager(tmp_path, model=model, optimizer=optimizer) as manager:
+        manager.step(1)
+        manager.load(tmp_path / "latest")
+    assert seen == [list]
 
 
 @pytest.mark.cuda

@@ -37,7 +37,7 @@ def read_archive(path: Path, *, untouched: bool = False) -> Any:
         return storage
 
     try:
-        with disk.spelled(path) as name, _without_collections():
+        with disk.spelled(path) as name, _garbage_collector_paused():
             return torch.load(name, map_location=keep_on_cpu, weights_only=True, mmap=True)
     except pickle.UnpicklingError as error:
         raise CheckpointError(f"{path} holds objects that can only be loaded by running its code.") from error
@@ -50,8 +50,8 @@ def read_archive(path: Path, *, untouched: bool = False) -> Any:
 
 
 @contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """An unpickler keeps all that it makes until its end. That growth would have Python search the whole heap."""
+def _garbage_collector_paused() -> Iterator[None]:
+    """For unpickling, which keeps all that it makes. Python would search the whole heap as that grows, in vain."""
     if not gc.isenabled():
         yield
         return

@@ -14,7 +14,6 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Mapping
-from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -23,6 +22,7 @@ from torch.optim import Optimizer
 
 from ...errors import CheckpointError, first_few
 from ...optim import kinds
+from ...torch_private import loads_as_torch_does
 from ...trees import map_leaves
 from ...wrappers import is_sharded
 from ..format import forms
@@ -335,9 +335,10 @@ def _load_into(optimizer: Optimizer, given: Any, *, know_devices: bool) -> None:
     if kinds.is_torchs(optimizer) and "param_groups" in given:
         for group, live in zip(given["param_groups"], before, strict=True):
             group |= {key: live[key] for key in _SWITCHES if key in live}
-    # As the last hook, so that those of the user still get plain lists.
-    with optimizer.register_load_state_dict_pre_hook(_hash_indices) if kinds.is_torchs(optimizer) else nullcontext():
-        optimizer.load_state_dict(map_leaves(lambda leaf: leaf, given))  # It may take the containers apart.
+    state = map_leaves(lambda leaf: leaf, given)  # The optimizer may take the containers apart.
+    for group in state["param_groups"] if loads_as_torch_does(optimizer) else ():
+        group["params"] = _Indices(group["params"])
+    optimizer.load_state_dict(state)
     if vars(optimizer).get("param_groups") is not None and len(sharers) > 1:
         optimizer.param_groups = sharers[-1].param_groups  # torch has given the wrapped one a new list.
     _keep_choices(optimizer, before)
@@ -359,10 +360,6 @@ class _Indices(list[Any]):
 
     def __contains__(self, index: object) -> bool:
         return index in self._members
-
-
-def _hash_indices(_: Optimizer, state: dict[str, Any]) -> None:
-    state["param_groups"] = [group | {"params": _Indices(group["params"])} for group in state["param_groups"]]
 
 
 def _keep_choices(optimizer: Optimizer, before: list[dict[str, Any]]) -> None:
