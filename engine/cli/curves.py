@@ -14,7 +14,7 @@ from ..config.secrets import storable
 from ..errors import ConfigError, EngineError
 from ..metrics.ranking import direction
 from ..reporting.incidents import read_incidents
-from ..reporting.stored_config import read_config
+from ..reporting.stored_config import read_stored_config
 from ..storage.json_lines import parse_lines
 from ..storage.location import Location
 from ..trees import KeyPath, dotted
@@ -150,7 +150,7 @@ def _saved_metrics(run: Curves) -> dict[str, Points]:
 
 def _config_of(run: Curves) -> Any:
     """The config of the run's last start, from the folder or else the newest checkpoint. None if neither has it."""
-    config, _ = read_config(run.folder)
+    config, _ = read_stored_config(run.folder)
     if config:
         return config
     return max(run.stored, key=lambda each: each.summary.serial).manifest().config if run.stored else None

@@ -5,7 +5,9 @@
 
 from __future__ import annotations
 
+import enum
 import json
+import numbers
 import os
 import re
 import reprlib
@@ -133,6 +135,7 @@ def storable(value: Any, references: References, keys: Keys = ()) -> Any:
     if isinstance(value, (list, tuple)):
         items = [storable(item, references, (*keys, index)) for index, item in enumerate(value)]
         return [_QUOTED if is_secret_argument(items, index) else item for index, item in enumerate(items)]
+    value = _built_in(value)
     if keys in references and references[keys][0] == value:
         return _unresolved(references[keys][1], keys)
     if isinstance(value, (str, PurePath)):
@@ -148,19 +151,27 @@ def storable(value: Any, references: References, keys: Keys = ()) -> Any:
     if isinstance(value, str):
         shown = hide_in_urls(value)
         return shown if hide(shown) == shown else _QUOTED
-    if value is None or type(value) in (bool, int, float):
+    if value is None or isinstance(value, (int, float)):
         return value
-    if hasattr(value, "item") and getattr(value, "ndim", None) == 0:
-        return value.item()
     named = value if hasattr(value, "__qualname__") else type(value)
-    return f"{named.__module__}.{named.__qualname__}"
+    member = f".{value.name}" if isinstance(value, enum.Enum) else ""
+    return f"{named.__module__}.{named.__qualname__}{member}"
+
+
+def _built_in(value: Any) -> Any:
+    """Text or a number of any kind, such as an enum's, NumPy's or torch's, as Python's own. YAML writes no other."""
+    if hasattr(value, "item") and getattr(value, "ndim", None) == 0:
+        value = value.item()
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        return value
+    return int(value) if isinstance(value, int) else float(value)
 
 
 def _plain_key(key: Any) -> str | int:
-    """YAML can't write a subclass, such as NumPy's text or an enum."""
-    if isinstance(key, int):
-        return key if isinstance(key, bool) else int(key)
-    return str.__str__(key) if isinstance(key, str) else str(key)
+    key = _built_in(key)
+    return key if isinstance(key, (str, int)) else str(key)
 
 
 def _mark_at(keys: Keys) -> str:

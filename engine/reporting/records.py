@@ -23,7 +23,7 @@ from ..storage.json_lines import json_line, parse_lines
 from .goodput import TimeUse
 from .incidents import IncidentLog
 from .stopwatch import Stopwatch
-from .stored_config import write_config
+from .stored_config import store_config
 
 
 class _LogFile(logging.Handler):
@@ -96,7 +96,7 @@ class RunRecords:
         self._path = work_dir / METRICS
         self._close_files()
         with disk.writing(work_dir, verb="write to"):
-            write_config(work_dir, self._config, self._origin)
+            store_config(work_dir, self._config, self._origin)
             if rows is not None:
                 self._path.write_bytes(rows)
             if self._path.exists():

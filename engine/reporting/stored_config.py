@@ -20,7 +20,7 @@ from ..storage.location import Location
 _ORIGIN = b"\n# The run began from: "  # The header's second line, for a replay before the first checkpoint.
 
 
-def write_config(work_dir: Path, config: Mapping[str, Any], origin: Origin | None) -> None:
+def store_config(work_dir: Path, config: Mapping[str, Any], origin: Origin | None) -> None:
     """Store the config, and the checkpoint that this start has named. A file of the user's is left alone."""
     if CONFIG in own_records(work_dir):
         header = CONFIG_HEADER + b". Each start rewrites it."
@@ -29,15 +29,20 @@ def write_config(work_dir: Path, config: Mapping[str, Any], origin: Origin | Non
         disk.replace_file(work_dir / CONFIG, header + b"\n" + to_yaml(config).encode(errors="backslashreplace"))
 
 
-def read_config(folder: Location) -> tuple[dict[str, Any], Origin | None]:
-    """What `write_config` has stored, if anything. The user's own file lacks what the command line has set."""
+def read_stored_config(folder: Location) -> tuple[dict[str, Any], Origin | None]:
+    """What `store_config` has written, if anything. The user's own file lacks what the command line has set."""
     file = folder / CONFIG
     content = file.read() if file.is_file() else b""
     if not content.startswith(CONFIG_HEADER):
         return {}, None
     with contextlib.suppress(yaml.YAMLError, ValueError):
         origin = json.loads(content.partition(_ORIGIN)[2].partition(b"\n")[0] or "null")
-        config = yaml.safe_load(content)
-        if isinstance(config, dict) and isinstance(config.get("train", {}), dict) and isinstance(origin, dict | None):
-            return config, origin
-    raise EngineError(f"{file} is damaged. Keep the comments at its top, and put the run's config below them.")
+        config = yaml.safe_load(content)  # A config from Python need not be within the limits of `parse_yaml`.
+        match origin:
+            case None | {"names": [*_, str()], "load_all_state": bool()}:
+                if isinstance(config, dict) and isinstance(config.get("train", {}), dict):
+                    return config, origin
+    raise EngineError(
+        f"{file} is damaged. Start the run again, which rewrites it. Or mend it: it has one or two lines of comments, "
+        "and below them the config that the run was last started with."
+    )

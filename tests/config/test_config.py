@@ -300,3 +300,15 @@ def test_keys_of_any_kind_of_text_or_number_are_stored_plainly_and_text_reads_ba
     make("run", options={"class_names": names}, max_epochs=1).train()
     stored = yaml.safe_load(Path("run/config.yaml").read_bytes())["class_names"]
     assert stored == {"cat": "a\x85b", "dog": "c\u2028d", 2: "e\u2029 f", True: "é"}
+
+
+class Mode(enum.Enum):
+    NEAREST = object()
+
+
+def test_values_of_any_kind_of_text_or_number_are_stored_plainly_and_another_enum_by_its_name():
+    text, number = enum.Enum("Text", {"SUM": "sum"}, type=str), enum.IntEnum("Number", {"TWO": 2})
+    values = [text.SUM, number.TWO, np.longdouble(0.5), np.True_, np.complex64(1j), Mode.NEAREST, {np.int64(3): "c"}]
+    make("run", options={"mine": values}, max_epochs=1).train()
+    stored = yaml.safe_load(Path("run/config.yaml").read_bytes())["mine"]
+    assert repr(stored) == repr(["sum", 2, 0.5, True, "builtins.complex", f"{__name__}.Mode.NEAREST", {3: "c"}])

@@ -335,7 +335,7 @@ def test_and_if_its_checkpoints_do_not_list_their_limits(monkeypatch):
 @pytest.mark.parametrize(
     "rest",
     [b"model: [", b"- ab", b"train:", b"\xff"]
-    + [b"# The run began from: %b\ntrain: {}" % origin for origin in (b"{", b"3")],
+    + [b"# The run began from: %b\ntrain: {}" % origin for origin in (b"{", b"3", b'{"names": ["a"]}')],
 )
 def test_a_damaged_stored_config_is_refused_by_each_command_that_reads_it(rest):
     calm("run", [], EACH)

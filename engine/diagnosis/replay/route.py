@@ -19,7 +19,7 @@ from ...config.schema import TrainSettings
 from ...errors import ConfigError, DamagedCheckpointError
 from ...ranges import Range
 from ...reporting.incidents import DIVERGED, SKIP, SPIKE, Incident, read_incidents
-from ...reporting.stored_config import read_config
+from ...reporting.stored_config import read_stored_config
 from ...storage.json_lines import read_lines
 from ...storage.location import Location
 from ...training.healing.decisions import Decisions
@@ -66,7 +66,7 @@ def find_route(folder: Location, target: int, settings: TrainSettings) -> Route:
     if not holds_run(folder):
         raise ConfigError(f"{folder} holds no run. Name its folder with --work-dir.")
     stored = catalog.scan_run(folder).stored
-    config, origin = read_config(folder)
+    config, origin = read_stored_config(folder)
     incidents, rows = read_incidents(folder), read_rows(folder)
     taken = _skipped(settings.skip_iters, incidents)
     skips = ranges.up_to(_skipped(settings.skip_iters, _before_spike(incidents, target, taken)), target - 1)
