@@ -148,10 +148,10 @@ def _report(found: Replayed) -> None:
     print_table(rows, "  ")
     _report_non_finite(found)
     if found.spike_returned:
-        say(f"The run had a spike here ({found.spike}), and it has come again.")
+        say(f"The run had a fault here ({found.spike}), and it has come again.")
     elif found.spike:
         say(
-            f"The run had a spike here ({found.spike}), which has not come again. The machine was at fault, or the "
+            f"The run had a fault here ({found.spike}), which has not come again. The machine was at fault, or the "
             f"replay is not the run. {_NEEDS}"
         )
 
@@ -163,7 +163,9 @@ def _report_non_finite(found: Replayed) -> None:
         say(f"The batch is not finite: {key} has {value}." if is_bad else f"{key} has -inf, as a mask may.")
     if found.non_finite_samples:
         say(f"The dataset has such a value in sample {first_few(map(str, found.non_finite_samples), _SAMPLES)}.")
-    first = "The first computed value that is not finite"
+    for name, kind in found.non_finite_after.items():
+        say(f"-inf arises in the module {name!r} ({kind}). Unless it is a mask, that is the likely cause.")
+    first = f"The {'next' if found.non_finite_after else 'first computed'} value that is not finite"
     if found.first_non_finite and found.non_finite_class is None:
         say(f"{first} comes from code outside the modules, such as train_step or a loss function.")
     elif found.first_non_finite:

@@ -91,7 +91,44 @@ def test_a_mask_is_no_bad_sample():
 
 def test_minus_infinity_that_reaches_the_loss_is_no_mask():
     diverged({"y": "0"})
-    assert replayed(2)["first_non_finite"] == "log"
+    found = replayed(2)
+    assert (found["first_non_finite"], found["non_finite_after"]) == ("log", {})
+
+
+class Mask(nn.Module):
+    def forward(self):
+        return torch.tensor([0, -math.inf])
+
+
+class OfLogarithms(nn.Module):
+    """Its layer makes a NaN of the logarithms of a row of zeros."""
+
+    def __init__(self, way):
+        super().__init__()
+        self.way, self.mask, self.log, self.layer = way, Mask(), nn.Sequential(Log(), nn.Identity()), nn.Linear(4, 1)
+        self.layer.weight.data = torch.tensor([[1.0, -1, 1, -1]])
+
+    def forward(self, x, y):
+        scale = self.mask().softmax(0)[0] if self.way == "masked" else 1
+        return {"loss": self.layer(scale * (x.log() if self.way == "inline" else self.log(x))).mean()}
+
+
+@pytest.mark.parametrize(
+    ("way", "sources"),
+    [
+        ("module", {"log.0": "Log"}),
+        ("masked", {"mask": "Mask", "log.0": "Log"}),
+        ("inline", {"OfLogarithms": "OfLogarithms"}),
+    ],
+)
+def test_each_module_that_has_made_a_minus_infinity_before_the_first_nan_is_named(way, sources):
+    diverged({}, model={"type": f"{HERE}.OfLogarithms", "way": way})
+    found = replayed(1)
+    assert (found["first_non_finite"], found["non_finite_after"]) == ("layer", sources)
+    text = cli("replay", "run/config.yaml", "--iter", 1)
+    assert all(f"-inf arises in the module {name!r} ({kind})." in text for name, kind in sources.items())
+    assert "The next value that is not finite is the output of the module 'layer' (Linear)." in text
+    assert "The first computed value" not in text
 
 
 def test_a_batch_that_a_hook_has_spoiled_is_not_the_datasets_fault():

@@ -33,6 +33,7 @@ class Replayed:
     non_finite_operation: str | None  # For a gradient, its node of the autograd graph.
     non_finite_micro_batch: int | None  # From 1. None outside the modules, where a `batch_loss` has them all.
     non_finite_rows: list[int]  # Along the first axis of that value, if only some have it.
+    non_finite_after: dict[str, str]  # The other modules that have made a `-inf` before it, with their classes.
     spoiled_at: int | None  # An earlier iteration, which has left weights that are not finite.
     micro_batches: list[dict[str, Any]]  # Each one's `loss` and `samples`.
     window: list[dict[str, Any]]  # The `iter` and `loss` of each iteration of its update.
@@ -51,13 +52,14 @@ class OfRank(NamedTuple):
     samples: list[list[int | str]] | None
     bad_samples: list[int | str]
     culprit: Culprit | None
+    minus_infinities: dict[str, str]
 
     @staticmethod
     def of(sight: Sight, dataset: Any) -> OfRank:
         indices = [index for some in sight.indices or () for index in some] if any(sight.bad_inputs) else []
         bad = [label_of(index) for index in indices if is_bad_sample(dataset, index)]
         light = replace(sight, tracer=Tracer({}), indices=None, batches=[], weights={})
-        return OfRank(light, labels_of(sight), bad, sight.tracer.culprit)
+        return OfRank(light, labels_of(sight), bad, sight.tracer.culprit, sight.tracer.minus_infinities)
 
 
 def labels_of(sight: Sight) -> list[list[int | str]] | None:
@@ -104,6 +106,7 @@ def _cause(target: int, ranks: list[OfRank], window: dict[int, float]) -> dict[s
         ranks, culprit = [], None
     turn = max(culprit.place.call, 0) % max(len(ranks[number].sight.losses), 1) if culprit else 0
     inputs = [item for rank in ranks for each in rank.sight.bad_inputs for item in each.items()]
+    before = ranks[number].minus_infinities if culprit else {}
     return {
         "non_finite_iter": None if first == target else first,
         "non_finite_inputs": {f"batch{key}": value for key, value in sorted(inputs)},  # `nan` sorts last, and wins.
@@ -114,6 +117,7 @@ def _cause(target: int, ranks: list[OfRank], window: dict[int, float]) -> dict[s
         "non_finite_operation": culprit and culprit.operation,
         "non_finite_micro_batch": turn * len(ranks) + number + 1 if culprit and culprit.module_class else None,
         "non_finite_rows": list(culprit.rows) if culprit else [],
+        "non_finite_after": {name: kind for name, kind in before.items() if culprit and name != culprit.module},
     }
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -36,6 +37,14 @@ class Culprit(NamedTuple):
     rows: tuple[int, ...] = ()  # The indices along the tensor's first axis that have it. Empty if all do.
 
 
+@dataclass
+class _Call:
+    """A module that is running."""
+
+    name: str
+    has_minus_infinity: bool  # Whether it has been given one, or is known to have made one.
+
+
 class Tracer:
     """Watches the outputs and gradients of modules during a step, and remembers the first that is not finite.
 
@@ -48,15 +57,18 @@ class Tracer:
     Attributes:
         place: The caller keeps it current.
         culprit: None while all values are finite.
+        minus_infinities: The modules that have made a `-inf` before the culprit, by name with their classes. That is
+            how masks are written, but also what a logarithm of 0 gives, and the values can't tell which it is.
     """
 
     def __init__(self, modules: Mapping[str, nn.Module]) -> None:
         self.place = Place(0, 0)
         self.culprit: Culprit | None = None
+        self.minus_infinities: dict[str, str] = {}
         self._modules = modules
-        self._running: list[str] = []
+        self._running: list[_Call] = []
         self._nodes: set[Any] = set()
-        self._masked: Culprit | None = None  # Minus infinity is how masks are written, so only a loss can convict it.
+        self._masked: Culprit | None = None  # The first `-inf`, which only an infinite loss convicts.
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
@@ -74,13 +86,26 @@ class Tracer:
             self.culprit = (self._masked if math.isinf(loss) else None) or Culprit(self.place, "output", OUTSIDE)
 
     def _enter(self, name: str, module: nn.Module, arguments: Any, keywords: Any) -> None:
-        self._claim(self._running[-1] if self._running else OUTSIDE, (arguments, keywords))
-        self._running.append(name)
+        given = arguments, keywords
+        self._claim(self._running[-1].name if self._running else OUTSIDE, given)
+        self._running.append(_Call(name, self._note_minus_infinity(given)))
 
     def _leave(self, name: str, module: nn.Module, arguments: Any, output: Any) -> None:
-        self._running = self._running[:-1]
         self._look(name, None, output)
+        passes_one_on = self._note_minus_infinity(output)
+        self._running = self._running[:-1]
+        if passes_one_on and self._running:
+            self._running[-1].has_minus_infinity = True
         self._claim(name, output)
+
+    def _note_minus_infinity(self, values: Any) -> bool:
+        """Whether `values`, which the innermost running module hands on, hold one. If it had none, it has made it."""
+        is_found = self.culprit is None and "-inf" in worst_values(values).values()
+        if is_found and self._running and not self._running[-1].has_minus_infinity:
+            call = self._running[-1]
+            call.has_minus_infinity = True
+            self.minus_infinities[call.name] = class_of(self._modules[call.name]).__name__
+        return is_found
 
     def _claim(self, name: str, values: Any) -> None:
         """Watch the gradients of the graph's nodes behind `values` that have no module yet, on behalf of `name`."""
