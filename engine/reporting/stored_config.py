@@ -39,7 +39,7 @@ def read_stored_config(folder: Location) -> tuple[dict[str, Any], Origin | None]
         origin = json.loads(content.partition(_ORIGIN)[2].partition(b"\n")[0] or "null")
         config = yaml.safe_load(content)  # A config from Python need not be within the limits of `parse_yaml`.
         match origin:
-            case None | {"names": [*_, str()], "load_all_state": bool()}:
+            case None | {"names": [*_, str()], "load_all_state": _}:
                 if isinstance(config, dict) and isinstance(config.get("train", {}), dict):
                     return config, origin
     raise EngineError(

@@ -262,7 +262,7 @@ def test_what_cant_be_replayed_is_refused_with_what_can():
         cli("replay", write_config("job.json", config("nowhere")), "--iter", 1)
 
 
-@pytest.mark.parametrize(("load_all_state", "at"), [(False, 1), (True, 31)])
+@pytest.mark.parametrize(("load_all_state", "at"), [(False, 1), (0, 1), (True, 31)])
 def test_a_run_that_diverges_before_its_first_save_is_replayed_from_where_it_began(load_all_state, at):
     calm("base", [], EACH)
     with pytest.raises(EngineError, match="diverged"):
