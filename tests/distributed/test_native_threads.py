@@ -53,6 +53,29 @@ def test_a_fork_waits_until_gloo_has_freed_a_collectives_tensors(ranks):
     assert ranks(2, fork_after_a_collective) == [0, 0]
 
 
+SPINS = """
+import time, torch
+from engine.process import native_threads
+
+torch.set_num_threads(2)
+torch.ones(10**6).sin()
+native_threads._LONGEST_WAIT, sleep, naps = 0.1, time.sleep, []
+time.sleep = lambda seconds: (naps.append(seconds), sleep(seconds))
+for _ in range(2):
+    naps.clear()
+    native_threads._wait_for_rest()
+    print(bool(naps))
+"""
+
+
+@pytest.mark.long
+@pytest.mark.skipif((os.cpu_count() or 1) < 2, reason="OpenMP does not spin on one core")
+def test_a_thread_that_spins_for_good_is_waited_for_once():
+    with started([sys.executable, "-c", SPINS], Path("out.log"), OMP_WAIT_POLICY="ACTIVE") as process:
+        assert process.wait(120) == 0
+    assert Path("out.log").read_text().split()[-2:] == ["True", "False"]
+
+
 BEGINNINGS = {
     "a trainer": "make('run', max_epochs=1).train()",
     "an own loop": "dist.init_process_group('gloo'); CheckpointManager('run', model=torch.nn.Linear(1, 1)).close()",
